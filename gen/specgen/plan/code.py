@@ -1,0 +1,177 @@
+"""Turns nodes into expressions, and keeps what those need: constants, builders, imports."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from specgen.calls import ImportPath, arguments, is_name, split_path
+from specgen.nodes import Node, Variable, from_plain
+from specgen.plan.literals import interpolated, literal
+from specgen.schema import root_schema
+from specgen.traits import unit_of
+
+# A run stops when one of these differs from its checkpoint's.
+GUARDED = re.compile(
+    r"(model|loss|forward|select|freeze|epochs|iters|optimizers?|lr_schedule|momentum_schedule"
+    r"|auto_scale_lr|accumulate|grad_clip)(\.|$)"
+    r"|data\.(train|val|batch_size|shuffle|drop_last|collate|group_by|sampler)$"
+)
+# The settings are laid out in paragraphs, which begin at these keys.
+PARAGRAPHS = ("name", "data", "epochs", "dist", "eval")
+
+
+@dataclass(frozen=True)
+class Builder:
+    """A function of the script that returns one of the spec's calls."""
+
+    name: str
+    key: str
+    expression: str
+    returns: str
+    parameters: str = ""
+    cached: bool = False
+
+
+@dataclass(frozen=True)
+class Interval:
+    unit: str
+    count: str
+
+
+class Code:
+    """Only what an expression has asked for ends up in the script."""
+
+    def __init__(self, spec: Node) -> None:
+        self.spec = spec
+        self.imports: list[ImportPath] = []
+        self.builders: dict[str, Builder] = {}
+        self.constants: dict[str, tuple[str, str]] = {}  # by name: key, expression
+        self.guarded: dict[str, str] = {}
+
+    def imported(self, path: str) -> str:
+        """A placeholder, which gets its name once all the script's own names are known."""
+        target = split_path(path)
+        assert target, "validation lets no malformed path through"
+        root = ImportPath(target.module, target.name)
+        if root not in self.imports:
+            self.imports.append(root)
+        return ".".join([f"\0{self.imports.index(root)}\0", *target.attributes])
+
+    def expression(self, node: Node) -> str:
+        if node.parts:
+            first = node.parts[0]
+            return (
+                f"args.{first.name}"
+                if node.is_variable and isinstance(first, Variable)
+                else interpolated(node.parts)
+            )
+        if node.is_call:
+            return self.call(node)
+        if isinstance(node.value, dict):
+            entries = sorted(
+                node.items(), key=lambda entry: (type(entry[0]).__name__, entry[0])
+            )
+            return (
+                "{"
+                + "".join(f"{literal(k)}: {self.expression(v)}, " for k, v in entries)
+                + "}"
+            )
+        if isinstance(node.value, list):
+            return f"[{self.sequence(list(node))}]"
+        return literal(node.value)
+
+    def sequence(self, items: list[Node]) -> str:
+        """A trailing comma gives each call or mapping a line of its own."""
+        is_nested = any(isinstance(item.value, dict) for item in items)
+        return ", ".join(map(self.expression, items)) + "," * is_nested
+
+    def keywords(self, entries: Sequence[tuple[str, Node]]) -> str:
+        plain = [
+            f"{key}={self.expression(node)}, " for key, node in entries if is_name(key)
+        ]
+        odd = {key: node for key, node in entries if not is_name(key)}
+        return "".join(plain) + (f"**{self.expression(Node(odd))}, " if odd else "")
+
+    def call(self, node: Node, own_keys: tuple[str, ...] = (), first: str = "") -> str:
+        """`first` is an argument that the script supplies, such as the parameters."""
+        callee = self.imported((node["_target_"] or node["_ref_"]).value)
+        if node["_ref_"] and not first:
+            return callee
+        positional = [first] * bool(first)
+        if node["_partial_"].value and not first:
+            callee, positional = "partial", [callee]
+        positional += filter(None, [self.sequence(list(node["_args_"]))])
+        text, named = ", ".join(positional), self.keywords(arguments(node, own_keys))
+        return f"{callee}({text.rstrip(',') + ', ' if text and named else text}{named})"
+
+    def guard(self, key: str, expression: str) -> str:
+        if GUARDED.match(key):
+            self.guarded[key] = expression
+        return expression
+
+    def note(self, key: str, node: Node | None = None) -> None:
+        """Guard a choice that shapes the script, and so has no constant."""
+        node = self.spec[key] if node is None else node
+        if node and not node.is_call:
+            self.guard(key, self.expression(node))
+
+    def constant(self, name: str, key: str, expression: str) -> str:
+        while self.constants.setdefault(name, (key, expression))[0] != key:
+            name += "_"
+        return name
+
+    def value(
+        self, key: str, name: str = "", node: Node | None = None, default: object = None
+    ) -> str:
+        """A constant at the top of the script or, where it uses vars, their flags."""
+        node = (self.spec[key] if node is None else node) or from_plain(default)
+        expression = self.expression(node)
+        if not node.variables() and not any(inner.is_call for inner in node.walk()):
+            name = name or key.removeprefix("data.").replace(".", "_").upper()
+            expression = self.constant(name, key, expression)
+        return self.guard(key, expression)
+
+    def interval(self, key: str, stem: str, node: Node) -> Interval:
+        unit = unit_of(node)
+        if node.parts and isinstance(node.parts[0], Variable):
+            return Interval(unit, self.guard(key, f"args.{node.parts[0].name}"))
+        number = re.split(r"[^\d.]", str(node.value))[0]
+        count = Node(float(number) if "." in number else int(number))
+        return Interval(unit, self.value(key, f"{stem}_{unit.upper()}", count))
+
+    def builder(self, builder: Builder, node: Node) -> str:
+        self.builders[builder.name] = builder
+        if GUARDED.match(builder.key):
+            self.guarded[builder.key] = f"call_in({builder.name})"
+            self.guarded |= {
+                f"vars.{name}": f"args.{name}" for name in node.variables()
+            }
+        return builder.name
+
+    def function(self, key: str, stem: str, node: Node | None = None) -> str:
+        """The user's function: `_ref_` is it, and a `_target_` is called once for it."""
+        node = self.spec[key] if node is None else node
+        if node["_ref_"]:
+            self.guard(key, literal(node["_ref_"].value))
+            return self.call(node)
+        builder = Builder(f"build_{stem}", key, self.call(node), "Any", cached=True)
+        return f"{self.builder(builder, node)}()"
+
+    def settings(self) -> list[list[str]]:
+        """The constants in the schema's order of keys, in paragraphs."""
+        order = list(root_schema()["properties"])
+        paragraphs: dict[int, list[str]] = {}
+        ranked = [
+            (order.index(key.split(".")[0]), key, name, text)
+            for name, (key, text) in self.constants.items()
+        ]
+        for rank, _, name, text in sorted(ranked):
+            paragraph = sum(order.index(key) <= rank for key in PARAGRAPHS)
+            paragraphs.setdefault(paragraph, []).append(f"{name} = {text}")
+        return list(paragraphs.values())
+
+    def ordered_builders(self) -> list[Builder]:
+        order = list(root_schema()["properties"])
+        return sorted(
+            self.builders.values(), key=lambda b: order.index(b.key.split(".")[0])
+        )

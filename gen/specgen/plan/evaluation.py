@@ -1,0 +1,150 @@
+"""Evaluation: when it is due, what it accumulates and how it scores."""
+
+from dataclasses import dataclass, field
+
+from specgen.metric_names import user_metric_name
+from specgen.nodes import Node
+from specgen.plan.code import Code
+from specgen.plan.hooks import watcher
+from specgen.plan.intervals import due, section_interval
+from specgen.plan.literals import literal
+from specgen.traits import Traits, is_on
+
+
+@dataclass
+class Scoring:
+    """Lines of `evaluate`: before the pass, for each batch, and the results after it."""
+
+    before: list[str] = field(default_factory=list)
+    each_batch: list[str] = field(default_factory=list)
+    results: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    scoring: Scoring
+    user_metrics: list[str]
+    predict: str
+    in_lockstep: bool
+    has_means: bool
+    labelled: str  # tells a batch with targets, where one may lack them
+    pictures: str  # whether the sample `index` is drawn
+
+
+@dataclass(frozen=True)
+class Validation:
+    """What interrupts training: evaluations and `val` phases."""
+
+    evaluation_due: str = ""
+    best: str = ""
+    workflow: str = ""
+    comes_first: bool = False
+
+
+def options(names: str, code: Code) -> str:
+    return ", ".join(code.value(f"eval.{name}") for name in names.split())
+
+
+def plan_scoring(traits: Traits, code: Code) -> Scoring:
+    scoring, kinds = Scoring(), traits.kinds
+    if "accuracy" in kinds:
+        scoring.each_batch.append(
+            f"means.add(top_k(predictions, targets, {options('topk', code)}), len(indices))"
+        )
+    if traits.scores_images:
+        scoring.before.append(
+            f"pixels = Pixels({options('data_range crop_border channel quantize', code)})"
+        )
+        scores = ", ".join(
+            f'"{kind}": {kind}(*pair)' for kind in kinds if kind in ("psnr", "ssim")
+        )
+        scoring.before.append("pixels.log_convention()")
+        scoring.each_batch += [
+            "for pair in pixels.pairs(predictions, targets):",
+            f"    means.add({{{scores}}}, 1)",
+        ]
+    if "miou" in kinds:
+        scoring.before.append(
+            f"counts = PixelCounts({options('num_classes ignore_index', code)})"
+        )
+        scoring.each_batch.append("counts.add(predictions, targets)")
+        scoring.results.append("counts.result(dataset)")
+    on_main = {
+        "coco": lambda: f"score_coco(records, dataset, {options('iou_types max_dets', code)})",
+        "voc": lambda: f"score_voc(records, dataset, {options('iou mode plus_one', code)})",
+        "recall": lambda: f"score_recall(records, {options('proposals plus_one', code)})",
+        "dataset": lambda: f'named_numbers(dataset.evaluate(results{dataset_options(traits, code)}), "score")',
+    }
+    scoring.results += [
+        f"world.on_main(lambda: {on_main[kind]()})" for kind in kinds if kind in on_main
+    ]
+    return scoring
+
+
+def dataset_options(traits: Traits, code: Code) -> str:
+    return f", **{code.value('eval.options')}" if traits.spec["eval.options"] else ""
+
+
+def plan_evaluation(traits: Traits, code: Code) -> Evaluation:
+    spec, metrics = traits.spec, []
+    for number, node in enumerate(traits.user_metrics, 1):
+        metric = code.function(
+            "eval.type", "metric" if number == 1 else f"metric_{number}", node
+        )
+        metrics.append(f"UserMetric({metric}, {literal(user_metric_name(node))})")
+    labelled = ""
+    if spec["data.test"] and traits.predicts:
+        labelled = (
+            'targets and "boxes" in targets[0]'
+            if traits.detects
+            else "targets is not None"
+        )
+    images, pictures = spec["eval.save_images"], ""
+    if is_on(images) and traits.predicts and traits.prediction_kind != "scores":
+        limit = (
+            code.value("eval.save_images")
+            if images.parts or images.value is not True
+            else "True"
+        )
+        pictures = limit if isinstance(images.value, bool) else f"index < {limit}"
+    return Evaluation(
+        scoring=plan_scoring(traits, code),
+        user_metrics=metrics,
+        predict=(
+            code.function("eval.predict", "predict") if spec["eval.predict"] else ""
+        ),
+        in_lockstep=traits.sharded or bool(metrics),
+        has_means=bool({"loss", "accuracy", "psnr", "ssim"}.intersection(traits.kinds)),
+        labelled=labelled,
+        pictures=pictures,
+    )
+
+
+def plan_validation(traits: Traits, code: Code) -> Validation:
+    spec, condition, best, workflow = traits.spec, "", "", ""
+    start = spec["eval.start"] if traits.evaluates else Node()
+    if traits.evaluates:
+        every, first = section_interval("eval", traits, code), ""
+        if start:
+            counted = Node(
+                f"{str(start.value).split()[0]} {every.unit}", parts=start.parts
+            )
+            first = code.interval("eval.start", "EVAL_START", counted).count
+        condition = due(every, first)
+    if traits.evaluates and spec["eval.save_best"]:
+        best = ", ".join(
+            watcher(
+                "eval.save_best",
+                "BEST",
+                spec["eval"],
+                [spec["eval.save_best"]],
+                traits,
+                code,
+            )
+        )
+    if traits.val_phases:
+        workflow = code.value("workflow")
+    opens_with_val = traits.val_phases and spec["workflow"].plain()[0][0] == "val"
+    return Validation(
+        condition, best, workflow, opens_with_val or str(start.value).split()[0] == "0"
+    )

@@ -1,0 +1,68 @@
+"""From an experiment to the text of its files. Nothing here writes to the disk."""
+
+from functools import cache
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from specgen import imports
+from specgen.assets import asset_dir
+from specgen.experiment import Experiment
+from specgen.format import format_python
+from specgen.library import Import
+from specgen.link import link
+from specgen.plan import make_plan
+from specgen.plan.literals import in_docstring, literal
+from specgen.plan.slurm import gpus_per_node, sbatch_options
+
+ENDING = '\n\n\nif __name__ == "__main__":\n    main()\n'
+
+
+@cache
+def templates() -> Environment:
+    environment = Environment(
+        loader=FileSystemLoader(asset_dir("templates")),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+    environment.filters |= {"literal": literal, "in_docstring": in_docstring}
+    return environment
+
+
+def render_files(experiment: Experiment) -> dict[str, str]:
+    """`train.py` and, for a spec with `slurm`, `train.sbatch`."""
+    plan = make_plan(experiment)
+    spec, traits = plan.spec, plan.has
+    body = (
+        templates()
+        .get_template("train.py.j2")
+        .render(vars(plan), value=plan.code.value)
+    )
+    library = spec["eval.library"].value if "coco" in traits.kinds else "hotcoco"
+    linked = link(body, plan.code.imports, not traits.distributed, library)
+    needed = {*linked.imports, Import("os"), Import("sys")}
+    context = {"spec": spec, "has": traits, "source": experiment.path.name}
+    header = (
+        templates()
+        .get_template("header.py.j2")
+        .render(
+            context,
+            gpus_per_node=gpus_per_node(traits),
+            requirements=imports.requirements(needed),
+            library_imports=imports.library_imports(needed),
+            user_imports=imports.user_imports(needed),
+        )
+    )
+    top = format_python(header + linked.body + "\n\ndef _(): ...\n").removesuffix(
+        "def _(): ...\n"
+    )
+    files = {"train.py": top + linked.support + ENDING}
+    if spec["slurm"]:
+        files["train.sbatch"] = (
+            templates()
+            .get_template("train.sbatch.j2")
+            .render(context, options=sbatch_options(traits))
+        )
+    return files

@@ -1,0 +1,236 @@
+"""Holding a merged spec against the schema, and filling in its defaults."""
+
+import math
+from dataclasses import replace
+
+from jsonschema import Draft202012Validator
+
+from specgen.calls import check_call, check_data, is_misspelt_call_key
+from specgen.diagnostics import Place, Problem, did_you_mean, listing
+from specgen.nodes import Node, from_plain
+from specgen.schema import (
+    VARIABLE_PATTERN,
+    Schema,
+    child_schema,
+    kinds,
+    resolve,
+    root_schema,
+)
+from specgen.wording import intended_key, key_hint, misfit, value_hint, value_types
+
+# What a value must satisfy by itself. The walk below takes care of what is inside it.
+OWN_KEYWORDS = frozenset(
+    ["enum", "pattern", "minLength", "minimum", "maximum", "exclusiveMinimum"]
+    + ["exclusiveMaximum", "minItems", "maxItems", "uniqueItems", "minProperties"]
+)
+
+
+class Validation:
+    """One walk over a spec. `broken` gathers the top-level keys with a mistake."""
+
+    def __init__(self, problems: list[Problem]) -> None:
+        self.problems = problems
+        self.reported = {problem.place for problem in problems}
+        self.broken: set[str] = set()
+        self.fractional: set[str] = set()  # vars that stand where any number may
+        self.whole: set[str] = set()
+
+    def report(
+        self, path: str, message: str, place: Place | None, hint: str | None = None
+    ) -> None:
+        self.broken.add(path.split(".")[0].split("[")[0])
+        if place not in self.reported:
+            self.problems.append(Problem(message, place, hint))
+
+    def check(self, node: Node, schema: Schema, path: str) -> Node:
+        rules = resolve(schema, node)
+        if rules.get("x-data") and self.fits(replace(node, parts=()), rules, path):
+            for problem in check_data(node):
+                self.report(path, problem.message, problem.place, problem.help)
+            return node
+        if node.parts and not rules.get("x-value"):
+            message = (
+                f"`{path}` decides the shape of the script, so it cannot use a var"
+            )
+            self.report(
+                path,
+                message,
+                node.place,
+                "write the value, and use `extends` for a spec with another",
+            )
+            return node
+        if node.is_variable and node.value is None and value_types(rules) == ["string"]:
+            return node
+        if not self.fits(node, rules, path):
+            return node
+        if isinstance(node.value, dict):
+            return self.check_mapping(node, rules, path)
+        if isinstance(node.value, list):
+            items = rules.get("prefixItems") or [rules.get("items", {})] * len(
+                node.value
+            )
+            return node.holding(
+                [
+                    (
+                        item
+                        if rules.get("x-null-items") and not item
+                        else self.check(item, inner, f"{path}[{i}]")
+                    )
+                    for i, (item, inner) in enumerate(zip(node, items, strict=True))
+                ]
+            )
+        if node.is_variable:
+            (self.fractional if "number" in value_types(rules) else self.whole).update(
+                node.variables()
+            )
+        if isinstance(node.value, float) and "integer" in value_types(rules):
+            return node.holding(int(node.value))
+        return node
+
+    def fits(self, node: Node, rules: Schema, path: str) -> bool:
+        if rules.get("x-data") and path.startswith("vars"):
+            return True
+        own = {key: value for key, value in rules.items() if key in OWN_KEYWORDS}
+        if own.get("pattern") == VARIABLE_PATTERN:
+            del own["pattern"]
+        elif "pattern" in own:
+            own["pattern"] = (
+                f"(?a:{own['pattern']})(?!\n)"  # `$` also fits before a newline.
+            )
+        if types := value_types(rules):
+            own["type"] = types
+        failed = [
+            error.validator
+            for error in Draft202012Validator(own).iter_errors(node.plain())
+        ]
+        is_float = isinstance(node.value, float)
+        if node.value is None or (
+            is_float
+            and not math.isfinite(node.value)
+            and not (rules.get("x-infinite") and node.value > 0)
+        ):
+            failed.append("type")
+        if failed:
+            self.report(
+                path,
+                f"`{path}` {misfit(str(failed[0]), node, rules)}",
+                node.place,
+                value_hint(node, rules),
+            )
+        return not failed
+
+    def check_mapping(self, node: Node, rules: Schema, path: str) -> Node:
+        if not self.names_its_kind(node, rules, path):
+            return node
+        known = [
+            key
+            for key in rules.get("properties", {})
+            if key not in rules.get("x-aliases", {})
+        ]
+        children, meant = {}, set()
+        for key, child in node.items():
+            inner, inner_path = child_schema(rules, key), f"{path}.{key}".lstrip(".")
+            if key in rules.get("x-aliases", {}):
+                self.report(
+                    path,
+                    f"`{key}` is another name of `{rules['x-aliases'][key]}`, which is set too",
+                    child.where,
+                )
+            elif inner is None and node.is_call and rules.get("x-call"):
+                children[key] = child
+            elif inner is None or not isinstance(key, str):
+                if child.exists or not (
+                    child.inherited or node[rules.get("x-kind", "")].inherited
+                ):
+                    where = f" in `{path}`" if path else ""
+                    self.report(
+                        inner_path,
+                        f"unknown key `{key}`{where}",
+                        child.where,
+                        key_hint(str(key), known),
+                    )
+                meant.add(intended_key(str(key), known))
+            elif child.exists or path == "vars":
+                children[key] = self.check(child, inner, inner_path)
+        if rules.get("x-call"):
+            own_keys = tuple(
+                key for key in known if child_schema(rules, key) is not None
+            )
+            for problem in check_call(node, own_keys):
+                self.report(path, problem.message, problem.place, problem.help)
+        for key in rules.get("x-required", ()):
+            if key not in children and key not in meant:
+                self.report(path, f"`{path}` needs `{key}`", node.where)
+        if not path:
+            self.broken |= {key for key in meant if key}
+        for key, inner in rules.get("properties", {}).items():
+            if key not in children and "default" in inner:
+                children[key] = self.check(
+                    from_plain(inner["default"]), inner, f"{path}.{key}".lstrip(".")
+                )
+        return node.holding(children)
+
+    def names_its_kind(self, node: Node, rules: Schema, path: str) -> bool:
+        """A block's keys can be judged only once its `type`, `policy` or call is known."""
+        key = rules.get("x-kind")
+        is_open = not rules.get("properties") and "additionalProperties" not in rules
+        if node.is_call or not (key or is_open or rules.get("x-call")):
+            return True
+        if key and node[key].parts:
+            self.report(
+                path,
+                f"`{path}.{key}` decides the shape of the script, so it cannot use a var",
+                node[key].place,
+            )
+        elif key and node[key]:
+            if "unevaluatedProperties" in rules or node[key].value in kinds(rules):
+                return True
+            word = str(node[key].plain())
+            starts = [
+                kind for kind in kinds(rules) if kind.lower().startswith(word.lower())
+            ]
+            hint = (
+                did_you_mean(starts[0] if starts else word, kinds(rules))
+                or f"choose from {listing(kinds(rules))}, or use `_target_`"
+            )
+            self.report(
+                path, f"unknown {key} `{word}` in `{path}`", node[key].place, hint
+            )
+        else:
+            wanted = [*filter(None, [key]), "_target_", "_ref_"]
+            for name, child in node.items():
+                if (
+                    is_misspelt_call_key(name)
+                    or name == "target"
+                    or (key and intended_key(str(name), [key]))
+                ):
+                    self.report(
+                        path,
+                        f"unknown key `{name}` in `{path}`",
+                        child.where,
+                        did_you_mean(name, wanted),
+                    )
+                    return False
+            self.report(path, f"`{path}` needs one of {listing(wanted)}", node.where)
+        return False
+
+
+def validate(spec: Node, problems: list[Problem]) -> tuple[Node, set[str]]:
+    """The spec with its defaults, and the top-level keys that cannot be relied on."""
+    validation = Validation(problems)
+    checked = validation.check(spec, root_schema(), "")
+    # `lr: 1` must not make `--lr` a flag for whole numbers, nor `epochs: 2.0` one for any.
+    variables = dict(checked["vars"].items())
+    for name, node in variables.items():
+        if (
+            type(node.value) in (int, float)
+            and name in validation.whole | validation.fractional
+        ):
+            variables[name] = node.holding(
+                int(node.value) if name in validation.whole else float(node.value)
+            )
+    if variables:
+        checked = checked.holding(
+            checked.value | {"vars": checked["vars"].holding(variables)}
+        )
+    return checked, validation.broken

@@ -1,0 +1,1 @@
+"""Definitions that replace their namesakes in the script of a one-process spec."""

@@ -1,0 +1,34 @@
+"""The world of a script that never runs as several processes."""
+
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from runtime.errors import RunError
+
+T = TypeVar("T")
+
+
+class World:
+    """The one process of this run."""
+
+    rank = 0
+    size = 1
+    device = torch.device("cpu")
+
+    def join(self, device: torch.device) -> None:
+        self.device = device
+        if int(os.getenv("WORLD_SIZE", "1")) > 1:
+            raise RunError("This script is one process. For several, set `dist: ddp`.")
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        return action()
+
+
+def gather_on_main(value: T) -> list[T]:
+    return [value]

@@ -1,0 +1,44 @@
+"""Saving while training goes on."""
+
+import copy
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+
+from runtime.checkpoints import Checkpoints
+from runtime.devices import to_cpu
+from runtime.progress import State
+from runtime.world import world
+
+
+class Writer:
+    """One write at a time, in a thread. Its failure surfaces in the next `finish`."""
+
+    def __init__(self) -> None:
+        self.thread = ThreadPoolExecutor(1)
+        self.pending: list[Future[None]] = []
+        # A loader worker must not inherit a half-written file.
+        os.register_at_fork(before=lambda: wait(self.pending))
+
+    def start(self, write: Callable[[], None]) -> None:
+        self.pending = [self.thread.submit(write)]
+
+    def finish(self) -> None:
+        pending, self.pending = self.pending, []
+        wait(pending)
+        world.on_main(lambda: [future.result() for future in pending])
+
+
+class BackgroundCheckpoints(Checkpoints):
+    """Training waits for a copy of the state, and not for the disk."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.writer = Writer()
+
+    def write(self, path: Path, checkpoint: State, outdated: list[str]) -> None:
+        self.writer.finish()
+        if world.rank == 0:
+            snapshot = copy.deepcopy(to_cpu(checkpoint))
+            self.writer.start(lambda: self.store(path, snapshot, outdated))

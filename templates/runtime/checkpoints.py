@@ -1,0 +1,129 @@
+"""Checkpoint files in a work folder."""
+
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from torch.serialization import get_unsafe_globals_in_checkpoint
+
+from runtime.devices import to_cpu
+from runtime.errors import Refusal, RunError, log
+from runtime.files import replacing
+from runtime.history import LOG_FILES
+from runtime.progress import State
+from runtime.world import world
+
+
+def read_checkpoint(path: Path, mmap: bool = False) -> State:
+    try:
+        return dict(torch.load(path, "cpu", weights_only=True, mmap=mmap))
+    except Exception as error:
+        unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
+        cause = f"loading it would run {unsafe[1]}" if unsafe else repr(error)
+        raise Refusal(f"Cannot read {path}: {cause}") from error
+
+
+def write_checkpoint(path: Path, checkpoint: State) -> None:
+    with replacing(path) as file:
+        torch.save(checkpoint, file)
+        file.flush()
+        if unsafe := get_unsafe_globals_in_checkpoint(file.name):
+            raise RunError(
+                f"{path} may hold tensors and plain values only, not {unsafe}."
+            )
+
+
+class Checkpoints:
+    """The checkpoints of a folder. An old one goes only after a new one is safe."""
+
+    suffix = ".pth"
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def numbered(self, unit: str) -> list[Path]:
+        paths = [
+            p
+            for p in self.folder.iterdir()
+            if re.fullmatch(rf"{unit}_\d+\.\w+", p.name)
+        ]
+        paths = [path for path in paths if path.suffix in (".pth", self.suffix)]
+        return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
+
+    def peek(self, path: Path) -> State:
+        return read_checkpoint(path, mmap=True)
+
+    def read(self, path: Path) -> State:
+        return read_checkpoint(path)
+
+    def newest(self) -> tuple[Path, State] | None:
+        latest = self.folder / "latest.pth"
+        copied = [latest] if latest.exists() and not latest.is_symlink() else []
+        series, whole = (self.numbered("epoch"), self.numbered("iter"), copied), []
+        for paths in series:
+            for path in paths:
+                try:
+                    whole.append((path, self.peek(path)))
+                    break
+                except Refusal as error:
+                    log.warning(f"{error}\nLooking for an earlier checkpoint.")
+        if any(series) and not whole:
+            raise Refusal(f"No checkpoint in {self.folder} can be read.")
+        return max(
+            whole,
+            key=lambda found: found[1].get("meta", {}).get("iter", 0),
+            default=None,
+        )
+
+    def write(self, path: Path, checkpoint: State, outdated: list[str]) -> None:
+        world.on_main(lambda: self.store(path, to_cpu(checkpoint), outdated))
+
+    def store(self, path: Path, checkpoint: State, outdated: list[str]) -> None:
+        write_checkpoint(path, checkpoint)
+        if path.name != "best.pth":
+            self.mark_latest(path)
+        for name in outdated:
+            (self.folder / name).unlink(missing_ok=True)
+
+    def mark_latest(self, path: Path) -> None:
+        if path.name != "latest.pth":
+            link = self.folder / ".latest.tmp"
+            link.unlink(missing_ok=True)
+            link.symlink_to(path.name)
+            link.replace(self.folder / "latest.pth")
+        descriptor = os.open(self.folder, os.O_RDONLY)
+        os.fsync(descriptor)  # The new name must outlast a power cut too.
+        os.close(descriptor)
+
+    def set_aside(self, keep: list[str], iteration: int) -> None:
+        """Move away what a start from a named checkpoint would write over."""
+        paths = [
+            p
+            for p in self.numbered("epoch") + self.numbered("iter")
+            if p.name not in keep
+        ]
+        for path in (self.folder / "best.pth", self.folder / "latest.pth"):
+            later = path.is_file() and not path.is_symlink() and path.name not in keep
+            if later and not (keep and self.peek(path)["meta"]["iter"] <= iteration):
+                paths.append(path)
+        if paths:
+            aside = Path(tempfile.mkdtemp(prefix="replaced_", dir=self.folder))
+            for path in filter(Path.exists, map(self.folder.joinpath, LOG_FILES)):
+                shutil.copy(path, aside)
+            for path in paths:
+                path.rename(aside / path.name)
+            log.warning(f"The checkpoints that this run replaces are now in {aside}.")
+
+
+def refuse_used_folder(checkpoints: Checkpoints) -> None:
+    folder = checkpoints.folder
+    if world.on_main(
+        lambda: any(p.suffix in (".pth", ".dcp") for p in folder.iterdir())
+    ):
+        raise Refusal(
+            f"{folder} holds checkpoints, and the spec says `resume: never`. "
+            "Give another --work-dir, or --resume-from one of them."
+        )

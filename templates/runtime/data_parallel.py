@@ -1,0 +1,79 @@
+"""`dist: dp`: one process over several devices."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runtime.devices import to_device
+from runtime.world import world
+
+
+def batch_length(value: Any) -> int:
+    if isinstance(value, list) or (isinstance(value, Tensor) and value.dim() > 0):
+        return len(value)
+    members = value.values() if isinstance(value, Mapping) else value
+    return (
+        max(map(batch_length, members), default=0)
+        if isinstance(value, (Mapping, tuple))
+        else 0
+    )
+
+
+def slice_batch(value: Any, part: slice) -> Any:
+    """Lists and tensors hold one entry per sample; tuples and mappings hold fields."""
+    if isinstance(value, Mapping):
+        return {key: slice_batch(field, part) for key, field in value.items()}
+    if isinstance(value, tuple):
+        return tuple(slice_batch(field, part) for field in value)
+    return value[part] if batch_length(value) else value
+
+
+def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
+    """Join the devices' outputs: scalars are averaged, and batches concatenated."""
+    first = outputs[0]
+    if isinstance(first, Tensor):
+        tensors = [output.to(device) for output in outputs]
+        return torch.cat(tensors) if first.dim() else torch.stack(tensors).mean()
+    if isinstance(first, Mapping):
+        merged = {
+            key: merge_outputs([o[key] for o in outputs], device) for key in first
+        }
+        if "num_samples" in first:
+            merged["num_samples"] *= len(outputs)
+        return merged
+    if isinstance(first, (list, tuple)):
+        return [
+            merge_outputs(members, device) for members in zip(*outputs, strict=True)
+        ]
+    return sum(outputs) / len(outputs) if isinstance(first, (int, float)) else first
+
+
+class MeanParallel(nn.DataParallel[nn.Module]):
+    """A DataParallel whose devices may return losses."""
+
+    def gather(self, outputs: Any, output_device: Any) -> Any:
+        return merge_outputs(outputs, torch.device(output_device))
+
+
+class ListParallel(MeanParallel):
+    """Also splits lists by sample, where DataParallel would cut each member up."""
+
+    def scatter(self, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
+        length = batch_length((inputs, kwargs))
+        share = -(-length // len(device_ids))
+        parts = [
+            to_device(
+                slice_batch((inputs, kwargs), slice(start, start + share)),
+                torch.device(device),
+            )
+            for start, device in zip(range(0, length, share), device_ids, strict=False)
+        ]
+        return tuple(zip(*parts, strict=True))
+
+
+def spread(
+    model: nn.Module, wrapper: type[MeanParallel], ids: Sequence[int]
+) -> nn.Module:
+    return wrapper(model, list(ids)) if world.device.type == "cuda" else model

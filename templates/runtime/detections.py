@@ -1,0 +1,152 @@
+"""A detector's output and the truth for one image, as all detection kinds take them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from hotcoco import mask as coco_masks
+from torch.nn.functional import interpolate
+
+Record = dict[str, Any]
+
+
+def as_array(value: Any, dtype: Any) -> Any:
+    return np.array(value.detach().cpu() if torch.is_tensor(value) else value, dtype)
+
+
+def detection_record(
+    index: int, prediction: Mapping[str, Any], target: Mapping[str, Any] | None
+) -> Record:
+    """Plain arrays, in the pixels of the original image."""
+    target = target or {}
+    scale = np.array(target.get("scale", (1, 1)) * 2, np.float32)
+    image_id = target.get("image_id", index)
+    boxes = as_array(prediction["boxes"], np.float32).reshape(-1, 4) * scale
+    record = {
+        "image_id": image_id.item() if hasattr(image_id, "item") else image_id,
+        "boxes": boxes,
+        "scores": as_array(prediction["scores"], np.float32),
+        "labels": as_array(prediction.get("labels", np.ones(len(boxes))), np.int64),
+    }
+    if "boxes" in target:
+        true = as_array(target["boxes"], np.float32).reshape(-1, 4) * scale
+        labels, none = as_array(target["labels"], np.int64), np.zeros(len(true))
+        if (labels < 1).any():
+            raise ValueError(
+                f"Sample {index} has label {labels.min()}, but labels start at 1."
+            )
+        record |= {
+            "true_boxes": true,
+            "true_labels": labels,
+            "ignored": as_array(target.get("iscrowd", none), bool)
+            | as_array(target.get("difficult", none), bool),
+            "area": as_array(
+                target.get("area", (true[:, 2:] - true[:, :2]).prod(1)), float
+            ),
+        }
+    return record
+
+
+def detection_records(
+    indices: range, predictions: Any, targets: Any
+) -> dict[int, Record]:
+    rows = zip(indices, predictions, targets or [None] * len(indices), strict=True)
+    return {row[0]: detection_record(*row) for row in rows}
+
+
+def encode_masks(masks: Any, scale: Sequence[float]) -> list[Record]:
+    encoded = []
+    for mask in masks:
+        mask = mask.reshape(1, 1, *mask.shape[-2:])
+        size = [round(mask.shape[2] * scale[1]), round(mask.shape[3] * scale[0])]
+        if size != list(mask.shape[2:]):
+            mask = interpolate(mask.float(), size, mode="bilinear")
+        runs = coco_masks.encode(
+            np.asfortranarray(as_array(mask[0, 0] > 0.5, np.uint8))
+        )
+        encoded.append({"size": size, "counts": runs["counts"].decode()})
+    return encoded
+
+
+def records_with_masks(
+    indices: range, predictions: Any, targets: Any
+) -> dict[int, Record]:
+    """Masks are run-length encoded at once: a set of them would not fit in memory."""
+    records = detection_records(indices, predictions, targets)
+    for place, record in enumerate(records.values()):
+        target = targets[place] if targets else {}
+        scale = target.get("scale", (1, 1))
+        record["masks"] = encode_masks(predictions[place]["masks"], scale)
+        if "boxes" in target:
+            record["true_masks"] = encode_masks(target["masks"], scale)
+            if "area" not in target:
+                record["area"] = np.array(
+                    [coco_masks.area(m) for m in record["true_masks"]], float
+                )
+    return records
+
+
+def class_names(dataset: Any) -> list[str]:
+    """The names of labels 1, 2 ... of a dataset, or of the first one that it wraps."""
+    if not hasattr(dataset, "classes"):
+        inner = getattr(dataset, "datasets", None) or [
+            getattr(dataset, "dataset", None)
+        ]
+        return class_names(inner[0]) if inner[0] is not None else []
+    names = [str(name) for name in dataset.classes]
+    return names[1:] if names and names[0].strip("_").lower() == "background" else names
+
+
+def names_by_label(records: Sequence[Record], dataset: Any) -> dict[int, str]:
+    seen = {label for record in records for label in record["true_labels"].tolist()}
+    return {label: str(label) for label in sorted(seen)} | dict(
+        enumerate(class_names(dataset), 1)
+    )
+
+
+def is_labelled(records: Sequence[Record]) -> bool:
+    return all("true_boxes" in record for record in records)
+
+
+def as_xywh(boxes: Any) -> Any:
+    corners = boxes.astype(float)
+    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+
+
+def box_iou(first: Any, second: Any, plus_one: bool) -> Any:
+    """The overlap of each box in `first` with each in `second`, in float32 as mmdet's."""
+    extra = np.float32(plus_one)
+    a, b = first.T[:, :, None], second.T[:, None, :]
+    width = np.maximum(np.minimum(a[2], b[2]) - np.maximum(a[0], b[0]) + extra, 0)
+    shared = width * np.maximum(
+        np.minimum(a[3], b[3]) - np.maximum(a[1], b[1]) + extra, 0
+    )
+    area_a, area_b = ((c[2] - c[0] + extra) * (c[3] - c[1] + extra) for c in (a, b))
+    return shared / np.maximum(area_a + area_b - shared, 1e-6)
+
+
+def coco_results(records: Sequence[Record], dataset: Any) -> list[Record]:
+    """The detections in COCO's results format, with the dataset's own ids."""
+    category_ids = getattr(
+        getattr(dataset, "datasets", [dataset])[0], "category_ids", {}
+    )
+    results = []
+    for record in records:
+        rows = zip(
+            record["labels"].tolist(),
+            as_xywh(record["boxes"]).tolist(),
+            record["scores"].tolist(),
+            strict=True,
+        )
+        for place, (label, box, score) in enumerate(rows):
+            result = {
+                "image_id": record["image_id"],
+                "category_id": category_ids.get(label, label),
+                "bbox": box,
+                "score": score,
+            }
+            if "masks" in record:
+                result["segmentation"] = record["masks"][place]
+            results.append(result)
+    return results

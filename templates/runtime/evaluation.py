@@ -1,0 +1,106 @@
+"""A pass over held-out data that leaves training as it was."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from runtime.devices import to_device
+from runtime.errors import RunError
+from runtime.loading import BatchReader, count_samples, make_loader
+from runtime.randomness import reseed
+from runtime.stopping import Interrupted, stop
+from runtime.weights import saved_buffers
+from runtime.world import gather_on_main, world
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """No gradients in the block; after it, modes and buffers are as they were."""
+    modes = [(module, module.training) for module in model.modules()]
+    buffers = {name: buffer.clone() for name, buffer in saved_buffers(model).items()}
+    with torch.no_grad():
+        try:
+            model.eval()
+            yield
+        finally:
+            model.train(modes[0][1])
+            for module, training in modes:
+                module.training = training
+            for name, buffer in buffers.items():
+                model.get_buffer(name).copy_(buffer)
+
+
+@contextmanager
+def returning_losses(model: nn.Module) -> Iterator[None]:
+    """Detectors give losses in train mode only. Layers such as norms stay in eval."""
+    containers = [
+        module
+        for module in model.modules()
+        if any(module.children()) and not isinstance(module, nn.MultiheadAttention)
+    ]
+    for module in (model, *containers):
+        module.training = True
+    yield
+    for module in (model, *containers):
+        module.training = False
+
+
+def split_into_batches(dataset: Any, size: int) -> list[range]:
+    """The same batches for any process count, so the score is the same too."""
+    indices = range(count_samples(dataset))
+    if not indices:
+        raise RunError("There is nothing to evaluate: the dataset is empty.")
+    return [indices[start : start + size] for start in indices[::size]]
+
+
+def evaluation_batches(
+    reader: BatchReader, batches: Sequence[range], seed: int, workers: int
+) -> Iterator[tuple[range, Any]]:
+    """This rank's share of `batches`, on the device and with their indices."""
+    own = batches[world.rank :: world.size]
+    jobs = [(f"{seed} evaluate {indices}", 0, indices) for indices in own]
+    cut_short = False
+    for indices, batch in zip(own, make_loader(reader, jobs, workers)(), strict=True):
+        if cut_short := stop.wanted():
+            break
+        reseed(seed, "predict", indices.start)
+        yield indices, to_device(batch, world.device)
+    if any(world.gather(cut_short)):
+        raise Interrupted
+
+
+def lockstep_batches(
+    reader: BatchReader, batches: Sequence[range], seed: int, workers: int
+) -> Iterator[tuple[range, Any]]:
+    """Equally many batches on each rank. One that only fills up has no indices."""
+    own = [*batches, *[range(0)] * (-len(batches) % world.size)][
+        world.rank :: world.size
+    ]
+    jobs = [(f"{seed} evaluate {indices}", 0, indices or batches[0]) for indices in own]
+    for indices, batch in zip(own, make_loader(reader, jobs, workers)(), strict=True):
+        if any(world.gather(stop.wanted())):
+            raise Interrupted
+        reseed(seed, "predict", indices.start)
+        yield indices, to_device(batch, world.device)
+
+
+def split_batch(batch: Any) -> tuple[Any, Any]:
+    """Inputs and targets. Unlabelled data has None for its targets."""
+    if isinstance(batch, Mapping):
+        raise TypeError(
+            f"A batch has the keys {list(batch)}: set `select` or `eval.predict`."
+        )
+    if not isinstance(batch, (list, tuple)):
+        return batch, None
+    return batch[0], batch[1] if len(batch) > 1 else None
+
+
+def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
+    """What all ranks have kept by sample index, as one list on rank 0."""
+    merged = {
+        index: entry for own in gather_on_main(kept) for index, entry in own.items()
+    }
+    return [merged[index] for index in sorted(merged)]

@@ -1,0 +1,66 @@
+"""From what a model returns to named losses."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+
+Losses = dict[str, Any]
+
+
+def scalars(values: Mapping[str, Any]) -> Losses:
+    return {
+        name: value
+        for name, value in values.items()
+        if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
+    }
+
+
+def call_with_batch(model: Any, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    return model(*batch) if isinstance(batch, (list, tuple)) else model(batch)
+
+
+def mean_loss(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return sum(mean_loss(member) for member in value)
+    return value.mean() if isinstance(value, Tensor) else value
+
+
+def sum_losses(outputs: Any) -> Losses:
+    """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
+    if isinstance(outputs, Tensor):
+        return {"loss": outputs.mean()}
+    names = list(outputs) if isinstance(outputs, Mapping) else []
+    terms = {name: mean_loss(outputs[name]) for name in names if "loss" in name}
+    if not terms:
+        found = names or type(outputs).__name__
+        raise ValueError(f"Expected a value with `loss` in its name, but got {found}.")
+    if "loss" not in terms:
+        terms["loss"] = sum(terms.values())
+    return scalars(outputs) | terms
+
+
+def step_losses(outputs: Any) -> Losses:
+    """The scalars of mmcv's step result: `loss`, `log_vars` and `num_samples`."""
+    if not isinstance(outputs, Mapping) or "log_vars" not in outputs:
+        return sum_losses(outputs)
+    return scalars(outputs["log_vars"]) | scalars(outputs)
+
+
+def with_outputs(losses: Losses, outputs: Any) -> Losses:
+    """The losses together with all else that the step returned, for hooks to see."""
+    return {**outputs, **losses} if isinstance(outputs, Mapping) else losses
+
+
+def add_turn(losses: Losses, name: str, turn: Losses) -> None:
+    """File one optimizer's loss as `loss_<name>`, and add it to the total."""
+    loss = turn.pop("loss").detach()
+    for key, value in turn.items():
+        losses[f"{name}_{key}" if key in losses and key != "num_samples" else key] = (
+            value
+        )
+    losses[f"loss_{name}"] = loss
+    losses["loss"] = losses.get("loss", 0) + loss

@@ -1,0 +1,145 @@
+"""Setting, reading and saving an optimizer's values."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from runtime.errors import RunError, log
+from runtime.progress import Progress, State
+from runtime.world import world
+
+Schedule = Callable[[float, Progress], float]
+
+
+def trainable(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def trained_by(optimizer: Optimizer) -> list[Tensor]:
+    return [p for p in parameters_of(optimizer) if p.requires_grad]
+
+
+def start_momentum_at_zero(optimizer: Optimizer) -> None:
+    """Fused SGD leaves a buffer unset if its parameter misses the first update."""
+    for parameter in parameters_of(optimizer):
+        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def scale_lr(optimizer: Optimizer, factor: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] *= factor
+
+
+def set_lr(optimizer: Optimizer, schedule: Schedule, progress: Progress) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
+
+
+def set_momentum(optimizer: Optimizer, schedule: Schedule, progress: Progress) -> None:
+    for group in optimizer.param_groups:
+        if "momentum" in group:
+            base = group.setdefault("initial_momentum", group["momentum"])
+            group["momentum"] = schedule(base, progress)
+        elif "betas" in group:
+            base = group.setdefault("initial_momentum", group["betas"][0])
+            group["betas"] = (schedule(base, progress), *group["betas"][1:])
+        else:
+            raise RunError(f"{type(optimizer).__name__} has no momentum to schedule.")
+
+
+def rates(optimizer: Optimizer) -> dict[str, Any]:
+    group = optimizer.param_groups[0]
+    momentum = group.get("momentum", group.get("betas", [None])[0])
+    return {"lr": group.get("lr"), "momentum": momentum}
+
+
+def rates_by_name(optimizers: dict[str, Optimizer]) -> dict[str, Any]:
+    each = {name: rates(optimizer) for name, optimizer in optimizers.items()}
+    return {key: {name: each[name][key] for name in each} for key in ("lr", "momentum")}
+
+
+@dataclass
+class OptimizerState:
+    """Restores by parameter name, and leaves rates and grouping to this script."""
+
+    model: nn.Module
+    optimizer: Optimizer
+
+    def names(self) -> list[str | None]:
+        names = {id(p): name for name, p in self.model.named_parameters()}
+        return [names.get(id(p)) for p in parameters_of(self.optimizer)]
+
+    def save(self) -> State:
+        labels = {"type": type(self.optimizer).__name__, "names": self.names()}
+        return {"optimizer": self.optimizer.state_dict() | labels}
+
+    def restore(self, checkpoint: State) -> None:
+        saved, state = checkpoint.get("optimizer", {}), self.optimizer.state_dict()
+        if saved.get("type") != type(self.optimizer).__name__:
+            log.warning(f"{type(self.optimizer).__name__} starts with a fresh state.")
+            return
+        places = {name or index: index for index, name in enumerate(saved["names"])}
+        for index, name in enumerate(self.names()):
+            if (place := places.get(name or index)) in saved["state"]:
+                state["state"][index] = saved["state"][place]
+        self.optimizer.load_state_dict(state)
+
+
+@dataclass
+class OptimizerStates:
+    """Several optimizers, saved by name."""
+
+    model: nn.Module
+    optimizers: dict[str, Optimizer]
+
+    def save(self) -> State:
+        states = {
+            name: OptimizerState(self.model, optimizer).save()["optimizer"]
+            for name, optimizer in self.optimizers.items()
+        }
+        return {"optimizer": states}
+
+    def restore(self, checkpoint: State) -> None:
+        for name, optimizer in self.optimizers.items():
+            saved = checkpoint.get("optimizer", {}).get(name, {})
+            OptimizerState(self.model, optimizer).restore({"optimizer": saved})
+
+
+def match_memory_format(optimizer: Optimizer) -> None:
+    """Fused updates assume that a state is laid out like its parameter."""
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def keep_optimizer(checkpoint: State, wanted: bool) -> State:
+    return checkpoint if wanted else checkpoint | {"optimizer": {}}
+
+
+def step_with_closure(
+    optimizer: Optimizer,
+    compute: Callable[[], State],
+    half_type: torch.dtype | None = None,
+) -> State:
+    """Let LBFGS compute the losses as often as it likes, and return the first ones."""
+    passes = []
+
+    def closure() -> float:
+        optimizer.zero_grad()
+        with torch.autocast(world.device.type, half_type, enabled=bool(half_type)):
+            passes.append(compute())
+        passes[-1]["loss"].backward()
+        # The ranks must search along the same line.
+        return float(sum(world.gather(passes[-1]["loss"].item())) / world.size)
+
+    optimizer.step(closure)
+    return passes[0]

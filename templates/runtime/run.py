@@ -1,0 +1,153 @@
+"""Saving a run and taking it up again."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from runtime.checkpoints import Checkpoints
+from runtime.errors import Refusal, RunError, log
+from runtime.files import write_status
+from runtime.progress import Progress, State
+from runtime.settings import changed_settings, record_source
+from runtime.stopping import Interrupted, stop
+from runtime.world import world
+
+CHECKPOINT_FORMAT = 1
+
+
+class Part(Protocol):
+    """Something with state. All ranks call both methods together."""
+
+    def save(self) -> State: ...
+
+    def restore(self, checkpoint: State) -> None: ...
+
+
+@dataclass
+class Run:
+    """Saves the parts of a run as one checkpoint, and finds the one to go on from."""
+
+    checkpoints: Checkpoints
+    progress: Progress
+    parts: Sequence[Part]
+    settings: State
+    meta: State = field(default_factory=dict)
+    keep: int | None = None
+    by_epoch: bool = True  # whether a save at an epoch's end is named after it
+    files: list[str] = field(default_factory=list)  # this run's own, oldest first
+    origins: list[str] = field(default_factory=list)  # named checkpoints it began at
+    evaluation_owed: bool = False
+
+    def state(self) -> State:
+        now = self.progress
+        own = ("settings", "files", "origins", "evaluation_owed")
+        state = {
+            "meta": self.meta | {"epoch": now.epoch, "iter": now.iteration},
+            "run": {name: getattr(self, name) for name in own}
+            | {"format": CHECKPOINT_FORMAT},
+        }
+        for part in (now, *self.parts):
+            state |= part.save()
+        return state
+
+    def save(self, by_epoch: bool | None = None) -> None:
+        now = self.progress
+        by_epoch = self.by_epoch if by_epoch is None else by_epoch
+        ends_epoch = by_epoch and now.sample == 0 and now.epoch > 0
+        stem = f"epoch_{now.epoch}" if ends_epoch else f"iter_{now.iteration}"
+        path = self.checkpoints.folder / (stem + self.checkpoints.suffix)
+        self.files = [name for name in self.files if name != path.name] + [path.name]
+        outdated = self.files[: -self.keep] if self.keep else []
+        self.checkpoints.write(path, self.state(), outdated)
+        self.files = self.files[len(outdated) :]
+
+    def choose(self, named: str | None) -> tuple[Path | None, bool]:
+        """The checkpoint to go on from, and whether it is a named starting point."""
+        path, newest = self.checkpoints.newest() or (None, {})
+        if named and str(Path(named).absolute()) not in newest.get("run", {}).get(
+            "origins", []
+        ):
+            return Path(named), True
+        return path, False
+
+    def resume(
+        self,
+        named: str | None,
+        accept_changes: bool,
+        read_named: Callable[[Path], State] | None = None,
+    ) -> bool:
+        """Go on from this run's newest checkpoint, or else from the named one."""
+        path, is_start = world.on_main(lambda: self.choose(named))
+        if path is None:
+            return False
+        checkpoint = (read_named if is_start and read_named else self.checkpoints.read)(
+            path
+        )
+        saved = checkpoint.get("run", {})
+        if saved.get("format") != CHECKPOINT_FORMAT:
+            raise Refusal(
+                f"{path} holds no run that this script can resume. Use --load-from for "
+                "its weights, or `resume: {from: ..., format: mmcv}` if mmcv wrote it."
+            )
+        changes = changed_settings(saved.get("settings", self.settings), self.settings)
+        if changes and not (accept_changes or is_start):
+            fix = f"Give --resume-from {path} to go on with the new values, or another --work-dir."
+            raise Refusal(f"These settings differ from {path}:{changes}\n{fix}")
+        if changes:
+            log.warning(f"Going on with new settings:{changes}")
+        for part in (self.progress, *self.parts):
+            part.restore(checkpoint)
+        self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
+        if path.resolve().parent == self.checkpoints.folder.resolve():
+            self.files = saved["files"] or [path.resolve().name]
+        if is_start:
+            self.origins = [*self.origins, str(path.absolute())]
+            self.progress.ended_early = False
+            keep = [*self.files, path.resolve().name] if self.files else []
+            world.on_main(
+                lambda: self.checkpoints.set_aside(keep, self.progress.iteration)
+            )
+        else:
+            world.on_main(lambda: self.checkpoints.mark_latest(path))
+        log.info(f"Resumed from {path} at iteration {self.progress.iteration}.")
+        return True
+
+    def begin(self, limit: int | None) -> bool:
+        """Whether anything is left to do. `limit` cuts it down to a few iterations."""
+        folder, now = self.checkpoints.folder, self.progress
+        if now.finished and not self.evaluation_owed:
+            self.end()
+            return False
+        if limit:
+            now.last_iteration = min(now.last_iteration, now.iteration + limit)
+        world.on_main(lambda: record_source(folder, now.iteration))
+        write_status(folder, "running")
+        log.info(
+            f"Training in {folder}: {world.size} x {world.device.type}, global batch {now.batch}."
+        )
+        return True
+
+    def end(self, reload: bool = False) -> None:
+        finished = self.progress.finished and not self.evaluation_owed
+        state = "finished" if finished else "stopped"
+        if reload:
+            self.resume(None, accept_changes=False)
+        write_status(self.checkpoints.folder, state)
+        log.info(f"The run has {state} at iteration {self.progress.iteration}.")
+
+
+@contextmanager
+def owing_evaluation(run: Run) -> Iterator[None]:
+    """If a signal or an error cuts the block short, the resumed run does it again."""
+    run.evaluation_owed = True
+    try:
+        yield
+        run.evaluation_owed = False
+    except Interrupted:
+        stop.agreed = True
+    except (RunError, Exception) as error:
+        if isinstance(error, RunError) or world.size == 1:  # Saving takes all ranks.
+            run.save()
+        raise

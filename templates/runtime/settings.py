@@ -1,0 +1,40 @@
+"""Noticing that a script is not the one that wrote a checkpoint."""
+
+import ast
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from runtime.errors import log
+from runtime.files import replacing
+from runtime.progress import State
+
+SOURCE = Path(__file__).read_bytes()
+
+
+def call_in(builder: Callable[..., Any]) -> str:
+    """The first expression of a `build_` function, with its imports spelled out."""
+    paths: dict[str, str] = {}
+    for node in ast.parse(SOURCE.partition(b"\ndef train(")[0]).body:
+        if isinstance(node, ast.ImportFrom):
+            paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
+        elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
+            call = getattr(node.body[0], "value", node)
+    for name in ast.walk(call):
+        if isinstance(name, ast.Name):
+            name.id = paths.get(name.id, name.id)
+    return ast.unparse(call)
+
+
+def changed_settings(old: State, new: State) -> str:
+    keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
+    return "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
+
+
+def record_source(folder: Path, iteration: int) -> None:
+    path = folder / "train.py"
+    if iteration and path.exists() and path.read_bytes() != SOURCE:
+        earlier = path.replace(folder / f"train.until_iter_{iteration}.py")
+        log.warning(f"The script has changed. The one that ran before is {earlier}.")
+    with replacing(path) as file:
+        file.write(SOURCE)

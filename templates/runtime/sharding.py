@@ -1,0 +1,104 @@
+"""`dist: fsdp`: a model whose parameters are spread over the ranks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch import distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils.checkpoint import checkpoint as recomputed
+
+from runtime.errors import RunError
+from runtime.parallel import Apply
+from runtime.progress import State
+from runtime.world import copy_from_main, world
+
+
+def layers_of(model: nn.Module, classes: Sequence[str]) -> list[nn.Module]:
+    """The modules of the named classes, inner ones first."""
+    names = [name.rpartition(".")[2] for name in classes]
+    present = {type(module).__name__ for module in model.modules()}
+    if missing := sorted(set(names) - present):
+        raise RunError(
+            f"The model has no module of class {missing}, only {sorted(present)}."
+        )
+    return [module for module in model.modules() if type(module).__name__ in names][
+        ::-1
+    ]
+
+
+def recompute_activations(model: nn.Module, classes: Sequence[str]) -> None:
+    for layer in layers_of(model, classes):
+        layer.forward = partial(recomputed, layer.forward, use_reentrant=False)
+
+
+def shard(model: nn.Module, classes: Sequence[str], **options: Any) -> nn.Module:
+    """Shard each module of `classes` by itself, and the rest of the model as one."""
+    if not dist.is_initialized():
+        dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+    copy_from_main([*model.parameters(), *model.buffers()])
+    mesh, root = init_device_mesh(world.device.type, (world.size,)), Apply(model)
+    for module in [*layers_of(model, classes), root]:
+        fully_shard(module, mesh=mesh, reshard_after_forward=True, **options)
+    return root
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def shard_like(parameter: Any, value: Any) -> Any:
+    is_whole = isinstance(value, Tensor) and not isinstance(value, DTensor)
+    if is_whole and isinstance(parameter, DTensor) and value.shape == parameter.shape:
+        return distribute_tensor(
+            value, parameter.device_mesh, parameter.placements, src_data_rank=None
+        )
+    return value
+
+
+def shard_weights(model: nn.Module, weights: State) -> State:
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name in weights:
+            weights[name] = shard_like(parameter, weights[name])
+    return weights
+
+
+def shard_checkpoint(model: nn.Module, checkpoint: State) -> State:
+    """Cut this rank's shards out of a checkpoint of whole tensors."""
+    shard_weights(model, checkpoint.get("state_dict", {}))
+    shard_weights(model, checkpoint.get("ema", {}).get("raw", {}))
+    parameters, optimizer = dict(model.named_parameters()), checkpoint.get(
+        "optimizer", {}
+    )
+    for saved in [optimizer] if "names" in optimizer else optimizer.values():
+        for place, state in saved["state"].items() if "names" in saved else ():
+            parameter = parameters.get(saved["names"][place])
+            state.update(
+                {key: shard_like(parameter, value) for key, value in state.items()}
+            )
+    return checkpoint
+
+
+@dataclass
+class ShardedGradients:
+    """What the ranks have accumulated, already averaged, and no update has used yet."""
+
+    model: nn.Module
+
+    def save(self) -> State:
+        named = self.model.named_parameters()
+        return {
+            "gradients": [{name: p.grad for name, p in named if p.grad is not None}]
+        }
+
+    def restore(self, checkpoint: State) -> None:
+        ranks = checkpoint.get("gradients", [])
+        for name, parameter in self.model.named_parameters():
+            if saved := [gradients[name] for gradients in ranks if name in gradients]:
+                parameter.grad = shard_like(
+                    parameter, sum(saved[1:], saved[0]) / len(ranks)
+                )

@@ -1,0 +1,83 @@
+"""Metrics that the user supplies: torchmetrics objects, functions and datasets."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runtime.devices import to_cpu
+from runtime.world import gather_on_main, world
+
+
+def named_numbers(result: Any, name: str) -> dict[str, float]:
+    """Flatten a metric's result. Entries that are not numbers are left out."""
+    if isinstance(result, Mapping):
+        numbers: dict[str, float] = {}
+        for key, value in result.items():
+            inner = named_numbers(value, str(key))
+            numbers |= (
+                {f"{key}/{k}": v for k, v in inner.items()}
+                if isinstance(value, Mapping)
+                else inner
+            )
+        return numbers
+    result = result.tolist() if hasattr(result, "tolist") else result
+    if isinstance(result, list):
+        return (
+            named_numbers({f"{name}/{i}": v for i, v in enumerate(result)}, name)
+            if len(result) != 1
+            else named_numbers(result[0], name)
+        )
+    return {name: float(result)} if isinstance(result, (int, float)) else {}
+
+
+def each_on_cpu(predictions: Any) -> list[Any]:
+    # A row of a tensor would take the whole batch along when it is sent to rank 0.
+    return [p.clone() if isinstance(p, Tensor) else p for p in to_cpu(predictions)]
+
+
+def join_batches(batches: Sequence[Any]) -> Any:
+    """One tensor where the samples have one shape, else a list of the samples."""
+    if all(
+        isinstance(b, Tensor) and b.shape[1:] == batches[0].shape[1:] for b in batches
+    ):
+        return torch.cat(list(batches))
+    return [entry for batch in batches for entry in batch]
+
+
+class UserMetric:
+    """Feeds a metric on rank 0 in the dataset's order, whatever the process count."""
+
+    def __init__(self, metric: Any, name: str) -> None:
+        self.metric, self.name = metric, name
+        self.streams = hasattr(metric, "update") and hasattr(metric, "compute")
+        self.batches: list[tuple[Any, Any]] = []
+        self.fed = False
+        if self.streams:
+            metric.reset()
+            for module in metric.modules() if isinstance(metric, nn.Module) else ():
+                vars(module)["distributed_available_fn"] = lambda: False
+
+    def add(self, indices: range, predictions: Any, targets: Any) -> None:
+        own = (
+            to_cpu((predictions, targets)) if indices and targets is not None else None
+        )
+        for batch in filter(None, gather_on_main(own)):
+            self.fed = True
+            if self.streams:
+                self.metric.update(*batch)
+            else:
+                self.batches.append(batch)
+
+    def compute(self) -> dict[str, float]:
+        if not self.fed:
+            return {}
+        if self.streams:
+            return named_numbers(self.metric.compute(), self.name)
+        return named_numbers(
+            self.metric(*map(join_batches, zip(*self.batches, strict=True))), self.name
+        )
+
+    def result(self) -> dict[str, float]:
+        return world.on_main(self.compute)

@@ -1,0 +1,46 @@
+"""Running scripts in processes forked from one that has imported torch already."""
+
+import atexit
+import multiprocessing
+import os
+import runpy
+import socket
+import sys
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    ["forking", "pytest", "torch", "torch._dynamo", "torchvision", "tqdm"]
+)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def become(argv, env, cwd, output):
+    """Behave like `python ARGV` in a session of its own, as torchrun starts a rank."""
+    import torch
+
+    os.setsid()
+    descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    multiprocessing.set_start_method("fork", force=True)
+    torch.set_num_threads(1)
+    sys.argv = argv
+    atexit._clear()
+    try:
+        runpy.run_path(argv[0], run_name="__main__")
+    finally:
+        atexit._run_exitfuncs()
+
+
+def fork(argv, env, cwd, output):
+    process = CONTEXT.Process(target=become, args=(argv, env, str(cwd), str(output)))
+    process.start()
+    return process

@@ -1,0 +1,198 @@
+"""The space of options, for the sweep over pairs and the kill test."""
+
+import random
+
+from allpairspy import AllPairs
+
+from lab import BASE, VAL, call, changed, ref
+
+SGD, ADAM = {"type": "SGD", "lr": 0.05, "momentum": 0.9}, {"type": "AdamW", "lr": 0.01}
+HEAD, BODY = ref("toys.models.head_loss"), ref("toys.models.body_loss")
+WARM = {"warmup": "linear", "warmup_iters": 3}
+RULES = {"norm_decay_mult": 0, "custom_keys": {"head": {"lr_mult": 2}}}
+PREDICT = ref("toys.models.predict_scores")
+
+
+def model(name):
+    return call(f"toys.models.{name}", noisy=True)
+
+
+def evaluation(**options):
+    return {"data__val": VAL, "eval": {"predict": PREDICT} | options}
+
+
+def hook(**options):
+    return {"hooks": [options]}
+
+
+AXES = {
+    "length": {"epochs": {}, "iters": {"epochs": None, "iters": 11}},
+    "optimizer": {
+        "sgd": {"optimizer": SGD},
+        "paramwise": {"optimizer": ADAM | {"paramwise": RULES}},
+        "target": {"optimizer": call("torch.optim.RMSprop", lr=0.01, momentum=0.5)},
+        "function": {"optimizer": SGD | {"paramwise": ref("toys.models.two_groups")}},
+    },
+    "step": {
+        "supervised": {"model": model("Net")},
+        "loss": {
+            "model": model("Net"),
+            "loss": call("torch.nn.CrossEntropyLoss", label_smoothing=0.1),
+        },
+        "loss_dict": {"model": model("LossNet"), "forward": "loss_dict"},
+        "train_step": {"model": model("StepNet"), "forward": "train_step"},
+        "function": {
+            "model": model("Net"),
+            "forward": call("toys.models.make_process", scale=2),
+        },
+        "shared_loss": {
+            "model": model("Net"),
+            "optimizer": None,
+            "optimizers": {"head": SGD, "body": ADAM},
+        },
+        "turns": {
+            "model": model("Net"),
+            "optimizer": None,
+            "optimizers": {
+                "head": SGD | {"loss": HEAD},
+                "body": ADAM | {"loss": BODY, "every": "2 iters"},
+            },
+        },
+        "steps_itself": {
+            "model": model("Pair"),
+            "forward": "train_step",
+            "optimizer": None,
+            "optimizers": {"head": SGD, "body": ADAM},
+        },
+    },
+    "dist": {
+        "ddp": {},
+        "none": {"dist": "none"},
+        "dp": {"dist": "dp", "gpus": 2},
+        "fsdp": {"dist": {"mode": "fsdp", "shard": ["Linear"]}},
+        "ddp_options": {
+            "dist": {"broadcast_buffers": True, "sync_bn": True},
+            "gpus": [0, 1],
+        },
+    },
+    "precision": {
+        "fp32": {},
+        "fp16": {"fp16": True},
+        "fixed": {"fp16": {"loss_scale": 512}},
+        "bf16": {"bf16": True},
+    },
+    "accumulate": {"no": {}, "yes": {"accumulate": 3}},
+    "clip": {"no": {}, "yes": {"grad_clip": 0.5}},
+    "schedule": {
+        "none": {},
+        "cosine": {
+            "lr_schedule": {"policy": "CosineAnnealing", "min_lr_ratio": 0.1} | WARM
+        },
+        "one_cycle": {
+            "lr_schedule": {"policy": "OneCycle", "max_lr": 0.05},
+            "momentum_schedule": "OneCycle",
+        },
+        "function": {"lr_schedule": ref("toys.models.halving"), "auto_scale_lr": 8},
+    },
+    "data": {
+        "plain": {},
+        "workers": {"data__workers": 1, "data__drop_last": True},
+        "grouped": {"data__group_by": ref("toys.data.thirds")},
+        "sampler": {"data__sampler": call("torch.utils.data.RandomSampler")},
+        "joined": {
+            "data__train": [call("toys.data.Points", size=12, noisy=True)] * 2,
+            "data__collate": ref("toys.data.doubled_collate"),
+        },
+    },
+    "eval": {
+        "none": {},
+        "accuracy": evaluation(type="accuracy", save_best="top1"),
+        "loss": evaluation(
+            type=["loss", "accuracy"], every="4 iters", start=0, save_best="auto"
+        ),
+        "metric": evaluation(type=ref("toys.hooks.hit_rate")),
+        "stopping": evaluation(type="accuracy", every="2 iters")
+        | {"hooks": [{"type": "early_stopping", "patience": 3}]},
+    },
+    "workflow": {
+        "none": {},
+        "val": {"data__val": VAL, "workflow": [["train", 2], ["val", 1]]},
+    },
+    "hooks": {
+        "none": {},
+        "ema": hook(type="ema", momentum=0.3),
+        "user": {
+            "hooks": [
+                call("toys.hooks.Drifting"),
+                {"type": "empty_cache", "priority": "HIGH"},
+            ]
+        },
+        "set_epoch": {
+            "hooks": ["set_epoch", {"type": "checkpoint", "every": "5 iters"}]
+        },
+    },
+    "saving": {
+        "default": {},
+        "keep": {"checkpoint": {"every": "2 iters", "keep": 2, "meta": {"by": "test"}}},
+        "async": {"checkpoint": {"every": "3 iters", "async": True}},
+        "minutes": {"checkpoint": "0.001 minutes", "log": "1 epoch"},
+    },
+    "other": {
+        "none": {},
+        "freeze": {"freeze": ["body.2"]},
+        "switches": {"deterministic": True, "channels_last": True, "tf32": False},
+        "slurm": {"slurm": {"time": 5}},
+    },
+}
+
+
+def combine(choices):
+    """The spec for one choice on each axis."""
+    spec, hooks = (
+        changed(
+            BASE,
+            {
+                "data__train": call("toys.data.Points", size=24, noisy=True),
+                "log": "2 iters",
+            },
+        ),
+        [],
+    )
+    for axis, choice in choices.items():
+        spec = changed(spec, AXES[axis][choice])
+        hooks += spec.pop("hooks", [])
+    return spec | ({"hooks": hooks} if hooks else {})
+
+
+def is_allowed(choices):
+    """False for the combinations that specgen refuses on purpose."""
+    step, dist = choices.get("step"), choices.get("dist")
+    if step == "steps_itself":
+        free = choices.get("precision") in (None, "fp32", "bf16") and dist not in (
+            "dp",
+            "fsdp",
+        )
+        return free and "yes" not in (choices.get("accumulate"), choices.get("clip"))
+    return (step, dist) != ("turns", "fsdp")
+
+
+def all_pairs():
+    rows = AllPairs(
+        [list(options) for options in AXES.values()],
+        filter_func=lambda row: is_allowed(dict(zip(AXES, row, strict=False))),
+    )
+    return [dict(zip(AXES, row, strict=True)) for row in rows]
+
+
+def draw(seed):
+    generator = random.Random(seed)
+    while True:
+        choices = {
+            axis: generator.choice(list(options)) for axis, options in AXES.items()
+        }
+        if is_allowed(choices):
+            return choices
+
+
+def ranks_for(choices, wanted):
+    return 1 if choices["dist"] in ("none", "dp") else wanted

@@ -1,0 +1,1 @@
+"""Small models, datasets and hooks that the specs of the tests name."""

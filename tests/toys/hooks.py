@@ -1,0 +1,104 @@
+import numpy as np
+import torch
+
+from toys.faults import rank, trace
+
+
+def hit_rate(predictions, targets):
+    return (predictions.argmax(1) == targets).double().mean()
+
+
+class Recorder:
+    """Writes down each stage, as the hook that recorded mmcv's order did."""
+
+    def __init__(self, name="hook"):
+        self.name = name
+
+    def __getattr__(self, stage):
+        if not stage.startswith(("before_", "after_")):
+            raise AttributeError(stage)
+        return lambda r: trace(
+            "hook", self.name, stage, r.mode, r.epoch, r.iter, r.inner_iter
+        )
+
+
+class General:
+    def before_epoch(self, runner):
+        trace(
+            "general",
+            runner.mode,
+            len(runner.data_loader),
+            len(runner.data_loader.dataset),
+        )
+
+    def after_iter(self, runner):
+        trace(
+            "outputs",
+            runner.mode,
+            sorted(runner.outputs),
+            runner.outputs["log_vars"],
+            runner.outputs["num_samples"],
+        )
+
+    def after_run(self, runner):
+        runner.logger.info(
+            f"max {runner.max_epochs} {runner.max_iters} in {runner.work_dir}"
+        )
+        rate, is_wrapped = (
+            runner.optimizer.param_groups[0]["lr"],
+            runner.model.module is not None,
+        )
+        trace("end", runner.rank, runner.world_size, rate, is_wrapped, runner.metrics)
+
+
+class Drifting:
+    """Has a state, draws random numbers and changes weights, at several stages."""
+
+    def __init__(self):
+        self.calls = 0
+
+    def nudge(self, runner):
+        self.calls += 1
+        with torch.no_grad():
+            runner.model.head.bias.mul_(1 - 0.001 * (self.calls % 7))
+
+    before_run = before_epoch = after_train_iter = nudge
+
+    def before_val_iter(self, runner):
+        self.drawn = float(torch.rand(()))
+
+    def state_dict(self):
+        return {"calls": self.calls, "drawn": getattr(self, "drawn", 0.0)}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class Quitter:
+    def __init__(self, at, on_rank=0):
+        self.at, self.on_rank = at, on_rank
+
+    def after_train_iter(self, runner):
+        runner.should_stop = runner.iter + 1 == self.at and rank() == self.on_rank
+
+
+class Switch:
+    """Changes the dataset from some epoch on, as YOLOX's hook does."""
+
+    def before_train_epoch(self, runner):
+        runner.data_loader.dataset.epoch = 10 * runner.epoch
+
+
+class Unsafe(Drifting):
+    def state_dict(self):
+        return {"calls": np.zeros(2)}
+
+
+class Scripted:
+    """A metric that gives the next of its scores at each evaluation."""
+
+    def __init__(self, scores):
+        self.scores = iter(scores)
+
+    def __call__(self, predictions, targets):
+        return {"score": next(self.scores)}
