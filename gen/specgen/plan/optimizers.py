@@ -10,6 +10,7 @@ from specgen.plan.schedules import Schedule, plan_schedule
 from specgen.traits import Traits, is_on
 
 FUSED = ("SGD", "Adam", "AdamW", "Adagrad")
+FUSED_WHEN_SHARDED = ("Adam", "AdamW")
 ENTRY_KEYS = ("loss", "every", "lr_schedule", "momentum_schedule", "grad_clip")
 
 
@@ -61,8 +62,9 @@ def parameters(entry: Entry, traits: Traits, code: Code) -> str:
     return "trainable(model)" if traits.spec["freeze"] else "model.parameters()"
 
 
-def is_fused(node: Node) -> bool:
-    if node["fused"] or node.is_call or node["type"].value not in FUSED:
+def is_fused(node: Node, traits: Traits) -> bool:
+    offered = FUSED_WHEN_SHARDED if traits.sharded else FUSED
+    if node["fused"] or node.is_call or node["type"].value not in offered:
         return is_on(node["fused"]) and not node.is_call
     return not any(node[key] for key in ("foreach", "differentiable")) and not is_on(
         node["dampening"]
@@ -91,7 +93,7 @@ def construction(entry: Entry, traits: Traits, code: Code) -> str:
             if isinstance(value.value, list)
             else f"{option}={text}"
         )
-    named += ["fused=True"] * (is_fused(node) and not node["fused"])
+    named += ["fused=True"] * (is_fused(node, traits) and not node["fused"])
     return f"torch.optim.{node['type'].value}({groups}, {', '.join(named)},)"
 
 
@@ -142,7 +144,7 @@ def plan_optimizer(
     has_momentum = node["momentum"] or momentum
     if (
         node["type"].value == "SGD"
-        and is_fused(node)
+        and is_fused(node, traits)
         and has_momentum
         and not is_on(node["dampening"])
     ):
