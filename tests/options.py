@@ -173,7 +173,7 @@ def is_allowed(choices):
             "fsdp",
         )
         return free and "yes" not in (choices.get("accumulate"), choices.get("clip"))
-    return (step, dist) != ("turns", "fsdp")
+    return dist != "fsdp" or (step != "turns" and choices.get("other") != "switches")
 
 
 def all_pairs():

@@ -1,7 +1,6 @@
 """Saving while training goes on."""
 
 import copy
-import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -9,20 +8,24 @@ from pathlib import Path
 from runtime.checkpoints import Checkpoints
 from runtime.devices import to_cpu
 from runtime.progress import State
+from runtime.stopping import stop
 from runtime.world import world
 
 
 class Writer:
-    """One write at a time, in a thread. Its failure surfaces in the next `finish`."""
+    """One write at a time, in a thread. If it fails, `finish` raises on all ranks."""
 
     def __init__(self) -> None:
         self.thread = ThreadPoolExecutor(1)
         self.pending: list[Future[None]] = []
-        # A loader worker must not inherit a half-written file.
-        os.register_at_fork(before=lambda: wait(self.pending))
 
     def start(self, write: Callable[[], None]) -> None:
         self.pending = [self.thread.submit(write)]
+        self.pending[0].add_done_callback(self.stop_if_failed)
+
+    def stop_if_failed(self, written: Future[None]) -> None:
+        if written.exception():
+            stop.signalled = True  # Stopping takes a save, which calls `finish` first.
 
     def finish(self) -> None:
         pending, self.pending = self.pending, []

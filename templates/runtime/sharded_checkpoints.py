@@ -2,47 +2,96 @@
 
 import copy
 import shutil
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor, nn
 from torch import distributed as dist
-from torch import nn
 from torch.distributed import checkpoint as dcp
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor import empty as empty_shards
 
-from runtime.background import Writer
+from runtime.background import BackgroundCheckpoints
 from runtime.checkpoints import Checkpoints, read_checkpoint, write_checkpoint
 from runtime.devices import to_cpu
 from runtime.errors import Refusal, RunError
-from runtime.progress import State
-from runtime.run import Run
+from runtime.progress import Progress, State
 from runtime.sharding import shard_checkpoint
 from runtime.world import world
 
 
 def map_shards(value: Any, convert: Callable[[Any], Any]) -> Any:
-    """A copy in which sharded tensors, and the notes that stand for them, are converted."""
+    """A copy in which sharded tensors, or the notes in their place, are converted."""
     if isinstance(value, DTensor) or (isinstance(value, dict) and "shard_key" in value):
         return convert(value)
     if isinstance(value, dict):
         result = copy.copy(value)
         result.update({key: map_shards(item, convert) for key, item in value.items()})
         return result
-    return (
-        [map_shards(item, convert) for item in value]
-        if isinstance(value, list)
-        else value
-    )
+    if isinstance(value, list):
+        return [map_shards(item, convert) for item in value]
+    return value
 
 
-def whole_on_main(tensor: DTensor) -> Any:
+def whole_on_main(tensor: DTensor) -> Tensor | None:
     gathered = tensor.full_tensor()
     return gathered.cpu() if world.rank == 0 else None
 
 
-def remove(path: Path) -> None:
+def split_off_shards(checkpoint: State) -> tuple[State, State]:
+    """The sharded tensors, and the rest with a note in the place of each."""
+    shards: State = {}
+
+    def take_out(tensor: DTensor) -> State:
+        key = str(len(shards))
+        shards[key] = tensor.detach()
+        return {"shard_key": key, "shape": list(tensor.shape), "dtype": tensor.dtype}
+
+    return shards, to_cpu(map_shards(checkpoint, take_out))
+
+
+def read_shards(path: Path, rest: State, allocate: Callable[..., Tensor]) -> State:
+    """`rest`, with each note replaced by the tensor that it stands for."""
+    shards: State = {}
+
+    def make_room(note: State) -> Tensor:
+        room = shards[note["shard_key"]] = allocate(note["shape"], dtype=note["dtype"])
+        return room
+
+    checkpoint: State = map_shards(rest, make_room)
+    warnings.filterwarnings("ignore", ".*load in a single process")
+    try:
+        dcp.load(shards, checkpoint_id=path, process_group=world.group)
+    except dcp.CheckpointException as error:
+        raise Refusal(f"Cannot read {path}: {first_cause(error)}") from None
+    return checkpoint
+
+
+def or_from_shards(read_file: Callable[[Path], State]) -> Callable[[Path], State]:
+    """A reader of weights that also takes a folder of shards."""
+
+    def read(path: Path) -> State:
+        if not path.is_dir():
+            return read_file(path)
+        rest = read_checkpoint(path / "rest.pth")
+        wanted = {key: rest[key] for key in ("state_dict", "meta")}
+        return read_shards(path, wanted, torch.empty)
+
+    return read
+
+
+def first_cause(error: dcp.CheckpointException) -> str:
+    rank, (cause, _) = min(error.failures.items())
+    return f"{cause.__context__ or cause} (on rank {rank})"
+
+
+def remove_checkpoint(path: Path) -> None:
     if path.is_dir():
         # The rename comes first, so that a kill leaves no half of a checkpoint.
         shutil.rmtree(path.with_name(".outdated"), ignore_errors=True)
@@ -55,12 +104,10 @@ class ShardedCheckpoints(Checkpoints):
 
     suffix = ".dcp"
 
-    def __init__(
-        self, folder: Path, model: nn.Module, in_background: bool = False
-    ) -> None:
+    def __init__(self, folder: Path, model: nn.Module, progress: Progress) -> None:
         super().__init__(folder)
-        self.model, self.in_background, self.writer = model, in_background, Writer()
-        self.group = dist.new_group(backend="gloo")  # the writing thread's own
+        self.model, self.progress = model, progress
+        self.unfinished = folder / ".unfinished.dcp.tmp"
 
     def peek(self, path: Path) -> State:
         if not path.is_dir():
@@ -74,92 +121,79 @@ class ShardedCheckpoints(Checkpoints):
     def read(self, path: Path) -> State:
         if not path.is_dir():
             return shard_checkpoint(self.model, read_checkpoint(path))
-        mesh, shards = getattr(next(self.model.parameters()), "device_mesh", None), {}
-
-        def make_room(note: State) -> DTensor:
-            room = empty_shards(
-                note["shape"],
-                dtype=note["dtype"],
-                device_mesh=mesh,
-                placements=[Shard(0)],
-            )
-            shards[note["shard_key"]] = room
-            return room
-
-        checkpoint: State = map_shards(self.peek(path), make_room)
-        dcp.load(shards, checkpoint_id=path, process_group=self.group)
-        return checkpoint
+        like: Any = next(self.model.parameters())
+        empty = partial(
+            empty_shards, device_mesh=like.device_mesh, placements=[Shard(0)]
+        )
+        return read_shards(path, self.peek(path), empty)
 
     def write(self, path: Path, checkpoint: State, outdated: list[str]) -> None:
-        self.writer.finish()
-        if path.suffix == ".pth":
-            gathered = to_cpu(map_shards(checkpoint, whole_on_main))
-            world.on_main(lambda: write_checkpoint(path, gathered))
-            return
-        shards: dict[str, DTensor] = {}
+        is_folder = path.suffix == self.suffix
+        # The ordinary file comes first, so that a finished run always has it.
+        if self.progress.finished or not is_folder:
+            file = self.folder / "latest.pth" if is_folder else path
+            super().write(file, map_shards(checkpoint, whole_on_main), [])
+        if is_folder:
+            self.write_folder(path, *split_off_shards(checkpoint), outdated)
 
-        def take_out(tensor: DTensor) -> State:
-            key = str(len(shards))
-            shards[key] = tensor.detach()
-            return {
-                "shard_key": key,
-                "shape": list(tensor.shape),
-                "dtype": tensor.dtype,
-            }
-
-        rest = copy.deepcopy(to_cpu(map_shards(checkpoint, take_out)))
-        unfinished = self.folder / ".unfinished.dcp.tmp"
-        world.on_main(lambda: remove(unfinished))
-        save = dcp.async_save if self.in_background else dcp.save
-        try:
-            written: Any = save(
-                shards, checkpoint_id=unfinished, process_group=self.group
-            )
-        except dcp.CheckpointException as error:
-            raise RunError(f"Cannot write {path}: {first_cause(error)}") from None
-        self.writer.start(
-            lambda: self.complete(written, unfinished, path, rest, outdated)
-        )
-        if not self.in_background:
-            self.writer.finish()
-
-    def complete(
-        self,
-        written: Any,
-        unfinished: Path,
-        path: Path,
-        rest: State,
-        outdated: list[str],
+    def write_folder(
+        self, path: Path, shards: State, rest: State, outdated: list[str]
     ) -> None:
-        if self.in_background and (error := written.exception()):
-            raise RunError(f"Cannot write {path}: {first_cause(error)}")
-        if world.rank == 0:
-            sizes = {file.name: file.stat().st_size for file in unfinished.iterdir()}
-            write_checkpoint(unfinished / "rest.pth", rest | {"shard_files": sizes})
-            try:  # After an owed evaluation, the same shards are there already.
-                sizes = self.peek(path)["shard_files"]
-                write_checkpoint(path / "rest.pth", rest | {"shard_files": sizes})
-                remove(unfinished)
-            except Refusal:
-                remove(path)
-                unfinished.rename(path)
-            self.mark_latest(path)
-            for name in outdated:
-                remove(self.folder / name)
+        world.on_main(lambda: remove_checkpoint(self.unfinished))
+        with self.writing(path):
+            dcp.save(shards, checkpoint_id=self.unfinished, process_group=world.group)
+        world.on_main(lambda: self.complete(path, rest, outdated))
+
+    @contextmanager
+    def writing(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except dcp.CheckpointException as error:
+            shutil.rmtree(self.unfinished, ignore_errors=True)  # The disk may be full.
+            raise RunError(f"Cannot write {path}: {first_cause(error)}") from None
+
+    def complete(self, path: Path, rest: State, outdated: list[str]) -> None:
+        sizes = {file.name: file.stat().st_size for file in self.unfinished.iterdir()}
+        write_checkpoint(self.unfinished / "rest.pth", rest | {"shard_files": sizes})
+        # A folder cannot be replaced in one step. Until then a resume finds the twin.
+        twin = path.with_name(path.name.replace("_", "_0"))
+        if path.exists():
+            remove_checkpoint(twin)
+            path.rename(twin)
+        self.unfinished.rename(path)
+        self.mark_latest(path)
+        for name in (twin.name, *outdated):
+            remove_checkpoint(self.folder / name)
 
     def mark_latest(self, path: Path) -> None:
         """`latest.pth` is an ordinary file here, which the end of the run writes."""
         super().mark_latest(self.folder / "latest.pth")
 
 
-def first_cause(error: BaseException) -> BaseException:
-    failures = getattr(error, "failures", {})
-    cause: BaseException = next(iter(failures.values()))[0] if failures else error
-    return cause.__context__ or cause
+class BackgroundShardedCheckpoints(ShardedCheckpoints, BackgroundCheckpoints):
+    """Training waits for a copy of each rank's shards, and not for the disk."""
 
+    def __init__(
+        self, folder: Path, model: nn.Module, progress: Progress, timeout: float
+    ) -> None:
+        super().__init__(folder, model, progress)
+        # The writing thread's messages must not mix with the loop's.
+        self.group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
 
-def save_sharded(run: Run) -> None:
-    """The ordinary file comes first, so that a finished run always has it."""
-    if run.progress.finished:
-        run.checkpoints.write(run.checkpoints.folder / "latest.pth", run.state(), [])
-    run.save()
+    def write_folder(
+        self, path: Path, shards: State, rest: State, outdated: list[str]
+    ) -> None:
+        self.writer.finish()
+        world.on_main(lambda: remove_checkpoint(self.unfinished))
+        rest = copy.deepcopy(rest)
+        written: Any = dcp.async_save(
+            shards, checkpoint_id=self.unfinished, process_group=self.group
+        )
+
+        def complete() -> None:
+            with self.writing(path):
+                written.result()
+            if world.rank == 0:
+                self.complete(path, rest, outdated)
+
+        self.writer.start(complete)

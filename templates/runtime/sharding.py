@@ -1,14 +1,16 @@
 """`dist: fsdp`: a model whose parameters are spread over the ranks."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.checkpoint import checkpoint as recomputed
 
@@ -26,9 +28,8 @@ def layers_of(model: nn.Module, classes: Sequence[str]) -> list[nn.Module]:
         raise RunError(
             f"The model has no module of class {missing}, only {sorted(present)}."
         )
-    return [module for module in model.modules() if type(module).__name__ in names][
-        ::-1
-    ]
+    layers = [module for module in model.modules() if type(module).__name__ in names]
+    return layers[::-1]
 
 
 def recompute_activations(model: nn.Module, classes: Sequence[str]) -> None:
@@ -36,15 +37,40 @@ def recompute_activations(model: nn.Module, classes: Sequence[str]) -> None:
         layer.forward = partial(recomputed, layer.forward, use_reentrant=False)
 
 
-def shard(model: nn.Module, classes: Sequence[str], **options: Any) -> nn.Module:
+def shard(
+    model: nn.Module,
+    classes: Sequence[str],
+    shard_layer: Callable[..., Any] = fully_shard,
+    find_unused_parameters: bool = False,
+) -> nn.Module:
     """Shard each module of `classes` by itself, and the rest of the model as one."""
     if not dist.is_initialized():
         dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
     copy_from_main([*model.parameters(), *model.buffers()])
-    mesh, root = init_device_mesh(world.device.type, (world.size,)), Apply(model)
-    for module in [*layers_of(model, classes), root]:
-        fully_shard(module, mesh=mesh, reshard_after_forward=True, **options)
-    return root
+    mesh = init_device_mesh(world.device.type, (world.size,))
+    uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
+    tied = {parameter for parameter in uses if uses[parameter] > 1}  # left to the rest
+    for layer in layers_of(model, classes):
+        shard_layer(layer, mesh=mesh, ignored_params=tied)
+    root: Any = fully_shard(Apply(model), mesh=mesh, reshard_after_forward=True)
+    root.set_reduce_scatter_unused_params(find_unused_parameters)
+    return root  # type: ignore[no-any-return]
+
+
+def shard_in_low_precision(
+    dtype: torch.dtype, layer: nn.Module, **options: Any
+) -> None:
+    """The layer computes in `dtype`, in evaluation too, and gives its output in fp32."""
+    for module in layer.modules():
+        # Running statistics are in fp32, and want their layer's weights to match.
+        if hasattr(module, "running_mean") and not isinstance(module, FSDPModule):
+            fully_shard(module, **options)
+    if not isinstance(layer, FSDPModule):
+        layer.forward = torch.autocast(world.device.type, dtype)(layer.forward)
+        policy = MixedPrecisionPolicy(
+            dtype, reduce_dtype=torch.float32, output_dtype=torch.float32
+        )
+        fully_shard(layer, mp_policy=policy, **options)
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -71,9 +97,8 @@ def shard_checkpoint(model: nn.Module, checkpoint: State) -> State:
     """Cut this rank's shards out of a checkpoint of whole tensors."""
     shard_weights(model, checkpoint.get("state_dict", {}))
     shard_weights(model, checkpoint.get("ema", {}).get("raw", {}))
-    parameters, optimizer = dict(model.named_parameters()), checkpoint.get(
-        "optimizer", {}
-    )
+    parameters = dict(model.named_parameters())
+    optimizer = checkpoint.get("optimizer", {})
     for saved in [optimizer] if "names" in optimizer else optimizer.values():
         for place, state in saved["state"].items() if "names" in saved else ():
             parameter = parameters.get(saved["names"][place])
@@ -99,6 +124,5 @@ class ShardedGradients:
         ranks = checkpoint.get("gradients", [])
         for name, parameter in self.model.named_parameters():
             if saved := [gradients[name] for gradients in ranks if name in gradients]:
-                parameter.grad = shard_like(
-                    parameter, sum(saved[1:], saved[0]) / len(ranks)
-                )
+                mean = sum(saved[1:], saved[0]) / len(ranks)
+                parameter.grad = shard_like(parameter, mean)

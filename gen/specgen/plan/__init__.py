@@ -85,5 +85,9 @@ def make_plan(experiment: Experiment) -> Plan:
         batch_processor=(
             code.function("forward", "batch_processor") if has_processor else ""
         ),
-        read_weights=weights_reader(spec),
+        read_weights=(
+            f"or_from_shards({weights_reader(spec)})"
+            if traits.sharded
+            else weights_reader(spec)
+        ),
     )

@@ -36,10 +36,13 @@ def join_arguments(traits: Traits, code: Code) -> str:
 
 
 def sharding(traits: Traits, code: Code) -> str:
-    policy = ""
+    options = ""
     if traits.half_type and traits.spec["dist.low_precision_params"].value:
-        policy = f", mp_policy=MixedPrecisionPolicy({traits.half_type}, torch.float32)"
-    return f"shard(model, {code.value('dist.shard', 'SHARD', default=[])}{policy})"
+        options = f", partial(shard_in_low_precision, {traits.half_type})"
+    if traits.trains and is_on(traits.spec["dist.find_unused_parameters"]):
+        unused = code.value("dist.find_unused_parameters", "FIND_UNUSED_PARAMETERS")
+        options += f", find_unused_parameters={unused}"
+    return f"shard(model, {code.value('dist.shard', 'SHARD', default=[])}{options})"
 
 
 def wrapper(traits: Traits, code: Code, module: str, collate: str) -> str:

@@ -108,9 +108,10 @@ def plan_saving(traits: Traits, code: Code) -> Saving:
     in_background = bool(spec["checkpoint.async"].value)
     store = "BackgroundCheckpoints(folder)" if in_background else "Checkpoints(folder)"
     if traits.sharded:
-        store = (
-            f"ShardedCheckpoints(folder, model{', in_background=True' * in_background})"
-        )
+        store = "ShardedCheckpoints(folder, model, progress)"
+    if traits.sharded and in_background:
+        patience = code.value("dist.wait_timeout", "WAIT_TIMEOUT_SECONDS")
+        store = f"BackgroundShardedCheckpoints(folder, model, progress, {patience})"
     start = spec["resume.from"]
     return Saving(
         store=store,

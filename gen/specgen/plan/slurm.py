@@ -1,7 +1,9 @@
 """The `#SBATCH` lines of a job."""
 
 import re
+from typing import Any
 
+from specgen.sbatch import further_options
 from specgen.traits import Traits
 
 
@@ -15,15 +17,20 @@ def gpus_per_node(traits: Traits) -> int:
     return len(gpus) if isinstance(gpus, list) else gpus or 1
 
 
+def requeues(traits: Traits) -> bool:
+    """Whether a second run of the job would go on where the first one stopped."""
+    further = {key: node.value for key, node in further_options(traits.spec).items()}
+    declined = further.get("no-requeue") or further.get("requeue") is False
+    resumes = traits.trains and traits.spec["resume.from"].value != "never"
+    return resumes and not declined
+
+
 def sbatch_options(traits: Traits) -> list[str]:
     spec, slurm = traits.spec, traits.spec["slurm"]
-    further = {
-        key.removeprefix("--").replace("_", "-"): node.value
-        for key, node in slurm["options"].items()
-    }
-    asks_for_gpus = any(key.startswith(("gres", "gpus")) for key in further)
+    further = {key: node.value for key, node in further_options(spec).items()}
+    asks_for_gpus = any(re.match("gpus|gres$", key) for key in further)
     needs_gpus = spec["gpus"] and spec["device"].value != "cpu" and not asks_for_gpus
-    options = {
+    options: dict[str, Any] = {
         "job-name": spec["name"].value,
         "partition": slurm["partition"].value,
         "account": slurm["account"].value,
@@ -33,10 +40,12 @@ def sbatch_options(traits: Traits) -> list[str]:
         "gpus-per-node": gpus_per_node(traits) if needs_gpus else None,
         "cpus-per-task": slurm["cpus"].value,
         "mem": slurm["memory"].value,
-        "signal": f"B:USR1@{slurm['warn_seconds'].value}",
-        "requeue": "no-requeue" not in further,
+        "signal": f"B:USR1@{slurm['warn_seconds'].value}" if traits.trains else None,
         "open-mode": "append",
-    } | dict(sorted(further.items()))
+    }
+    options |= dict(sorted(further.items()))
+    if traits.trains:
+        options |= {"requeue": requeues(traits), "no-requeue": not requeues(traits)}
     return [
         f"--{name}" if value is True else f"--{name}={sbatch_quoted(value)}"
         for name, value in options.items()

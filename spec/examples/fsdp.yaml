@@ -1,0 +1,8 @@
+extends: digits.yaml
+
+dist:
+  mode: fsdp
+  shard: [Conv2d, Linear]
+  activation_checkpointing: [Conv2d]
+gpus: 2
+grad_clip: 5
