@@ -5,23 +5,24 @@ import re
 from specgen.nodes import Node
 from specgen.traits import Traits
 
-LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|fid|lpips|perplexity", re.IGNORECASE)
+LOWER_IS_BETTER = re.compile(
+    r"loss|err|mse|mae|lpips|perplexity|brier|(?<![a-z])fid(?![a-z])", re.IGNORECASE
+)
 HIGHER_IS_BETTER = re.compile(
-    r"acc|top|(?<![a-z])m?a[pr](?![a-z])|iou|psnr|ssim|recall|precision|f1|auc|auroc|dice|jaccard|score|nds",
+    r"acc|top_?(\d|k)|iou|psnr|ssim|recall|precision|f1|auc|auroc|dice|jaccard|score"
+    r"|(?<![a-z])(m?a[pr]|nds)(?![a-z])",
     re.IGNORECASE,
 )
 
 
 def names_of(kind: str, options: Node) -> list[str]:
-    """Names that end in `/` go on with a class or an IoU. The main metric is first."""
+    """Names that end in `/` go on with a class. The main metric is first."""
     if kind == "accuracy":
         return [f"top{k.value}" for k in options["topk"]]
     if kind == "recall":
-        return [
-            name
-            for n in options["proposals"]
-            for name in (f"AR@{n.value}", f"recall@{n.value}/")
-        ]
+        limits = [limit.value for limit in options["proposals"]]
+        by_iou = [f"recall@{n}/0.{iou}" for n in limits for iou in range(50, 100, 5)]
+        return [f"AR@{limit}" for limit in limits] + by_iou
     if kind == "coco":
         names = ["mAP", "mAP_50", "mAP_75", "AP/", "AP_50/"]
         names += [f"{name}_{size}" for name in ("mAP", "AR") for size in "sml"]
@@ -35,15 +36,33 @@ def names_of(kind: str, options: Node) -> list[str]:
     return fixed.get(kind, [kind])
 
 
+def listed_classes(traits: Traits) -> list[str]:
+    """The training set's classes, where the spec writes them out."""
+    first = next(iter(traits.spec["data.train"]), Node())
+    classes = Node() if first.is_call else first["classes"]
+    if any(node.parts for node in classes.walk()):
+        return []
+    return [str(name.value) for name in classes]
+
+
 def known_names(traits: Traits) -> list[str]:
+    classes = listed_classes(traits) or [""]
     return [
-        name for kind in traits.kinds for name in names_of(kind, traits.spec["eval"])
+        name + ending
+        for kind in traits.kinds
+        for name in names_of(kind, traits.spec["eval"])
+        for ending in (classes if name.endswith("/") else [""])
     ]
 
 
-def user_metric_name(metric: Node) -> str:
-    """The name under which a user's metric that gives one number is logged."""
-    return re.split(r"[.:]", (metric["_target_"] or metric["_ref_"]).value)[-1]
+def user_metric_names(traits: Traits) -> list[str]:
+    """The names under which the user's metrics are logged, if each gives one number."""
+    paths = [(node["_target_"] or node["_ref_"]).value for node in traits.user_metrics]
+    stems, taken, names = [re.split(r"[.:]", p)[-1] for p in paths], [*traits.kinds], []
+    for stem in stems:
+        names.append(f"{stem}_{taken.count(stem) + 1}" if stem in taken else stem)
+        taken.append(stem)
+    return names
 
 
 def may_produce(traits: Traits, name: str) -> bool:

@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 from torchvision import tv_tensors
 from torchvision.transforms.v2.functional import pil_to_tensor
 
+from runtime.detections import without_background
 from runtime.errors import RunError, log
 
 
@@ -48,6 +49,17 @@ def keep_trainable(target: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def read_rgb(path: Path) -> torch.Tensor:
+    """Three channels from 0 to 1."""
+    try:
+        with Image.open(path) as file:
+            if file.mode.startswith("I;16"):  # Converting would cut it off at 255.
+                return torch.tensor(np.array(file, np.float32)).repeat(3, 1, 1) / 65535
+            return torch.as_tensor(pil_to_tensor(file.convert("RGB")) / 255)
+    except OSError as error:
+        raise OSError(f"{path}: {error}") from error
+
+
 class BoxDataset(Dataset[Any]):
     """Gives (image, target) as torchvision's detectors take them."""
 
@@ -64,22 +76,26 @@ class BoxDataset(Dataset[Any]):
         for image in images:
             if not image.path.is_file():
                 raise RunError(f"{image.source} names a missing image: {image.path}")
+            if training and image.boxes is None:
+                raise RunError(f"{image.source} has no annotations to train on.")
         flawed = [
             i.path.name for i in images if not all(b.has_size() for b in i.boxes or [])
         ]
         if flawed and training:
             log.warning(
-                f"Boxes of no size are left out of training, in {len(flawed)} images: {flawed[:5]}"
+                f"Training leaves out the boxes of no size in {len(flawed)} images, "
+                f"such as {', '.join(flawed[:5])}."
             )
 
     def use_classes(self, classes: Sequence[str]) -> None:
-        self.classes = [str(name) for name in classes]
+        self.classes = without_background(classes)
         self.labels = {name: label for label, name in enumerate(self.classes, 1)}
         for image in self.images:
             for box in image.boxes or []:
                 if box.name not in self.labels:
                     raise RunError(
-                        f"{image.source}: the class {box.name!r} of {image.path.name} is not among {self.classes}."
+                        f"{image.source}: the class {box.name!r} of {image.path.name} "
+                        f"is not among {self.classes}."
                     )
 
     def __len__(self) -> int:
@@ -98,17 +114,11 @@ class BoxDataset(Dataset[Any]):
 
     def __getitem__(self, index: int) -> tuple[Any, dict[str, Any]]:
         entry = self.images[index]
-        try:
-            with Image.open(entry.path) as file:
-                image = tv_tensors.Image(pil_to_tensor(file.convert("RGB")) / 255)
-        except OSError as error:
-            raise OSError(f"{entry.path}: {error}") from error
+        image = tv_tensors.Image(read_rgb(entry.path))
         height, width = image.shape[-2:]
-        boxes = [
-            b
-            for b in entry.boxes or []
-            if not (self.training and (b.iscrowd or b.difficult))
-        ]
+        boxes = entry.boxes or []
+        if self.training:
+            boxes = [box for box in boxes if not (box.iscrowd or box.difficult)]
         target = self.make_target(boxes, (height, width))
         if self.transforms:
             image, target = self.transforms(image, target)
@@ -124,7 +134,7 @@ class BoxDataset(Dataset[Any]):
             for key in ("area", "iscrowd", "difficult"):
                 target[key] = torch.tensor([getattr(box, key) for box in boxes])
         if not self.training and image.shape[-2:] != (height, width):
-            target["scale"] = (width / image.shape[-1], height / image.shape[-2])
+            target["to_original"] = (width / image.shape[-1], height / image.shape[-2])
         return image.as_subclass(torch.Tensor), target | {"image_id": entry.image_id}
 
 

@@ -1,50 +1,58 @@
 """Scoring classes, of images and of pixels."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from runtime.errors import log
 from runtime.reports import log_table
 from runtime.world import world
 
 
 def as_batch(entries: Any) -> Tensor:
-    return (
-        entries
-        if isinstance(entries, Tensor)
-        else torch.stack([torch.as_tensor(e) for e in entries])
-    )
+    if isinstance(entries, Tensor):
+        return entries
+    return torch.stack([torch.as_tensor(entry) for entry in entries])
 
 
-def top_k(predictions: Any, targets: Any, topk: Sequence[int]) -> dict[str, float]:
-    """The share of samples whose class is among the k highest scores."""
-    scores, labels = as_batch(predictions), as_batch(targets)
-    if scores.dim() > 1 and labels.shape == scores.shape:
-        labels = labels.argmax(1)
-    ranked = (
-        scores.argsort(dim=1, descending=True) if scores.dim() > 1 else scores[:, None]
-    )
-    hits = ranked == labels.to(ranked.device).view(len(ranked), 1)
-    return {f"top{k}": int(hits[:, :k].sum()) / len(hits) for k in topk}
+class Hits:
+    """Counts the samples whose class is among their k highest scores."""
+
+    def __init__(self, topk: Sequence[int]) -> None:
+        self.topk, self.counts = topk, Counter[str]()
+
+    def add(self, predictions: Any, targets: Any) -> None:
+        ranked, labels = as_batch(predictions), as_batch(targets)
+        if ranked.dim() == 2 and ranked.shape[1] > 1:
+            labels = labels.argmax(1) if labels.shape == ranked.shape else labels
+            ranked = ranked.argsort(dim=1, descending=True, stable=True)
+        elif ranked.dim() != 1 or ranked.is_floating_point():
+            raise ValueError(f"Expected a score per class, but got {ranked.shape}.")
+        hits = ranked.view(len(ranked), -1).cpu() == labels.view(len(ranked), 1).cpu()
+        self.counts.update({f"top{k}": int(hits[:, :k].sum()) for k in self.topk})
+        self.counts["samples"] += len(hits)
+
+    def result(self) -> dict[str, float]:
+        counts = sum(world.gather(self.counts), Counter[str]())
+        samples = counts["samples"]
+        return {f"top{k}": counts[f"top{k}"] / samples for k in self.topk if samples}
 
 
-def class_records(indices: range, predictions: Any) -> dict[int, Any]:
-    return {
-        index: {
-            "index": index,
-            "label": int(row.argmax() if row.dim() else row),
-            "scores": row.tolist(),
-        }
-        for index, row in zip(indices, as_batch(predictions).cpu(), strict=True)
-    }
+def class_record(index: int, scores: Any) -> dict[str, Any]:
+    scores = torch.as_tensor(scores)
+    label = int(scores.argmax() if scores.dim() else scores)
+    return {"index": index, "label": label, "scores": scores.tolist()}
 
 
 def label_map(prediction: Tensor) -> Tensor:
     """A class per pixel, from such a map or from scores by class."""
-    return prediction.argmax(0) if prediction.dim() == 3 else prediction
+    if prediction.dim() > 2 and len(prediction) > 1:
+        return prediction.argmax(0)
+    if prediction.is_floating_point():
+        raise ValueError(f"Expected a score per class, but got {prediction.shape}.")
+    return prediction.reshape(prediction.shape[-2:])
 
 
 class PixelCounts:
@@ -57,7 +65,12 @@ class PixelCounts:
     def add(self, predictions: Any, targets: Any) -> None:
         for prediction, target in zip(predictions, targets, strict=True):
             predicted = label_map(prediction)
-            true = target.to(predicted.device).long().view(predicted.shape)
+            true = torch.as_tensor(target, device=predicted.device).long()
+            if true.squeeze().shape != predicted.squeeze().shape:
+                raise ValueError(
+                    f"The output is {predicted.shape}, the target {true.shape}."
+                )
+            true = true.reshape(predicted.shape)
             counted = true != self.ignore_index
             pairs = torch.stack([true[counted], predicted[counted].long()])
             if len(outside := pairs[(pairs < 0) | (pairs >= self.classes)]):
@@ -84,8 +97,6 @@ class PixelCounts:
         for name, own_iou, own_accuracy in zip(names, iou, accuracy, strict=False):
             metrics |= {f"IoU/{name}": own_iou, f"Acc/{name}": own_accuracy}
         numbers = {name: float(value) for name, value in metrics.items()}
-        log.info(
-            "val mIoU: pixels pooled over the set; classes that never occur are left out"
-        )
-        log_table("class", numbers)
+        convention = "mIoU: pixels pooled over the set; absent classes are left out"
+        log_table(convention, "class", numbers)
         return numbers

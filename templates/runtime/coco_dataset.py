@@ -13,40 +13,41 @@ from runtime.box_dataset import AnnotatedImage, Box, BoxDataset
 from runtime.errors import RunError
 
 
+def read_coco_box(entry: dict[str, Any], name: str) -> Box:
+    x, y, width, height = map(float, entry["bbox"])
+    area = float(entry.get("area", width * height))
+    is_crowd, outline = bool(int(entry.get("iscrowd", 0))), entry.get("segmentation")
+    return Box(name, [x, y, x + width, y + height], area, is_crowd, outline=outline)
+
+
 def read_coco(path: Path, folder: Path) -> tuple[list[AnnotatedImage], dict[str, int]]:
     """The images of an annotation file, and its category ids by name."""
     content = json.loads(path.read_bytes())
-    categories = sorted(
-        content.get("categories", []), key=lambda category: category["id"]
-    )
-    names = {category["id"]: str(category["name"]) for category in categories}
+    if not isinstance(content, dict) or "images" not in content:
+        raise ValueError("it lists no `images`")
+    names = {c["id"]: str(c["name"]) for c in content.get("categories", [])}
+    annotations = content.get("annotations", [])
     images: dict[Any, AnnotatedImage] = {}
+    boxes: dict[Any, list[Box]] = {}
     for entry in content["images"]:
-        if entry["id"] in images:
-            raise ValueError(f"two images have the id {entry['id']}")
+        if (image_id := entry["id"]) in images:
+            raise ValueError(f"two images have the id {image_id}")
         is_wide = entry.get("width", 1) > entry.get("height", 0)
         file = folder / entry["file_name"].replace("\\", "/")
-        images[entry["id"]] = AnnotatedImage(file, entry["id"], path, is_wide, None)
-    boxes: dict[Any, list[Box]] = {image_id: [] for image_id in images}
-    for place, entry in enumerate(content.get("annotations", [])):
+        own = boxes.setdefault(image_id, []) if annotations else None
+        images[image_id] = AnnotatedImage(file, image_id, path, is_wide, own)
+    used: dict[str, int] = {}
+    for place, entry in enumerate(annotations):
         for key, known in (("image_id", images), ("category_id", names)):
             if entry[key] not in known:
                 raise ValueError(
                     f"annotation {place} has the unknown {key} {entry[key]!r}"
                 )
-        x, y, width, height = map(float, entry["bbox"])
-        area, crowd = float(entry.get("area", width * height)), bool(
-            entry.get("iscrowd")
-        )
-        box = Box(
-            names[entry["category_id"]], [x, y, x + width, y + height], area, crowd
-        )
-        box.outline = entry.get("segmentation")
-        boxes[entry["image_id"]].append(box)
-    if any(boxes.values()):
-        for image_id, image in images.items():
-            image.boxes = boxes[image_id]
-    return list(images.values()), {name: number for number, name in names.items()}
+        name = names[entry["category_id"]]
+        if used.setdefault(name, entry["category_id"]) != entry["category_id"]:
+            raise ValueError(f"two categories in use have the name {name!r}")
+        boxes[entry["image_id"]].append(read_coco_box(entry, name))
+    return list(images.values()), {names[i]: i for i in sorted(names)} | used
 
 
 class CocoDataset(BoxDataset):
@@ -68,7 +69,7 @@ class CocoDataset(BoxDataset):
         super().__init__(entries, classes or list(self.ids), transforms, training)
 
     @property
-    def category_ids(self) -> dict[int, int]:
+    def category_by_label(self) -> dict[int, int]:
         return {
             label: self.ids[name]
             for name, label in self.labels.items()
@@ -84,13 +85,12 @@ class CocoMaskDataset(CocoDataset):
         for mask, box in zip(masks, boxes, strict=True):
             outline = box.outline
             if outline is None:
-                raise ValueError(f"A {box.name} has no `segmentation`.")
+                raise ValueError(f"A {box.name!r} box has no `segmentation`.")
             if isinstance(outline, list):
                 polygons = [polygon for polygon in outline if len(polygon) >= 6]
                 if polygons:
-                    mask[:] = coco_masks.decode(
-                        coco_masks.merge(coco_masks.frPyObjects(polygons, *size))
-                    )
+                    parts = coco_masks.frPyObjects(polygons, *size)
+                    mask[:] = coco_masks.decode(coco_masks.merge(parts))
             elif isinstance(outline["counts"], list):
                 mask[:] = coco_masks.decode(coco_masks.frPyObjects(outline, *size))
             else:

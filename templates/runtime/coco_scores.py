@@ -10,37 +10,32 @@ import numpy as np
 from hotcoco import COCO, COCOeval
 
 from runtime.detections import Record, as_xywh, is_labelled, names_by_label
-from runtime.errors import log
 from runtime.reports import log_table
 
 
 def coco_truth(records: Sequence[Record], names: dict[int, str]) -> Any:
     """Images and annotations are numbered anew, so no id of the user's can mislead."""
-    images, annotations = [], []
+    images: list[Record] = []
+    annotations: list[Record] = []
     for number, record in enumerate(records, 1):
         masks = record.get("true_masks", []) or record.get("masks", [])
         height, width = masks[0]["size"] if masks else (1, 1)
         images.append({"id": number, "height": height, "width": width})
-        columns = (
-            as_xywh(record["true_boxes"]),
-            record["true_labels"],
-            record["area"],
-            record["ignored"],
-        )
-        for place, (box, label, area, ignored) in enumerate(
-            zip(*(c.tolist() for c in columns), strict=True)
-        ):
+        boxes, labels = as_xywh(record["true_boxes"]), record["true_labels"]
+        for place, box in enumerate(boxes.tolist()):
             annotation = {
                 "id": len(annotations) + 1,
                 "image_id": number,
-                "category_id": label,
+                "category_id": int(labels[place]),
+                "bbox": box,
+                "area": float(record["area"][place]),
+                "iscrowd": int(record["ignored"][place]),
             }
-            annotation |= {"bbox": box, "area": area, "iscrowd": int(ignored)}
             if "true_masks" in record:
                 annotation["segmentation"] = record["true_masks"][place]
             annotations.append(annotation)
     truth = COCO()
-    categories = [{"id": label, "name": name} for label, name in sorted(names.items())]
+    categories = [{"id": label, "name": name} for label, name in names.items()]
     truth.dataset = {
         "info": {},
         "images": images,
@@ -52,20 +47,12 @@ def coco_truth(records: Sequence[Record], names: dict[int, str]) -> Any:
 
 
 def coco_detections(records: Sequence[Record], iou_type: str) -> Any:
-    if iou_type == "bbox":
-        return np.vstack(
-            [
-                np.column_stack(
-                    [
-                        np.full(len(r["boxes"]), number),
-                        as_xywh(r["boxes"]),
-                        r["scores"],
-                        r["labels"],
-                    ]
-                )
-                for number, r in enumerate(records, 1)
-            ]
-        )
+    if iou_type == "bbox":  # Rows of an array load far quicker than dicts.
+        images = [
+            np.c_[[n] * len(r["boxes"]), as_xywh(r["boxes"]), r["scores"], r["labels"]]
+            for n, r in enumerate(records, 1)
+        ]
+        return np.vstack(images)
     return [
         {"image_id": number, "category_id": label, "score": score, "segmentation": mask}
         for number, r in enumerate(records, 1)
@@ -80,6 +67,24 @@ def coco_mean(values: Any) -> float:
     return float(values[values > -1].mean()) if (values > -1).any() else math.nan
 
 
+def coco_figures(scorer: Any, names: Sequence[str]) -> dict[str, float]:
+    # The axes are IoU, recall (of precision alone), class, object size and cap.
+    precision = np.asarray(scorer.eval["precision"])[..., -1]
+    recall = np.asarray(scorer.eval["recall"])
+    sizes, caps = dict(enumerate("sml", 1)), dict(enumerate(scorer.params.maxDets))
+    figures = {
+        "mAP": precision[..., 0],
+        "mAP_50": precision[0, ..., 0],
+        "mAP_75": precision[5, ..., 0],
+        **{f"mAP_{size}": precision[..., i] for i, size in sizes.items()},
+        **{f"AR@{cap}": recall[..., 0, i] for i, cap in caps.items()},
+        **{f"AR_{size}": recall[..., i, -1] for i, size in sizes.items()},
+        **{f"AP/{name}": precision[:, :, i, 0] for i, name in enumerate(names)},
+        **{f"AP_50/{name}": precision[0, :, i, 0] for i, name in enumerate(names)},
+    }
+    return {name: coco_mean(values) for name, values in figures.items()}
+
+
 def score_coco(
     records: Sequence[Record],
     dataset: Any,
@@ -89,42 +94,18 @@ def score_coco(
     if not is_labelled(records):
         return {}
     # COCO breaks ties between scores by image id.
-    records = sorted(
-        records, key=lambda r: (isinstance(r["image_id"], str), r["image_id"])
-    )
-    names, caps, metrics = names_by_label(records, dataset), sorted(max_dets), {}
-    main_cap = caps.index(100) if 100 in caps else -1
+    records = sorted(records, key=lambda r: (type(r["image_id"]) is str, r["image_id"]))
+    names, metrics = names_by_label(records, dataset), {}
     for kind in iou_types:
         with redirect_stdout(io.StringIO()):
             truth, found = coco_truth(records, names), coco_detections(records, kind)
-            scorer = COCOeval(
-                truth, truth.loadRes(found) if len(found) else COCO(), kind
-            )
-            scorer.params.maxDets = caps
+            found = truth.loadRes(found) if len(found) else COCO()
+            scorer = COCOeval(truth, found, kind)
+            scorer.params.maxDets = sorted(max_dets)
             scorer.evaluate()
             scorer.accumulate()
-        # The axes are IoU, recall (of precision alone), class, object size and cap.
-        precision, recall = np.asarray(scorer.eval["precision"]), np.asarray(
-            scorer.eval["recall"]
-        )
-        figures = {
-            "mAP": precision[..., 0, main_cap],
-            "mAP_50": precision[0, ..., 0, -1],
-            "mAP_75": precision[5, ..., 0, -1],
-        }
-        figures |= {
-            f"mAP_{size}": precision[..., i, -1] for i, size in enumerate("sml", 1)
-        }
-        figures |= {f"AR@{cap}": recall[..., 0, i] for i, cap in enumerate(caps)}
-        figures |= {f"AR_{size}": recall[..., i, -1] for i, size in enumerate("sml", 1)}
-        for i, label in enumerate(sorted(names)):
-            figures[f"AP/{names[label]}"] = precision[:, :, i, 0, main_cap]
-            figures[f"AP_50/{names[label]}"] = precision[0, :, i, 0, -1]
-        metrics |= {
-            f"{kind}_{name}": coco_mean(values) for name, values in figures.items()
-        }
-    log.info(
-        f"val COCO: IoU 0.50 to 0.95, at most {caps[main_cap]} detections per class and image"
-    )
-    log_table("class", metrics)
+        figures = coco_figures(scorer, list(names.values()))
+        metrics |= {f"{kind}_{name}": value for name, value in figures.items()}
+    cap = f"at most {max(max_dets)} detections per image and class"
+    log_table(f"COCO: IoU 0.50 to 0.95, {cap}", "class", metrics)
     return metrics

@@ -12,7 +12,7 @@ Record = dict[str, Any]
 
 
 def as_array(value: Any, dtype: Any) -> Any:
-    return np.array(value.detach().cpu() if torch.is_tensor(value) else value, dtype)
+    return np.array(value.numpy(force=True) if torch.is_tensor(value) else value, dtype)
 
 
 def detection_record(
@@ -20,7 +20,7 @@ def detection_record(
 ) -> Record:
     """Plain arrays, in the pixels of the original image."""
     target = target or {}
-    scale = np.array(target.get("scale", (1, 1)) * 2, np.float32)
+    scale = np.array(target.get("to_original", (1, 1)) * 2, np.float32)
     image_id = target.get("image_id", index)
     boxes = as_array(prediction["boxes"], np.float32).reshape(-1, 4) * scale
     record = {
@@ -29,23 +29,21 @@ def detection_record(
         "scores": as_array(prediction["scores"], np.float32),
         "labels": as_array(prediction.get("labels", np.ones(len(boxes))), np.int64),
     }
-    if "boxes" in target:
-        true = as_array(target["boxes"], np.float32).reshape(-1, 4) * scale
-        labels, none = as_array(target["labels"], np.int64), np.zeros(len(true))
-        if (labels < 1).any():
-            raise ValueError(
-                f"Sample {index} has label {labels.min()}, but labels start at 1."
-            )
-        record |= {
-            "true_boxes": true,
-            "true_labels": labels,
-            "ignored": as_array(target.get("iscrowd", none), bool)
-            | as_array(target.get("difficult", none), bool),
-            "area": as_array(
-                target.get("area", (true[:, 2:] - true[:, :2]).prod(1)), float
-            ),
-        }
-    return record
+    if "boxes" not in target:
+        return record
+    true = as_array(target["boxes"], np.float32).reshape(-1, 4) * scale
+    labels, unflagged = as_array(target["labels"], np.int64), np.zeros(len(true))
+    if (labels < 1).any():
+        raise ValueError(f"Sample {index} has label {labels.min()}; labels start at 1.")
+    crowd = as_array(target.get("iscrowd", unflagged), bool)
+    difficult = as_array(target.get("difficult", unflagged), bool)
+    area = target.get("area", (true[:, 2:] - true[:, :2]).prod(1))
+    return record | {
+        "true_boxes": true,
+        "true_labels": labels,
+        "ignored": crowd | difficult,
+        "area": as_array(area, float),
+    }
 
 
 def detection_records(
@@ -76,7 +74,7 @@ def records_with_masks(
     records = detection_records(indices, predictions, targets)
     for place, record in enumerate(records.values()):
         target = targets[place] if targets else {}
-        scale = target.get("scale", (1, 1))
+        scale = target.get("to_original", (1, 1))
         record["masks"] = encode_masks(predictions[place]["masks"], scale)
         if "boxes" in target:
             record["true_masks"] = encode_masks(target["masks"], scale)
@@ -87,22 +85,24 @@ def records_with_masks(
     return records
 
 
+def without_background(classes: Sequence[Any]) -> list[str]:
+    """A list that opens with the background counts from label 0."""
+    names = [str(name) for name in classes]
+    return names[1:] if names and names[0].strip("_").lower() == "background" else names
+
+
 def class_names(dataset: Any) -> list[str]:
     """The names of labels 1, 2 ... of a dataset, or of the first one that it wraps."""
-    if not hasattr(dataset, "classes"):
-        inner = getattr(dataset, "datasets", None) or [
-            getattr(dataset, "dataset", None)
-        ]
-        return class_names(inner[0]) if inner[0] is not None else []
-    names = [str(name) for name in dataset.classes]
-    return names[1:] if names and names[0].strip("_").lower() == "background" else names
+    if hasattr(dataset, "classes"):
+        return without_background(dataset.classes)
+    inner = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])[0]
+    return [] if inner is None else class_names(inner)
 
 
 def names_by_label(records: Sequence[Record], dataset: Any) -> dict[int, str]:
     seen = {label for record in records for label in record["true_labels"].tolist()}
-    return {label: str(label) for label in sorted(seen)} | dict(
-        enumerate(class_names(dataset), 1)
-    )
+    numbers = {label: str(label) for label in sorted(seen)}
+    return dict(sorted((numbers | dict(enumerate(class_names(dataset), 1))).items()))
 
 
 def is_labelled(records: Sequence[Record]) -> bool:
@@ -115,34 +115,29 @@ def as_xywh(boxes: Any) -> Any:
 
 
 def box_iou(first: Any, second: Any, plus_one: bool) -> Any:
-    """The overlap of each box in `first` with each in `second`, in float32 as mmdet's."""
+    """The overlap of each box in `first` with each in `second`, in mmdet's float32."""
     extra = np.float32(plus_one)
     a, b = first.T[:, :, None], second.T[:, None, :]
-    width = np.maximum(np.minimum(a[2], b[2]) - np.maximum(a[0], b[0]) + extra, 0)
-    shared = width * np.maximum(
-        np.minimum(a[3], b[3]) - np.maximum(a[1], b[1]) + extra, 0
-    )
+    width = np.minimum(a[2], b[2]) - np.maximum(a[0], b[0]) + extra
+    height = np.minimum(a[3], b[3]) - np.maximum(a[1], b[1]) + extra
+    shared = np.maximum(width, 0) * np.maximum(height, 0)
     area_a, area_b = ((c[2] - c[0] + extra) * (c[3] - c[1] + extra) for c in (a, b))
     return shared / np.maximum(area_a + area_b - shared, 1e-6)
 
 
 def coco_results(records: Sequence[Record], dataset: Any) -> list[Record]:
     """The detections in COCO's results format, with the dataset's own ids."""
-    category_ids = getattr(
-        getattr(dataset, "datasets", [dataset])[0], "category_ids", {}
-    )
-    results = []
+    first = getattr(dataset, "datasets", [dataset])[0]
+    ids, results = getattr(first, "category_by_label", None), []
     for record in records:
-        rows = zip(
-            record["labels"].tolist(),
-            as_xywh(record["boxes"]).tolist(),
-            record["scores"].tolist(),
-            strict=True,
-        )
+        columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
+        rows = zip(*(column.tolist() for column in columns), strict=True)
         for place, (label, box, score) in enumerate(rows):
+            if ids and label not in ids:
+                continue  # Any number for it could be taken for another category.
             result = {
                 "image_id": record["image_id"],
-                "category_id": category_ids.get(label, label),
+                "category_id": ids[label] if ids else label,
                 "bbox": box,
                 "score": score,
             }

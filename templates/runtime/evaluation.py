@@ -10,6 +10,7 @@ from torch import nn
 from runtime.devices import to_device
 from runtime.errors import RunError
 from runtime.loading import BatchReader, count_samples, make_loader
+from runtime.losses import call_with_batch
 from runtime.randomness import reseed
 from runtime.stopping import Interrupted, stop
 from runtime.weights import saved_buffers
@@ -36,16 +37,26 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def returning_losses(model: nn.Module) -> Iterator[None]:
     """Detectors give losses in train mode only. Layers such as norms stay in eval."""
+    layers = (nn.modules.batchnorm._NormBase, nn.MultiheadAttention)
     containers = [
         module
         for module in model.modules()
-        if any(module.children()) and not isinstance(module, nn.MultiheadAttention)
+        if list(module.children()) and not isinstance(module, layers)
     ]
     for module in (model, *containers):
         module.training = True
     yield
     for module in (model, *containers):
         module.training = False
+
+
+def held_out_outputs(model: nn.Module, batch: Any) -> Any:
+    """The outputs in eval mode, unless the model gives its losses in train mode only."""
+    outputs = call_with_batch(model, batch)
+    if isinstance(outputs, Mapping) and any("loss" in name for name in outputs):
+        return outputs
+    with returning_losses(model):
+        return call_with_batch(model, batch)
 
 
 def split_into_batches(dataset: Any, size: int) -> list[range]:
@@ -76,9 +87,8 @@ def lockstep_batches(
     reader: BatchReader, batches: Sequence[range], seed: int, workers: int
 ) -> Iterator[tuple[range, Any]]:
     """Equally many batches on each rank. One that only fills up has no indices."""
-    own = [*batches, *[range(0)] * (-len(batches) % world.size)][
-        world.rank :: world.size
-    ]
+    fillers = [range(0)] * (-len(batches) % world.size)
+    own = [*batches, *fillers][world.rank :: world.size]
     jobs = [(f"{seed} evaluate {indices}", 0, indices or batches[0]) for indices in own]
     for indices, batch in zip(own, make_loader(reader, jobs, workers)(), strict=True):
         if any(world.gather(stop.wanted())):
@@ -96,6 +106,16 @@ def split_batch(batch: Any) -> tuple[Any, Any]:
     if not isinstance(batch, (list, tuple)):
         return batch, None
     return batch[0], batch[1] if len(batch) > 1 else None
+
+
+def require_one_each(predictions: Any, indices: range) -> None:
+    is_mapping = isinstance(predictions, Mapping)
+    if is_mapping or len(predictions) != len(indices):
+        found = f"the keys {list(predictions)}" if is_mapping else len(predictions)
+        raise ValueError(
+            f"Expected {len(indices)} predictions, one per sample, but got {found}: "
+            "set `select.output` or `eval.predict`."
+        )
 
 
 def in_dataset_order(kept: dict[int, Any]) -> list[Any]:

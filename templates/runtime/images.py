@@ -56,27 +56,19 @@ def save_boxes(
     min_score: float,
 ) -> None:
     # A normalised image is stretched back into view.
-    picture = as_picture(
-        image, min(float(image.min()), 0), max(float(image.max()), 1)
-    ).convert("RGB")
+    black, white = min(float(image.min()), 0), max(float(image.max()), 1)
+    picture = as_picture(image, black, white).convert("RGB")
     pen, colours = ImageDraw.Draw(picture), class_colours().tolist()
-    names, record = dict(enumerate(class_names(dataset), 1)), detection_record(
-        index, found, None
-    )
-    for box, score, label in zip(
-        *(record[key].tolist() for key in ("boxes", "scores", "labels")), strict=True
-    ):
+    names = dict(enumerate(class_names(dataset), 1))
+    record = detection_record(index, found, None)
+    columns = (record[key].tolist() for key in ("scores", "labels", "boxes"))
+    for score, label, box in sorted(zip(*columns, strict=True)):  # The best is on top.
         if score >= min_score and box[2] >= box[0] and box[3] >= box[1]:
             colour = tuple(colours[label % 256])
             pen.rectangle(box, outline=colour, width=2)
             text = f"{names.get(label, label)} {score:.2f}"
-            pen.text(
-                (box[0] + 3, box[1] + 2),
-                text,
-                colour,
-                stroke_width=1,
-                stroke_fill="black",
-            )
+            corner = (box[0] + 3, box[1] + 2)
+            pen.text(corner, text, "white", stroke_width=1, stroke_fill="black")
     save_picture(picture, folder, f"{index:06}")
 
 

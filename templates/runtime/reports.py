@@ -10,20 +10,22 @@ from runtime.files import write_json, write_status
 from runtime.history import History, describe
 from runtime.world import world
 
+score_log = log.getChild("scores")
+
 
 def log_evaluations(path: Path) -> None:
     handler = logging.FileHandler(path, encoding="utf-8", delay=True)
-    handler.addFilter(lambda record: record.getMessage().startswith("val "))
+    handler.addFilter(lambda r: r.name != log.name or r.getMessage()[:4] == "val ")
     log.addHandler(handler)
 
 
 def write_metrics(
     folder: Path, metrics: Mapping[str, float]
 ) -> tuple[dict[str, float], str]:
-    """Write the metrics that have a value, and return them with a line of the main ones."""
+    """Write and return the metrics that have a value, with a line of the main ones."""
     numbers = {name: value for name, value in metrics.items() if math.isfinite(value)}
     world.on_main(lambda: write_json(folder / "metrics.json", numbers))
-    return numbers, describe({k: v for k, v in metrics.items() if "/" not in k})
+    return numbers, describe({k: v for k, v in numbers.items() if "/" not in k})
 
 
 def record_evaluation(history: History, metrics: Mapping[str, float]) -> None:
@@ -36,15 +38,15 @@ def report_test(folder: Path, metrics: Mapping[str, float]) -> None:
     write_status(folder, "finished")
 
 
-def log_table(heading: str, metrics: Mapping[str, float]) -> None:
+def log_table(convention: str, heading: str, metrics: Mapping[str, float]) -> None:
     """Lay out the metrics whose names have the form `column/row`."""
     cells = [name.split("/", 1) for name in metrics if "/" in name]
-    columns, rows = (
-        list(dict.fromkeys(cell[axis] for cell in cells)) for axis in (0, 1)
-    )
+    columns = dict.fromkeys(column for column, _ in cells)
+    rows = dict.fromkeys(row for _, row in cells)
     width = max(map(len, [heading, *rows]))
-    log.info(f"val {heading:{width}}" + "".join(f"{column:>13}" for column in columns))
+    score_log.info(convention)
+    score_log.info(f"{heading:{width}}" + "".join(f"{name:>13}" for name in columns))
     for row in rows:
         values = [metrics.get(f"{column}/{row}", math.nan) for column in columns]
         texts = [f"{v:13}" if isinstance(v, int) else f"{v:13.4f}" for v in values]
-        log.info(f"val {row:{width}}" + "".join(texts))
+        score_log.info(f"{row:{width}}" + "".join(texts).replace("nan", "  -"))

@@ -1,6 +1,5 @@
 """Scoring image-to-image models."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d
 
-from runtime.errors import log
+from runtime.reports import score_log
 
 
 def self_ensemble(restore: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
@@ -30,17 +29,20 @@ class Pixels:
     crop_border: int
     channel: str
     quantize: bool
+    warned: bool = False
 
     def of(self, image: Tensor) -> Tensor:
-        pixels = image[None] if image.dim() == 2 else image
-        pixels = pixels.cpu().double() * (255 / self.data_range)
+        """The axes of the result are frame, channel, row and column."""
+        pixels = image.cpu().double() * (255 / self.data_range)
+        pixels = pixels.reshape(-1, *(1, *image.shape)[-3:])
         if self.quantize:
             pixels = pixels.clamp(0, 255).round()
-        if self.channel == "y" and pixels.shape[-3] == 3:
-            red, green, blue = pixels.unbind(-3)
+        if self.channel == "y" and pixels.shape[1] == 3:
+            red, green, blue = pixels.split(1, dim=1)
             pixels = 16 + (65.481 * red + 128.553 * green + 24.966 * blue) / 255
         border, (height, width) = self.crop_border, pixels.shape[-2:]
-        pixels = pixels.reshape(-1, 1, height, width)
+        if 2 * border >= min(height, width):
+            raise ValueError(f"`eval.crop_border` leaves nothing of {image.shape}.")
         return pixels[..., border : height - border, border : width - border]
 
     def pairs(self, predictions: Any, targets: Any) -> Iterator[tuple[Tensor, Tensor]]:
@@ -49,20 +51,27 @@ class Pixels:
                 raise ValueError(
                     f"The output is {prediction.shape}, the target {target.shape}."
                 )
+            is_outside = (target / self.data_range - 0.5).abs().max() > 0.75
+            if is_outside and self.quantize and not self.warned:
+                self.warned = True
+                score_log.warning(
+                    f"WARNING: a target runs from {target.min():g} to {target.max():g} "
+                    "and is clamped. Set `eval.data_range`, or `eval.quantize: false`."
+                )
             yield self.of(prediction), self.of(target)
 
     def log_convention(self) -> None:
         rounding = "clamped and rounded to 8 bits" if self.quantize else "not rounded"
-        log.info(
-            f"val images: mean of each image's score, range {self.data_range}, "
+        score_log.info(
+            f"Images: mean of each image's score, range {self.data_range}, "
             f"channel {self.channel}, border {self.crop_border} cropped, {rounding}"
         )
 
 
 def psnr(output: Tensor, target: Tensor) -> float:
     """At most 100 dB, so that one identical image does not make the mean infinite."""
-    error = float((output - target).square().mean()) / 255**2
-    return -10 * math.log10(max(error, 1e-10))
+    errors = (output - target).square().mean((1, 2, 3)) / 255**2
+    return float(-10 * errors.clamp(min=1e-10).log10().mean())
 
 
 def ssim(output: Tensor, target: Tensor) -> float:
@@ -74,19 +83,14 @@ def ssim(output: Tensor, target: Tensor) -> float:
     window = (-torch.arange(-5, 6).double().square() / (2 * 1.5**2)).softmax(0)
 
     def blur(image: Tensor) -> Tensor:
-        return conv2d(conv2d(image, window.view(1, 1, 11, 1)), window.view(1, 1, 1, 11))
+        columns = conv2d(image.flatten(0, 1)[:, None], window.view(1, 1, 11, 1))
+        return conv2d(columns, window.view(1, 1, 1, 11))
 
-    product, squares = (
-        blur(output) * blur(target),
-        blur(output) ** 2 + blur(target) ** 2,
-    )
+    output_mean, target_mean = blur(output), blur(target)
+    product, squares = output_mean * target_mean, output_mean**2 + target_mean**2
     covariance = blur(output * target) - product
     variances = blur(output**2 + target**2) - squares
     c1, c2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2
-    return float(
-        (
-            (2 * product + c1)
-            * (2 * covariance + c2)
-            / ((squares + c1) * (variances + c2))
-        ).mean()
-    )
+    luminance = (2 * product + c1) / (squares + c1)
+    structure = (2 * covariance + c2) / (variances + c2)
+    return float((luminance * structure).mean())

@@ -12,24 +12,18 @@ from runtime.world import gather_on_main, world
 
 def named_numbers(result: Any, name: str) -> dict[str, float]:
     """Flatten a metric's result. Entries that are not numbers are left out."""
-    if isinstance(result, Mapping):
-        numbers: dict[str, float] = {}
-        for key, value in result.items():
-            inner = named_numbers(value, str(key))
-            numbers |= (
-                {f"{key}/{k}": v for k, v in inner.items()}
-                if isinstance(value, Mapping)
-                else inner
-            )
-        return numbers
     result = result.tolist() if hasattr(result, "tolist") else result
-    if isinstance(result, list):
-        return (
-            named_numbers({f"{name}/{i}": v for i, v in enumerate(result)}, name)
-            if len(result) != 1
-            else named_numbers(result[0], name)
-        )
-    return {name: float(result)} if isinstance(result, (int, float)) else {}
+    if isinstance(result, (list, tuple)):
+        suffixes = [f"/{i}" for i in range(len(result))] if len(result) != 1 else [""]
+        result = {name + end: item for end, item in zip(suffixes, result, strict=True)}
+    if not isinstance(result, Mapping):
+        return {name: float(result)} if isinstance(result, (int, float)) else {}
+    numbers: dict[str, float] = {}
+    for key, value in result.items():
+        if isinstance(value, Mapping):
+            value = {f"{key}/{inner}": item for inner, item in value.items()}
+        numbers |= named_numbers(value, str(key))
+    return numbers
 
 
 def each_on_cpu(predictions: Any) -> list[Any]:
@@ -39,6 +33,8 @@ def each_on_cpu(predictions: Any) -> list[Any]:
 
 def join_batches(batches: Sequence[Any]) -> Any:
     """One tensor where the samples have one shape, else a list of the samples."""
+    if isinstance(batches[0], Mapping):
+        return {key: join_batches([b[key] for b in batches]) for key in batches[0]}
     if all(
         isinstance(b, Tensor) and b.shape[1:] == batches[0].shape[1:] for b in batches
     ):
@@ -56,13 +52,13 @@ class UserMetric:
         self.fed = False
         if self.streams:
             metric.reset()
-            for module in metric.modules() if isinstance(metric, nn.Module) else ():
-                vars(module)["distributed_available_fn"] = lambda: False
+        # Rank 0 sees every sample, so torchmetrics must not wait for the others.
+        for module in metric.modules() if isinstance(metric, nn.Module) else ():
+            vars(module)["distributed_available_fn"] = lambda: False
 
     def add(self, indices: range, predictions: Any, targets: Any) -> None:
-        own = (
-            to_cpu((predictions, targets)) if indices and targets is not None else None
-        )
+        counts = indices and targets is not None
+        own = to_cpu((predictions, targets)) if counts else None
         for batch in filter(None, gather_on_main(own)):
             self.fed = True
             if self.streams:
@@ -75,9 +71,8 @@ class UserMetric:
             return {}
         if self.streams:
             return named_numbers(self.metric.compute(), self.name)
-        return named_numbers(
-            self.metric(*map(join_batches, zip(*self.batches, strict=True))), self.name
-        )
+        predictions, targets = map(join_batches, zip(*self.batches, strict=True))
+        return named_numbers(self.metric(predictions, targets), self.name)
 
     def result(self) -> dict[str, float]:
         return world.on_main(self.compute)

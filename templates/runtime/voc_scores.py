@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from runtime.detections import Record, box_iou, is_labelled, names_by_label
-from runtime.errors import log
 from runtime.reports import log_table
 
 
@@ -16,12 +15,10 @@ def judge_detections(record: Record, iou: float, plus_one: bool) -> tuple[Any, .
     order = np.argsort(-record["scores"], kind="stable")
     labels, verdicts = record["labels"][order], np.zeros(len(order), np.int8)
     if len(record["true_boxes"]):
-        truths = np.argsort(
-            record["ignored"], kind="stable"
-        )  # Ties go to counted boxes.
-        overlaps = box_iou(
-            record["boxes"][order], record["true_boxes"][truths], plus_one
-        )
+        # Where two boxes overlap a detection equally, the one that counts wins.
+        truths = np.argsort(record["ignored"], kind="stable")
+        boxes, true_boxes = record["boxes"][order], record["true_boxes"][truths]
+        overlaps = box_iou(boxes, true_boxes, plus_one)
         overlaps[labels[:, None] != record["true_labels"][truths]] = -1
         close = np.flatnonzero(overlaps.max(1) >= iou)
         nearest = truths[overlaps[close].argmax(1)]
@@ -61,10 +58,8 @@ def score_voc(
             details[f"recall/{name}"] = int((ranked == 1).sum()) / truths
             details[f"AP/{name}"] = average_precision(ranked, truths, mode)
     precisions = [value for name, value in details.items() if name.startswith("AP/")]
-    log.info(
-        f"val VOC: IoU {iou}, mode {mode}, plus_one {plus_one}; difficult boxes do not count"
-    )
-    log_table("class", details)
+    convention = f"VOC: IoU {iou}, mode {mode}, plus_one {plus_one}"
+    log_table(f"{convention}; difficult boxes do not count", "class", details)
     return {"mAP": float(np.mean(precisions)) if precisions else math.nan} | details
 
 
@@ -79,14 +74,8 @@ def matched_overlaps(
     boxes, proposals = np.nonzero(overlaps >= 0.5)
     values = overlaps[boxes, proposals]
     order = np.argsort(-values, kind="stable")
-    pairs = list(
-        zip(
-            boxes[order].tolist(),
-            proposals[order].tolist(),
-            values[order].tolist(),
-            strict=True,
-        )
-    )
+    columns = (column[order].tolist() for column in (boxes, proposals, values))
+    pairs = list(zip(*columns, strict=True))
     matches = []
     for limit in limits:
         matched: dict[int, float] = {}
@@ -117,6 +106,6 @@ def score_recall(
         metrics |= {
             f"recall@{limit}/{iou:.2f}": recall for iou, recall in recalls.items()
         }
-    log.info(f"val recall: classes dropped, pairs by highest IoU, plus_one {plus_one}")
-    log_table("IoU", metrics)
+    convention = f"Recall: classes dropped, pairs by highest IoU, plus_one {plus_one}"
+    log_table(convention, "IoU", metrics)
     return metrics

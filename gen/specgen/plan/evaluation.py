@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from specgen.metric_names import user_metric_name
+from specgen.metric_names import user_metric_names
 from specgen.nodes import Node
 from specgen.plan.code import Code
 from specgen.plan.hooks import watcher
@@ -27,6 +27,7 @@ class Evaluation:
     predict: str
     in_lockstep: bool
     has_means: bool
+    is_proven: bool  # training has shown that batches and outputs have the right form
     labelled: str  # tells a batch with targets, where one may lack them
     pictures: str  # whether the sample `index` is drawn
 
@@ -48,9 +49,9 @@ def options(names: str, code: Code) -> str:
 def plan_scoring(traits: Traits, code: Code) -> Scoring:
     scoring, kinds = Scoring(), traits.kinds
     if "accuracy" in kinds:
-        scoring.each_batch.append(
-            f"means.add(top_k(predictions, targets, {options('topk', code)}), len(indices))"
-        )
+        scoring.before.append(f"hits = Hits({options('topk', code)})")
+        scoring.each_batch.append("hits.add(predictions, targets)")
+        scoring.results.append("hits.result()")
     if traits.scores_images:
         scoring.before.append(
             f"pixels = Pixels({options('data_range crop_border channel quantize', code)})"
@@ -85,13 +86,19 @@ def dataset_options(traits: Traits, code: Code) -> str:
     return f", **{code.value('eval.options')}" if traits.spec["eval.options"] else ""
 
 
+def is_proven(traits: Traits) -> bool:
+    keys = ("loss", "eval.predict", "data.test")
+    is_plain = traits.uses_forward and traits.forward == "supervised"
+    return traits.trains and is_plain and not any(traits.spec[key] for key in keys)
+
+
 def plan_evaluation(traits: Traits, code: Code) -> Evaluation:
-    spec, metrics = traits.spec, []
+    spec, metrics, names = traits.spec, [], user_metric_names(traits)
     for number, node in enumerate(traits.user_metrics, 1):
         metric = code.function(
             "eval.type", "metric" if number == 1 else f"metric_{number}", node
         )
-        metrics.append(f"UserMetric({metric}, {literal(user_metric_name(node))})")
+        metrics.append(f"UserMetric({metric}, {literal(names[number - 1])})")
     labelled = ""
     if spec["data.test"] and traits.predicts:
         labelled = (
@@ -114,7 +121,8 @@ def plan_evaluation(traits: Traits, code: Code) -> Evaluation:
             code.function("eval.predict", "predict") if spec["eval.predict"] else ""
         ),
         in_lockstep=traits.sharded or bool(metrics),
-        has_means=bool({"loss", "accuracy", "psnr", "ssim"}.intersection(traits.kinds)),
+        has_means=bool({"loss", "psnr", "ssim"}.intersection(traits.kinds)),
+        is_proven=is_proven(traits),
         labelled=labelled,
         pictures=pictures,
     )

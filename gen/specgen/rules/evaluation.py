@@ -5,9 +5,15 @@ from specgen.diagnostics import Problem, did_you_mean, listing
 from specgen.nodes import Node
 from specgen.rules.rule import LENGTH, STEP, Problems, Rule, conflict, idle, rule
 from specgen.schema import section
-from specgen.traits import Traits, is_on, unit_of
+from specgen.traits import DETECTION_KINDS, IMAGE_KINDS, Traits, is_on, unit_of
 
 RULES: list[Rule] = []
+SCORED = {
+    **dict.fromkeys(DETECTION_KINDS, "boxes"),
+    **dict.fromkeys(IMAGE_KINDS, "images"),
+    "accuracy": "class scores",
+    "miou": "label maps",
+}
 
 
 @rule(RULES, f"{LENGTH} eval data workflow")
@@ -85,6 +91,26 @@ def options_fit_the_kinds(spec: Node, traits: Traits) -> Problems:
         )
 
 
+@rule(RULES, "eval data")
+def kinds_can_share_a_pass(spec: Node, traits: Traits) -> Problems:
+    scored = {SCORED[kind]: kind for kind in traits.kinds if kind in SCORED}
+    if len(scored) > 1:
+        needs = " and ".join(f"`{kind}` scores {what}" for what, kind in scored.items())
+        yield Problem(
+            f"one prediction cannot serve these kinds: {needs}",
+            spec["eval.type"].where,
+            "keep one, or combine them in a metric of your own",
+        )
+    for role in ("val", "test") if "dataset" in traits.kinds else ():
+        parts = list(spec[f"data.{role}"])
+        if len(parts) > 1 or not all(part.is_call for part in parts):
+            yield conflict(
+                f"`eval: dataset` needs `data.{role}` to be one dataset of your own",
+                spec[f"data.{role}"],
+                spec["eval.type"],
+            )
+
+
 def can_be_watched(traits: Traits, owner: Node, *choices: Node) -> Problems:
     metric = metric_names.watched_metric(traits, *choices)
     place = choices[0].place or owner.where
@@ -95,8 +121,9 @@ def can_be_watched(traits: Traits, owner: Node, *choices: Node) -> Problems:
             "name the metric to watch",
         )
     elif not metric_names.may_produce(traits, metric):
-        known = [name for name in metric_names.known_names(traits) if "/" not in name]
-        hint = did_you_mean(metric, known) or f"it gives {listing(known)}"
+        known = metric_names.known_names(traits)
+        main = [name for name in known if "/" not in name]
+        hint = did_you_mean(metric, known) or f"it gives {listing(main)}"
         if choices[0] or len(choices) == 1:
             yield Problem(f"this evaluation gives no metric `{metric}`", place, hint)
     elif not (
