@@ -241,13 +241,17 @@ class Traits:
 
     @property
     def prediction_kind(self) -> str:
-        """What one prediction is: `boxes`, `image`, `label_map`, `scores` or `any`."""
-        if self.scores_boxes or (self.detects and not self.spec["eval.type"]):
+        """`boxes`, `label_map`, `image`, `scores`, `plain`, or `any` to look and see."""
+        options = self.spec["eval"]
+        is_adapted = options["type"] and options["predict"]
+        if self.scores_boxes or (self.detects and not is_adapted):
             return "boxes"
-        if self.scores_images or self.spec["eval.ensemble"].value:
+        if "miou" in self.kinds:
+            return "label_map"
+        if self.scores_images or options["ensemble"].value:
             return "image"
+        if "accuracy" in self.kinds:
+            return "scores"
         return (
-            "label_map"
-            if "miou" in self.kinds
-            else "scores" if "accuracy" in self.kinds else "any"
+            "any" if is_on(options["save_images"]) or not options["type"] else "plain"
         )
