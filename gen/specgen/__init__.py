@@ -1,0 +1,72 @@
+"""Render a YAML spec into a standalone PyTorch training script.
+
+Every function here raises `SpecError` for a bad spec or a refusal.
+"""
+
+import sys
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from specgen.api import check, json_schema, render, render_into, validate
+    from specgen.comparison import Comparison, diff
+    from specgen.diagnostics import Problem, SpecError
+    from specgen.drift import Drift, State
+    from specgen.explanation import Explanation, explain
+    from specgen.plotting import Plot, plot
+    from specgen.starters import init
+    from specgen.write import Outcome
+
+__all__ = [
+    "Comparison",
+    "Drift",
+    "Explanation",
+    "Outcome",
+    "Plot",
+    "Problem",
+    "SpecError",
+    "State",
+    "check",
+    "diff",
+    "explain",
+    "init",
+    "json_schema",
+    "plot",
+    "render",
+    "render_into",
+    "validate",
+]
+_HOMES = {
+    "api": ("check", "json_schema", "render", "render_into", "validate"),
+    "comparison": ("Comparison", "diff"),
+    "diagnostics": ("Problem", "SpecError"),
+    "drift": ("Drift", "State"),
+    "explanation": ("Explanation", "explain"),
+    "plotting": ("Plot", "plot"),
+    "starters": ("init",),
+    "write": ("Outcome",),
+}
+
+
+def __getattr__(name: str) -> object:
+    """Each public name is imported on first use, so that the command starts fast."""
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"specgen.{home}"), name)
+    raise AttributeError(f"module 'specgen' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+class _Package(ModuleType):
+    """Keeps the module `specgen.validate` from hiding the function of that name."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not (name in __all__ and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

@@ -1,42 +1,98 @@
 """The `specgen` command."""
 
 import argparse
+import io
+import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
+from importlib import import_module
+from typing import Any
 
-from specgen.diagnostics import SpecError
-from specgen.discover import load_experiments
-from specgen.rendering import render_files
-from specgen.schema import schema_text
-from specgen.write import write_experiment
+from specgen.console import warn
+
+# Each module has `add_arguments(parser)` and `run(args)`, and its docstring is its help.
+COMMANDS = {
+    "render": ("commands.render", "write DIR/<name>/train.py for each spec"),
+    "validate": ("commands.validate", "report every mistake in some specs"),
+    "explain": ("commands.explain", "show a spec's values, global batch and schedules"),
+    "diff": ("commands.diff", "compare two experiments: settings, then code"),
+    "init": ("commands.init", "write a small project that trains as it is"),
+    "plot": ("commands.plot", "draw the losses, rate and metrics of runs"),
+    "schema": ("commands.schema", "print the JSON Schema, for editors"),
+}
+EXAMPLES = """\
+examples:
+  specgen init classification demo
+  specgen render exp.yaml -o generated
+  specgen render specs -o generated --check
+  specgen diff main:exp.yaml exp.yaml
+
+`specgen COMMAND --help` says more.
+exit status: 0 done; 1 a bad spec, a refusal or drift; 2 a wrong command line"""
+
+
+class ShowVersion(argparse.Action):
+    """Looks the version up only when asked, since that is slow."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from specgen.manifest import version
+
+        print(f"specgen {version()}")
+        parser.exit()
+
+
+def make_parser() -> argparse.ArgumentParser:
+    layout: dict[str, Any] = {
+        "formatter_class": argparse.RawDescriptionHelpFormatter,
+        "allow_abbrev": False,
+    }
+    parser = argparse.ArgumentParser(
+        "specgen",
+        description="Render a YAML spec into a standalone PyTorch training script.",
+        epilog=EXAMPLES,
+        **layout,
+    )
+    parser.add_argument(
+        "--version", action=ShowVersion, nargs=0, help="show the version"
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, (home, summary) in COMMANDS.items():
+        module = import_module(f"specgen.{home}")
+        description, _, examples = (module.__doc__ or "").partition("\n\nexamples:")
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=description,
+            epilog=examples and f"examples:{examples}",
+            **layout,
+        )
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
+    return parser
+
+
+def use_utf8() -> None:
+    """Names go from files into scripts and back, and no locale may change them."""
+    if sys.getfilesystemencoding() != "utf-8":
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="specgen")
-    commands = parser.add_subparsers(dest="command", required=True)
-    render = commands.add_parser(
-        "render", help="write DIR/<name>/train.py for each spec"
-    )
-    render.add_argument("specs", nargs="+", type=Path, metavar="SPEC")
-    render.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
-    validate = commands.add_parser("validate", help="report every mistake")
-    validate.add_argument("specs", nargs="+", type=Path, metavar="SPEC")
-    commands.add_parser("schema", help="print the JSON Schema")
-    args = parser.parse_args(argv)
+    if argv is None:
+        use_utf8()
+    args = make_parser().parse_args(argv)
+    from specgen.diagnostics import SpecError
+
     try:
-        if args.command == "schema":
-            print(schema_text(), end="")
-        elif args.command == "validate":
-            for experiment in load_experiments(args.specs):
-                print(f"{experiment.path}: valid")
-        else:
-            experiments = load_experiments(args.specs, args.output)
-            for experiment, files in [(e, render_files(e)) for e in experiments]:
-                folder = args.output / experiment.name
-                changed = write_experiment(folder, experiment.path.name, files)
-                print(f"{'wrote' if changed else 'unchanged'} {folder / 'train.py'}")
+        return int(args.run(args))
     except SpecError as error:
-        print(error, file=sys.stderr)
+        warn(str(error))
         return 1
-    return 0
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `| head`; Python would flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

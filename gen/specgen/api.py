@@ -1,0 +1,55 @@
+"""Rendering, checking and validating, as the package offers them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from specgen.batch import render_all, render_spec
+from specgen.discover import AnyPath, Paths, all_or_errors, attempt, find_specs
+from specgen.drift import Drift, drift_of, orphans
+from specgen.experiment import load_experiment
+from specgen.schema import schema_text
+from specgen.write import Outcome, update_output
+
+
+def render(spec: AnyPath) -> dict[str, str]:
+    """The text of `train.py` and any further file, by name. Writes nothing."""
+    return render_spec(Path(spec)).files
+
+
+def render_into(
+    specs: Paths,
+    output: AnyPath,
+    *,
+    force: bool = False,
+    prune: bool = False,
+    jobs: int = 1,
+) -> list[Outcome]:
+    """Write `output/<name>/` for each spec: either all of them or none."""
+    rendered = render_all(find_specs(specs, Path(output)), jobs)
+    return update_output(rendered, Path(output), force, prune)
+
+
+def check(specs: Paths, output: AnyPath, *, jobs: int = 1) -> list[Drift]:
+    """The files in `output` that are not what the specs render to. Writes nothing."""
+    folder = Path(output)
+    rendered = render_all(find_specs(specs, folder), jobs)
+    groups = [drift_of(each, folder / each.name) for each in rendered]
+    return [
+        d for group in [*groups, *orphans(rendered, folder).values()] for d in group
+    ]
+
+
+def validate(specs: Paths, *, imports: bool = False) -> list[Path]:
+    """The specs that were checked. With `imports`, this imports the user's modules."""
+    results = [attempt(load_experiment, file) for file in find_specs(specs)]
+    if imports:
+        from specgen.targets import check_targets
+
+        results = check_targets(results)
+    return [experiment.path for experiment in all_or_errors(results)]
+
+
+def json_schema() -> dict[str, Any]:
+    """The JSON Schema of a spec."""
+    return dict(json.loads(schema_text()))

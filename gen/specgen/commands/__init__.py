@@ -1,0 +1,10 @@
+"""One module per command: its arguments, and how it prints what the API returns."""
+
+import argparse
+
+
+def count(text: str) -> int:
+    """The type of an argument that counts something."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"`{text}` is not a whole number above 0")
+    return int(text)

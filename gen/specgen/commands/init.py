@@ -1,0 +1,40 @@
+"""Write a small project that trains as it is, on data that it draws itself:
+a commented spec, a model and a dataset. No file is overwritten.
+
+examples:
+  specgen init classification demo
+  specgen init gan   # into this folder
+"""
+
+import argparse
+import os
+import shlex
+from importlib.util import find_spec
+
+import specgen
+from specgen.console import show
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "kind",
+        metavar="KIND",
+        choices=["classification", "detection", "restoration", "gan"],
+        help="one of: %(choices)s",
+    )
+    add("folder", metavar="DIR", nargs="?", default=".", help="default: this folder")
+
+
+def run(args: argparse.Namespace) -> int:
+    for path in specgen.init(args.kind, args.folder):
+        show(f"wrote {path}")
+    missing = [name for name in ("torch", "numpy", "tqdm") if not find_spec(name)]
+    steps = [f"pip install {' '.join(missing)}"] if missing else []
+    if not os.path.samefile(args.folder, "."):
+        folder = f"./{args.folder}" if args.folder.startswith("-") else args.folder
+        steps.append(f"cd {shlex.quote(folder)}")
+    steps.append(f"specgen render {args.kind}.yaml -o generated")
+    steps.append(f"python generated/{args.kind}/train.py")
+    show("\n  ".join(["\nNext:", *steps]))
+    return 0
