@@ -262,7 +262,9 @@ def assert_same(first, second, tolerance=0.0):
     elif isinstance(first, (list, tuple)):
         pairs = list(zip(first, second, strict=True))
     elif isinstance(first, (torch.Tensor, float)):
-        torch.testing.assert_close(first, second, rtol=tolerance, atol=tolerance / 1000)
+        torch.testing.assert_close(
+            first, second, rtol=tolerance, atol=tolerance / 1000, equal_nan=True
+        )
         return
     else:
         assert first == second

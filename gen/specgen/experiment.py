@@ -7,7 +7,7 @@ from pathlib import Path
 from specgen.diagnostics import Problem, SpecError
 from specgen.inherit import ReadText, inherit
 from specgen.load import read_text
-from specgen.nodes import Node
+from specgen.nodes import MISTAKE, Node
 from specgen.rules import check_rules
 from specgen.validate import validate
 from specgen.variables import apply_variables
@@ -41,11 +41,10 @@ def load_experiment(
     found_before = len(problems)
     spec = apply_variables(merged, problems)
     has_bad_vars = len(problems) > found_before
-    spec, broken = validate(spec, problems)
-    # A var may have been meant for a key that was dropped as unknown or misspelt.
-    problems += check_rules(
-        spec, broken | {"vars"} if broken or has_bad_vars else broken
-    )
+    spec = validate(spec, problems)
+    if has_bad_vars:
+        spec = spec.holding(spec.value | {"vars": MISTAKE})
+    problems += check_rules(spec)
     if problems:
         raise SpecError(*problems)
     return Experiment(path, spec, tuple(files))

@@ -103,7 +103,20 @@ class Node:
         return self.value
 
 
-NOTHING = Node()
+class Unreliable(Exception):
+    """Something has read a value that was reported as a mistake."""
+
+
+class Mistake(Node):
+    """Stands where validation failed, so that no rule draws conclusions from it."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "value":
+            raise Unreliable
+        return super().__getattribute__(name)
+
+
+NOTHING, MISTAKE = Node(), Mistake()
 
 
 def from_plain(value: Any) -> Node:

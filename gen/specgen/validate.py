@@ -1,13 +1,12 @@
 """Holding a merged spec against the schema, and filling in its defaults."""
 
 import math
-from dataclasses import replace
 
 from jsonschema import Draft202012Validator
 
-from specgen.calls import check_call, check_data, is_misspelt_call_key
+from specgen.calls import CALL_KEYS, check_call, check_data, is_misspelt_call_key
 from specgen.diagnostics import Place, Problem, did_you_mean, listing
-from specgen.nodes import Node, from_plain
+from specgen.nodes import MISTAKE, Node, from_plain
 from specgen.schema import (
     VARIABLE_PATTERN,
     Schema,
@@ -26,43 +25,42 @@ OWN_KEYWORDS = frozenset(
 
 
 class Validation:
-    """One walk over a spec. `broken` gathers the top-level keys with a mistake."""
+    """One walk over a spec. Whatever is reported is replaced by MISTAKE."""
 
     def __init__(self, problems: list[Problem]) -> None:
         self.problems = problems
         self.reported = {problem.place for problem in problems}
-        self.broken: set[str] = set()
         self.fractional: set[str] = set()  # vars that stand where any number may
         self.whole: set[str] = set()
 
     def report(
-        self, path: str, message: str, place: Place | None, hint: str | None = None
+        self, message: str, place: Place | None, hint: str | None = None
     ) -> None:
-        self.broken.add(path.split(".")[0].split("[")[0])
         if place not in self.reported:
             self.problems.append(Problem(message, place, hint))
 
     def check(self, node: Node, schema: Schema, path: str) -> Node:
         rules = resolve(schema, node)
-        if rules.get("x-data") and self.fits(replace(node, parts=()), rules, path):
+        if rules.get("x-data"):
+            if not self.fits(node, rules, path):
+                return MISTAKE
             for problem in check_data(node):
-                self.report(path, problem.message, problem.place, problem.help)
+                self.report(problem.message, problem.place, problem.help)
             return node
         if node.parts and not rules.get("x-value"):
             message = (
                 f"`{path}` decides the shape of the script, so it cannot use a var"
             )
             self.report(
-                path,
                 message,
                 node.place,
                 "write the value, and use `extends` for a spec with another",
             )
-            return node
+            return MISTAKE
         if node.is_variable and node.value is None and value_types(rules) == ["string"]:
             return node
         if not self.fits(node, rules, path):
-            return node
+            return MISTAKE
         if isinstance(node.value, dict):
             return self.check_mapping(node, rules, path)
         if isinstance(node.value, list):
@@ -112,7 +110,6 @@ class Validation:
             failed.append("type")
         if failed:
             self.report(
-                path,
                 f"`{path}` {misfit(str(failed[0]), node, rules)}",
                 node.place,
                 value_hint(node, rules),
@@ -121,7 +118,7 @@ class Validation:
 
     def check_mapping(self, node: Node, rules: Schema, path: str) -> Node:
         if not self.names_its_kind(node, rules, path):
-            return node
+            return MISTAKE
         known = [
             key
             for key in rules.get("properties", {})
@@ -132,7 +129,6 @@ class Validation:
             inner, inner_path = child_schema(rules, key), f"{path}.{key}".lstrip(".")
             if key in rules.get("x-aliases", {}):
                 self.report(
-                    path,
                     f"`{key}` is another name of `{rules['x-aliases'][key]}`, which is set too",
                     child.where,
                 )
@@ -144,12 +140,11 @@ class Validation:
                 ):
                     where = f" in `{path}`" if path else ""
                     self.report(
-                        inner_path,
                         f"unknown key `{key}`{where}",
                         child.where,
                         key_hint(str(key), known),
                     )
-                meant.add(intended_key(str(key), known))
+                    meant |= {key, intended_key(str(key), known) or key}
             elif child.exists or path == "vars":
                 children[key] = self.check(child, inner, inner_path)
         if rules.get("x-call"):
@@ -157,12 +152,13 @@ class Validation:
                 key for key in known if child_schema(rules, key) is not None
             )
             for problem in check_call(node, own_keys):
-                self.report(path, problem.message, problem.place, problem.help)
+                self.report(problem.message, problem.place, problem.help)
+                children |= dict.fromkeys(children.keys() & CALL_KEYS, MISTAKE)
+        children = dict.fromkeys(meant, MISTAKE) | children
         for key in rules.get("x-required", ()):
-            if key not in children and key not in meant:
-                self.report(path, f"`{path}` needs `{key}`", node.where)
-        if not path:
-            self.broken |= {key for key in meant if key}
+            if key not in children:
+                self.report(f"`{path}` needs `{key}`", node.where)
+                children[key] = MISTAKE
         for key, inner in rules.get("properties", {}).items():
             if key not in children and "default" in inner:
                 children[key] = self.check(
@@ -178,7 +174,6 @@ class Validation:
             return True
         if key and node[key].parts:
             self.report(
-                path,
                 f"`{path}.{key}` decides the shape of the script, so it cannot use a var",
                 node[key].place,
             )
@@ -193,9 +188,7 @@ class Validation:
                 did_you_mean(starts[0] if starts else word, kinds(rules))
                 or f"choose from {listing(kinds(rules))}, or use `_target_`"
             )
-            self.report(
-                path, f"unknown {key} `{word}` in `{path}`", node[key].place, hint
-            )
+            self.report(f"unknown {key} `{word}` in `{path}`", node[key].place, hint)
         else:
             wanted = [*filter(None, [key]), "_target_", "_ref_"]
             for name, child in node.items():
@@ -205,32 +198,25 @@ class Validation:
                     or (key and intended_key(str(name), [key]))
                 ):
                     self.report(
-                        path,
                         f"unknown key `{name}` in `{path}`",
                         child.where,
                         did_you_mean(name, wanted),
                     )
                     return False
-            self.report(path, f"`{path}` needs one of {listing(wanted)}", node.where)
+            self.report(f"`{path}` needs one of {listing(wanted)}", node.where)
         return False
 
 
-def validate(spec: Node, problems: list[Problem]) -> tuple[Node, set[str]]:
-    """The spec with its defaults, and the top-level keys that cannot be relied on."""
+def validate(spec: Node, problems: list[Problem]) -> Node:
+    """The spec with its defaults. Mistakes are added to `problems`."""
     validation = Validation(problems)
     checked = validation.check(spec, root_schema(), "")
+    if problems or not checked["vars"]:
+        return checked
     # `lr: 1` must not make `--lr` a flag for whole numbers, nor `epochs: 2.0` one for any.
     variables = dict(checked["vars"].items())
-    for name, node in variables.items():
-        if (
-            type(node.value) in (int, float)
-            and name in validation.whole | validation.fractional
-        ):
-            variables[name] = node.holding(
-                int(node.value) if name in validation.whole else float(node.value)
-            )
-    if variables:
-        checked = checked.holding(
-            checked.value | {"vars": checked["vars"].holding(variables)}
-        )
-    return checked, validation.broken
+    for name in validation.whole | validation.fractional:
+        if type(value := variables[name].value) in (int, float):
+            kind = int if name in validation.whole else float
+            variables[name] = variables[name].holding(kind(value))
+    return checked.holding(checked.value | {"vars": checked["vars"].holding(variables)})

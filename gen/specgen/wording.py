@@ -76,6 +76,8 @@ def expected(rules: Schema) -> str:
     bounds = " and".join(
         f" {words} {rules[key]}" for key, words in BOUNDS.items() if key in rules
     )
+    if {"minimum", "maximum"} <= rules.keys():
+        bounds = f" from {rules['minimum']} to {rules['maximum']}"
     names = [
         TYPE_NAMES[name] + (bounds if name in ("integer", "number") else "")
         for name in value_types(rules)

@@ -158,11 +158,12 @@ class Hooks:
 
 @contextmanager
 def val_stages(hooks: Hooks, loader: LoaderView) -> Iterator[None]:
-    """A `val` phase that is cut short will be repeated, so its hooks must forget it."""
+    """A `val` phase that is cut short will be repeated, so its hooks' work is undone."""
     hooks.runner.mode, hooks.runner.data_loader = "val", loader
-    before = hooks.states()
+    before, weights = hooks.states(), copy.deepcopy(hooks.runner.model.state_dict())
     try:
         yield
     except BaseException:
         hooks.load(before)
+        hooks.runner.model.load_state_dict(weights)
         raise

@@ -39,6 +39,7 @@ class Run:
     files: list[str] = field(default_factory=list)  # this run's own, oldest first
     origins: list[str] = field(default_factory=list)  # named checkpoints it began at
     evaluation_owed: bool = False
+    untouched: dict[int, State] = field(default_factory=dict)  # by iteration
 
     def state(self) -> State:
         now = self.progress
@@ -50,7 +51,7 @@ class Run:
         }
         for part in (now, *self.parts):
             state |= part.save()
-        return state
+        return state | self.untouched.get(now.iteration, {})
 
     def save(self, by_epoch: bool | None = None) -> None:
         now = self.progress
@@ -61,7 +62,7 @@ class Run:
         self.files = [name for name in self.files if name != path.name] + [path.name]
         outdated = self.files[: -self.keep] if self.keep else []
         self.checkpoints.write(path, self.state(), outdated)
-        self.files = self.files[len(outdated) :]
+        self.files, self.untouched = self.files[len(outdated) :], {}
 
     def choose(self, named: str | None) -> tuple[Path | None, bool]:
         """The checkpoint to go on from, and whether it is a named starting point."""
@@ -97,11 +98,17 @@ class Run:
             raise Refusal(f"These settings differ from {path}:{changes}\n{fix}")
         if changes:
             log.warning(f"Going on with new settings:{changes}")
+        if path.resolve().parent == self.checkpoints.folder.resolve():
+            self.files = saved["files"] or [path.resolve().name]
+        else:
+            checkpoint.get("history", {}).pop("sizes", None)  # Its logs are not here.
         for part in (self.progress, *self.parts):
             part.restore(checkpoint)
         self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
-        if path.resolve().parent == self.checkpoints.folder.resolve():
-            self.files = saved["files"] or [path.resolve().name]
+        if self.evaluation_owed:  # No schedule sets the rates before the next save.
+            self.untouched[self.progress.iteration] = {
+                "optimizer": checkpoint["optimizer"]
+            }
         if is_start:
             self.origins = [*self.origins, str(path.absolute())]
             self.progress.ended_early = False

@@ -15,7 +15,7 @@ SOURCE = Path(__file__).read_bytes()
 def call_in(builder: Callable[..., Any]) -> str:
     """The first expression of a `build_` function, with its imports spelled out."""
     paths: dict[str, str] = {}
-    for node in ast.parse(SOURCE.partition(b"\ndef train(")[0]).body:
+    for node in ast.parse(SOURCE.partition(b"\n# Support code")[0]).body:
         if isinstance(node, ast.ImportFrom):
             paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
         elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:

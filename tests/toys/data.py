@@ -84,3 +84,10 @@ def thirds(dataset):
 def doubled_collate(samples):
     points, labels = zip(*samples, strict=True)
     return 2 * torch.stack(points), torch.tensor(labels)
+
+
+def pictures(masks):
+    images = torch.rand(8, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    if masks:
+        return [(image, torch.ones(32, 32, dtype=torch.long)) for image in images]
+    return [{"pixel_values": image, "labels": 1} for image in images]

@@ -1,11 +1,14 @@
 """Faults and traces that a test switches on through the environment."""
 
+import io
 import json
 import os
 import signal
 import time
 from collections import Counter
 from pathlib import Path
+
+import torch
 
 passes = Counter()
 
@@ -46,3 +49,19 @@ def trace(*values):
 def read_trace(path, kind):
     lines = map(json.loads, Path(path).read_text().splitlines())
     return [line[1:] for line in lines if line[0] == kind]
+
+
+def with_faulty_saves(model):
+    """Make `write` a place to trip at, when half of a checkpoint is on the disk."""
+    save = torch.save
+
+    def save_in_halves(value, file):
+        content = io.BytesIO()
+        save(value, content)
+        file.write(content.getvalue()[:1000])
+        file.flush()
+        trip("write")
+        file.write(content.getvalue()[1000:])
+
+    torch.save = save_in_halves
+    return model

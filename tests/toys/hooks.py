@@ -97,8 +97,27 @@ class Unsafe(Drifting):
 class Scripted:
     """A metric that gives the next of its scores at each evaluation."""
 
-    def __init__(self, scores):
-        self.scores = iter(scores)
+    def __init__(self, scores, name="score"):
+        self.scores, self.name = iter(scores), name
 
     def __call__(self, predictions, targets):
-        return {"score": next(self.scores)}
+        return {self.name: next(self.scores)}
+
+
+class Groups:
+    """Writes down each parameter's settings at each iteration."""
+
+    def after_train_iter(self, runner):
+        names = {id(p): name for name, p in runner.model.named_parameters()}
+        groups = runner.optimizer.param_groups
+        settings = {
+            names[id(p)]: [g["lr"], g["weight_decay"]]
+            for g in groups
+            for p in g["params"]
+        }
+        trace("groups", len(groups), settings)
+
+
+class CacheSpy:
+    def __init__(self):
+        torch.cuda.empty_cache = lambda: trace("hook", "cache")

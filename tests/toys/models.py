@@ -128,3 +128,66 @@ def two_groups(model):
 
 def predict_scores(model, batch):
     return model.scores(batch[0]), batch[1]
+
+
+class Matrix(nn.Module):
+    """One two-dimensional parameter, which every optimizer of torch can train."""
+
+    def __init__(self, sparse=False):
+        super().__init__()
+        self.table = nn.Embedding(4, 3, sparse=sparse)
+
+    def forward(self, points):
+        return points @ self.table(torch.arange(4))
+
+
+class DeformConv2dPack(nn.Conv2d):
+    def __init__(self):
+        super().__init__(2, 2, 1)
+        self.conv_offset = nn.Conv2d(2, 2, 1)
+
+
+class Layers(Net):
+    def __init__(self):
+        super().__init__(noisy=True)
+        self.depthwise, self.grey = nn.Conv2d(2, 2, 1, groups=2), nn.Conv2d(1, 2, 1)
+        self.dcn, self.tied = DeformConv2dPack(), self.head
+
+
+class Painter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 3, 3, padding=1)
+
+    def forward(self, images):
+        flags = (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.backends.cudnn.benchmark,
+            torch.backends.cuda.matmul.allow_tf32,
+        )
+        trace(
+            "paint",
+            self.conv.weight.is_contiguous(memory_format=torch.channels_last),
+            *flags,
+        )
+        return self.conv(images)
+
+
+class Compiled(Net):
+    def forward(self, points):
+        return self.head(self.body(points)) + (
+            0 if torch.compiler.is_compiling() else torch.nan
+        )
+
+
+class Aging(Net):
+    def set_epoch(self, epoch):
+        trace("model epoch", epoch)
+
+
+def process_by_rank(model, batch, train_mode):
+    return {"loss": head_loss(model, batch), "log_vars": {f"only_on_{rank()}": rank()}}
+
+
+def finite_loss_of_nan_gradient(model, batch, train_mode):
+    return head_loss(model, batch) + (0 * model.head.bias).sqrt().sum()

@@ -35,6 +35,7 @@ def stateful_parts(traits: Traits) -> list[str]:
         "ShardedGradients(model)" if traits.sharded else "PendingGradients(model)"
     )
     parts = {
+        "history": True,  # first, so that a non-finite loss is named before its effects
         "Weights(model)": True,
         "OptimizerStates(model, optimizers)": traits.several_optimizers,
         "OptimizerState(model, optimizer)": not traits.several_optimizers,
@@ -44,7 +45,6 @@ def stateful_parts(traits: Traits) -> list[str]:
         "best": traits.evaluates and traits.spec["eval.save_best"],
         "stalling": traits.hooks("early_stopping"),
         "hooks": traits.user_hooks,
-        "history": True,
     }
     return [part for part, present in parts.items() if present]
 

@@ -1,0 +1,260 @@
+"""One changed value is one changed line, and no key of the schema is ignored."""
+
+import difflib
+import json
+import re
+
+import pytest
+
+from lab import BASE, VAL, call, changed, ref
+from specgen.diagnostics import SpecError
+from specgen.experiment import load_experiment
+from specgen.nodes import Node, from_plain
+from specgen.rendering import render_files
+from specgen.schema import kinds, resolve, root_schema
+from specgen.wording import value_types
+
+EVALUATED = changed(BASE, {"data__val": VAL, "eval": {"type": "accuracy"}})
+DEFS = root_schema()["$defs"]
+# Two values for each key whose type does not suggest any.
+SAMPLES = {
+    "every": ["7 iters", "8 iters"],
+    "warmup": ["linear", "exp"],
+    "save_best": ["top1", "top2"],
+    "metric": ["top1", "top2"],
+    "names": [["inputs"], ["output"]],
+    "periods": [[7], [8]],
+    "restart_weights": [[0.5], [0.25]],
+    "ns_coefficients": [[1, 2, 3], [1, 2, 4]],
+    "beta2_decay": [-0.5, -0.4],
+    "d": [2, 3],
+    "growth_factor": [3, 4],
+    "total_steps": [70, 80],
+    "time": [7, 8],
+    "memory": ["7G", "8G"],
+    "workflow": [[["train", 2], ["val", 1]], [["train", 3], ["val", 1]]],
+    "meta": [{"a": 1}, {"a": 2}],
+    "options": [{"qos": 1}, {"qos": 2}],
+    "custom_keys": [{"a": {"lr_mult": 1}}, {"a": {"lr_mult": 2}}],
+    "bypass_duplicate": [True, True],
+    "line_search_fn": ["strong_wolfe", "strong_wolfe"],
+}
+PAIRS = ("betas", "etas", "step_sizes", "range")
+# What else a key needs in order to have an effect.
+NEEDS = {
+    "iters": {"epochs": None},
+    "select.inputs": {"select__targets": "y"},
+    "select.targets": {"select__inputs": "x"},
+    "grad_clip.norm_type": {"grad_clip__max_norm": 1},
+    "dist.activation_checkpointing": {"dist__shard": ["Linear"]},
+    "dist.low_precision_params": {"bf16": True},
+    "dist.mode": {"gpus": 1},
+    "eval.rule": {"eval__save_best": "top1"},
+    "eval.save_best": {"eval__topk": [1, 2]},
+    "eval.min_score": {"eval__save_images": True},
+    "eval.ignore_index": {"eval__num_classes": 3},
+    "eval.ensemble": {"eval__type": "psnr"},
+    "eval.save_images": {"eval__type": "psnr"},
+}
+# Tested elsewhere, since they are the language or a whole block and not a value.
+STRUCTURE = (
+    "extends",
+    "vars",
+    "optimizers",
+    "hooks",
+    "eval.type",
+    "type",
+    "policy",
+    "paramwise_cfg",
+)
+# These stand in the docstring too.
+MORE_THAN_ONE_LINE = ("name", "dist.nodes")
+
+
+def samples(key, rules):
+    if key in SAMPLES:
+        return SAMPLES[key]
+    if key in PAIRS or "x-null-items" in rules:
+        return [[0.25, 0.5], [0.25, 0.75]]
+    if "enum" in rules:
+        return [
+            value
+            for value in rules["enum"]
+            if value not in (None, rules.get("default"))
+        ][:1] + [rules.get("default", rules["enum"][1])]
+    types = value_types(rules)
+    if "array" in types and "integer" not in types and "items" in rules:
+        item = resolve(rules["items"], Node(""))
+        return [
+            [value]
+            for value in samples(
+                "", item | {"default": (rules.get("default") or [None])[0]}
+            )
+            if value is not None
+        ] * 2
+    if types == ["boolean"] or "boolean" in types and "integer" not in types:
+        return [not rules.get("default"), bool(rules.get("default"))]
+    return (
+        [7, 8]
+        if "integer" in types
+        else [0.25, 0.375] if "number" in types else ["first", "second"]
+    )
+
+
+def keys_below(properties, prefix):
+    for key, schema in properties.items():
+        block, path = resolve(schema, Node({})), f"{prefix}{key}"
+        if (
+            path in STRUCTURE
+            or key in STRUCTURE[-3:]
+            or ("x-kind" in block and not path.startswith("data."))
+        ):
+            continue
+        if resolve(schema, from_plain(ref("a.b"))).get("x-call"):
+            if key == "paramwise":
+                yield from keys_below(block["properties"], f"{path}.")
+            else:
+                yield path, {}, [call("a.B", x=1), call("a.B", x=2)]
+        elif "properties" in block:
+            yield from keys_below(block["properties"], f"{path}.")
+            yield from [(path, block, [7, 8])] * (key == "loss_scale")
+        else:
+            rules = resolve(schema, Node(""))
+            yield path, rules, samples(key, rules)
+
+
+def cases():
+    """(id, a function from a value to a spec, the key's schema, two values)"""
+    for path, rules, values in keys_below(root_schema()["properties"], ""):
+        context = {"dist__mode": rules["x-modes"][0]} if "x-modes" in rules else {}
+        context |= {"eval__type": rules["x-for"][0]} if "x-for" in rules else {}
+        spec = changed(EVALUATED, context | NEEDS.get(path, {}))
+        yield path, lambda value, spec=spec, path=path: changed(
+            spec, {path.replace(".", "__"): value}
+        ), rules, values
+    homes = {
+        "optimizer": "optimizer",
+        "lr_schedule": "lr_schedule",
+        "momentum_schedule": "momentum_schedule",
+        "hook": "hooks",
+        "dataset": "data__train",
+    }
+    for name, home in homes.items():
+        for kind in kinds(DEFS[name]):
+            block = {DEFS[name]["x-kind"]: kind}
+            found = resolve(DEFS[name], from_plain(block))
+            keys = list(keys_below(found["properties"], ""))
+            block |= {
+                key: values[0]
+                for key, _, values in keys
+                if key in found.get("x-required", ())
+            }
+            for key, rules, values in keys:
+                needs = (
+                    {"warmup": "linear", "warmup_iters": 3}
+                    if key.startswith("warmup")
+                    else {}
+                )
+                needs |= (
+                    {"momentum": 0.5}
+                    if key == "nesterov"
+                    else {"weight_decay": 0.1} if "paramwise" in key else {}
+                )
+                if "paramwise" in key and kind != "SGD":
+                    continue
+
+                def make(value, block=block | needs, key=key, home=home):
+                    own = changed(block, {key.replace(".", "__"): value})
+                    return changed(
+                        EVALUATED,
+                        {"eval__topk": [1, 2], home: [own] if home == "hooks" else own},
+                    )
+
+                yield f"{name}.{kind}.{key}", make, rules, values
+
+
+def files(spec):
+    return "".join(
+        render_files(load_experiment("exp.yaml", lambda *_: json.dumps(spec))).values()
+    )
+
+
+def difference(old, new):
+    lines = difflib.unified_diff(old.splitlines(), new.splitlines(), n=0, lineterm="")
+    return [
+        line for line in lines if line[0] in "+-" and line[:3] not in ("+++", "---")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("make", "rules", "values"),
+    [
+        pytest.param(
+            *case[1:], id=case[0], marks=[pytest.mark.slow] * (number % 12 > 0)
+        )
+        for number, case in enumerate(cases())
+    ],
+)
+def test_each_key_changes_the_output_and_a_value_changes_one_line(
+    make, rules, values, request
+):
+    first = files(make(values[0]))
+    if values[0] == values[1]:
+        assert first != files(make(None))
+        return
+    try:
+        lines = difference(first, files(make(values[1])))
+    except SpecError:
+        assert not rules.get(
+            "x-value"
+        )  # One of two forms may be refused, but no plain value.
+        return
+    assert lines
+    is_value = rules.get("x-value") or isinstance(values[0], dict)
+    if (
+        is_value
+        and request.node.callspec.id not in MORE_THAN_ONE_LINE
+        and "fused" not in request.node.callspec.id
+    ):
+        assert [line[0] for line in lines] == ["-", "+"], lines
+
+
+def own_part(spec):
+    """A script between its imports and its support code."""
+    text = files(spec)
+    return text[text.index("BATCH_SIZE") : text.index("# Support code")]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "belongs", "most"),
+    [
+        (
+            {},
+            {"fp16": True},
+            r"scaler|autocast|compute_losses|backward|\.step\(|history\.write",
+            14,
+        ),
+        (
+            {},
+            {"accumulate": 4},
+            r"ACCUMULATE|updates|Pending|compute_losses|backward|optimizer\.",
+            16,
+        ),
+        ({}, {"grad_clip": 5}, r"GRAD_|grad_norm|^.\s*\)$", 5),
+        ({}, {"hooks": ["ema"]}, r"ema\b|EMA_|evaluate\(", 12),
+        (
+            {"dist": "none"},
+            {"dist": "ddp"},
+            r"parallel|distribute|model|BUFFERS|UNUSED|TIMEOUT|world\.|Progress\(|unused|^.\s*\)?:?$",
+            26,
+        ),
+    ],
+)
+def test_switching_a_feature_on_touches_only_its_own_lines(
+    before, after, belongs, most
+):
+    lines = difference(
+        own_part(changed(EVALUATED, before)), own_part(changed(EVALUATED, after))
+    )
+    assert [line for line in lines if not re.search(belongs, line)] == []
+    assert 0 < len(lines) <= most, lines

@@ -1,0 +1,55 @@
+"""Specs drawn from the option space are killed at random moments until they finish.
+
+SPECGEN_KILLS=200 goes on drawing specs until that many kills have landed.
+"""
+
+import os
+import random
+import signal
+import time
+from collections import Counter
+
+import pytest
+
+from lab import Lab, assert_same_run, wait_until
+from options import combine, draw, ranks_for
+
+
+def kill_until_finished(lab, seed):
+    choices, generator, kills = draw(seed), random.Random(seed), Counter()
+    spec, ranks = combine(choices), ranks_for(choices, generator.randint(1, 3))
+    script = lab.script(spec, **({"epochs": 6} if "epochs" in spec else {"iters": 33}))
+    unbroken = script.run(ranks=ranks, work="unbroken")
+    duration = (unbroken.folder / "status.json").stat().st_mtime - (
+        unbroken.folder / "train.py"
+    ).stat().st_mtime
+    while True:
+        job = script.start(ranks=ranks)
+        wait_until(
+            lambda job=job: "Training in" in job.output.read_text()
+            or not job.processes[0].is_alive()
+        )
+        # The window widens, so that a run with long gaps between saves still ends.
+        time.sleep(generator.uniform(0, duration) * (0.25 + kills.total() / 30))
+        number = generator.choice(
+            [signal.SIGKILL, signal.SIGKILL, signal.SIGKILL, signal.SIGTERM]
+        )
+        job.signal(number, generator.choice([None, [generator.randrange(ranks)]]))
+        result = job.wait()
+        if result.status == "finished":
+            assert_same_run(unbroken, result)
+            return kills
+        assert -signal.SIGKILL in result.codes or (
+            result.status == "stopped" and not any(result.codes)
+        ), result.output
+        kills[number.name] += 1
+
+
+@pytest.mark.slow
+def test_nothing_is_lost(tmp_path):
+    wanted, kills, seed = int(os.getenv("SPECGEN_KILLS", "25")), Counter(), 0
+    while kills["SIGKILL"] < wanted:
+        print(f"seed {seed}: {draw(seed)}")
+        kills += kill_until_finished(Lab(tmp_path / str(seed)), seed)
+        seed += 1
+    print(f"{dict(kills)} in {seed} specs")
