@@ -29,6 +29,19 @@ goldens: $(VENV)/.dev
 	$(BIN)/specgen render spec/examples spec/variants -o generated/
 	$(BIN)/python -m specgen.reference > docs/spec.md
 
+bench: .venv-bench/.peers
+	.venv-bench/bin/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.scoring
+	$(BIN)/python -m benchmarks.rendering
+
+# The peers get an environment of their own, which borrows torch from the main one.
+.venv-bench/.peers: $(VENV)/.dev
+	$(PYTHON) -m venv .venv-bench
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$(.venv-bench/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
+	.venv-bench/bin/pip install --quiet lightning accelerate pytorch-ignite opencv-python-headless
+	touch $@
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
