@@ -7,7 +7,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from specgen import imports
 from specgen.assets import asset_dir
 from specgen.experiment import Experiment
-from specgen.format import format_python
+from specgen.format import format_blocks
 from specgen.library import Import
 from specgen.link import link
 from specgen.plan import make_plan
@@ -55,9 +55,7 @@ def render_files(experiment: Experiment) -> dict[str, str]:
             user_imports=imports.user_imports(needed),
         )
     )
-    top = format_python(header + linked.body + "\n\ndef _(): ...\n").removesuffix(
-        "def _(): ...\n"
-    )
+    top = format_blocks(header + linked.body + "\n\n")
     files = {"train.py": top + linked.support + ENDING}
     if spec["slurm"]:
         files["train.sbatch"] = (
