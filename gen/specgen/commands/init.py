@@ -8,8 +8,9 @@ examples:
 
 import argparse
 import os
+import re
 import shlex
-from importlib.util import find_spec
+from pathlib import Path
 
 import specgen
 from specgen.console import show
@@ -26,11 +27,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("folder", metavar="DIR", nargs="?", default=".", help="default: this folder")
 
 
+def missing_packages(script: str) -> list[str]:
+    """Those in the script's block of dependencies that are not installed here."""
+    from importlib.metadata import distributions
+
+    listed = re.findall(r'^# +"(([\w-]+).*)",$', script, re.MULTILINE)
+    return [wanted for wanted, name in listed if not list(distributions(name=name))]
+
+
 def run(args: argparse.Namespace) -> int:
     for path in specgen.init(args.kind, args.folder):
         show(f"wrote {path}")
-    missing = [name for name in ("torch", "numpy", "tqdm") if not find_spec(name)]
-    steps = [f"pip install {' '.join(missing)}"] if missing else []
+    script = specgen.render(Path(args.folder, f"{args.kind}.yaml"))["train.py"]
+    missing = missing_packages(script)
+    steps = [shlex.join(["pip", "install", *missing])] if missing else []
     if not os.path.samefile(args.folder, "."):
         folder = f"./{args.folder}" if args.folder.startswith("-") else args.folder
         steps.append(f"cd {shlex.quote(folder)}")

@@ -20,6 +20,6 @@ optimizer: {type: Adam, lr: 3e-3}
 lr_schedule: {policy: CosineAnnealing, min_lr: 1e-5}
 
 # The noisy images themselves score 20 dB. `save_images: 4` would write some
-# results into eval_visuals/; that needs Pillow.
+# results into eval_visuals/.
 eval: {type: [psnr, ssim], every: 100 iters, save_best: psnr}
 checkpoint: {every: 100 iters, keep: 2}
