@@ -60,6 +60,8 @@ class Checkpoints:
         return read_checkpoint(path)
 
     def newest(self) -> tuple[Path, State] | None:
+        if self.suffix == ".pth" and (shards := next(self.folder.glob("*.dcp"), None)):
+            raise Refusal(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
         latest = self.folder / "latest.pth"
         copied = [latest] if latest.exists() and not latest.is_symlink() else []
         series, whole = (self.numbered("epoch"), self.numbered("iter"), copied), []
