@@ -31,9 +31,7 @@ def write_checkpoint(path: Path, checkpoint: State) -> None:
         torch.save(checkpoint, file)
         file.flush()
         if unsafe := get_unsafe_globals_in_checkpoint(file.name):
-            raise RunError(
-                f"{path} may hold tensors and plain values only, not {unsafe}."
-            )
+            raise RunError(f"{path} would not load safely, since it holds {unsafe}.")
 
 
 class Checkpoints:
@@ -45,12 +43,8 @@ class Checkpoints:
         self.folder = folder
 
     def numbered(self, unit: str) -> list[Path]:
-        paths = [
-            p
-            for p in self.folder.iterdir()
-            if re.fullmatch(rf"{unit}_\d+\.\w+", p.name)
-        ]
-        paths = [path for path in paths if path.suffix in (".pth", self.suffix)]
+        pattern = re.compile(rf"{unit}_\d+(\.pth|\{self.suffix})")
+        paths = [path for path in self.folder.iterdir() if pattern.fullmatch(path.name)]
         return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
 
     def peek(self, path: Path) -> State:
@@ -74,11 +68,8 @@ class Checkpoints:
                     log.warning(f"{error}\nLooking for an earlier checkpoint.")
         if any(series) and not whole:
             raise Refusal(f"No checkpoint in {self.folder} can be read.")
-        return max(
-            whole,
-            key=lambda found: found[1].get("meta", {}).get("iter", 0),
-            default=None,
-        )
+        whole.sort(key=lambda found: -found[1].get("meta", {}).get("iter", 0))
+        return whole[0] if whole else None
 
     def write(self, path: Path, checkpoint: State, outdated: list[str]) -> None:
         world.on_main(lambda: self.store(path, to_cpu(checkpoint), outdated))
@@ -102,11 +93,8 @@ class Checkpoints:
 
     def set_aside(self, keep: list[str], iteration: int) -> None:
         """Move away what a start from a named checkpoint would write over."""
-        paths = [
-            p
-            for p in self.numbered("epoch") + self.numbered("iter")
-            if p.name not in keep
-        ]
+        numbered = self.numbered("epoch") + self.numbered("iter")
+        paths = [path for path in numbered if path.name not in keep]
         for path in (self.folder / "best.pth", self.folder / "latest.pth"):
             later = path.is_file() and not path.is_symlink() and path.name not in keep
             if later and not (keep and self.peek(path)["meta"]["iter"] <= iteration):

@@ -29,6 +29,5 @@ class PendingGradients:
         for name, parameter in self.model.named_parameters():
             if saved := [gradients[name] for gradients in ranks if name in gradients]:
                 # On another process count, the mean gives the same update.
-                parameter.grad = torch.empty_like(parameter).copy_(
-                    sum(saved) / len(ranks)
-                )
+                mean = sum(saved[1:], saved[0]) / len(ranks)
+                parameter.grad = torch.empty_like(parameter).copy_(mean)

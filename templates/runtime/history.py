@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from runtime.errors import RunError, log
@@ -21,34 +20,28 @@ from runtime.stopping import stop
 from runtime.world import world
 
 LOG_FILES = ("train.log", "train.log.json", "eval.log")
+Step = tuple[int, int, int, Losses]  # iteration, rank, samples, values
 
 
 def describe(values: Mapping[str, Any]) -> str:
-    words = []
-    for name, value in values.items():
+    def show(value: Any) -> str:
         if isinstance(value, Mapping):
-            words.append(f"{name} ({describe(value)})")
-        elif value is not None:
-            words.append(
-                f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
-            )
-    return "  ".join(words)
+            return f"({describe(value)})"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    return "  ".join(f"{k} {show(v)}" for k, v in values.items() if v is not None)
 
 
 class History:
     """Keeps losses on their device until a line is due, so no step waits for them."""
 
     def __init__(
-        self,
-        folder: Path,
-        progress: Progress,
-        batches: Any,
-        read_rates: Callable[[], State],
+        self, folder: Path, progress: Progress, batches: Any, rates: Callable[[], State]
     ) -> None:
         self.folder, self.progress, self.batches = folder, progress, batches
-        self.read_rates, self.rates = read_rates, read_rates()
+        self.read_rates, self.rates = rates, rates()
         self.trackers: list[Callable[[State], None]] = []
-        self.unlogged: list[tuple[int, int, int, Losses]] = []
+        self.unlogged: list[Step] = []
         self.sizes: dict[str, int] = {}
 
     def start(self) -> None:
@@ -59,7 +52,7 @@ class History:
             leave=False,
             disable=True if world.rank else None,  # None: shown on a terminal alone
         )
-        self.clock = (self.progress.iteration, time.perf_counter(), 0.0)
+        self.timed_from = (self.progress.iteration, time.perf_counter())
 
     def rewind(self) -> None:
         """Drop the records that came after the checkpoint; they are about to repeat."""
@@ -77,58 +70,40 @@ class History:
             append_line(path, json.dumps(header))
 
     def add(self, losses: Losses) -> None:
-        values = {
-            k: v.detach() if isinstance(v, Tensor) else v for k, v in losses.items()
-        }
+        values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
         step = self.progress.iteration + 1
         self.unlogged.append((step, world.rank, self.batches.size, values))
         self.rates = self.read_rates()
         self.bar.update()
 
-    def checked_losses(self) -> list[tuple[int, int, int, Losses]]:
-        """The unlogged losses of all ranks. One that is not finite ends the run."""
-        own = [
-            (*row[:3], {k: float(v) for k, v in row[3].items()})
-            for row in self.unlogged
-        ]
-        rows = sorted(
-            (row for rows in world.gather(own) for row in rows), key=lambda row: row[:2]
-        )
-        for step, rank, _, values in rows:
-            bad = [
-                f"{k} is {v}"
-                for k, v in values.items()
-                if "loss" in k and not math.isfinite(v)
-            ]
-            if bad:
-                raise RunError(
-                    f"Non-finite loss at iteration {step} on rank {rank}: {', '.join(bad)}."
-                )
+    def checked_steps(self) -> list[Step]:
+        """The unlogged steps of all ranks. A loss that is not finite ends the run."""
+        for *_, values in self.unlogged:
+            values.update({name: float(value) for name, value in values.items()})
+        steps = sorted(step for own in world.gather(self.unlogged) for step in own)
+        for iteration, rank, _, values in steps:
+            for name, value in values.items():
+                if "loss" in name and not math.isfinite(value):
+                    place = f"iteration {iteration} on rank {rank}"
+                    raise RunError(f"Non-finite loss at {place}: {name} is {value}.")
         stop.next_vote = 0  # The ranks are in step now, so a vote is cheap.
-        return rows
+        return steps
 
     def write(self, **counts: int) -> None:
-        means = Means()
-        for _, _, size, values in self.checked_losses():
-            means.add({k: v for k, v in values.items() if math.isfinite(v)}, size)
-        self.unlogged.clear()
-        before, now = self.clock, (
-            self.progress.iteration,
-            time.perf_counter(),
-            self.batches.waited,
-        )
-        steps, seconds, waited = (
-            new - old for new, old in zip(now, before, strict=True)
-        )
-        self.clock = now
+        means, now = Means(), self.progress
+        for _, _, samples, values in self.checked_steps():
+            means.add({k: v for k, v in values.items() if math.isfinite(v)}, samples)
         values = self.rates | means.result() | counts
-        values |= {"time": seconds / steps, "data_time": waited / steps}
+        steps = now.iteration - self.timed_from[0]
+        values["time"] = (time.perf_counter() - self.timed_from[1]) / steps
+        values["data_time"] = self.batches.waited / steps
         if world.device.type == "cuda":
             values["memory"] = torch.cuda.max_memory_allocated() // 2**20
-        eta = (self.progress.last_iteration - self.progress.iteration) * values["time"]
-        self.record(
-            "train", values, f"{describe(values)}  eta {tqdm.format_interval(eta)}"
-        )
+        self.unlogged, self.batches.waited = [], 0.0
+        self.timed_from = (now.iteration, time.perf_counter())
+        left = values["time"] * (now.last_iteration - now.iteration)
+        text = f"{describe(values)}  eta {tqdm.format_interval(left)}"
+        self.record("train", values, text)
 
     def record(self, mode: str, values: State, text: str) -> None:
         """Write one line to every log. As in mmcv, `epoch` and `iter` count from 1."""
@@ -140,16 +115,15 @@ class History:
             log.info(f"{mode} {describe(place)}  {text}")
             record = {"mode": mode, **place, "step": now.iteration}
             record |= {k: v for k, v in values.items() if v is not None}
-            append_line(
-                self.folder / "train.log.json", json.dumps(record, default=float)
-            )
+            line = json.dumps(record, default=float)
+            append_line(self.folder / "train.log.json", line)
             for tracker in self.trackers:
                 tracker(record)
 
     def save(self) -> State:
         paths = [self.folder / name for name in LOG_FILES]
         sizes = {path.name: path.stat().st_size for path in paths if path.exists()}
-        saved = {"unlogged": self.checked_losses(), "rates": self.rates, "sizes": sizes}
+        saved = {"unlogged": self.checked_steps(), "rates": self.rates, "sizes": sizes}
         return {"history": saved}
 
     def restore(self, checkpoint: State) -> None:

@@ -25,7 +25,7 @@ class Apply(nn.Module):
         return function(self.model, *arguments)
 
 
-def distribute(model: nn.Module, **options: bool) -> nn.Module:
+def distribute(model: nn.Module, **options: Any) -> nn.Module:
     """Give every rank the weights of rank 0, and average gradients from here on."""
     if world.size == 1:
         return model
@@ -96,7 +96,8 @@ def average_gradients(parameters: Iterable[Tensor]) -> None:
 
 def average_after_each_backward(model: nn.Module) -> None:
     """Keep the ranks in step under a model that calls backward and steps by itself."""
-    parameters, queued = trainable(model), []
+    parameters = trainable(model)
+    queued: list[bool] = []
 
     def average() -> None:
         queued.clear()

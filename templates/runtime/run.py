@@ -43,12 +43,10 @@ class Run:
 
     def state(self) -> State:
         now = self.progress
-        own = ("settings", "files", "origins", "evaluation_owed")
-        state = {
-            "meta": self.meta | {"epoch": now.epoch, "iter": now.iteration},
-            "run": {name: getattr(self, name) for name in own}
-            | {"format": CHECKPOINT_FORMAT},
-        }
+        names = ("settings", "files", "origins", "evaluation_owed")
+        own = {name: getattr(self, name) for name in names}
+        meta = self.meta | {"epoch": now.epoch, "iter": now.iteration}
+        state = {"meta": meta, "run": own | {"format": CHECKPOINT_FORMAT}}
         for part in (now, *self.parts):
             state |= part.save()
         return state | self.untouched.get(now.iteration, {})
@@ -67,9 +65,8 @@ class Run:
     def choose(self, named: str | None) -> tuple[Path | None, bool]:
         """The checkpoint to go on from, and whether it is a named starting point."""
         path, newest = self.checkpoints.newest() or (None, {})
-        if named and str(Path(named).absolute()) not in newest.get("run", {}).get(
-            "origins", []
-        ):
+        origins = newest.get("run", {}).get("origins", [])
+        if named and str(Path(named).absolute()) not in origins:
             return Path(named), True
         return path, False
 
@@ -83,9 +80,8 @@ class Run:
         path, is_start = world.on_main(lambda: self.choose(named))
         if path is None:
             return False
-        checkpoint = (read_named if is_start and read_named else self.checkpoints.read)(
-            path
-        )
+        read = read_named if is_start and read_named else self.checkpoints.read
+        checkpoint = read(path)
         saved = checkpoint.get("run", {})
         if saved.get("format") != CHECKPOINT_FORMAT:
             raise Refusal(
@@ -94,8 +90,10 @@ class Run:
             )
         changes = changed_settings(saved.get("settings", self.settings), self.settings)
         if changes and not (accept_changes or is_start):
-            fix = f"Give --resume-from {path} to go on with the new values, or another --work-dir."
-            raise Refusal(f"These settings differ from {path}:{changes}\n{fix}")
+            raise Refusal(
+                f"These settings differ from the checkpoint's:{changes}\nGive another "
+                f"--work-dir, or --resume-from {path} to go on with the new values."
+            )
         if changes:
             log.warning(f"Going on with new settings:{changes}")
         if path.resolve().parent == self.checkpoints.folder.resolve():
@@ -105,20 +103,17 @@ class Run:
         for part in (self.progress, *self.parts):
             part.restore(checkpoint)
         self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
+        iteration = self.progress.iteration
         if self.evaluation_owed:  # No schedule sets the rates before the next save.
-            self.untouched[self.progress.iteration] = {
-                "optimizer": checkpoint["optimizer"]
-            }
+            self.untouched[iteration] = {"optimizer": checkpoint["optimizer"]}
         if is_start:
-            self.origins = [*self.origins, str(path.absolute())]
+            self.origins.append(str(path.absolute()))
             self.progress.ended_early = False
             keep = [*self.files, path.resolve().name] if self.files else []
-            world.on_main(
-                lambda: self.checkpoints.set_aside(keep, self.progress.iteration)
-            )
+            world.on_main(lambda: self.checkpoints.set_aside(keep, iteration))
         else:
             world.on_main(lambda: self.checkpoints.mark_latest(path))
-        log.info(f"Resumed from {path} at iteration {self.progress.iteration}.")
+        log.info(f"Resumed from {path} at iteration {iteration}.")
         return True
 
     def begin(self, limit: int | None) -> bool:
@@ -131,9 +126,8 @@ class Run:
             now.last_iteration = min(now.last_iteration, now.iteration + limit)
         world.on_main(lambda: record_source(folder, now.iteration))
         write_status(folder, "running")
-        log.info(
-            f"Training in {folder}: {world.size} x {world.device.type}, global batch {now.batch}."
-        )
+        devices = f"{world.size} x {world.device.type}"
+        log.info(f"Training in {folder} on {devices}, global batch {now.batch}.")
         return True
 
     def end(self, reload: bool = False) -> None:

@@ -20,7 +20,7 @@ Tracker = Callable[[State], None]
 
 def tagged(record: State) -> dict[str, float]:
     """A record's numbers under tags such as `train/loss`."""
-    numbers = {}
+    numbers: State = {}
     for name, value in record.items():
         if isinstance(value, Mapping):
             numbers |= {f"{name}/{key}": v for key, v in value.items() if v is not None}

@@ -69,7 +69,7 @@ def work_folder(folder: Path, log_name: str, level: str) -> Iterator[None]:
 
 
 @contextmanager
-def explaining_unused_parameters() -> Iterator[None]:
+def advising_on_ddp() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

@@ -245,7 +245,7 @@ def own_part(spec):
         (
             {"dist": "none"},
             {"dist": "ddp"},
-            r"parallel|distribute|model|BUFFERS|UNUSED|TIMEOUT|world\.|Progress\(|unused|^.\s*\)?:?$",
+            r"parallel|distribute|model|BUFFERS|UNUSED|TIMEOUT|world\.|Progress\(|work_folder|^.\s*\)?:?$",
             26,
         ),
     ],
