@@ -10,6 +10,7 @@ import sys
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     ["forking", "pytest", "torch", "torch._dynamo", "torchvision", "tqdm"]
+    + ["torch.distributed.checkpoint", "torch.distributed.fsdp"]
 )
 
 
