@@ -48,7 +48,10 @@ def missing_module_hint(name: str) -> str:
     choices = (
         members(sys.modules.get(parent))
         if parent
-        else [module.name for module in pkgutil.iter_modules()]
+        else [
+            *filter(os.path.isdir, os.listdir()),
+            *(m.name for m in pkgutil.iter_modules()),
+        ]
     )
     return (
         did_you_mean(last, choices)

@@ -1,0 +1,9 @@
+import pytest
+
+from projects import Project
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    return Project(tmp_path, capsys)

@@ -1,0 +1,101 @@
+"""The specs printed in the README and the docs render, and the tutorial can be followed."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import specgen
+from forking import free_port
+from lab import PATIENCE, ROOT, Result, assert_same_run, wait_until
+from projects import clean_environment, shell
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
+
+
+def blocks(page, language):
+    pattern = rf"^```{language}\n(.*?)^```$"
+    return re.findall(pattern, page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def files_in(page, language, ending):
+    """The blocks whose first line is a comment with their file's name."""
+    first_line = re.compile(rf"# (\S+\.{ending})$", re.MULTILINE)
+    found = map(first_line.match, blocks(page, language))
+    return [(match[1], match.string) for match in found if match]
+
+
+SPECS = [
+    pytest.param(page, number, id=f"{page.name}:{name}")
+    for page in PAGES
+    for number, (name, _) in enumerate(files_in(page, "ya?ml", "yaml"))
+    if not Path(name).name.startswith(("_", "."))
+]
+
+
+@pytest.mark.parametrize(("page", "number"), SPECS)
+def test_a_printed_spec_renders(project, page, number):
+    files = files_in(page, "ya?ml", "yaml")
+    for name, text in [*files, files[number]]:  # It may extend another on its page.
+        path = project.write(name, text)
+    compile(specgen.render(path)["train.py"], "train.py", "exec")
+
+
+def test_no_whole_spec_escapes_for_lack_of_a_name():
+    assert SPECS
+    for page in PAGES:
+        named = {text for _, text in files_in(page, "ya?ml", "yaml")}
+        for text in set(blocks(page, "ya?ml")) - named:
+            keys = set(re.findall(r"^(\w+):", text, re.MULTILINE))
+            assert not ({"model", "data"} <= keys and keys & {"epochs", "iters"}), page
+
+
+@pytest.mark.slow
+def test_following_the_tutorial(project):
+    for name, text in files_in(TUTORIAL, "python", "py") + files_in(
+        TUTORIAL, "yaml", "yaml"
+    ):
+        project.write(name, text)
+    commands = [
+        shlex.split(line)
+        for text in blocks(TUTORIAL, "sh")
+        for line in text.splitlines()
+    ]
+    launch = next(command for command in commands if command[0] == "torchrun")
+    run, unbroken = Result([], "", Path("work_dirs/digits")), Result(
+        [], "", Path("whole")
+    )
+
+    def environment():
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        return {
+            "PATH": path,
+            "PET_MASTER_ADDR": "127.0.0.1",
+            "PET_MASTER_PORT": free_port(),
+        }
+
+    for command in commands:
+        if command is not launch:
+            shell(*command, **environment())
+            continue
+        with subprocess.Popen(command, env=clean_environment(**environment())) as job:
+            wait_until(
+                lambda: (run.folder / "best.pth").exists() or job.poll() is not None
+            )
+            job.send_signal(signal.SIGINT)
+            job.wait(PATIENCE)
+        assert run.status == "stopped"
+
+    assert run.status == "finished"
+    assert run.test_metrics["top1"] > 0.97
+    assert Path("runs.png").exists()
+    assert json.loads(Path("work_dirs/averaged/metrics.json").read_text())["top1"] > 0.9
+    shell(*launch, "--work-dir", unbroken.folder, **environment())
+    assert_same_run(run, unbroken)
