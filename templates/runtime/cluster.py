@@ -18,9 +18,10 @@ def adopt_srun() -> None:
     environ = os.environ
     if "RANK" in environ or int(environ.get("SLURM_STEP_NUM_TASKS", "1")) == 1:
         return
-    command = ["scontrol", "show", "hostnames", environ["SLURM_STEP_NODELIST"]]
     if "MASTER_ADDR" not in environ:
+        command = ["scontrol", "show", "hostnames", environ["SLURM_STEP_NODELIST"]]
         environ["MASTER_ADDR"] = subprocess.check_output(command, text=True).split()[0]
+    # Jobs and steps that share a node must not share a port.
     step = int(environ["SLURM_JOB_ID"]) * 7 + int(environ["SLURM_STEP_ID"])
     environ.setdefault("MASTER_PORT", str(20000 + step % 10000))
     environ["RANK"] = environ["SLURM_PROCID"]
@@ -65,6 +66,6 @@ def require_shared(folder: Path) -> None:
     world.on_main(probe.unlink)
     if blind:
         raise Refusal(
-            f"Ranks {blind} cannot see {folder}, so they could not resume from it. "
+            f"Ranks {blind} cannot see {folder}, which every rank reads and writes. "
             "Give --work-dir a folder on a file system that all nodes share."
         )

@@ -103,7 +103,7 @@ def model_can_be_sharded(spec: Node, traits: Traits) -> Problems:
         )
 
 
-@rule(RULES, "dist gpus device")
+@rule(RULES, "dist gpus device compile")
 def devices_fit_the_mode(spec: Node, traits: Traits) -> Problems:
     gpus = spec["gpus"]
     count = len(gpus.value) if isinstance(gpus.value, list) else gpus.value or 1
@@ -116,6 +116,14 @@ def devices_fit_the_mode(spec: Node, traits: Traits) -> Problems:
         )
     if traits.mode == "dp" and not gpus:
         yield conflict("`dist: dp` needs `gpus`", spec["dist.mode"], gpus)
+    # Each replica would call the compiled original, whose weights are on the first GPU.
+    if traits.mode == "dp" and (count > 1 or gpus.parts) and spec["compile"].value:
+        yield conflict(
+            "`dist: dp` cannot copy a compiled model to several devices",
+            spec["compile"],
+            spec["dist.mode"],
+            "use `dist: ddp`",
+        )
 
 
 @rule(RULES, "deterministic cudnn_benchmark")

@@ -1,0 +1,5 @@
+extends: _gpu.yaml
+
+dist: ddp
+bf16: true
+compile: true

@@ -1,0 +1,105 @@
+"""The CUDA paths of the committed scripts. This needs only torch and pytest.
+
+SPECGEN_TEST_DEVICE=cpu rehearses it without a GPU, apart from the host syncs.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).resolve().parents[2]
+DEVICE = os.getenv("SPECGEN_TEST_DEVICE", "cuda")
+HAS_CUDA = DEVICE == "cuda" and torch.cuda.is_available()
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+needs_cuda = pytest.mark.skipif(not HAS_CUDA, reason="needs a CUDA device")
+pytestmark = [pytest.mark.gpu] + [needs_cuda] * (DEVICE == "cuda")
+
+
+def launch(name, work, *flags, launcher=(), **env):
+    script = ROOT / "generated" / name / "train.py"
+    command = [sys.executable, *launcher, Path(__file__).with_name("watch_script.py")]
+    command += [script, "--work-dir", work, "--device", DEVICE, *flags]
+    return subprocess.run(
+        command,
+        cwd=ROOT,
+        env=os.environ | env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=600,
+        check=False,
+    )
+
+
+def train(*arguments, **options):
+    done = launch(*arguments, **options)
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+def checkpoint(work):
+    return torch.load(work / "latest.pth", "cpu", weights_only=True)
+
+
+def assert_learnt_in(dtype, work):
+    weights = checkpoint(work)["state_dict"]
+    assert weights["epsilon"] == torch.finfo(dtype).eps
+    assert weights["conv.weight"].dtype == torch.float32
+    assert weights["conv.weight"].is_contiguous(memory_format=torch.channels_last)
+    assert json.loads((work / "metrics.json").read_text())["top1"] > 0.9
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    work = tmp_path_factory.mktemp("fp16")
+    assert f"watched: {DEVICE}, no backend" in train("gpu_fp16", work)
+    return work
+
+
+def test_fp16_and_channels_last_under_dp(unbroken):
+    assert_learnt_in(torch.float16, unbroken)
+    assert checkpoint(unbroken)["scaler"]["scale"] == 1024
+
+
+def test_dp_over_two_devices(tmp_path):
+    if HAS_CUDA and torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    assert "global batch 32" in train("gpu_fp16", tmp_path, "--gpus", "2")
+    assert_learnt_in(torch.float16, tmp_path)
+
+
+def test_bf16_and_compile_on_one_nccl_rank(tmp_path):
+    output = train("gpu_bf16", tmp_path, launcher=TORCHRUN)
+    assert f"watched: {DEVICE}, {'nccl' if HAS_CUDA else 'gloo'}" in output
+    assert_learnt_in(torch.bfloat16, tmp_path)
+    assert checkpoint(tmp_path)["state_dict"]["compiled"] == 1
+
+
+def test_a_deterministic_run_resumes_exactly(unbroken, tmp_path):
+    assert "stopped at iteration 7." in train("gpu_fp16", tmp_path, STOP_AT="7")
+    assert "Resumed from" in train("gpu_fp16", tmp_path)
+    resumed, whole = (
+        [state["state_dict"], state["optimizer"]["state"], state["scaler"]]
+        for state in map(checkpoint, (tmp_path, unbroken))
+    )
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+@needs_cuda
+@pytest.mark.parametrize("name", ["gpu_fp16", "gpu_bf16"])
+def test_no_host_sync_between_log_lines(tmp_path, name):
+    output = train(name, tmp_path, NO_SYNC="11 20")
+    assert "sync mode: error" in output
+    assert "sync mode: default" in output
+
+
+@needs_cuda
+def test_the_sync_of_a_log_line_is_noticed(tmp_path):
+    done = launch("gpu_fp16", tmp_path, NO_SYNC="9 11")
+    assert done.returncode == 1
+    assert "synchronizing CUDA operation" in done.stdout
