@@ -119,11 +119,15 @@ def check_data(node: Node) -> Iterator[Problem]:
         yield Problem(
             "YAML has no tuples",
             node.place,
-            "write a list, `[a, b]`, or quote the text",
+            "write a list, `[a, b]`, or `{_tuple_: [a, b]}`, or quote the text",
         )
     for key, child in [] if node.is_call else node.items():
         if key in ("_args_", "_partial_"):
             yield Problem(f"`{key}` needs a `_target_` beside it", child.where)
+        elif key == "_tuple_" and (
+            len(node.value) > 1 or not isinstance(child.value, list)
+        ):
+            yield Problem("`_tuple_` takes a list, and no key beside it", child.where)
         elif is_misspelt_call_key(key):
             yield Problem(
                 f"unknown key `{key}`", child.where, did_you_mean(key, CALL_KEYS)

@@ -32,6 +32,7 @@ def names_of(kind: str, options: Node) -> list[str]:
         "voc": ["mAP", "AP/", "recall/"],
         "miou": ["mIoU", "mAcc", "aAcc", "IoU/", "Acc/"],
         "dataset": [],
+        "evaluator": [],
     }
     return fixed.get(kind, [kind])
 
@@ -66,7 +67,7 @@ def user_metric_names(traits: Traits) -> list[str]:
 
 
 def may_produce(traits: Traits, name: str) -> bool:
-    if traits.user_metrics or "dataset" in traits.kinds:
+    if traits.user_metrics or {"dataset", "evaluator"} & set(traits.kinds):
         return True
     has_terms = traits.forward != "supervised" or traits.takes_turns
     if "loss" in traits.kinds and has_terms and "loss" in name:
@@ -80,7 +81,7 @@ def may_produce(traits: Traits, name: str) -> bool:
 def first_metric(traits: Traits) -> str | None:
     """What `auto` stands for; None where only the user's code knows."""
     first = next(iter(traits.spec["eval.type"]), None)
-    if first is None or first.is_call or first.value == "dataset":
+    if first is None or first.is_call or first.value in ("dataset", "evaluator"):
         return None
     return names_of(first.value, traits.spec["eval"])[0]
 

@@ -19,6 +19,8 @@ BLOCKS = {
     "optimizer": "Optimizers",
     "lr_schedule": "Rate schedules",
     "momentum_schedule": "Momentum schedules",
+    "lr_phase": "Phases of a rate schedule",
+    "momentum_phase": "Phases of a momentum schedule",
     "hook": "Built-in hooks",
 }
 

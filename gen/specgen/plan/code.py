@@ -67,6 +67,9 @@ class Code:
             )
         if node.is_call:
             return self.call(node)
+        if len(node.items()) == 1 and isinstance(node["_tuple_"].value, list):
+            items = list(node["_tuple_"])
+            return f"({self.sequence(items).rstrip(',')}{',' * (len(items) == 1)})"
         if isinstance(node.value, dict):
             entries = sorted(
                 node.items(), key=lambda entry: (type(entry[0]).__name__, entry[0])

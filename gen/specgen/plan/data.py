@@ -56,6 +56,11 @@ def counts_epochs(spec: Node) -> bool:
     intervals = [spec[f"{key}.every"] for key in ("eval", "checkpoint", "log")]
     intervals += [hook["every"] for hook in spec["hooks"] if not hook.is_call]
     warm_ups = any(node["warmup_by_epoch"].value for node in spec.walk())
+    warm_ups |= any(
+        phase["smooth"].value
+        for key in ("lr", "momentum")
+        for phase in spec[f"{key}_schedule"]
+    )
     return warm_ups or any(unit_of(node) == "epochs" for node in intervals)
 
 
@@ -77,7 +82,7 @@ def plan_order(traits: Traits, code: Code, devices: str) -> str:
     groups = (
         code.function("data.group_by", "group_by")
         if spec["data.group_by"].is_call
-        else "aspect_ratio_groups"
+        else f"{spec['data.group_by'].value}_groups"
     )
     batch = code.value("data.batch_size")
     return f"GroupedOrder({groups}(train_set), count_samples(train_set), {batch}, {devices}, {shuffle}, args.seed)"
@@ -89,7 +94,11 @@ def plan_collate(traits: Traits, code: Code) -> str:
         return code.function("data.collate", "collate")
     name = node.value or ("list" if traits.detects else "stack")
     code.note("data.collate", Node(name))
-    return {"list": "collate_lists", "stack": "default_collate"}[name]
+    return {
+        "list": "collate_lists",
+        "stack": "default_collate",
+        "mmcv": "collate_containers",
+    }[name]
 
 
 def plan_data(traits: Traits, code: Code) -> Data:

@@ -70,6 +70,11 @@ def plan_scoring(traits: Traits, code: Code) -> Scoring:
         )
         scoring.each_batch.append("counts.add(predictions, targets)")
         scoring.results.append("counts.result(dataset)")
+    if "evaluator" in kinds:
+        evaluator = code.function("eval.evaluator", "evaluator")
+        scoring.before.append(f"scores = EvaluatorScores({evaluator}, dataset)")
+        scoring.each_batch.append("scores.add(indices, predictions, batch)")
+        scoring.results.append("scores.result()")
     on_main = {
         "coco": lambda: f"score_coco(records, dataset, {options('iou_types max_dets', code)})",
         "voc": lambda: f"score_voc(records, dataset, {options('iou mode plus_one', code)})",
@@ -90,6 +95,15 @@ def is_proven(traits: Traits) -> bool:
     keys = ("loss", "eval.predict", "data.test")
     is_plain = traits.uses_forward and traits.forward == "supervised"
     return traits.trains and is_plain and not any(traits.spec[key] for key in keys)
+
+
+def predictor(traits: Traits, code: Code) -> str:
+    node = traits.spec["eval.predict"]
+    if node.is_call or not node:
+        return code.function("eval.predict", "predict") if node else ""
+    if traits.scores_boxes:
+        return f"partial(detect_{node.value}, dataset, indices, {traits.scores_masks})"
+    return f"predict_{node.value}"
 
 
 def plan_evaluation(traits: Traits, code: Code) -> Evaluation:
@@ -117,9 +131,7 @@ def plan_evaluation(traits: Traits, code: Code) -> Evaluation:
     return Evaluation(
         scoring=plan_scoring(traits, code),
         user_metrics=metrics,
-        predict=(
-            code.function("eval.predict", "predict") if spec["eval.predict"] else ""
-        ),
+        predict=predictor(traits, code),
         in_lockstep=traits.sharded or bool(metrics),
         has_means=bool({"loss", "psnr", "ssim"}.intersection(traits.kinds)),
         is_proven=is_proven(traits),

@@ -4,10 +4,11 @@ from contextlib import suppress
 
 from specgen.diagnostics import Problem
 from specgen.nodes import Node, Unreliable
-from specgen.rules import devices, evaluation, structure, training
+from specgen.rules import devices, evaluation, openmmlab, structure, training
 from specgen.traits import Traits
 
 RULES = [*structure.RULES, *training.RULES, *devices.RULES, *evaluation.RULES]
+RULES += openmmlab.RULES
 
 
 def check_rules(spec: Node) -> list[Problem]:

@@ -11,7 +11,7 @@ RULES: list[Rule] = []
 TRAINING_KEYS = (
     "data.train data.shuffle data.drop_last data.group_by data.sampler data.persistent_workers "
     "optimizer optimizers lr_schedule momentum_schedule auto_scale_lr accumulate grad_clip "
-    "workflow freeze fp16 bf16 hooks checkpoint resume log.every log.to"
+    "init_weights workflow freeze fp16 bf16 hooks checkpoint resume log.every log.to"
 )
 
 
