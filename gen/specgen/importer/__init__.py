@@ -1,0 +1,1 @@
+"""`specgen import`: an OpenMMLab config as a spec."""

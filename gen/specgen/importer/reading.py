@@ -1,0 +1,54 @@
+"""Loading a config with mmengine's own reader."""
+
+import contextlib
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from typing import Any
+
+from specgen.diagnostics import Place, Problem, SpecError
+
+
+def config_class() -> Any:
+    try:
+        from mmengine.config import Config
+    except ImportError as error:
+        message = f"`specgen import` needs mmengine-lite: {error}"
+        hint = "install specgen's extra `import`, or `pip install mmengine-lite`"
+        raise SpecError(Problem(message, help=hint)) from None
+    return Config
+
+
+def failure(path: Path, error: BaseException) -> Problem:
+    message, hint, place = f"{type(error).__name__}: {error}", None, Place(str(path))
+    frames = traceback.extract_tb(error.__traceback__)
+    if own := [frame for frame in frames if frame.name == "<module>"][:1]:
+        place = Place(own[0].filename, own[0].lineno or 1)
+    if isinstance(error, UnicodeDecodeError) or "U+FEFF" in message:
+        hint = "mmengine reads UTF-8 without a byte order mark; save the file that way"
+    elif isinstance(error, SyntaxError):
+        # mmengine parses a copy, so the file is known only by its text.
+        text = (error.text or "").rstrip("\n")
+        place = Place(str(path), error.lineno or 1, error.offset or 1, 1, text)
+        if text not in path.read_text("utf-8"):
+            hint = "that line is in one of its `_base_` files"
+    return Problem(f"the config does not load: {message}", place, hint)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A Python config is executed. The modules in its `custom_imports` are not."""
+    if not path.is_file():
+        raise SpecError(Problem(f"there is no file `{path}`"))
+    reader = config_class()
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
+            warnings.simplefilter("ignore")
+            # mmcv's configs may import NumPy, which mmengine takes for its newer style.
+            is_lazy = path.suffix == ".py" and "read_base" in path.read_text("utf-8")
+            config = reader.fromfile(
+                path, import_custom_modules=False, lazy_import=is_lazy
+            )
+            return dict(config.to_dict())
+    except (Exception, SystemExit) as error:
+        raise SpecError(failure(path, error)) from None

@@ -1,0 +1,118 @@
+"""The length of the run, its devices, and where it starts."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from specgen.diagnostics import Problem, SpecError
+from specgen.importer.draft import Draft, Section, brief
+from specgen.importer.values import as_setting
+
+LOOPS = (
+    "EpochBasedRunner",
+    "IterBasedRunner",
+    "EpochBasedTrainLoop",
+    "IterBasedTrainLoop",
+)
+
+
+def carry_length(loop: Section, config: Section, draft: Draft) -> None:
+    kind, by_epoch = loop.take_type(), loop.take("by_epoch")
+    older = {
+        "epochs": config.first("total_epochs", "max_epochs"),
+        "iters": config.first("total_iters", "max_iters"),
+    }
+    own = {"epochs": loop.take("max_epochs"), "iters": loop.take("max_iters")}
+    lengths = own if any(own.values()) else older
+    by_iter = "Iter" in kind or by_epoch is False or not lengths["epochs"]
+    unit = "iters" if by_iter and lengths["iters"] else "epochs"
+    length = lengths[unit]
+    if isinstance(length, str) or not length:
+        where = "`runner`, `train_cfg`, `total_epochs` or `total_iters`"
+        raise SpecError(
+            Problem(f"the config gives no number for the run's length in {where}")
+        )
+    draft.set(unit, int(length) if length == int(length) else length)
+    if kind == "CustomEpochBasedRunner":  # BEVFusion's, which only tells the epoch
+        draft.add_hook("set_epoch")
+    elif kind and kind not in LOOPS:
+        draft.todo(unit, f"the loop `{kind}` has no counterpart; a plain one runs here")
+
+
+def carry_workflow(config: Section, draft: Draft) -> None:
+    workflow = config.take("workflow", [])
+    if workflow == "train":
+        return
+    if isinstance(workflow, str) or any(p[0] not in ("train", "val") for p in workflow):
+        draft.todo(
+            "workflow",
+            f"`workflow = {brief(workflow)}` has no counterpart; the script's `--test` tests",
+        )
+    elif any(phase[0] == "val" for phase in workflow):
+        if "val" in draft.spec["data"]:
+            draft.set("workflow", as_setting(workflow, "workflow", draft))
+        else:
+            draft.todo("workflow", f"`workflow = {brief(workflow)}` needs a `data.val`")
+
+
+def carry_devices(config: Section, distribution: Section, draft: Draft) -> None:
+    gpus = config.first("gpu_ids", "gpus")
+    gpus = gpus.get("train") if isinstance(gpus, Mapping) else gpus
+    if isinstance(gpus, (list, tuple, range)):
+        gpus = len(gpus) if list(gpus) == list(range(len(gpus))) else list(gpus)
+    draft.set("gpus", gpus or None)
+    if (backend := distribution.take("backend")) not in (None, "nccl"):
+        draft.set("dist.backend", backend)
+    draft.finish("dist", distribution, "port timeout")
+    # Under a model that steps by itself, unused parameters are always allowed.
+    if config.take("find_unused_parameters") and "optimizers" not in draft.spec:
+        draft.set("dist.find_unused_parameters", True)
+    if config.take("sync_bn"):
+        draft.set("dist.sync_bn", True)
+
+
+def carry_path(key: str, path: Any, draft: Draft) -> bool:
+    if re.match(r"[\w-]+://", str(path)):
+        draft.todo(
+            key.partition(".")[0], f"download {path} and name the file in `{key}`"
+        )
+        return False
+    draft.set(key, as_setting(path, key, draft))
+    return True
+
+
+def carry_start(config: Section, is_engine: bool, draft: Draft) -> None:
+    weights, saved = config.take("load_from") or None, config.take("resume_from")
+    config.take("auto_resume")  # A spec's default.
+    if is_engine and config.take("resume") and weights:
+        draft.todo(
+            "resume",
+            f"mmengine's checkpoints load as weights only, so {weights} is not resumed",
+        )
+    keeps_optimizer = config.take("resume_optim", True)
+    if saved and carry_path("resume.from", saved, draft):
+        draft.set("resume.format", "mmcv")
+        draft.set("resume.optimizer", None if keeps_optimizer else False)
+    elif weights:
+        carry_path("load_from", weights, draft)
+    draft.set(
+        "work_dir", as_setting(config.take("work_dir") or None, "work_dir", draft)
+    )
+
+
+def carry_randomness(settings: Section, speed: Section, draft: Draft) -> None:
+    draft.set("seed", settings.take("seed"))
+    benchmark = speed.take("cudnn_benchmark")
+    if settings.take("deterministic"):
+        draft.set("deterministic", True)
+    elif benchmark:
+        draft.set("cudnn_benchmark", True)
+
+
+def carry_compile(config: Section, draft: Draft) -> None:
+    if isinstance(config.rest.get("compile"), Mapping):
+        options = config.section("compile")
+        draft.set("compile", options.take("mode", True))
+        draft.finish("compile", options)
+    elif config.take("compile"):
+        draft.set("compile", True)
