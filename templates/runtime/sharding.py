@@ -37,6 +37,10 @@ def recompute_activations(model: nn.Module, classes: Sequence[str]) -> None:
         layer.forward = partial(recomputed, layer.forward, use_reentrant=False)
 
 
+def parameter_uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
+
+
 def shard(
     model: nn.Module,
     classes: Sequence[str],
@@ -48,10 +52,11 @@ def shard(
         dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
     copy_from_main([*model.parameters(), *model.buffers()])
     mesh = init_device_mesh(world.device.type, (world.size,))
-    uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
-    tied = {parameter for parameter in uses if uses[parameter] > 1}  # left to the rest
-    for layer in layers_of(model, classes):
-        shard_layer(layer, mesh=mesh, ignored_params=tied)
+    uses = parameter_uses(model)
+    # A layer whose weight is tied to one outside of it has to stay with the rest.
+    layers = layers_of(model, classes)
+    for layer in [m for m in layers if parameter_uses(m).items() <= uses.items()]:
+        shard_layer(layer, mesh=mesh)
     root: Any = fully_shard(Apply(model), mesh=mesh, reshard_after_forward=True)
     root.set_reduce_scatter_unused_params(find_unused_parameters)
     return root  # type: ignore[no-any-return]

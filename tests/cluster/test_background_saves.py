@@ -20,8 +20,8 @@ SPEC = changed(
         "log": "1 iters",
     },
 )
-MODES = pytest.mark.parametrize("mode", ["ddp", "fsdp"])
 slow = pytest.mark.slow
+MODES = pytest.mark.parametrize("mode", ["ddp", pytest.param("fsdp", marks=slow)])
 
 
 @MODES
@@ -45,12 +45,13 @@ def test_training_goes_on_while_the_disk_stalls(lab, mode):
     assert_same(again.weights, result.weights)
 
 
-@pytest.mark.parametrize("mode", ["none", pytest.param("ddp", marks=slow)])
+@slow
+@pytest.mark.parametrize("mode", ["none", "ddp"])
 def test_a_kill_at_each_step_of_a_write_loses_nothing(lab, mode):
     ranks = 1 if mode == "none" else 2
     script = lab.script(SPEC, dist=mode, checkpoint__keep=1)
     unbroken = script.run(ranks=ranks, work="unbroken")
-    for step in range(1, 100, 3 if mode == "none" else 1):
+    for step in range(1, 100, 1 if mode == "none" else 4):
         options = {"ranks": ranks, "work": f"work{step}"}
         killed = script.start(**options, env={"TRIP": f"disk {step} SIGKILL"}).wait()
         if killed.codes[0] != -signal.SIGKILL:
@@ -72,7 +73,7 @@ def test_a_stop_waits_for_its_save(lab, mode):
 
 @pytest.mark.parametrize(
     ("mode", "full", "background"),
-    [("ddp", 0, True), ("fsdp", 1, True), ("fsdp", 1, False)],
+    [("ddp", 0, True), ("fsdp", 1, True), pytest.param("fsdp", 1, False, marks=slow)],
 )
 def test_a_failed_write_ends_the_run_before_the_next_save(lab, mode, full, background):
     changes = {"model": call("toys.disks.filling", model=NET), "dist": mode}

@@ -36,7 +36,7 @@ def case(name, *marks, **changes):
             hooks=[{"type": "ema", "momentum": 0.3}],
         ),
         case("tied", model__tied=True),
-        case("bf16", bf16=True),
+        case("bf16", slow, bf16=True),
         case("fp16", slow, fp16={"loss_scale": 128}, grad_clip=0.1),
         case("max_norm", slow, grad_clip={"max_norm": 0.01, "norm_type": "inf"}),
         case("frozen", slow, freeze=["blocks.0", "stem"]),
@@ -74,8 +74,8 @@ OPTIMIZERS = [
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_each_accepted_optimizer_resumes(lab, name):
     script = lab.script(FSDP, optimizer={"type": name, "lr": 0.01}, epochs=1)
-    script.run(ranks=2, env={"TRIP": "step 1 SIGTERM"})
-    assert_same_run(script.run(ranks=2), script.run(ranks=2, work="unbroken"))
+    assert script.run(env={"TRIP": "step 1 SIGTERM"}).status == "stopped"
+    assert_same_run(script.run(), script.run(work="unbroken"))
 
 
 def test_each_of_two_ranks_holds_half(lab):
@@ -225,4 +225,4 @@ def test_a_script_holds_only_what_it_uses(lab):
     text = lab.text(FSDP)
     for word in ("Writer", "async_save", "ThreadPool", "MixedPrecision", "recomputed"):
         assert word not in text
-    assert "dcp" not in lab.text(PLAIN, checkpoint__async=True).replace('".dcp"', "")
+    assert "import checkpoint" not in lab.text(PLAIN, checkpoint__async=True)

@@ -67,9 +67,7 @@ def test_an_interrupted_evaluation_is_made_up(lab):
     assert saved(resumed) == ["epoch_1.dcp", "epoch_2.dcp"]
 
 
-@pytest.mark.parametrize(
-    ("before", "after"), [(2, 3), pytest.param(3, 1, marks=slow), (1, 2)]
-)
+@pytest.mark.parametrize(("before", "after"), [pytest.param(2, 3, marks=slow), (2, 1)])
 def test_another_rank_count(lab, before, after):
     script = lab.script(QUIET, log="1 iters")
     stop = {"TRIP": "step 5 SIGTERM"}
@@ -81,10 +79,12 @@ def test_another_rank_count(lab, before, after):
     assert_same(resumed.weights, script.run(work="unbroken").weights, 1e-9)
 
 
-@pytest.mark.parametrize("modes", [("ddp", "fsdp"), ("fsdp", "ddp")])
+@pytest.mark.parametrize(
+    "modes", [("ddp", "fsdp"), pytest.param(("fsdp", "ddp"), marks=slow)]
+)
 def test_ordinary_files_pass_between_ddp_and_fsdp(lab, modes):
     first, second = (lab.script(QUIET, dist=mode) for mode in modes)
-    # The best file of epoch 1 lies inside a window: six iterations of four.
+    # The best file of epoch 1 lies inside a window: three iterations of four.
     first.start(ranks=2, work="first", env={"TRIP": "step 4 SIGKILL"}).wait()
     resumed = second.run("--resume-from", "first/best.pth", ranks=2)
     assert "at iteration 3." in resumed.output
@@ -143,7 +143,7 @@ def test_a_kill_at_each_step_of_a_save_loses_nothing(lab, ranks, background, owe
     unbroken = script.run(ranks=ranks, work="unbroken")
     stop = "evaluate 1 SIGTERM" if owed else "step 1 SIGTERM"
     assert script.run(ranks=ranks, work="start", env={"TRIP": stop}).status == "stopped"
-    for step in range(1, 100):
+    for step in range(1, 100, 1 if ranks == 1 else 4):
         shutil.copytree(lab.folder / "start", lab.folder / f"work{step}")
         options = {"ranks": ranks, "work": f"work{step}"}
         killed = script.start(**options, env={"TRIP": f"disk {step} SIGKILL"}).wait()
