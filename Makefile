@@ -7,8 +7,8 @@ PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
 demo: $(VENV)/.examples
 	$(BIN)/specgen render spec/examples/digits.yaml -o generated/
-	rm -rf work_dirs/demo
-	$(BIN)/torchrun --nproc-per-node 2 generated/digits/train.py --work-dir work_dirs/demo
+	$(BIN)/torchrun --nproc-per-node 2 generated/digits/train.py
+	cat work_dirs/digits/metrics.json
 
 test: $(VENV)/.dev
 	$(PYTEST) -m "not slow"

@@ -109,6 +109,8 @@ class Batches:
         workers: int,
         persistent: bool = True,
     ) -> None:
+        if len(set(sizes := world.gather(progress.samples))) > 1:
+            raise RunError(f"The ranks' data.train differ in length: {sizes}.")
         self.order, self.progress, self.seed = order, progress, seed
         self.start_epoch = make_loader(reader, self, workers, persistent)
         self.loaded: Iterator[Any] | None = None

@@ -226,3 +226,11 @@ def test_regrouping_keeps_each_parameters_state(lab):
     assert_same(
         result.weights, lab.script(optimizer=ADAM).run(work="unbroken").weights, 1e-4
     )
+
+
+def test_grouped_batches_resume_on_another_process_count(lab):
+    script = lab.script(data__group_by="aspect_ratio", data__batch_size=2, epochs=1)
+    script.run(env={"TRIP": "step 3 SIGTERM", "TRACE": "trace"})
+    assert script.run(ranks=2, env={"TRACE": "trace"}).status == "finished"
+    seen = [line[1] for line in read_trace(lab.folder / "trace", "load 0")]
+    assert set(seen) == set(range(22)) and len(seen) <= 24

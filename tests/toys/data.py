@@ -91,3 +91,7 @@ def pictures(masks):
     if masks:
         return [(image, torch.ones(32, 32, dtype=torch.long)) for image in images]
     return [{"pixel_values": image, "labels": 1} for image in images]
+
+
+def own_shard():
+    return Points(size=8 + 4 * rank())

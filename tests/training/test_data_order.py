@@ -181,3 +181,8 @@ def test_batches_may_be_any_nesting():
     )
     assert moved["a"][0].left.is_meta and moved["a"][1][0].is_meta
     assert (moved["a"][0].right, type(moved["a"][1]), moved["b"]) == ("text", tuple, 3)
+
+
+def test_ranks_with_unequal_data_are_refused_before_they_can_hang(lab):
+    result = lab.script(data__train=call("toys.data.own_shard")).fail(ranks=2)
+    assert "differ in length: [8, 12]" in result.output

@@ -85,7 +85,7 @@ def plan_order(traits: Traits, code: Code, devices: str) -> str:
         else f"{spec['data.group_by'].value}_groups"
     )
     batch = code.value("data.batch_size")
-    return f"GroupedOrder({groups}(train_set), count_samples(train_set), {batch}, {devices}, {shuffle}, args.seed)"
+    return f"GroupedOrder({groups}(train_set), samples, {batch}, {devices}, {shuffle}, args.seed)"
 
 
 def plan_collate(traits: Traits, code: Code) -> str:
