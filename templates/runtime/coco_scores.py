@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from hotcoco import COCO, COCOeval
 
-from runtime.detections import Record, as_xywh, is_labelled, names_by_label
+from runtime.detections import Record, as_xywh, is_labelled, joined, names_by_label
 from runtime.reports import log_table
 
 
@@ -22,13 +22,14 @@ def coco_truth(records: Sequence[Record], names: dict[int, str]) -> Any:
         height, width = masks[0]["size"] if masks else (1, 1)
         images.append({"id": number, "height": height, "width": width})
         boxes, labels = as_xywh(record["true_boxes"]), record["true_labels"]
+        areas = record.get("area", boxes[:, 2] * boxes[:, 3])
         for place, box in enumerate(boxes.tolist()):
             annotation = {
                 "id": len(annotations) + 1,
                 "image_id": number,
                 "category_id": int(labels[place]),
                 "bbox": box,
-                "area": float(record["area"][place]),
+                "area": float(areas[place]),
                 "iscrowd": int(record["ignored"][place]),
             }
             if "true_masks" in record:
@@ -48,11 +49,10 @@ def coco_truth(records: Sequence[Record], names: dict[int, str]) -> Any:
 
 def coco_detections(records: Sequence[Record], iou_type: str) -> Any:
     if iou_type == "bbox":  # Rows of an array load far quicker than dicts.
-        images = [
-            np.c_[[n] * len(r["boxes"]), as_xywh(r["boxes"]), r["scores"], r["labels"]]
-            for n, r in enumerate(records, 1)
-        ]
-        return np.vstack(images)
+        numbers = [[n] * len(r["scores"]) for n, r in enumerate(records, 1)]
+        scores, labels = joined(records, "scores"), joined(records, "labels")
+        boxes = as_xywh(joined(records, "boxes"))
+        return np.column_stack([np.concatenate(numbers), boxes, scores, labels])
     return [
         {"image_id": number, "category_id": label, "score": score, "segmentation": mask}
         for number, r in enumerate(records, 1)

@@ -4,46 +4,53 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from hotcoco import mask as coco_masks
+from torch import Tensor
 from torch.nn.functional import interpolate
 
 Record = dict[str, Any]
 
 
 def as_array(value: Any, dtype: Any) -> Any:
-    return np.array(value.numpy(force=True) if torch.is_tensor(value) else value, dtype)
+    return np.array(
+        value.numpy(force=True) if isinstance(value, Tensor) else value, dtype
+    )
+
+
+def original_boxes(boxes: Any, target: Mapping[str, Any]) -> Any:
+    """The boxes in the pixels of the image as it was before any resizing."""
+    corners = as_array(boxes, np.float32).reshape(-1, 4)
+    if "to_original" in target:
+        corners *= np.tile(target["to_original"], 2)
+    return corners
 
 
 def detection_record(
     index: int, prediction: Mapping[str, Any], target: Mapping[str, Any] | None
 ) -> Record:
-    """Plain arrays, in the pixels of the original image."""
     target = target or {}
-    scale = np.array(target.get("to_original", (1, 1)) * 2, np.float32)
     image_id = target.get("image_id", index)
-    boxes = as_array(prediction["boxes"], np.float32).reshape(-1, 4) * scale
+    scores, labels = as_array(prediction["scores"], np.float32), prediction.get(
+        "labels"
+    )
     record = {
         "image_id": image_id.item() if hasattr(image_id, "item") else image_id,
-        "boxes": boxes,
-        "scores": as_array(prediction["scores"], np.float32),
-        "labels": as_array(prediction.get("labels", np.ones(len(boxes))), np.int64),
+        "boxes": original_boxes(prediction["boxes"], target),
+        "scores": scores,
+        "labels": as_array([1] * len(scores) if labels is None else labels, np.int64),
     }
     if "boxes" not in target:
         return record
-    true = as_array(target["boxes"], np.float32).reshape(-1, 4) * scale
-    labels, unflagged = as_array(target["labels"], np.int64), np.zeros(len(true))
-    if (labels < 1).any():
-        raise ValueError(f"Sample {index} has label {labels.min()}; labels start at 1.")
-    crowd = as_array(target.get("iscrowd", unflagged), bool)
-    difficult = as_array(target.get("difficult", unflagged), bool)
-    area = target.get("area", (true[:, 2:] - true[:, :2]).prod(1))
-    return record | {
-        "true_boxes": true,
-        "true_labels": labels,
-        "ignored": crowd | difficult,
-        "area": as_array(area, float),
-    }
+    record["true_boxes"] = original_boxes(target["boxes"], target)
+    record["true_labels"] = labels = as_array(target["labels"], np.int64)
+    if (lowest := min(labels.tolist(), default=1)) < 1:
+        raise ValueError(f"Sample {index} has label {lowest}; labels start at 1.")
+    record["ignored"] = np.zeros(len(labels), bool)
+    for flag in {"iscrowd", "difficult"} & target.keys():
+        record["ignored"] |= as_array(target[flag], bool)
+    if "area" in target:
+        record["area"] = as_array(target["area"], float)
+    return record
 
 
 def detection_records(
@@ -78,10 +85,8 @@ def records_with_masks(
         record["masks"] = encode_masks(predictions[place]["masks"], scale)
         if "boxes" in target:
             record["true_masks"] = encode_masks(target["masks"], scale)
-            if "area" not in target:
-                record["area"] = np.array(
-                    [coco_masks.area(m) for m in record["true_masks"]], float
-                )
+            areas = [coco_masks.area(mask) for mask in record["true_masks"]]
+            record.setdefault("area", areas)
     return records
 
 
@@ -109,15 +114,18 @@ def is_labelled(records: Sequence[Record]) -> bool:
     return all("true_boxes" in record for record in records)
 
 
+def joined(records: Sequence[Record], key: str) -> Any:
+    return np.concatenate([record[key] for record in records])
+
+
 def as_xywh(boxes: Any) -> Any:
     corners = boxes.astype(float)
     return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
 
 
-def box_iou(first: Any, second: Any, plus_one: bool) -> Any:
-    """The overlap of each box in `first` with each in `second`, in mmdet's float32."""
+def box_iou(a: Any, b: Any, plus_one: bool) -> Any:
+    """The first axis holds the 4 corners, and the rest broadcast. In mmdet's float32."""
     extra = np.float32(plus_one)
-    a, b = first.T[:, :, None], second.T[:, None, :]
     width = np.minimum(a[2], b[2]) - np.maximum(a[0], b[0]) + extra
     height = np.minimum(a[3], b[3]) - np.maximum(a[1], b[1]) + extra
     shared = np.maximum(width, 0) * np.maximum(height, 0)

@@ -1,4 +1,4 @@
-"""Pascal VOC's mean average precision, and the recall of proposals."""
+"""Pascal VOC's mean average precision."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ def judge_detections(record: Record, iou: float, plus_one: bool) -> tuple[Any, .
         # Where two boxes overlap a detection equally, the one that counts wins.
         truths = np.argsort(record["ignored"], kind="stable")
         boxes, true_boxes = record["boxes"][order], record["true_boxes"][truths]
-        overlaps = box_iou(boxes, true_boxes, plus_one)
+        overlaps = box_iou(boxes.T[:, :, None], true_boxes.T[:, None], plus_one)
         overlaps[labels[:, None] != record["true_labels"][truths]] = -1
         close = np.flatnonzero(overlaps.max(1) >= iou)
         nearest = truths[overlaps[close].argmax(1)]
@@ -61,51 +61,3 @@ def score_voc(
     convention = f"VOC: IoU {iou}, mode {mode}, plus_one {plus_one}"
     log_table(f"{convention}; difficult boxes do not count", "class", details)
     return {"mAP": float(np.mean(precisions)) if precisions else math.nan} | details
-
-
-def matched_overlaps(
-    record: Record, limits: Sequence[int], plus_one: bool
-) -> list[list[float]]:
-    """For each limit, pair boxes with the best proposals, highest overlap first."""
-    best = np.argsort(-record["scores"], kind="stable")[: max(limits)]
-    overlaps = box_iou(
-        record["true_boxes"][~record["ignored"]], record["boxes"][best], plus_one
-    )
-    boxes, proposals = np.nonzero(overlaps >= 0.5)
-    values = overlaps[boxes, proposals]
-    order = np.argsort(-values, kind="stable")
-    columns = (column[order].tolist() for column in (boxes, proposals, values))
-    pairs = list(zip(*columns, strict=True))
-    matches = []
-    for limit in limits:
-        matched: dict[int, float] = {}
-        used = set()
-        for box, proposal, value in pairs:
-            if proposal < limit and box not in matched and proposal not in used:
-                matched[box] = value
-                used.add(proposal)
-        matches.append(list(matched.values()))
-    return matches
-
-
-def score_recall(
-    records: Sequence[Record], limits: Sequence[int], plus_one: bool
-) -> dict[str, float]:
-    if not is_labelled(records):
-        return {}
-    matches = [matched_overlaps(record, limits, plus_one) for record in records]
-    truths = sum(int((~record["ignored"]).sum()) for record in records) or math.nan
-    metrics = {}
-    for limit, by_image in zip(limits, zip(*matches, strict=True), strict=True):
-        overlaps = np.concatenate(by_image)
-        recalls = {
-            iou: int((overlaps >= iou).sum()) / truths
-            for iou in np.linspace(0.5, 0.95, 10)
-        }
-        metrics[f"AR@{limit}"] = sum(recalls.values()) / len(recalls)
-        metrics |= {
-            f"recall@{limit}/{iou:.2f}": recall for iou, recall in recalls.items()
-        }
-    convention = f"Recall: classes dropped, pairs by highest IoU, plus_one {plus_one}"
-    log_table(convention, "IoU", metrics)
-    return metrics

@@ -1,0 +1,64 @@
+"""The recall of proposals, as mmdetection pairs them with the truth."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from runtime.detections import Record, box_iou, is_labelled, joined
+from runtime.reports import log_table
+
+
+def close_pairs(records: Sequence[Record], limit: int, plus_one: bool) -> Any:
+    """Overlaps from 0.5 up, highest first, with each one's box, proposal and rank."""
+    width = min(limit, max(len(record["scores"]) for record in records))
+    proposals = np.full((4, len(records), width), np.nan, np.float32)
+    for image, record in enumerate(records):
+        best = (-record["scores"]).argsort(kind="stable")[:width]
+        proposals[:, image, : len(best)] = record["boxes"].take(best, axis=0).T
+    counted = ~joined(records, "ignored")
+    images = np.arange(len(records)).repeat([len(r["ignored"]) for r in records])
+    images, true = images[counted], joined(records, "true_boxes")[counted]
+    overlaps = box_iou(true.T[:, :, None], proposals.take(images, axis=1), plus_one)
+    close = np.flatnonzero(overlaps >= 0.5)
+    close = close[np.argsort(-overlaps.take(close), kind="stable")]
+    boxes, ranks = np.divmod(close, width)
+    return overlaps.take(close), boxes, images[boxes] * width + ranks, ranks
+
+
+def matched_overlaps(overlaps: Any, boxes: Any, proposals: Any) -> Any:
+    """Greedy matching, in rounds: a pair that leads for both of its members wins."""
+    matched = [overlaps[:0]]
+    while len(overlaps):
+        places, wins = np.arange(len(overlaps)), np.ones(len(overlaps), bool)
+        for members in (boxes, proposals):
+            first = np.full(members.max() + 1, len(places))
+            np.minimum.at(first, members, places)
+            wins &= first[members] == places
+        matched.append(overlaps[wins])
+        free = ~np.isin(boxes, boxes[wins]) & ~np.isin(proposals, proposals[wins])
+        overlaps, boxes, proposals = overlaps[free], boxes[free], proposals[free]
+    return np.concatenate(matched)
+
+
+def score_recall(
+    records: Sequence[Record], limits: Sequence[int], plus_one: bool
+) -> dict[str, float]:
+    if not is_labelled(records):
+        return {}
+    ious = np.linspace(0.5, 0.95, 10)
+    found = np.zeros((len(limits), len(ious)))
+    for start in range(0, len(records), 100):  # NumPy is slow on a single image.
+        *pairs, ranks = close_pairs(records[start : start + 100], max(limits), plus_one)
+        for counts, limit in zip(found, limits, strict=True):
+            overlaps = matched_overlaps(*(column[ranks < limit] for column in pairs))
+            counts += (overlaps >= ious[:, None]).sum(1)
+    truths, metrics = int((~joined(records, "ignored")).sum()) or math.nan, {}
+    for limit, recalls in zip(limits, found / truths, strict=True):
+        metrics[f"AR@{limit}"] = float(recalls.mean())
+        for iou, recall in zip(ious, recalls.tolist(), strict=True):
+            metrics[f"recall@{limit}/{iou:.2f}"] = recall
+    convention = f"Recall: classes dropped, pairs by highest IoU, plus_one {plus_one}"
+    log_table(convention, "IoU", metrics)
+    return metrics
