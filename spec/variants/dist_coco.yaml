@@ -1,0 +1,3 @@
+# DDP, reshuffled every epoch, scored as COCO does.
+extends: _detection.yaml
+eval: coco

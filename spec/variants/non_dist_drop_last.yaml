@@ -1,0 +1,3 @@
+# Drops each epoch's incomplete batch.
+extends: non_dist_gpu_list.yaml
+data: {drop_last: true}

@@ -1,0 +1,3 @@
+# Mixed precision, with mmcv's fixed loss scale.
+extends: non_dist.yaml
+fp16: {loss_scale: 512}

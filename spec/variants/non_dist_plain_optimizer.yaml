@@ -1,0 +1,3 @@
+# The optimizer comes straight from its settings.
+extends: non_dist.yaml
+optimizer: {paramwise: null}

@@ -1,0 +1,3 @@
+# Also evaluates, which the original refuses to do without distribution.
+extends: non_dist_workflow.yaml
+eval: accuracy
