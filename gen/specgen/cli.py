@@ -17,6 +17,7 @@ COMMANDS = {
     "explain": ("commands.explain", "show a spec's values, global batch and schedules"),
     "diff": ("commands.diff", "compare two experiments: settings, then code"),
     "init": ("commands.init", "write a small project that trains as it is"),
+    "import": ("importer.command", "turn mmcv or mmengine configs into specs"),
     "plot": ("commands.plot", "draw the losses, rate and metrics of runs"),
     "schema": ("commands.schema", "print the JSON Schema, for editors"),
 }
