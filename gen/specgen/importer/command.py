@@ -1,6 +1,12 @@
 """Turn mmcv or mmengine configs into specs.
 
 A Python config is executed, as OpenMMLab's own tools do: import only files you trust.
+What has no counterpart is named on stderr, and in a `# TODO` comment in the spec.
+
+examples:
+  specgen import configs/retinanet_r50_fpn_1x.py -o retinanet.yaml
+  specgen import configs -o specs --strict
+  specgen import old.py -o exp.yaml --model nets.Net --dataset data.Photos
 """
 
 import argparse

@@ -99,7 +99,9 @@ def name_the_rest(config: Section, original: Mapping[str, Any], draft: Draft) ->
     """A name whose value turns up inside a setting was only a variable."""
     config.take_all(UNRELATED.split())
     used = [value for key, value in original.items() if key not in config.rest]
-    inside = {repr(part) for value in used for part in parts_of(value)}
+    parts = [part for value in used for part in parts_of(value)]
+    inside = set(map(repr, parts))
+    keyed = [part for part in parts if isinstance(part, Mapping)]
     unread = []
     for name, value in config.rest.items():
         is_switch = value is True and SOUNDS_LIKE_TRAINING.search(name)
@@ -107,6 +109,8 @@ def name_the_rest(config: Section, original: Mapping[str, Any], draft: Draft) ->
             continue
         if SOUNDS_LIKE_TRAINING.search(name):
             draft.todo("hooks", f"`{name} = {brief(value)}` has no counterpart")
+        elif isinstance(value, Mapping):  # It may have been spread with `**`.
+            unread += [name] * all(value.keys() - part.keys() for part in keyed)
         elif not (isinstance(value, str) and any(value in text for text in inside)):
             unread.append(name)
     if unread:

@@ -26,7 +26,7 @@ def innermost(dataset: Any) -> Mapping[str, Any]:
 def coco_block(metrics: list[str], caps: Any) -> Block:
     wanted = [name for name in ("bbox", "segm") if name in metrics]
     masks = {"iou_types": wanted} if "segm" in wanted else {}
-    return {"type": "coco", **masks, "max_dets": list(caps)}
+    return {"type": "coco", **masks, "max_dets": sorted(caps)}
 
 
 def detection_block(
@@ -168,7 +168,7 @@ def carry_mmcv_evaluation(
     timing = Section(
         options.name,
         options.take_all(
-            "interval start dynamic_intervals by_epoch save_best key_indicator rule".split()
+            ["interval", "start", "dynamic_intervals", "by_epoch", "save_best", "key_indicator", "rule"]
         ),
     )
     options.take_all(HOOK_ONLY.split())

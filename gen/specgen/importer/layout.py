@@ -7,6 +7,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.representer import RoundTripRepresenter
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from specgen.importer.draft import Draft
@@ -48,6 +49,24 @@ def styled(value: Any, column: int) -> Any:
     return block
 
 
+def represent_float(representer: Any, value: float) -> Any:
+    """`1.0e-05`, since readers of YAML 1.1 take `1e-05` for text."""
+    node = representer.represent_float(value)
+    if "." not in node.value:
+        node.value = node.value.replace("e", ".0e")
+    return node
+
+
+class Representer(RoundTripRepresenter):
+    """A class of its own, so that other users of ruamel.yaml keep their defaults."""
+
+
+Representer.add_representer(float, represent_float)
+Representer.add_representer(
+    type(None), lambda own, _: own.represent_scalar("tag:yaml.org,2002:null", "null")
+)
+
+
 def comment(text: str) -> str:
     printable = "".join(c if c.isprintable() else " " for c in text)
     lines = textwrap.wrap(
@@ -63,12 +82,8 @@ def comment(text: str) -> str:
 def spec_text(draft: Draft, source: str) -> str:
     """Keys come in the schema's order, each remark above the key that it is about."""
     yaml = YAML()
-    yaml.width = 2**20
+    yaml.Representer, yaml.width = Representer, 2**20
     yaml.indent(mapping=2, sequence=4, offset=2)
-    yaml.representer.add_representer(
-        type(None),
-        lambda own, _: own.represent_scalar("tag:yaml.org,2002:null", "null"),
-    )
     paragraphs = [comment(f"Imported from {source}.")]
     for key in ("", *root_schema()["properties"]):
         paragraphs += [""] * (key in PARAGRAPHS)

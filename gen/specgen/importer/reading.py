@@ -6,6 +6,7 @@ import traceback
 import warnings
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from specgen.diagnostics import Place, Problem, SpecError
 
@@ -20,13 +21,20 @@ def config_class() -> Any:
     return Config
 
 
+def open_skipping_mark(file: Any, mode: str = "r", **options: Any) -> Any:
+    """mmengine reads plain UTF-8, and would trip over an editor's byte order mark."""
+    return open(
+        file, mode, **options | ({"encoding": "utf-8-sig"} if mode == "r" else {})
+    )
+
+
 def failure(path: Path, error: BaseException) -> Problem:
     message, hint, place = f"{type(error).__name__}: {error}", None, Place(str(path))
     frames = traceback.extract_tb(error.__traceback__)
     if own := [frame for frame in frames if frame.name == "<module>"][:1]:
         place = Place(own[0].filename, own[0].lineno or 1)
-    if isinstance(error, UnicodeDecodeError) or "U+FEFF" in message:
-        hint = "mmengine reads UTF-8 without a byte order mark; save the file that way"
+    if isinstance(error, UnicodeDecodeError):
+        hint = "save the config and its bases as UTF-8"
     elif isinstance(error, SyntaxError):
         # mmengine parses a copy, so the file is known only by its text.
         text = (error.text or "").rstrip("\n")
@@ -42,7 +50,11 @@ def read_config(path: Path) -> dict[str, Any]:
         raise SpecError(Problem(f"there is no file `{path}`"))
     reader = config_class()
     try:
-        with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
+        with (
+            warnings.catch_warnings(),
+            contextlib.redirect_stdout(sys.stderr),
+            patch.dict(vars(sys.modules[reader.__module__]), open=open_skipping_mark),
+        ):
             warnings.simplefilter("ignore")
             # mmcv's configs may import NumPy, which mmengine takes for its newer style.
             is_lazy = path.suffix == ".py" and "read_base" in path.read_text("utf-8")

@@ -1,10 +1,14 @@
 """A config's Python values as a spec writes them."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from specgen.importer.draft import Draft, brief
+
+NUMERIC_KEYS = ("optimizer", "optimizers", "lr_schedule", "momentum_schedule")
+EXPONENT = re.compile(r"\d+(\.\d*)?[eE][-+]?\d+")
 
 
 def as_data(value: Any, key: str, draft: Draft, keep_tuples: bool = True) -> Any:
@@ -14,6 +18,8 @@ def as_data(value: Any, key: str, draft: Draft, keep_tuples: bool = True) -> Any
     if isinstance(value, (list, tuple, range)):
         items = [as_data(item, key, draft, keep_tuples) for item in value]
         return {"_tuple_": items} if keep_tuples and type(value) is tuple else items
+    if isinstance(value, str) and key in NUMERIC_KEYS and EXPONENT.fullmatch(value):
+        return float(value)  # mmengine's YAML reader takes `1e-3` for text.
     if isinstance(value, (str, os.PathLike)):
         return str(value).replace("${", "$${")
     if hasattr(value, "tolist") and not isinstance(value, type):

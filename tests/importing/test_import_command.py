@@ -1,0 +1,326 @@
+"""`specgen import`, on configs of every age."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from import_support import run_import
+from ruamel.yaml import YAML
+
+from specgen.experiment import load_experiment
+from specgen.rendering import render_files
+
+PLAIN = ("--model", "toys.models.Net", "--dataset", "toys.data.Points")
+CLASSIFIER = """
+model = dict(type="ImageClassifier", head=dict(topk=(1,)))
+data = dict(samples_per_gpu=4, train=dict(type="A"), val=dict(type="A", split="val"))
+optimizer = dict(type="SGD", lr=0.1, momentum=0.9, weight_decay=1e-4)
+runner = dict(type="EpochBasedRunner", max_epochs=3)
+"""
+OLD_DETECTOR = """
+model = dict(type="FasterRCNN", rpn_head=dict())
+train_cfg = dict(rpn=dict(pos_weight=-1))
+data = dict(imgs_per_gpu=2, workers_per_gpu=3,
+    train=dict(type="CocoDataset", img_scale=(1333, 800)), val=dict(type="CocoDataset"))
+optimizer = dict(type="SGD", lr=0.02, weight_decay=1e-4, paramwise_options=dict(bias_lr_mult=2.))
+optimizer_config = dict(grad_clip=dict(max_norm=35, norm_type=2))
+lr_config = dict(policy="cosine", target_lr=1e-5, warmup="linear", warmup_iters=500)
+checkpoint_config = dict(interval=2)
+log_config = dict(interval=20, hooks=[dict(type="TextLoggerHook"), dict(type="TensorboardLoggerHook")])
+total_epochs = 12
+gpus = dict(train=4)
+work_dir = "./runs/a"
+resume_from = "runs/a/epoch_3.pth"
+workflow = [("train", 1)]
+"""
+ENGINE = """
+default_scope = "shop"
+custom_imports = dict(imports=["shop.parts"])
+model = dict(type="Line", sizes=(2, 1))
+train_dataloader = dict(batch_size=4, dataset=dict(type="Pairs", size=12),
+    sampler=dict(type="DefaultSampler", shuffle=True))
+val_dataloader = dict(batch_size=2, dataset=dict(type="Pairs", size=7))
+val_evaluator = dict(type="Miss", prefix="line")
+optim_wrapper = dict(optimizer=dict(type="SGD", lr=0.2), clip_grad=dict(max_norm=9))
+param_scheduler = [dict(type="LinearLR", start_factor=0.5, by_epoch=False, end=3),
+    dict(type="MultiStepLR", milestones=[5])]
+train_cfg = dict(by_epoch=True, max_epochs=6, val_interval=2, val_begin=3)
+default_hooks = dict(checkpoint=dict(type="CheckpointHook", interval=3, save_best="line/error"))
+"""
+SHOP = """
+import torch
+from mmengine.evaluator import BaseMetric
+from mmengine.model import BaseModel
+from mmengine.structures import BaseDataElement
+from shop.registry import DATASETS, METRICS, MODELS
+
+@MODELS.register_module()
+class Line(BaseModel):
+    def __init__(self, sizes):
+        super().__init__()
+        assert sizes == (2, 1)
+        self.layer = torch.nn.Linear(*sizes)
+
+    def forward(self, inputs, data_samples, mode):
+        errors = self.layer(torch.stack(inputs))[:, 0] - torch.tensor([s.y for s in data_samples])
+        if mode == "loss":
+            return {"loss_line": errors.square()}
+        return [BaseDataElement(error=abs(error.item())) for error in errors]
+
+@DATASETS.register_module()
+class Pairs(torch.utils.data.Dataset):
+    metainfo = {"unit": 100}
+
+    def __init__(self, size):
+        self.points = torch.randn(size, 2)
+
+    def __len__(self):
+        return len(self.points)
+
+    def __getitem__(self, index):
+        point = self.points[index]
+        return {"inputs": point, "data_samples": BaseDataElement(y=point.sum().item())}
+
+@METRICS.register_module()
+class Miss(BaseMetric):
+    def process(self, data_batch, data_samples):
+        self.results += [sample["error"] for sample in data_samples]
+
+    def compute_metrics(self, results):
+        return {"error": max(results), "count": len(results) * self.dataset_meta["unit"]}
+"""
+REGISTRY = """
+import mmengine.registry as root
+MODELS, DATASETS, METRICS = (
+    root.Registry(parent.name, parent=parent, scope="shop")
+    for parent in (root.MODELS, root.DATASETS, root.METRICS)
+)
+"""
+
+
+@pytest.fixture
+def imported(lab):
+    def convert(text, *flags, name="config.py", status=0):
+        spec = lab.folder / "exp.yaml"
+        config = lab.write(name, text)
+        assert run_import(config, "-o", spec, "--force", *flags) == status
+        return YAML(typ="safe").load(spec) if spec.exists() else None
+
+    return convert
+
+
+def test_a_config_of_mmdetection_1(imported, lab):
+    spec = imported(OLD_DETECTOR, "--strict")
+    assert spec["model"]["_target_"] == "mmdet.models.build_detector"
+    assert spec["model"]["train_cfg"]["rpn"] == {"pos_weight": -1}
+    assert "init_weights" not in spec
+    assert (spec["epochs"], spec["gpus"], spec["grad_clip"]) == (12, 4, 35)
+    assert spec["optimizer"]["paramwise"] == {"bias_lr_mult": 2}
+    assert spec["lr_schedule"]["policy"] == "CosineAnnealing"
+    assert spec["lr_schedule"]["min_lr"] == 1e-5
+    assert spec["checkpoint"] == {"every": "2 epochs"}
+    assert spec["log"] == {"every": "20 iters", "to": ["tensorboard"]}
+    assert spec["resume"] == {"from": "runs/a/epoch_3.pth", "format": "mmcv"}
+    sizes = [spec["data"][key] for key in ("batch_size", "val_batch_size", "workers")]
+    assert sizes == [2, 1, 3]
+    text = render_files(load_experiment(lab.folder / "exp.yaml"))["train.py"]
+    assert "img_scale=(1333, 800)" in text
+
+
+@pytest.mark.parametrize(
+    ("change", "kind"),
+    [
+        ("", "coco"),
+        ("model['type'] = 'RPN'", "recall"),
+        ("data['val'] = dict(type='VOCDataset', img_prefix='VOC2007/')", "voc"),
+        ("data['val'] = dict(type='Mine')", "voc"),
+        ("data['val'] = dict(type='Mine'); evaluation = dict(metric='bbox')", "coco"),
+        ("data['val'] = dict(type='LVISV1Dataset')", "dataset"),
+    ],
+)
+def test_the_kind_of_detection_score(imported, change, kind):
+    options = imported(OLD_DETECTOR + change)["eval"]
+    assert options["type"] == kind
+    assert (options.get("mode") == "11points") == ("VOC2007" in change)
+
+
+@pytest.mark.parametrize(
+    ("change", "key", "expected"),
+    [
+        ("fp16 = dict()", "fp16", {"loss_scale": 512}),
+        ("fp16 = dict(loss_scale='dynamic')", "fp16", True),
+        ("optimizer_config = dict(type='GradientCumulativeOptimizerHook', cumulative_iters=4)", "accumulate", 4),
+        ("optimizer_config = dict(grad_clip=dict(max_norm=1, norm_type=float('inf')))", "grad_clip", {"max_norm": 1, "norm_type": "inf"}),
+        ("gpu_ids = range(2)", "gpus", 2),
+        ("gpu_ids = [1, 3]", "gpus", [1, 3]),
+        ("del runner; total_iters = 900; checkpoint_config = dict(interval=300)", "checkpoint", {"every": "300 iters"}),
+        ("checkpoint_config = dict(interval=7, by_epoch=False, max_keep_ckpts=2)", "checkpoint", {"every": "7 iters", "keep": 2}),
+        ("auto_scale_lr = dict(enable=True, base_batch_size=16)", "auto_scale_lr", 16),
+        ("auto_scale_lr = dict(enable=False, base_batch_size=16)", "auto_scale_lr", None),
+        ("custom_hooks = [dict(type='EMAHook', momentum=0.1)]", "hooks", [{"type": "ema", "momentum": 0.1}]),
+        ("custom_hooks = [dict(type='EmptyCacheHook', after_iter=True)]", "hooks", [{"type": "empty_cache", "at": ["after_epoch", "after_iter"]}]),
+        ("find_unused_parameters = True", "dist", {"find_unused_parameters": True}),
+        ("load_from = 'a ${b} #c.pth'", "load_from", "a $${b} #c.pth"),
+        ("import numpy as np; seed = int(np.sum([1, 2]))", "seed", 3),
+        ("lr_config = dict(policy='Fixed')", "lr_schedule", None),
+    ],
+)  # fmt: skip
+def test_settings_are_carried_over(imported, change, key, expected):
+    assert imported(CLASSIFIER + change, "--strict").get(key) == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "named", "below"),
+    [
+        ("custom_hooks = [dict(type='MyHook', rate=2)]", "MyHook", None),
+        ("precise_bn = dict(num_iters=200)", "precise_bn", None),
+        ("optimizer['constructor'] = 'Layered'", "Layered", "optimizer:"),
+        ("optimizer['type'] = 'Ranger'", "Ranger", "optimizer:"),
+        ("optimizer['paramwise_cfg'] = dict(custom_keys=dict(a=dict(wd_mult=0)))", "wd_mult", "optimizer:"),
+        ("optimizer_config = None", "optimizer_config", "optimizer:"),
+        ("lr_config = dict(policy='Mine')", "Mine", "eval:"),
+        ("lr_config = dict(policy='step', step=[1], odd=1)", "odd", "lr_schedule:"),
+        ("runner['type'] = 'MyRunner'", "MyRunner", "epochs:"),
+        ("data['mixup'] = 0.2", "data.mixup", "data:"),
+        ("load_from = 'https://example.org/a.pth'", "download", None),
+        ("evaluation = dict(dynamic_intervals=[(2, 1)])", "dynamic_intervals", "eval:"),
+    ],
+)  # fmt: skip
+def test_what_has_no_counterpart_is_named(imported, lab, capsys, change, named, below):
+    imported(CLASSIFIER + change, "--strict", status=1)
+    assert named in capsys.readouterr().err
+    comment = (lab.folder / "exp.yaml").read_text().partition("# TODO: ")[2]
+    assert named in comment.splitlines()[0]
+    keys = [line.split()[0] for line in comment.splitlines()[1:] if line[:1].isalpha()]
+    assert keys[:1] == ([below] if below else [])
+    imported(CLASSIFIER + change)
+
+
+def test_several_optimizers(imported):
+    spec = imported(
+        """
+model = dict(type="SRGAN", generator=dict(), discriminator=dict())
+data = dict(train=dict(type="A"), train_dataloader=dict(samples_per_gpu=16, drop_last=True))
+optimizers = dict(generator=dict(type="Adam", lr=1e-4, betas=(0.9, 0.99)), discriminator=dict(type="Adam"))
+total_iters = 1000
+lr_config = dict(policy="Step", by_epoch=False, step=[500], gamma=0.5)
+""",
+        "--strict",
+    )
+    assert spec["model"]["_target_"] == "mmedit.models.build_model"
+    assert spec["optimizers"]["generator"]["betas"] == [0.9, 0.99]
+    assert (spec["iters"], spec["forward"]) == (1000, "train_step")
+    assert (spec["data"]["batch_size"], spec["data"]["drop_last"]) == (16, True)
+
+
+def test_every_file_format_gives_the_same_spec(imported):
+    names = {}
+    exec(CLASSIFIER.replace("(1,)", "[1]"), {}, names)  # noqa: S102
+    expected = imported(CLASSIFIER.replace("(1,)", "[1]"))
+    as_json = json.dumps(names)
+    assert imported("\ufeff" + as_json, name="c.json") == expected
+    assert imported(as_json.replace("0.0001", "1e-4"), name="c.yaml") == expected
+    from_windows = "\ufeff" + CLASSIFIER.replace("(1,)", "[1]").replace("\n", "\r\n")
+    assert imported(from_windows) == expected
+    assert imported("_base_ = 'c.json'", name="child.py") == expected
+
+
+def test_text_stays_text(imported, lab):
+    odd = ["None", "1e3", "(1, 2)", "${x}", "a: b # c", "yes", "", "é\n", "~", "007"]
+    imported(
+        CLASSIFIER + f"model['odd'] = {odd!r}; model['map'] = {{1: 1e-7, 'null': None}}"
+    )
+    config = load_experiment(lab.folder / "exp.yaml").spec["model.cfg"]
+    assert config["odd"].plain() == odd
+    assert config["map"].plain() == {1: 1e-7, "null": None}
+
+
+def test_plain_paths_train(imported, lab):
+    changes = """
+model = dict(type="ImageClassifier", width=5)
+data = dict(videos_per_gpu=4, train=dict(type="A", size=8), val=dict(type="A", size=5))
+lr_config = dict(policy="step", step=[2])
+evaluation = dict(metric="accuracy", metric_options=dict(topk=(1, 2)), save_best="auto")
+workflow = [("train", 2), ("val", 1)]
+"""
+    assert imported(CLASSIFIER + changes, *PLAIN)["model"] == {"_target_": PLAIN[1]}
+    imported(CLASSIFIER + changes, *PLAIN, "--keep-arguments", "--strict")
+    result = lab.render(lab.folder / "exp.yaml").run()
+    assert result.column("lr") == pytest.approx([0.1, 0.1, 0.01])
+    assert result.checkpoint("best.pth")["state_dict"]["head.weight"].shape == (3, 5)
+    assert {"top1", "top2"} <= result.metrics.keys()
+
+
+def test_an_mmengine_project_trains_on_two_ranks(imported, lab):
+    lab.write("shop/__init__.py", "")
+    lab.write("shop/registry.py", REGISTRY)
+    lab.write("shop/parts.py", SHOP)
+    imported(ENGINE, "--strict")
+    script = lab.render(lab.folder / "exp.yaml")
+    result = script.run(ranks=2)
+    assert result.column("lr") == pytest.approx([0.15, 0.2, 0.2, 0.2, 0.2, 0.02])
+    assert result.column("epoch", "val") == [4, 6]
+    assert result.checkpoints == [
+        "best.pth",
+        "epoch_3.pth",
+        "epoch_6.pth",
+        "latest.pth",
+    ]
+    assert result.metrics["line/count"] == 700 and result.metrics["line/error"] < 0.2
+    tested = script.run("--test", result.folder / "latest.pth")
+    assert tested.test_metrics == result.metrics
+
+
+def test_the_project_can_be_named(imported, capsys):
+    config = CLASSIFIER + "model = dict(type='Mine')"
+    assert imported(config, status=1) is None
+    assert "--project" in capsys.readouterr().err
+    spec = imported(config, "--project", "lab_code")
+    assert spec["data"]["train"]["_target_"] == "lab_code.datasets.build_dataset"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a = (", "config.py:1"),
+        ("a = 1\nb = c", "config.py:2"),
+        ("_base_ = 'gone.py'", "gone.py"),
+        (b"a = '\xe9'", "UTF-8"),
+        ("a = 1", "trains nothing"),
+        (CLASSIFIER + "del runner", "length"),
+        (CLASSIFIER + "lr_config = 'step'", "`lr_config` should be a dictionary"),
+        (CLASSIFIER + "optimizer['lr'] = -1", "optimizer.lr"),
+    ],
+)
+def test_a_bad_config_is_explained(imported, capsys, text, message):
+    assert imported(text, status=1) is None
+    assert message in capsys.readouterr().err
+
+
+def test_nothing_is_overwritten_without_force(lab, capsys):
+    config, spec = lab.write("a.py", CLASSIFIER), lab.write("a.yaml", "mine")
+    assert run_import(config, "-o", spec) == 1
+    assert run_import(spec, "-o", spec, "--force") == 1
+    assert run_import(config, "-o", config, "--force") == 1
+    assert (spec.read_text(), config.read_text()) == ("mine", CLASSIFIER)
+    assert "--force" in capsys.readouterr().err
+    assert run_import(config, "-o", spec, "--force") == 0
+
+
+def test_many_configs_go_into_a_folder(lab, capsys):
+    names = ["c/a/x.py", "c/b/x.py", "c/_base_/y.py"]
+    first, second, _ = (lab.write(name, CLASSIFIER) for name in names)
+    lab.write("c/part.py", "a = 1")
+    out = lab.folder / "out"
+    assert run_import(first, second, "-o", out) == 1
+    assert "would both become" in capsys.readouterr().err and not out.exists()
+    assert run_import(lab.folder / "c", "-o", out) == 0
+    assert sorted(out.rglob("*.yaml")) == [out / "a/x.yaml", out / "b/x.yaml"]
+    assert run_import(lab.write("bad.py", "("), first, "-o", out) == 1
+    assert (out / "x.yaml").exists()
+
+
+def test_help_says_that_configs_are_executed():
+    command = [sys.executable, "-m", "specgen", "import", "--help"]
+    assert "is executed" in subprocess.check_output(command, text=True)
