@@ -18,6 +18,7 @@ COMMANDS = {
     "diff": ("commands.diff", "compare two experiments: settings, then code"),
     "init": ("commands.init", "write a small project that trains as it is"),
     "import": ("importer.command", "turn mmcv or mmengine configs into specs"),
+    "import": ("importer.command", "turn an mmcv or mmengine config into a spec"),
     "plot": ("commands.plot", "draw the losses, rate and metrics of runs"),
     "schema": ("commands.schema", "print the JSON Schema, for editors"),
 }

@@ -32,7 +32,7 @@ def read_records(file: Path) -> Iterator[Record]:
         raise SpecError(Problem(f"cannot read `{file}`: {error.strerror}")) from None
     for number, line in enumerate(lines, 1):
         try:
-            record = json.loads(line) if line.strip() else None
+            record = json.loads(line) if line.strip() else {}
         except ValueError:
             if number == len(lines) and line.startswith("{"):
                 return  # The run is writing this line just now.
