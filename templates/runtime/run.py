@@ -127,6 +127,7 @@ class Run:
         world.on_main(lambda: record_source(folder, now.iteration))
         write_status(folder, "running")
         devices = f"{world.size} x {world.device.type}"
+        log.info("The model and the loader are ready.")
         log.info(f"Training in {folder} on {devices}, global batch {now.batch}.")
         return True
 
