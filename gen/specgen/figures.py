@@ -39,6 +39,7 @@ def draw(panels: Mapping[str, Panel], labels: Sequence[str], output: Path) -> No
         for number, (title, panel) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(rows, columns, number, sharex=first)
             first = first or axes
+            is_sparse = max(map(len, panel.values())) <= MARKED_UP_TO
             for label, points in panel.items():
                 lap, colour = divmod(labels.index(label), 10)
                 (lines[label],) = axes.plot(
@@ -47,7 +48,7 @@ def draw(panels: Mapping[str, Panel], labels: Sequence[str], output: Path) -> No
                     color=f"C{colour}",
                     linestyle=DASHES[lap % len(DASHES)],
                     linewidth=1.3,
-                    marker="." if len(points) <= MARKED_UP_TO else "",
+                    marker="." if is_sparse or len(points) == 1 else "",
                 )
             axes.set(title=title, xlabel="iteration")
             axes.xaxis.set_major_locator(

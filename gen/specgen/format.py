@@ -1,13 +1,12 @@
 """Formatting, always by the same rules."""
 
-import re
 from functools import lru_cache
 
 import black
 
+from specgen.blocks import blocks_of
+
 MODE = black.Mode(target_versions={black.TargetVersion.PY310})
-# A line that opens a top-level definition. No string of a script holds such a line.
-DEFINITION = re.compile(r"^(?:@.*\n)*(?:def|class) ", re.MULTILINE)
 SENTINEL = "def _(): ...\n"
 
 
@@ -22,7 +21,4 @@ def format_block(block: str) -> str:
 
 
 def format_blocks(source: str) -> str:
-    """One definition at a time, since scripts have most of them in common."""
-    cuts = [match.start() for match in DEFINITION.finditer(source)]
-    spans = zip([0, *cuts], [*cuts, None], strict=True)
-    return "".join(format_block(source[start:end]) for start, end in spans)
+    return "".join(map(format_block, blocks_of(source)))

@@ -4,7 +4,9 @@ import ast
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
+from specgen.blocks import blocks_of
 from specgen.calls import ImportPath
 from specgen.library import (
     BUILTINS,
@@ -44,7 +46,8 @@ def gather(
     return [d for name, d in available.items() if name in found], imports
 
 
-def names_in(source: str) -> set[str]:
+@lru_cache(maxsize=4096)
+def names_in(source: str) -> frozenset[str]:
     """Every name that `source` binds or reads, local ones too."""
     names = set()
     for node in ast.walk(ast.parse(source)):
@@ -54,7 +57,7 @@ def names_in(source: str) -> set[str]:
             names.add(node.name)
         elif isinstance(node, ast.arg):
             names.add(node.arg)
-    return names
+    return frozenset(names)
 
 
 def name_imports(
@@ -110,7 +113,7 @@ def link(
             for i in imports
         }
     taken = (
-        names_in(blank)
+        {name for block in blocks_of(blank) for name in names_in(block)}
         | BUILTINS
         | {d.name for d in support}
         | {i.binds for i in imports}

@@ -32,6 +32,13 @@ RUNS = {
         | WARM,
         "momentum_schedule": "cyclic",
     },
+    "phases": {
+        "lr_schedule": [
+            {"policy": "linear", "start_factor": 0.1, "end": 4, "unit": "iters"},
+            {"policy": "step", "step": [2]},
+        ],
+        "momentum_schedule": "cyclic",
+    },
     "several": {
         "optimizer": None,
         "optimizers": {
