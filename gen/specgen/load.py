@@ -171,6 +171,8 @@ class Reader:
 def syntax_problem(error: MarkedYAMLError, reader: Reader) -> Problem:
     place = reader.place(error.problem_mark or error.context_mark)
     began = reader.place(error.context_mark) if error.context_mark else place
+    if "simple key" in str(error.context):  # The parser notices a line too late.
+        place = began
     hint = None
     if "\t" in place.source:
         hint = "indent with spaces: YAML allows no tab here"

@@ -49,12 +49,14 @@ def parameter_groups(
     norm_decay_mult: float = 1.0,
     dwconv_decay_mult: float = 1.0,
     dcn_offset_lr_mult: float = 1.0,
+    bypass_duplicate: bool = True,
 ) -> list[dict[str, Any]]:
     """One group for each pair of multipliers that the rules give."""
     custom_keys = custom_keys or {}
     longest_first = sorted(custom_keys, key=lambda key: (-len(key), key))
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    for name, parameter in model.named_parameters():
+    seen: dict[nn.Parameter, str] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=bypass_duplicate):
         owner, _, own_name = name.rpartition(".")
         module = model.get_submodule(owner)
         parent = model.get_submodule(owner.rpartition(".")[0])
@@ -70,6 +72,8 @@ def parameter_groups(
             lr_mult = dcn_offset_lr_mult
         elif isinstance(module, nn.Conv2d) and module.groups == module.in_channels > 1:
             decay_mult = dwconv_decay_mult
+        if seen.setdefault(parameter, name) != name:
+            raise RunError(f"{name} is also {seen[parameter]}: see `bypass_duplicate`.")
         if parameter.requires_grad:
             groups.setdefault((lr_mult, decay_mult), []).append(parameter)
     return [

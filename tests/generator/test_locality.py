@@ -19,7 +19,7 @@ DEFS = root_schema()["$defs"]
 # Two values for each key whose type does not suggest any.
 SAMPLES = {
     "every": ["7 iters", "8 iters"],
-    "warmup": ["linear", "exp"],
+    "by_epoch": [False, True],
     "save_best": ["top1", "top2"],
     "metric": ["top1", "top2"],
     "names": [["inputs"], ["output"]],
@@ -36,7 +36,6 @@ SAMPLES = {
     "meta": [{"a": 1}, {"a": 2}],
     "options": [{"qos": 1}, {"qos": 2}],
     "custom_keys": [{"a": {"lr_mult": 1}}, {"a": {"lr_mult": 2}}],
-    "bypass_duplicate": [True, True],
     "line_search_fn": ["strong_wolfe", "strong_wolfe"],
 }
 PAIRS = ("betas", "etas", "step_sizes", "range")
@@ -47,7 +46,8 @@ NEEDS = {
     "select.targets": {"select__inputs": "x"},
     "grad_clip.norm_type": {"grad_clip__max_norm": 1},
     "dist.activation_checkpointing": {"dist__shard": ["Linear"]},
-    "dist.low_precision_params": {"bf16": True},
+    "dist.low_precision_params": {"bf16": True, "dist__shard": ["Linear"]},
+    "eval.evaluator": {"eval__type": "evaluator"},
     "dist.mode": {"gpus": 1},
     "eval.rule": {"eval__save_best": "top1"},
     "eval.save_best": {"eval__topk": [1, 2]},
@@ -67,8 +67,8 @@ STRUCTURE = (
     "policy",
     "paramwise_cfg",
 )
-# These stand in the docstring too.
-MORE_THAN_ONE_LINE = ("name", "dist.nodes")
+# Values that also decide whether some line is needed at all.
+MORE_THAN_ONE_LINE = ("resume.optimizer",)
 
 
 def samples(key, rules):
@@ -152,7 +152,7 @@ def cases():
             for key, rules, values in keys:
                 needs = (
                     {"warmup": "linear", "warmup_iters": 3}
-                    if key.startswith("warmup")
+                    if key.startswith("warmup") and name != "hook"
                     else {}
                 )
                 needs |= (
@@ -190,7 +190,7 @@ def difference(old, new):
     ("make", "rules", "values"),
     [
         pytest.param(
-            *case[1:], id=case[0], marks=[pytest.mark.slow] * (number % 12 > 0)
+            *case[1:], id=case[0], marks=[pytest.mark.slow] * (number % 15 > 0)
         )
         for number, case in enumerate(cases())
     ],

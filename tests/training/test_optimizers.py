@@ -154,3 +154,11 @@ def test_a_warm_up_may_have_no_length(lab):
         .column("lr")
         == [0.1] * 12
     )
+
+
+def test_a_shared_parameter_can_be_refused_as_in_mmcv(lab):
+    script = lab.script(
+        model=call("toys.models.Layers"),
+        optimizer__paramwise={"bypass_duplicate": False},
+    )
+    assert "tied.weight is also head.weight" in script.fail().output

@@ -57,8 +57,7 @@ def parameters(entry: Entry, traits: Traits, code: Code) -> str:
     if rules.is_call:
         return f"{code.function(key, entry.named('parameter_groups'), rules)}(model)"
     if rules:
-        multipliers = Node({k: v for k, v in rules.items() if k != "bypass_duplicate"})
-        return f"parameter_groups(model, **{code.value(key, entry.named('paramwise').upper(), multipliers)})"
+        return f"parameter_groups(model, **{code.value(key, entry.named('paramwise').upper(), rules)})"
     return "trainable(model)" if traits.spec["freeze"] else "model.parameters()"
 
 
