@@ -105,6 +105,17 @@ def predict_mmdet(model: Any, batch: Any) -> tuple[Any, Any]:
     return results, None
 
 
+def predict_mmedit(model: Any, batch: Any) -> tuple[Any, Any]:
+    """mmedit's models score one sample at a time, and the dataset takes the mean."""
+    return [model(test_mode=True, **batch)], None
+
+
+def adopt_classes(dataset: Any, names: Sequence[str] | None) -> None:
+    """Scores are reported by name, and predictions with COCO's own category ids."""
+    dataset.classes = list(names or ())
+    dataset.category_by_label = dict(enumerate(getattr(dataset, "cat_ids", ()), 1))
+
+
 def mmdet_detections(result: Any) -> dict[str, Any]:
     """mmdet gives rows of a box and its score for each class, or one array from an RPN."""
     rows, masks = result if isinstance(result, tuple) else (result, [])
@@ -149,6 +160,7 @@ def detect_mmdet(
 ) -> tuple[Any, Any]:
     """An mmdet 2 detector's output and its dataset's truth, in torchvision's form."""
     results = model(return_loss=False, rescale=True, **batch)
+    adopt_classes(dataset, getattr(dataset, "CLASSES", None))
     truths = [mmdet_truth(dataset, index, with_masks) for index in indices]
     return [mmdet_detections(result) for result in results], truths
 
@@ -167,6 +179,7 @@ def detect_mmengine(
     dataset: Any, indices: range, with_masks: bool, model: Any, batch: Any
 ) -> tuple[Any, Any]:
     """An mmdet 3 detector's output and its dataset's truth, in torchvision's form."""
+    adopt_classes(dataset, getattr(dataset, "metainfo", {}).get("classes"))
     predictions, truths = [], []
     for sample in model.val_step(batch):
         found = sample.pred_instances

@@ -57,6 +57,9 @@ def evaluator_is_named(spec: Node, traits: Traits) -> Problems:
     options = spec["eval"]
     if "evaluator" in traits.kinds and not options["evaluator"]:
         yield Problem("the kind `evaluator` needs `eval.evaluator`", options.where)
+    if options["predict"].value == "mmedit" and traits.scores_boxes:
+        message = "`predict: mmedit` gives no boxes"
+        yield conflict(message, options["predict"], options["type"])
     if options["predict"] and not options["predict"].is_call:
         for key in ("ensemble", "save_images"):
             if options[key].value:
