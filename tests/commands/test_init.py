@@ -17,7 +17,7 @@ HAS_LEARNT = {
     "classification": lambda metrics: metrics["top1"] > 0.95,
     "detection": lambda metrics: metrics["mAP"] > 0.9,
     "restoration": lambda metrics: metrics["psnr"] > 26,  # The input has 20.
-    "gan": lambda metrics: max(metrics.values()) < 0.6,  # A black image is at 2.4.
+    "gan": lambda metrics: max(metrics.values()) < 0.6,  # A black image has about 2.5.
 }
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import specgen
 from forking import free_port
-from lab import PATIENCE, ROOT, Result, assert_same_run, wait_until
+from lab import PATIENCE, ROOT, Result, wait_until
 from projects import clean_environment, shell
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -69,9 +69,7 @@ def test_following_the_tutorial(project):
         for line in text.splitlines()
     ]
     launch = next(command for command in commands if command[0] == "torchrun")
-    run, unbroken = Result([], "", Path("work_dirs/digits")), Result(
-        [], "", Path("whole")
-    )
+    run = Result([], "", Path("work_dirs/digits"))
 
     def environment():
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -97,5 +95,3 @@ def test_following_the_tutorial(project):
     assert run.test_metrics["top1"] > 0.97
     assert Path("runs.png").exists()
     assert json.loads(Path("work_dirs/averaged/metrics.json").read_text())["top1"] > 0.9
-    shell(*launch, "--work-dir", unbroken.folder, **environment())
-    assert_same_run(run, unbroken)

@@ -10,7 +10,7 @@ import pytest
 
 import specgen
 from lab import ROOT
-from projects import SPECGEN, commit, publish, shell, source_files
+from projects import commit, publish, shell, source_files
 
 PACKED = {
     "gen/specgen/": "specgen/",
@@ -98,11 +98,14 @@ def test_the_real_pre_commit_runs_the_hooks(project, repository, tmp_path_factor
     config = {"repos": [{"repo": url, "rev": revision, "hooks": hooks}]}
     project.write(".pre-commit-config.yaml", json.dumps(config))
     project.write("specs/a.yaml")
-    shell(*SPECGEN, "render", "specs")
     commit(project.folder)
     home = {"PRE_COMMIT_HOME": tmp_path_factory.mktemp("pre-commit")}
     pre_commit = (sys.executable, "-m", "pre_commit")
-    assert "Passed" in shell(*pre_commit, "run", "--all-files", **home)
+    rendering = (*pre_commit, "run", "specgen-render", "--hook-stage=manual")
+    assert "missing generated/a/train.py" in shell(*pre_commit, "run", code=1, **home)
+    shell(*rendering, **home)
+    commit(project.folder)
+    assert "Passed" in shell(*pre_commit, "run", **home)
 
     shell(*pre_commit, "install", **home)
     project.edit("specs/a.yaml", "lr: 0.1", "lr: 0.2")
@@ -110,6 +113,5 @@ def test_the_real_pre_commit_runs_the_hooks(project, repository, tmp_path_factor
     assert "stale generated/a/train.py" in refused
     assert "+LR = 0.2" in refused
     shell("git", "add", "specs")
-    rendering = ("run", "specgen-render", "--hook-stage=manual")
-    assert "modified by this hook" in shell(*pre_commit, *rendering, code=1, **home)
+    assert "modified by this hook" in shell(*rendering, code=1, **home)
     assert "Passed" in shell("git", "commit", "-am", "faster", **home)
