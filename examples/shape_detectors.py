@@ -38,6 +38,7 @@ class Detector(FasterRCNN):  # type: ignore[misc]
             box_head=TwoMLPHead(16 * 2 * 2, 32),
             box_predictor=FastRCNNPredictor(32, 4),
             box_batch_size_per_image=16,
+            box_score_thresh=0.0,
         )
 
     def train_step(self, batch: Any, optimizer: Optimizer) -> dict[str, Any]:
