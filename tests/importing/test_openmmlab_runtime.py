@@ -1,5 +1,7 @@
 """The built-in choices that run OpenMMLab's models and datasets."""
 
+import json
+
 import pytest
 import torch
 from import_support import opencv
@@ -58,6 +60,27 @@ def test_an_mmdet_detector_trains_and_is_scored(lab, options, changes, expected)
     result = lab.script(MMDET, eval=options | {"predict": "mmdet"}, **changes).run()
     assert result.weights["weight"] == 1.25  # `init_weights` gave 5, halved twice.
     assert {key: result.metrics[key] for key in expected} == pytest.approx(expected)
+
+
+def test_predictions_carry_the_datasets_own_ids(lab):
+    script = lab.script(
+        MMDET, eval={"type": "coco", "predict": "mmdet"}, data__val=COCO
+    )
+    result = script.run()
+    assert result.metrics["bbox_AP/cup"] == pytest.approx(1)
+    script.run("--test", result.folder / "latest.pth")
+    first = json.loads((result.folder / "test/predictions.json").read_text())[0]
+    assert (first["image_id"], first["category_id"]) == (100, 7)
+
+
+def test_an_mmedit_model_gives_one_result_per_sample(lab):
+    result = lab.script(
+        MMDET,
+        model=call("toys.openmmlab.Restorer"),
+        data__val_batch_size=1,
+        eval={"type": "dataset", "predict": "mmedit", "options": {"metric": "rows"}},
+    ).run()
+    assert result.metrics["rows"] == 12
 
 
 def test_an_mmengine_detector_is_grouped_and_scored(lab):

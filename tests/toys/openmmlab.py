@@ -56,7 +56,8 @@ class CocoScenes(Scenes):
             for x, y, r, b in [box]
         ]
         self.data_infos = [{"id": 100 + index} for index in range(6)]
-        self.cat2label = {7: 0, 8: 1}
+        self.cat2label, self.cat_ids = {7: 0, 8: 1}, [7, 8]
+        self.CLASSES = ("cup", "jug")
         self.coco = SimpleNamespace(
             imgToAnns={info["id"]: objects for info in self.data_infos},
             annToMask=lambda entry: mask_of(entry["box"]),
@@ -84,6 +85,12 @@ class Detector(nn.Module):
         rows = [np.array([[*BOXES[0], 0.9]]) * (1 if rescale else 3), np.zeros((0, 5))]
         result = (rows, [[mask_of(BOXES[0])], []]) if self.masks else rows
         return [rows[0] if self.proposes else result for _ in img_metas]
+
+
+class Restorer(Detector):
+    def forward(self, img, img_metas, test_mode=False):
+        assert test_mode
+        return [img_metas] * 2
 
 
 class Instances(SimpleNamespace):

@@ -60,7 +60,7 @@ def detection_block(
 
 def plain_block(model: Any, options: Section, project: Project) -> Block:
     """The built-in kind for a model and data that follow specgen's conventions."""
-    head = next(iter(listed(model.get("decode_head"))), {})
+    head: Block = next(iter(listed(model.get("decode_head"))), {})
     if "num_classes" in head:
         options.first("metric", "metrics", "iou_metrics")
         return {"type": "miou", "num_classes": head["num_classes"]}
@@ -168,7 +168,15 @@ def carry_mmcv_evaluation(
     timing = Section(
         options.name,
         options.take_all(
-            ["interval", "start", "dynamic_intervals", "by_epoch", "save_best", "key_indicator", "rule"]
+            [
+                "interval",
+                "start",
+                "dynamic_intervals",
+                "by_epoch",
+                "save_best",
+                "key_indicator",
+                "rule",
+            ]
         ),
     )
     options.take_all(HOOK_ONLY.split())
@@ -183,7 +191,11 @@ def carry_mmcv_evaluation(
     if block and project.is_plain and options.take("save_image"):
         block |= {"save_images": True} if block["type"] == ["psnr", "ssim"] else {}
     if not block:
-        if project.family == "mmedit" or "optimizers" in draft.spec:
+        if project.family == "mmedit":
+            block = {"type": "dataset", "predict": "mmedit"}
+            if options.take("save_image"):
+                draft.note("eval", "`save_image` is left out: no pictures are written.")
+        elif project.family in ("mmpose", "mmgen") or "optimizers" in draft.spec:
             block = {"type": "dataset"}
             draft.todo(
                 "eval",

@@ -10,7 +10,7 @@ from specgen.importer.projects import Project
 BATCH_NAMES = ("imgs_per_gpu", "videos_per_gpu", "samples_per_gpu")
 SPEED_KEYS = "pin_memory prefetch_factor timeout"
 # These evaluate one sample at a time, whatever the training batch.
-SINGLE_SAMPLE_FAMILIES = ("mmdet", "mmdet3d", "mmseg", "mmrotate", "mmocr")
+SINGLE_SAMPLE_FAMILIES = ("mmdet", "mmdet3d", "mmseg", "mmedit", "mmrotate", "mmocr")
 GROUPING_FAMILIES = ("mmdet", "mmdet3d", "mmrotate", "mmocr")
 
 

@@ -13,7 +13,7 @@ from specgen.diagnostics import Place, Problem, SpecError
 
 def config_class() -> Any:
     try:
-        from mmengine.config import Config
+        from mmengine.config import Config  # type: ignore[import-untyped]
     except ImportError as error:
         message = f"`specgen import` needs mmengine-lite: {error}"
         hint = "install specgen's extra `import`, or `pip install mmengine-lite`"
@@ -23,9 +23,9 @@ def config_class() -> Any:
 
 def open_skipping_mark(file: Any, mode: str = "r", **options: Any) -> Any:
     """mmengine reads plain UTF-8, and would trip over an editor's byte order mark."""
-    return open(
-        file, mode, **options | ({"encoding": "utf-8-sig"} if mode == "r" else {})
-    )
+    if mode == "r":
+        options["encoding"] = "utf-8-sig"
+    return open(file, mode, **options)
 
 
 def failure(path: Path, error: BaseException) -> Problem:
@@ -62,5 +62,5 @@ def read_config(path: Path) -> dict[str, Any]:
                 path, import_custom_modules=False, lazy_import=is_lazy
             )
             return dict(config.to_dict())
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit) as error:  # noqa: BLE001  A config is any code.
         raise SpecError(failure(path, error)) from None

@@ -107,8 +107,11 @@ def phase_block(settings: Section, draft: Draft) -> tuple[str, dict[str, Any] | 
             f"mmengine never stepped this scheduler by epoch in a run by iteration, so it is left out: {original}",
         )
         return key, None
-    block = {"policy": policy, "unit": "epochs" if by_epoch else "iters"}
-    block |= {"smooth": True} if smooth else {}  # type: ignore[dict-item]
+    block: dict[str, Any] = {
+        "policy": policy,
+        "unit": "epochs" if by_epoch else "iters",
+    }
+    block |= {"smooth": True} if smooth else {}
     block |= {k: v for k, v in settings.take_all(["begin", "end"]).items() if v}
     for old, value in settings.take_all(names).items():
         block[names[old].replace("min", f"min_{kind}")] = value
