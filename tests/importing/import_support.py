@@ -51,15 +51,3 @@ def mmcv_path(config):
     tools = installed(config, "tools", "setuptools<80", "wheel")
     mmcv = installed(config, "mmcv", "--no-build-isolation", "mmcv==1.7.2", using=tools)
     return [mmcv, opencv(config), tools]
-
-
-def scheduled(text, function, bases, iters_per_epoch, **length):
-    """The values that a rendered script's schedule gives at each iteration."""
-    names = {"__name__": "train", "__file__": __file__}
-    exec(compile(text, "train.py", "exec", dont_inherit=True), names)  # noqa: S102
-    at = names.get(function, lambda base, _: base)
-    progress, values = names["Progress"](iters_per_epoch, 1, False, **length), []
-    while not progress.finished:
-        values.append([at(base, progress) for base in bases])
-        progress.advance()
-    return values

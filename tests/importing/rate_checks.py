@@ -7,17 +7,18 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from import_support import TOYS, scheduled
+from import_support import TOYS
 
+from specgen.curves import link_schedule
 from specgen.experiment import load_experiment
 from specgen.importer.convert import convert
-from specgen.rendering import render_files
+from specgen.plan import make_plan
 
 ITERS_PER_EPOCH = 5
 BASES = [0.02, 0.0003]
 
 
-def imported_text(schedule):
+def imported_plan(schedule):
     optimizer = {"type": "SGD", "lr": BASES[0], "momentum": 0.9}
     if "runner" in schedule:
         rest = {"optimizer": optimizer, "data": {"train": {"a": 1}, "imgs_per_gpu": 1}}
@@ -28,7 +29,21 @@ def imported_text(schedule):
     imported = convert(config, "config.py", Path("exp.yaml"), TOYS)
     assert not imported.todos
     experiment = load_experiment("exp.yaml", lambda *_: imported.text)
-    return render_files(experiment)["train.py"]
+    return make_plan(experiment)
+
+
+def scheduled(plan, kind, bases):
+    """The value at each iteration, from the lines that the script would hold."""
+    schedule = getattr(plan.optimizers[0], kind)
+    if not schedule:
+        return bases
+    names, values = link_schedule(plan, schedule), []
+    length = {unit: plan.spec[unit].value or 0 for unit in ("epochs", "iters")}
+    progress = names["Progress"](ITERS_PER_EPOCH, 1, False, **length)
+    while not progress.finished:
+        values.append([names["at"](base, progress) for base in bases])
+        progress.advance()
+    return values
 
 
 def assert_real_rates(schedules, folder, python_path=(), scheduler_files=()):
@@ -49,12 +64,9 @@ def assert_real_rates(schedules, folder, python_path=(), scheduler_files=()):
     assert done.returncode == 0, done.stderr
     results = json.loads((folder / "real.json").read_text())
     for schedule, real in zip(schedules, results, strict=True):
-        loop, text = schedule.get("runner") or schedule["train_cfg"], imported_text(
-            schedule
-        )
-        length = {unit: loop.get(f"max_{unit}", 0) for unit in ("epochs", "iters")}
+        plan = imported_plan(schedule)
         for kind, bases in (("lr", BASES), ("momentum", [0.9, 0.9])):
-            ours = scheduled(text, f"{kind}_at", bases, ITERS_PER_EPOCH, **length)
+            ours = np.broadcast_to(scheduled(plan, kind, bases), np.shape(real[kind]))
             np.testing.assert_allclose(
                 ours, real[kind], rtol=1e-9, atol=1e-16, err_msg=str(schedule)
             )
