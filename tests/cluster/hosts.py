@@ -65,7 +65,8 @@ class Host:
     def start(self, *command, env=None):
         """A program whose descendants all die with it. Its `output` is a file."""
         output = self.lab.new_file(self.name)
-        reaper = ["bash", "-c", '"$@"; exit', "-"]
+        # torchrun tells agents apart by their process ids, so use some up first.
+        reaper = ["bash", "-c", "(:); " * len(self.programs) + '"$@"; exit', "-"]
         with output.open("w") as file:
             program = subprocess.Popen(
                 [*DIES_WITH_PYTEST, *self.inside([*OWN_PROCESSES, *reaper, *command])],

@@ -35,6 +35,7 @@ def launch(host, script, *flags, work="work", env=None):
     program, *options, last = shlex.split(line)
     assert last == "train.py"
     program = Path(sys.executable).with_name(program)
+    env = dict(re.findall(r"export (\w+)=(\S+)", docstring)) | (env or {})
     return host.start(program, *options, *script.argv(flags, work), env=env)
 
 
