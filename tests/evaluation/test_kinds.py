@@ -156,6 +156,21 @@ def test_the_ensemble_undoes_all_eight_views_of_an_oblong_image(lab):
     assert abs(saved - 255 * mean[1].permute(1, 2, 0).numpy()).max() < 0.501
 
 
+@pytest.mark.parametrize(
+    ("options", "sample"),
+    [
+        (["accuracy", "loss"], (uniform(3), 1)),
+        ({"type": "miou", "num_classes": 3}, (uniform(3, 2, 2), classes(2, 2))),
+        (["psnr", "ssim"], (uniform(11, 11), uniform(11, 11))),
+    ],
+)
+def test_running_totals_keep_no_outputs(lab, options, sample):
+    store(lab, [sample] * 20)
+    model = call("toys.scored.Forgetful")
+    score(lab.script(IDENTITY, model=model, eval=options), **TRACED)
+    assert max(read_trace(lab.folder / "trace", "alive")) <= [2]
+
+
 def test_the_loss_is_a_mean_over_samples_not_over_batches(lab):
     scores, labels = uniform(5, 3), classes(5)
     store(lab, zip(scores, labels, strict=True))
