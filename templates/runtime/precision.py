@@ -42,6 +42,6 @@ class LossScaler(GradScaler):
             )
             return
         self.skipped += saved.get("skipped", 0)
-        if not self.fixed:
-            learnt = {key: saved[key] for key in ("scale", "_growth_tracker")}
-            self.load_state_dict(self.state_dict() | learnt)
+        learnt = {key: saved[key] for key in ("scale", "_growth_tracker")}
+        learnt["scale"] = self.fixed or learnt["scale"]
+        self.load_state_dict(self.state_dict() | learnt)
