@@ -1,6 +1,7 @@
 """The `specgen` command."""
 
 import argparse
+import gc
 import io
 import os
 import sys
@@ -18,7 +19,6 @@ COMMANDS = {
     "diff": ("commands.diff", "compare two experiments: settings, then code"),
     "init": ("commands.init", "write a small project that trains as it is"),
     "import": ("importer.command", "turn mmcv or mmengine configs into specs"),
-    "import": ("importer.command", "turn an mmcv or mmengine config into a spec"),
     "plot": ("commands.plot", "draw the losses, rate and metrics of runs"),
     "schema": ("commands.schema", "print the JSON Schema, for editors"),
 }
@@ -85,6 +85,7 @@ def use_utf8() -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         use_utf8()
+        gc.set_threshold(100_000)  # black makes many objects, and few of them cycles.
     args = make_parser().parse_args(argv)
     from specgen.diagnostics import SpecError
 
