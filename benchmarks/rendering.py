@@ -97,7 +97,7 @@ def contestants_in(scratch: Path, few: int) -> dict[str, Contestant]:
 def print_table(contestants: dict[str, Contestant], few: int) -> None:
     rows = [("black again (control)", "black", None), ("render, one", "black", 1.5)]
     for verb in ("render", "render --check"):
-        rows.append((f"{verb}, {few}", f"{verb}, one", 15))
+        rows.append((f"{verb}, {few}", f"{verb}, one", 15 if few == 100 else None))
         rows.append((f"{verb}, {10 * few}", f"{verb}, {few}", 11))
     print(
         "| Work | Seconds | Baseline | Its seconds | Ratio | Target | Ratio of CPU time |"

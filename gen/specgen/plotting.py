@@ -41,7 +41,8 @@ def usual(keys: list[tuple[str, str]]) -> list[tuple[str, str]]:
     train = [key for key in keys if key[0] == "train"]
     losses = sorted((k for k in train if "loss" in k[1]), key=lambda k: k[1] != "loss")
     rates = [key for key in train if key[1].split(".")[0] == "lr"]
-    metrics = [key for key in keys if key[0] == "val"]
+    scores = [key for key in keys if key[0] == "val"]
+    metrics = [key for key in scores if "/" not in key[1]] or scores  # not per class
     return losses[:MOST_LOSSES] + rates + metrics[:MOST_METRICS]
 
 

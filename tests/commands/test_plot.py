@@ -79,6 +79,13 @@ def test_runs_that_are_still_going(project):
     assert "yet" in project.run_untouched("plot", "b/exp", "-o", "runs.svg").err
 
 
+def test_figures_per_class_are_drawn_on_request_only(project):
+    scores = train(1, 1, **{"mode": "val", "mAP": 0.5, "AP/cat": 0.4})
+    log = project.write("a.log.json", lines(train(1, 1, loss=1), scores))
+    plot = specgen.plot(log, "a.svg")
+    assert (plot.shown, plot.others) == (["loss", "val mAP"], ["val AP/cat"])
+
+
 def test_keys_choose_the_panels(project):
     plot = specgen.plot(MMCV_LOG, "a.svg")
     assert plot.shown == ["loss", "loss_mse", "lr", "val mAP"]
