@@ -9,7 +9,7 @@ from specgen.inherit import ReadText, inherit
 from specgen.load import read_text
 from specgen.nodes import MISTAKE, Node
 from specgen.rules import check_rules
-from specgen.validate import validate
+from specgen.validation import validate
 from specgen.variables import apply_variables
 
 
