@@ -152,6 +152,7 @@ def test_the_kind_of_detection_score(imported, change, kind):
         ("fp16 = dict(loss_scale='dynamic')", "fp16", True),
         ("optimizer_config = dict(type='GradientCumulativeOptimizerHook', cumulative_iters=4)", "accumulate", 4),
         ("optimizer_config = dict(grad_clip=dict(max_norm=1, norm_type=float('inf')))", "grad_clip", {"max_norm": 1, "norm_type": "inf"}),
+        ("checkpoint_config = dict(interval=6 / 3)", "checkpoint", {"every": "2 epochs"}),
         ("gpu_ids = range(2)", "gpus", 2),
         ("gpu_ids = [1, 3]", "gpus", [1, 3]),
         ("del runner; total_iters = 900; checkpoint_config = dict(interval=300)", "checkpoint", {"every": "300 iters"}),

@@ -15,6 +15,8 @@ def brief(value: Any) -> str:
 
 
 def counted(count: Any, unit: str) -> str:
+    if isinstance(count, float) and count.is_integer():  # As from `length / 10`.
+        count = int(count)
     return f"{count} {unit.removesuffix('s') if count == 1 else unit}"
 
 
