@@ -121,9 +121,9 @@ class ShardedGradients:
 
     def save(self) -> State:
         named = self.model.named_parameters()
-        return {
-            "gradients": [{name: p.grad for name, p in named if p.grad is not None}]
-        }
+        # They are views of one buffer, which a background save could not copy.
+        own = {name: p.grad.clone() for name, p in named if p.grad is not None}
+        return {"gradients": [own]}
 
     def restore(self, checkpoint: State) -> None:
         ranks = checkpoint.get("gradients", [])

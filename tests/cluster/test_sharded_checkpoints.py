@@ -154,3 +154,9 @@ def test_a_kill_at_each_step_of_a_save_loses_nothing(lab, ranks, background, owe
         assert_same_run(resumed, unbroken)
     assert step > 10
     assert killed.status == "finished"
+
+
+def test_a_background_save_inside_a_window(lab):
+    script = lab.script(SPEC, accumulate=4, checkpoint={"async": True})
+    assert script.run(env={"TRIP": "step 2 SIGTERM"}).status == "stopped"
+    assert_same_run(script.run(), script.run(work="unbroken"))
