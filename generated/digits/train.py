@@ -33,6 +33,7 @@ import sys
 import tempfile
 import time
 import zlib
+from collections import Counter
 from collections.abc import (
     Callable,
     Iterable,
@@ -150,11 +151,11 @@ def train(folder: Path) -> None:
     history = History(folder, progress, batches, partial(rates, optimizer))
     checkpoints = Checkpoints(folder)
     parts = [
+        history,
         Weights(model),
         OptimizerState(model, optimizer),
-        history,
     ]
-    run = Run(checkpoints, progress, parts, guarded_settings(progress.samples))
+    run = Run(checkpoints, progress, parts, guarded_settings(samples))
     resumed = run.resume(args.resume_from, accept_changes=bool(args.resume_from))
     if args.load_from and not resumed:
         weights = bare_weights(model, read_checkpoint(Path(args.load_from)))
@@ -200,26 +201,28 @@ def train(folder: Path) -> None:
 
 
 def predict(model: Any, batch: Any) -> tuple[Any, Any]:
-    inputs, targets = split_batch(batch)
+    inputs, targets = batch
     return model(inputs), targets
 
 
 def evaluate(model: nn.Module, dataset: Any, folder: Path) -> dict[str, float]:
     reader = BatchReader(dataset, default_collate)
     batches = split_into_batches(dataset, BATCH_SIZE)[: 2 if args.smoke else None]
-    means = Means()
+    hits = Hits(EVAL_TOPK)
     kept = {}
     with evaluation_mode(model):
         copy_from_main(saved_buffers(model).values())  # Score what a checkpoint holds.
         for indices, batch in evaluation_batches(reader, batches, args.seed, WORKERS):
             predictions, targets = predict(model, batch)
-            means.add(top_k(predictions, targets, EVAL_TOPK), len(indices))
+            hits.add(predictions, targets)
             if args.test:
-                kept |= class_records(indices, predictions)
+                for index, prediction in zip(indices, predictions, strict=True):
+                    kept[index] = class_record(index, prediction)
     records = in_dataset_order(kept)
     if args.test:
-        world.on_main(lambda: write_json(folder / "predictions.json", records))
-    return over_ranks(means)
+        path = folder / "predictions.json"
+        world.on_main(lambda: write_json(path, records))
+    return hits.result()
 
 
 def test(folder: Path, path: str) -> None:
@@ -240,10 +243,9 @@ def main() -> None:
         with work_folder(folder / "test", "test.log", LOG_LEVEL):
             test(folder / "test", args.test)
     else:
-        with work_folder(folder, "train.log", LOG_LEVEL):
+        with work_folder(folder, "train.log", LOG_LEVEL), advising_on_ddp():
             log_evaluations(folder / "eval.log")
-            with explaining_unused_parameters():
-                train(folder)
+            train(folder)
     world.leave()
 
 
@@ -268,7 +270,7 @@ def guarded_settings(samples: int) -> dict[str, Any]:
     """A run resumes by itself only while these equal its checkpoint's."""
     return {
         "seed": args.seed,
-        "samples per epoch": samples,
+        "samples in data.train": samples,
         "data.batch_size": BATCH_SIZE,
         "data.collate": "stack",
         "data.drop_last": DROP_LAST,
@@ -692,6 +694,8 @@ class Batches:
         workers: int,
         persistent: bool = True,
     ) -> None:
+        if len(set(sizes := world.gather(progress.samples))) > 1:
+            raise RunError(f"The ranks' data.train differ in length: {sizes}.")
         self.order, self.progress, self.seed = order, progress, seed
         self.start_epoch = make_loader(reader, self, workers, persistent)
         self.loaded: Iterator[Any] | None = None
@@ -776,44 +780,29 @@ class Means:
         return {name: total / count for name, (total, count) in self.totals.items()}
 
 
-def over_ranks(means: Means) -> dict[str, float]:
-    merged = Means()
-    for totals in world.gather(means.totals):
-        for name, (total, count) in totals.items():
-            before = merged.totals.get(name, (0.0, 0.0))
-            merged.totals[name] = (before[0] + total, before[1] + count)
-    return merged.result()
-
-
 LOG_FILES = ("train.log", "train.log.json", "eval.log")
+Step = tuple[int, int, int, Losses]  # iteration, rank, samples, values
 
 
 def describe(values: Mapping[str, Any]) -> str:
-    words = []
-    for name, value in values.items():
+    def show(value: Any) -> str:
         if isinstance(value, Mapping):
-            words.append(f"{name} ({describe(value)})")
-        elif value is not None:
-            words.append(
-                f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
-            )
-    return "  ".join(words)
+            return f"({describe(value)})"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    return "  ".join(f"{k} {show(v)}" for k, v in values.items() if v is not None)
 
 
 class History:
     """Keeps losses on their device until a line is due, so no step waits for them."""
 
     def __init__(
-        self,
-        folder: Path,
-        progress: Progress,
-        batches: Any,
-        read_rates: Callable[[], State],
+        self, folder: Path, progress: Progress, batches: Any, rates: Callable[[], State]
     ) -> None:
         self.folder, self.progress, self.batches = folder, progress, batches
-        self.read_rates, self.rates = read_rates, read_rates()
+        self.read_rates, self.rates = rates, rates()
         self.trackers: list[Callable[[State], None]] = []
-        self.unlogged: list[tuple[int, int, int, Losses]] = []
+        self.unlogged: list[Step] = []
         self.sizes: dict[str, int] = {}
 
     def start(self) -> None:
@@ -824,7 +813,7 @@ class History:
             leave=False,
             disable=True if world.rank else None,  # None: shown on a terminal alone
         )
-        self.clock = (self.progress.iteration, time.perf_counter(), 0.0)
+        self.timed_from = (self.progress.iteration, time.perf_counter())
 
     def rewind(self) -> None:
         """Drop the records that came after the checkpoint; they are about to repeat."""
@@ -842,58 +831,40 @@ class History:
             append_line(path, json.dumps(header))
 
     def add(self, losses: Losses) -> None:
-        values = {
-            k: v.detach() if isinstance(v, Tensor) else v for k, v in losses.items()
-        }
+        values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
         step = self.progress.iteration + 1
         self.unlogged.append((step, world.rank, self.batches.size, values))
         self.rates = self.read_rates()
         self.bar.update()
 
-    def checked_losses(self) -> list[tuple[int, int, int, Losses]]:
-        """The unlogged losses of all ranks. One that is not finite ends the run."""
-        own = [
-            (*row[:3], {k: float(v) for k, v in row[3].items()})
-            for row in self.unlogged
-        ]
-        rows = sorted(
-            (row for rows in world.gather(own) for row in rows), key=lambda row: row[:2]
-        )
-        for step, rank, _, values in rows:
-            bad = [
-                f"{k} is {v}"
-                for k, v in values.items()
-                if "loss" in k and not math.isfinite(v)
-            ]
-            if bad:
-                raise RunError(
-                    f"Non-finite loss at iteration {step} on rank {rank}: {', '.join(bad)}."
-                )
+    def checked_steps(self) -> list[Step]:
+        """The unlogged steps of all ranks. A loss that is not finite ends the run."""
+        for *_, values in self.unlogged:
+            values.update({name: float(value) for name, value in values.items()})
+        steps = sorted(step for own in world.gather(self.unlogged) for step in own)
+        for iteration, rank, _, values in steps:
+            for name, value in values.items():
+                if "loss" in name and not math.isfinite(value):
+                    place = f"iteration {iteration} on rank {rank}"
+                    raise RunError(f"Non-finite loss at {place}: {name} is {value}.")
         stop.next_vote = 0  # The ranks are in step now, so a vote is cheap.
-        return rows
+        return steps
 
     def write(self, **counts: int) -> None:
-        means = Means()
-        for _, _, size, values in self.checked_losses():
-            means.add({k: v for k, v in values.items() if math.isfinite(v)}, size)
-        self.unlogged.clear()
-        before, now = self.clock, (
-            self.progress.iteration,
-            time.perf_counter(),
-            self.batches.waited,
-        )
-        steps, seconds, waited = (
-            new - old for new, old in zip(now, before, strict=True)
-        )
-        self.clock = now
+        means, now = Means(), self.progress
+        for _, _, samples, values in self.checked_steps():
+            means.add({k: v for k, v in values.items() if math.isfinite(v)}, samples)
         values = self.rates | means.result() | counts
-        values |= {"time": seconds / steps, "data_time": waited / steps}
+        steps = now.iteration - self.timed_from[0]
+        values["time"] = (time.perf_counter() - self.timed_from[1]) / steps
+        values["data_time"] = self.batches.waited / steps
         if world.device.type == "cuda":
             values["memory"] = torch.cuda.max_memory_allocated() // 2**20
-        eta = (self.progress.last_iteration - self.progress.iteration) * values["time"]
-        self.record(
-            "train", values, f"{describe(values)}  eta {tqdm.format_interval(eta)}"
-        )
+        self.unlogged, self.batches.waited = [], 0.0
+        self.timed_from = (now.iteration, time.perf_counter())
+        left = values["time"] * (now.last_iteration - now.iteration)
+        text = f"{describe(values)}  eta {tqdm.format_interval(left)}"
+        self.record("train", values, text)
 
     def record(self, mode: str, values: State, text: str) -> None:
         """Write one line to every log. As in mmcv, `epoch` and `iter` count from 1."""
@@ -905,16 +876,15 @@ class History:
             log.info(f"{mode} {describe(place)}  {text}")
             record = {"mode": mode, **place, "step": now.iteration}
             record |= {k: v for k, v in values.items() if v is not None}
-            append_line(
-                self.folder / "train.log.json", json.dumps(record, default=float)
-            )
+            line = json.dumps(record, default=float)
+            append_line(self.folder / "train.log.json", line)
             for tracker in self.trackers:
                 tracker(record)
 
     def save(self) -> State:
         paths = [self.folder / name for name in LOG_FILES]
         sizes = {path.name: path.stat().st_size for path in paths if path.exists()}
-        saved = {"unlogged": self.checked_losses(), "rates": self.rates, "sizes": sizes}
+        saved = {"unlogged": self.checked_steps(), "rates": self.rates, "sizes": sizes}
         return {"history": saved}
 
     def restore(self, checkpoint: State) -> None:
@@ -937,9 +907,7 @@ def write_checkpoint(path: Path, checkpoint: State) -> None:
         torch.save(checkpoint, file)
         file.flush()
         if unsafe := get_unsafe_globals_in_checkpoint(file.name):
-            raise RunError(
-                f"{path} may hold tensors and plain values only, not {unsafe}."
-            )
+            raise RunError(f"{path} would not load safely, since it holds {unsafe}.")
 
 
 class Checkpoints:
@@ -951,12 +919,8 @@ class Checkpoints:
         self.folder = folder
 
     def numbered(self, unit: str) -> list[Path]:
-        paths = [
-            p
-            for p in self.folder.iterdir()
-            if re.fullmatch(rf"{unit}_\d+\.\w+", p.name)
-        ]
-        paths = [path for path in paths if path.suffix in (".pth", self.suffix)]
+        pattern = re.compile(rf"{unit}_\d+(\.pth|\{self.suffix})")
+        paths = [path for path in self.folder.iterdir() if pattern.fullmatch(path.name)]
         return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
 
     def peek(self, path: Path) -> State:
@@ -966,6 +930,8 @@ class Checkpoints:
         return read_checkpoint(path)
 
     def newest(self) -> tuple[Path, State] | None:
+        if self.suffix == ".pth" and (shards := next(self.folder.glob("*.dcp"), None)):
+            raise Refusal(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
         latest = self.folder / "latest.pth"
         copied = [latest] if latest.exists() and not latest.is_symlink() else []
         series, whole = (self.numbered("epoch"), self.numbered("iter"), copied), []
@@ -978,11 +944,8 @@ class Checkpoints:
                     log.warning(f"{error}\nLooking for an earlier checkpoint.")
         if any(series) and not whole:
             raise Refusal(f"No checkpoint in {self.folder} can be read.")
-        return max(
-            whole,
-            key=lambda found: found[1].get("meta", {}).get("iter", 0),
-            default=None,
-        )
+        whole.sort(key=lambda found: -found[1].get("meta", {}).get("iter", 0))
+        return whole[0] if whole else None
 
     def write(self, path: Path, checkpoint: State, outdated: list[str]) -> None:
         world.on_main(lambda: self.store(path, to_cpu(checkpoint), outdated))
@@ -1006,11 +969,8 @@ class Checkpoints:
 
     def set_aside(self, keep: list[str], iteration: int) -> None:
         """Move away what a start from a named checkpoint would write over."""
-        paths = [
-            p
-            for p in self.numbered("epoch") + self.numbered("iter")
-            if p.name not in keep
-        ]
+        numbered = self.numbered("epoch") + self.numbered("iter")
+        paths = [path for path in numbered if path.name not in keep]
         for path in (self.folder / "best.pth", self.folder / "latest.pth"):
             later = path.is_file() and not path.is_symlink() and path.name not in keep
             if later and not (keep and self.peek(path)["meta"]["iter"] <= iteration):
@@ -1030,7 +990,7 @@ SOURCE = Path(__file__).read_bytes()
 def call_in(builder: Callable[..., Any]) -> str:
     """The first expression of a `build_` function, with its imports spelled out."""
     paths: dict[str, str] = {}
-    for node in ast.parse(SOURCE.partition(b"\ndef train(")[0]).body:
+    for node in ast.parse(SOURCE.partition(b"\n# Support code")[0]).body:
         if isinstance(node, ast.ImportFrom):
             paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
         elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
@@ -1080,18 +1040,17 @@ class Run:
     files: list[str] = field(default_factory=list)  # this run's own, oldest first
     origins: list[str] = field(default_factory=list)  # named checkpoints it began at
     evaluation_owed: bool = False
+    untouched: dict[int, State] = field(default_factory=dict)  # by iteration
 
     def state(self) -> State:
         now = self.progress
-        own = ("settings", "files", "origins", "evaluation_owed")
-        state = {
-            "meta": self.meta | {"epoch": now.epoch, "iter": now.iteration},
-            "run": {name: getattr(self, name) for name in own}
-            | {"format": CHECKPOINT_FORMAT},
-        }
+        names = ("settings", "files", "origins", "evaluation_owed")
+        own = {name: getattr(self, name) for name in names}
+        meta = self.meta | {"epoch": now.epoch, "iter": now.iteration}
+        state = {"meta": meta, "run": own | {"format": CHECKPOINT_FORMAT}}
         for part in (now, *self.parts):
             state |= part.save()
-        return state
+        return state | self.untouched.get(now.iteration, {})
 
     def save(self, by_epoch: bool | None = None) -> None:
         now = self.progress
@@ -1102,14 +1061,13 @@ class Run:
         self.files = [name for name in self.files if name != path.name] + [path.name]
         outdated = self.files[: -self.keep] if self.keep else []
         self.checkpoints.write(path, self.state(), outdated)
-        self.files = self.files[len(outdated) :]
+        self.files, self.untouched = self.files[len(outdated) :], {}
 
     def choose(self, named: str | None) -> tuple[Path | None, bool]:
         """The checkpoint to go on from, and whether it is a named starting point."""
         path, newest = self.checkpoints.newest() or (None, {})
-        if named and str(Path(named).absolute()) not in newest.get("run", {}).get(
-            "origins", []
-        ):
+        origins = newest.get("run", {}).get("origins", [])
+        if named and str(Path(named).absolute()) not in origins:
             return Path(named), True
         return path, False
 
@@ -1123,9 +1081,8 @@ class Run:
         path, is_start = world.on_main(lambda: self.choose(named))
         if path is None:
             return False
-        checkpoint = (read_named if is_start and read_named else self.checkpoints.read)(
-            path
-        )
+        read = read_named if is_start and read_named else self.checkpoints.read
+        checkpoint = read(path)
         saved = checkpoint.get("run", {})
         if saved.get("format") != CHECKPOINT_FORMAT:
             raise Refusal(
@@ -1134,25 +1091,30 @@ class Run:
             )
         changes = changed_settings(saved.get("settings", self.settings), self.settings)
         if changes and not (accept_changes or is_start):
-            fix = f"Give --resume-from {path} to go on with the new values, or another --work-dir."
-            raise Refusal(f"These settings differ from {path}:{changes}\n{fix}")
+            raise Refusal(
+                f"These settings differ from the checkpoint's:{changes}\nGive another "
+                f"--work-dir, or --resume-from {path} to go on with the new values."
+            )
         if changes:
             log.warning(f"Going on with new settings:{changes}")
+        if path.resolve().parent == self.checkpoints.folder.resolve():
+            self.files = saved["files"] or [path.resolve().name]
+        else:
+            checkpoint.get("history", {}).pop("sizes", None)  # Its logs are not here.
         for part in (self.progress, *self.parts):
             part.restore(checkpoint)
         self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
-        if path.resolve().parent == self.checkpoints.folder.resolve():
-            self.files = saved["files"] or [path.resolve().name]
+        iteration = self.progress.iteration
+        if self.evaluation_owed:  # No schedule sets the rates before the next save.
+            self.untouched[iteration] = {"optimizer": checkpoint["optimizer"]}
         if is_start:
-            self.origins = [*self.origins, str(path.absolute())]
+            self.origins.append(str(path.absolute()))
             self.progress.ended_early = False
             keep = [*self.files, path.resolve().name] if self.files else []
-            world.on_main(
-                lambda: self.checkpoints.set_aside(keep, self.progress.iteration)
-            )
+            world.on_main(lambda: self.checkpoints.set_aside(keep, iteration))
         else:
             world.on_main(lambda: self.checkpoints.mark_latest(path))
-        log.info(f"Resumed from {path} at iteration {self.progress.iteration}.")
+        log.info(f"Resumed from {path} at iteration {iteration}.")
         return True
 
     def begin(self, limit: int | None) -> bool:
@@ -1165,9 +1127,9 @@ class Run:
             now.last_iteration = min(now.last_iteration, now.iteration + limit)
         world.on_main(lambda: record_source(folder, now.iteration))
         write_status(folder, "running")
-        log.info(
-            f"Training in {folder}: {world.size} x {world.device.type}, global batch {now.batch}."
-        )
+        devices = f"{world.size} x {world.device.type}"
+        log.info("The model and the loader are ready.")
+        log.info(f"Training in {folder} on {devices}, global batch {now.batch}.")
         return True
 
     def end(self, reload: bool = False) -> None:
@@ -1196,17 +1158,17 @@ def owing_evaluation(run: Run) -> Iterator[None]:
 
 def log_evaluations(path: Path) -> None:
     handler = logging.FileHandler(path, encoding="utf-8", delay=True)
-    handler.addFilter(lambda record: record.getMessage().startswith("val "))
+    handler.addFilter(lambda r: r.name != log.name or r.getMessage()[:4] == "val ")
     log.addHandler(handler)
 
 
 def write_metrics(
     folder: Path, metrics: Mapping[str, float]
 ) -> tuple[dict[str, float], str]:
-    """Write the metrics that have a value, and return them with a line of the main ones."""
+    """Write and return the metrics that have a value, with a line of the main ones."""
     numbers = {name: value for name, value in metrics.items() if math.isfinite(value)}
     world.on_main(lambda: write_json(folder / "metrics.json", numbers))
-    return numbers, describe({k: v for k, v in metrics.items() if "/" not in k})
+    return numbers, describe({k: v for k, v in numbers.items() if "/" not in k})
 
 
 def record_evaluation(history: History, metrics: Mapping[str, float]) -> None:
@@ -1220,34 +1182,38 @@ def report_test(folder: Path, metrics: Mapping[str, float]) -> None:
 
 
 def as_batch(entries: Any) -> Tensor:
-    return (
-        entries
-        if isinstance(entries, Tensor)
-        else torch.stack([torch.as_tensor(e) for e in entries])
-    )
+    if isinstance(entries, Tensor):
+        return entries
+    return torch.stack([torch.as_tensor(entry) for entry in entries])
 
 
-def top_k(predictions: Any, targets: Any, topk: Sequence[int]) -> dict[str, float]:
-    """The share of samples whose class is among the k highest scores."""
-    scores, labels = as_batch(predictions), as_batch(targets)
-    if scores.dim() > 1 and labels.shape == scores.shape:
-        labels = labels.argmax(1)
-    ranked = (
-        scores.argsort(dim=1, descending=True) if scores.dim() > 1 else scores[:, None]
-    )
-    hits = ranked == labels.to(ranked.device).view(len(ranked), 1)
-    return {f"top{k}": int(hits[:, :k].sum()) / len(hits) for k in topk}
+class Hits:
+    """Counts the samples whose class is among their k highest scores."""
+
+    def __init__(self, topk: Sequence[int]) -> None:
+        self.topk, self.counts = topk, Counter[str]()
+
+    def add(self, predictions: Any, targets: Any) -> None:
+        ranked, labels = as_batch(predictions), as_batch(targets)
+        if ranked.dim() == 2 and ranked.shape[1] > 1:
+            labels = labels.argmax(1) if labels.shape == ranked.shape else labels
+            ranked = ranked.argsort(dim=1, descending=True, stable=True)
+        elif ranked.dim() != 1 or ranked.is_floating_point():
+            raise ValueError(f"Expected a score per class, but got {ranked.shape}.")
+        hits = ranked.view(len(ranked), -1).cpu() == labels.view(len(ranked), 1).cpu()
+        self.counts.update({f"top{k}": int(hits[:, :k].sum()) for k in self.topk})
+        self.counts["samples"] += len(hits)
+
+    def result(self) -> dict[str, float]:
+        counts = sum(world.gather(self.counts), Counter[str]())
+        samples = counts["samples"]
+        return {f"top{k}": counts[f"top{k}"] / samples for k in self.topk if samples}
 
 
-def class_records(indices: range, predictions: Any) -> dict[int, Any]:
-    return {
-        index: {
-            "index": index,
-            "label": int(row.argmax() if row.dim() else row),
-            "scores": row.tolist(),
-        }
-        for index, row in zip(indices, as_batch(predictions).cpu(), strict=True)
-    }
+def class_record(index: int, scores: Any) -> dict[str, Any]:
+    scores = torch.as_tensor(scores)
+    label = int(scores.argmax() if scores.dim() else scores)
+    return {"index": index, "label": label, "scores": scores.tolist()}
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
@@ -1360,17 +1326,6 @@ def evaluation_batches(
         raise Interrupted
 
 
-def split_batch(batch: Any) -> tuple[Any, Any]:
-    """Inputs and targets. Unlabelled data has None for its targets."""
-    if isinstance(batch, Mapping):
-        raise TypeError(
-            f"A batch has the keys {list(batch)}: set `select` or `eval.predict`."
-        )
-    if not isinstance(batch, (list, tuple)):
-        return batch, None
-    return batch[0], batch[1] if len(batch) > 1 else None
-
-
 def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
     """What all ranks have kept by sample index, as one list on rank 0."""
     merged = {
@@ -1379,7 +1334,7 @@ def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
     return [merged[index] for index in sorted(merged)]
 
 
-def distribute(model: nn.Module, **options: bool) -> nn.Module:
+def distribute(model: nn.Module, **options: Any) -> nn.Module:
     """Give every rank the weights of rank 0, and average gradients from here on."""
     if world.size == 1:
         return model
@@ -1453,7 +1408,7 @@ def work_folder(folder: Path, log_name: str, level: str) -> Iterator[None]:
 
 
 @contextmanager
-def explaining_unused_parameters() -> Iterator[None]:
+def advising_on_ddp() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

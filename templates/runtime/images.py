@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.nn.functional import interpolate, pad
 
 from runtime.classification import label_map
 from runtime.detections import class_names, detection_record
@@ -90,7 +90,8 @@ def save_grid(
     batches = [batch[:, None] if batch.dim() == 3 else batch for batch in batches]
     size = max(batch.shape[-2:] for batch in batches)
     columns = [interpolate(batch, size).expand(-1, 3, -1, -1) for batch in batches]
-    grid = torch.cat(torch.cat(columns, -1).unbind(), -2)
+    framed = [pad(column, (1, 1, 1, 1), value=sum(limits) / 2) for column in columns]
+    grid = torch.cat(torch.cat(framed, -1).unbind(), -2)
     save_picture(
         as_picture(grid.flip(0) if bgr else grid, *limits), folder, f"iter_{iteration}"
     )

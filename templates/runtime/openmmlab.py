@@ -78,7 +78,7 @@ class EvaluatorScores:
             metric.results = []
 
     def compute(self, batches: list[Any]) -> dict[str, float]:
-        scores = {}
+        scores: dict[str, Any] = {}
         for place, metric in enumerate(self.evaluator.metrics):
             own = metric.compute_metrics([r for batch in batches for r in batch[place]])
             scores |= {metric.prefix: own} if metric.prefix else own

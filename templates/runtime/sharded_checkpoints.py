@@ -178,7 +178,8 @@ class BackgroundShardedCheckpoints(ShardedCheckpoints, BackgroundCheckpoints):
     ) -> None:
         super().__init__(folder, model, progress)
         # The writing thread's messages must not mix with the loop's.
-        self.group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+        patience = timedelta(seconds=timeout)
+        self.group: Any = dist.new_group(backend="gloo", timeout=patience)
 
     def write_folder(
         self, path: Path, shards: State, rest: State, outdated: list[str]

@@ -152,7 +152,7 @@ def test_visuals_are_grids_of_named_outputs(lab):
         "iter_4.png",
     ]
     with Image.open(folder / "iter_2.png") as grid:
-        assert grid.size == (2 * 32, 4 * 32) and grid.getpixel((40, 5)) == (
+        assert grid.size == (2 * 34, 4 * 34) and grid.getpixel((40, 5)) == (
             255,
             255,
             255,

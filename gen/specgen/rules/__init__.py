@@ -5,17 +5,17 @@ from contextlib import suppress
 from specgen.diagnostics import Problem
 from specgen.nodes import Node, Unreliable
 from specgen.rules import devices, evaluation, openmmlab, structure, training
+from specgen.rules.rule import RULES
 from specgen.traits import Traits
 
-RULES = [*structure.RULES, *training.RULES, *devices.RULES, *evaluation.RULES]
-RULES += openmmlab.RULES
+__all__ = ["check_rules", "devices", "evaluation", "openmmlab", "structure", "training"]
 
 
 def check_rules(spec: Node) -> list[Problem]:
     """A rule ends where it comes upon a value that has a mistake of its own."""
     traits = Traits(spec)
     problems: list[Problem] = []
-    for rule in RULES:
+    for check in RULES:
         with suppress(Unreliable):
-            problems += rule.check(spec, traits)
+            problems += check(spec, traits)
     return problems

@@ -4,12 +4,11 @@ import re
 
 from specgen.diagnostics import Problem
 from specgen.nodes import Node
-from specgen.rules.rule import LENGTH, STEP, Problems, Rule, conflict, idle, rule
+from specgen.rules.rule import Problems, conflict, idle, rule
 from specgen.sbatch import further_options, seconds_in
 from specgen.schema import section
 from specgen.traits import Traits, is_on
 
-RULES: list[Rule] = []
 # They raise on sharded parameters in torch 2.14.
 UNSHARDABLE = ("Adafactor", "LBFGS", "Rprop", "SparseAdam")
 UNSHARDABLE_WHEN_FUSED = ("Adagrad", "SGD")
@@ -25,7 +24,7 @@ SET_BY_KEY = {
 EARLY_WARNING = 60  # Slurm may signal this many seconds sooner than it was asked to.
 
 
-@rule(RULES, f"{STEP} dist fp16 bf16")
+@rule
 def options_fit_the_mode(spec: Node, traits: Traits) -> Problems:
     dist = spec["dist"]
     for key, rules in section("dist").items():
@@ -68,7 +67,7 @@ def options_fit_the_mode(spec: Node, traits: Traits) -> Problems:
             )
 
 
-@rule(RULES, f"{STEP} dist")
+@rule
 def optimizers_can_be_sharded(spec: Node, traits: Traits) -> Problems:
     for node in traits.optimizers if traits.sharded and traits.trains else ():
         source = node["_target_"] if node.is_call else node["type"]
@@ -89,7 +88,7 @@ def optimizers_can_be_sharded(spec: Node, traits: Traits) -> Problems:
             )
 
 
-@rule(RULES, "dist channels_last device")
+@rule
 def model_can_be_sharded(spec: Node, traits: Traits) -> Problems:
     if traits.sharded and spec["channels_last"].value:
         yield conflict(
@@ -103,7 +102,7 @@ def model_can_be_sharded(spec: Node, traits: Traits) -> Problems:
         )
 
 
-@rule(RULES, "dist gpus device compile")
+@rule
 def devices_fit_the_mode(spec: Node, traits: Traits) -> Problems:
     gpus = spec["gpus"]
     count = len(gpus.value) if isinstance(gpus.value, list) else gpus.value or 1
@@ -126,7 +125,7 @@ def devices_fit_the_mode(spec: Node, traits: Traits) -> Problems:
         )
 
 
-@rule(RULES, "deterministic cudnn_benchmark")
+@rule
 def kernels_can_be_fixed(spec: Node, _: Traits) -> Problems:
     if spec["deterministic"].value and spec["cudnn_benchmark"].value:
         yield conflict(
@@ -136,7 +135,7 @@ def kernels_can_be_fixed(spec: Node, _: Traits) -> Problems:
         )
 
 
-@rule(RULES, "slurm")
+@rule
 def sbatch_can_read_the_options(spec: Node, _: Traits) -> Problems:
     further = further_options(spec)
     for name, node in further.items():
@@ -161,7 +160,7 @@ def sbatch_can_read_the_options(spec: Node, _: Traits) -> Problems:
             )
 
 
-@rule(RULES, f"{LENGTH} slurm")
+@rule
 def the_warning_leaves_time_to_train(spec: Node, traits: Traits) -> Problems:
     slurm = spec["slurm"]
     if not traits.trains:
@@ -177,7 +176,7 @@ def the_warning_leaves_time_to_train(spec: Node, traits: Traits) -> Problems:
             )
 
 
-@rule(RULES, "slurm gpus")
+@rule
 def slurm_picks_the_devices(spec: Node, _: Traits) -> Problems:
     ids = spec["gpus"].plain()
     if spec["slurm"] and isinstance(ids, list) and max(ids) >= len(ids):

@@ -3,11 +3,10 @@
 from specgen import metric_names
 from specgen.diagnostics import Problem, did_you_mean, listing
 from specgen.nodes import Node
-from specgen.rules.rule import LENGTH, STEP, Problems, Rule, conflict, idle, rule
+from specgen.rules.rule import Problems, conflict, idle, rule
 from specgen.schema import section
 from specgen.traits import DETECTION_KINDS, IMAGE_KINDS, Traits, is_on, unit_of
 
-RULES: list[Rule] = []
 SCORED = {
     **dict.fromkeys(DETECTION_KINDS, "boxes"),
     **dict.fromkeys(IMAGE_KINDS, "images"),
@@ -16,7 +15,7 @@ SCORED = {
 }
 
 
-@rule(RULES, f"{LENGTH} eval data workflow")
+@rule
 def data_is_evaluated(spec: Node, traits: Traits) -> Problems:
     if not traits.trains:
         return
@@ -35,7 +34,7 @@ def data_is_evaluated(spec: Node, traits: Traits) -> Problems:
         yield from idle(spec, "data.val_batch_size", "where nothing is evaluated")
 
 
-@rule(RULES, f"{STEP} eval data select")
+@rule
 def options_fit_the_kinds(spec: Node, traits: Traits) -> Problems:
     options = spec["eval"]
     if not traits.tests:
@@ -91,7 +90,7 @@ def options_fit_the_kinds(spec: Node, traits: Traits) -> Problems:
         )
 
 
-@rule(RULES, "eval data")
+@rule
 def kinds_can_share_a_pass(spec: Node, traits: Traits) -> Problems:
     scored = {SCORED[kind]: kind for kind in traits.kinds if kind in SCORED}
     if len(scored) > 1:
@@ -138,13 +137,13 @@ def can_be_watched(traits: Traits, owner: Node, *choices: Node) -> Problems:
         )
 
 
-@rule(RULES, f"{STEP} eval data")
+@rule
 def best_metric_exists(spec: Node, traits: Traits) -> Problems:
     if traits.evaluates and spec["eval.save_best"]:
         yield from can_be_watched(traits, spec["eval"], spec["eval.save_best"])
 
 
-@rule(RULES, f"{STEP} eval data hooks")
+@rule
 def early_stopping_has_a_metric(spec: Node, traits: Traits) -> Problems:
     for hook in traits.hooks("early_stopping"):
         if traits.evaluates:

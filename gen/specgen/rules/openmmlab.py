@@ -4,10 +4,8 @@ from collections.abc import Iterator
 
 from specgen.diagnostics import Problem
 from specgen.nodes import Node
-from specgen.rules.rule import Problems, Rule, conflict, idle, rule
+from specgen.rules.rule import Problems, conflict, idle, rule
 from specgen.traits import Traits
-
-RULES: list[Rule] = []
 
 
 def phases(spec: Node) -> Iterator[tuple[str, Node]]:
@@ -17,7 +15,7 @@ def phases(spec: Node) -> Iterator[tuple[str, Node]]:
                 yield from ((kind, phase) for phase in schedule)
 
 
-@rule(RULES, "epochs iters lr_schedule momentum_schedule optimizers")
+@rule
 def phases_can_apply(spec: Node, traits: Traits) -> Problems:
     for kind, phase in phases(spec) if traits.trains else ():
         if phase.is_call:
@@ -44,7 +42,7 @@ def phases_can_apply(spec: Node, traits: Traits) -> Problems:
             yield conflict(message, ratio, floor)
 
 
-@rule(RULES, "dist forward data")
+@rule
 def batches_can_be_split(spec: Node, traits: Traits) -> Problems:
     for key, choice in (("forward", "mmengine"), ("data.collate", "mmcv")):
         if traits.mode == "dp" and spec[key].value == choice:
@@ -52,7 +50,7 @@ def batches_can_be_split(spec: Node, traits: Traits) -> Problems:
             yield conflict(message, spec["dist.mode"], spec[key], "use `dist: ddp`")
 
 
-@rule(RULES, "eval")
+@rule
 def evaluator_is_named(spec: Node, traits: Traits) -> Problems:
     options = spec["eval"]
     if "evaluator" in traits.kinds and not options["evaluator"]:

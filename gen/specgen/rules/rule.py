@@ -1,7 +1,6 @@
 """What a rule is, and the complaints that many rules share."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from specgen.diagnostics import Problem
 from specgen.nodes import Node
@@ -9,24 +8,12 @@ from specgen.traits import Traits
 
 Problems = Iterator[Problem]
 Check = Callable[[Node, Traits], Problems]
-LENGTH = "epochs iters"
-STEP = f"{LENGTH} forward optimizer optimizers"
+RULES: list[Check] = []
 
 
-@dataclass(frozen=True)
-class Rule:
-    check: Check
-    reads: frozenset[str]
-
-
-def rule(rules: list[Rule], reads: str) -> Callable[[Check], Check]:
-    """Add a check to `rules`, with the top-level keys that it relies on."""
-
-    def register(check: Check) -> Check:
-        rules.append(Rule(check, frozenset(reads.split())))
-        return check
-
-    return register
+def rule(check: Check) -> Check:
+    RULES.append(check)
+    return check
 
 
 def idle(section: Node, keys: str, reason: str, prefix: str = "") -> Problems:

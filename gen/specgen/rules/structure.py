@@ -4,10 +4,9 @@ import re
 
 from specgen.diagnostics import Problem
 from specgen.nodes import Node
-from specgen.rules.rule import LENGTH, Problems, Rule, conflict, idle, rule
+from specgen.rules.rule import Problems, conflict, idle, rule
 from specgen.traits import Traits
 
-RULES: list[Rule] = []
 TRAINING_KEYS = (
     "data.train data.shuffle data.drop_last data.group_by data.sampler data.persistent_workers "
     "optimizer optimizers lr_schedule momentum_schedule auto_scale_lr accumulate grad_clip "
@@ -20,7 +19,7 @@ def is_folder_name(name: str) -> bool:
     return plain and name.strip(". ") != "" and len(name.encode()) <= 200
 
 
-@rule(RULES, "name")
+@rule
 def name_is_one_folder(spec: Node, _: Traits) -> Problems:
     if not is_folder_name(str(spec["name"].value)):
         hint = (
@@ -33,7 +32,7 @@ def name_is_one_folder(spec: Node, _: Traits) -> Problems:
         )
 
 
-@rule(RULES, "model")
+@rule
 def has_model(spec: Node, _: Traits) -> Problems:
     if not spec["model"]:
         yield Problem(
@@ -43,7 +42,7 @@ def has_model(spec: Node, _: Traits) -> Problems:
         )
 
 
-@rule(RULES, f"{LENGTH} data optimizer optimizers")
+@rule
 def has_what_it_needs(spec: Node, traits: Traits) -> Problems:
     if traits.trains:
         for key in ("data.train", "data.batch_size"):
@@ -70,7 +69,7 @@ def has_what_it_needs(spec: Node, traits: Traits) -> Problems:
             )
 
 
-@rule(RULES, f"{LENGTH} data")
+@rule
 def testing_has_no_training_keys(spec: Node, traits: Traits) -> Problems:
     if not traits.trains and spec["data.test"]:
         yield from idle(
@@ -82,7 +81,7 @@ def testing_has_no_training_keys(spec: Node, traits: Traits) -> Problems:
             )
 
 
-@rule(RULES, "data")
+@rule
 def one_order(spec: Node, _: Traits) -> Problems:
     if spec["data.sampler"] and spec["data.group_by"]:
         yield conflict(
@@ -96,7 +95,7 @@ def one_order(spec: Node, _: Traits) -> Problems:
         )
 
 
-@rule(RULES, f"{LENGTH} workflow data")
+@rule
 def workflow_can_run(spec: Node, traits: Traits) -> Problems:
     modes = [phase.value[0].value for phase in spec["workflow"]]
     if traits.trains and modes and "train" not in modes:
@@ -105,7 +104,7 @@ def workflow_can_run(spec: Node, traits: Traits) -> Problems:
         yield Problem("a `val` phase needs `data.val`", spec["workflow"].where)
 
 
-@rule(RULES, "resume load_from")
+@rule
 def checkpoints_are_named(spec: Node, _: Traits) -> Problems:
     start = spec["resume.from"]
     if start.parts and start.value in ("auto", "never", None):
@@ -115,7 +114,7 @@ def checkpoints_are_named(spec: Node, _: Traits) -> Problems:
         yield Problem("`load_from` needs `path`", spec["load_from"].where)
 
 
-@rule(RULES, "checkpoint")
+@rule
 def meta_is_plain(spec: Node, _: Traits) -> Problems:
     meta = spec["checkpoint.meta"]
     for node in meta.walk():
@@ -129,7 +128,7 @@ def meta_is_plain(spec: Node, _: Traits) -> Problems:
             yield Problem(f"the script sets `meta.{key}` itself", meta[key].where)
 
 
-@rule(RULES, "slurm")
+@rule
 def slurm_options_are_free(spec: Node, _: Traits) -> Problems:
     taken = {
         "nodes": "dist.nodes",
@@ -163,7 +162,7 @@ def slurm_options_are_free(spec: Node, _: Traits) -> Problems:
             )
 
 
-@rule(RULES, "vars")
+@rule
 def vars_are_used(spec: Node, _: Traits) -> Problems:
     used = spec.variables()
     for name, node in spec["vars"].items():

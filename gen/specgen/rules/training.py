@@ -4,14 +4,12 @@ from collections.abc import Iterator
 
 from specgen.diagnostics import Problem
 from specgen.nodes import Node
-from specgen.rules.rule import LENGTH, STEP, Problems, Rule, conflict, idle, rule
+from specgen.rules.rule import Problems, conflict, idle, rule
 from specgen.schema import resolve, root_schema
 from specgen.traits import Traits, is_on
 
-RULES: list[Rule] = []
 
-
-@rule(RULES, f"{STEP} loss eval")
+@rule
 def losses_are_used(spec: Node, traits: Traits) -> Problems:
     if not traits.uses_forward and (traits.trains or spec["data.test"]):
         reason = (
@@ -28,7 +26,7 @@ def losses_are_used(spec: Node, traits: Traits) -> Problems:
         yield from idle(spec, "loss", "unless `forward` is `supervised`")
 
 
-@rule(RULES, f"{STEP} select eval data")
+@rule
 def selection_is_used(spec: Node, traits: Traits) -> Problems:
     in_step = traits.uses_forward and traits.forward == "supervised"
     if not in_step and not (traits.predicts and not spec["eval.predict"]):
@@ -53,7 +51,7 @@ def selection_is_used(spec: Node, traits: Traits) -> Problems:
         )
 
 
-@rule(RULES, f"{STEP} fp16 bf16 accumulate grad_clip dist")
+@rule
 def the_script_can_step(spec: Node, traits: Traits) -> Problems:
     if not traits.trains:
         return
@@ -111,7 +109,7 @@ def the_script_can_step(spec: Node, traits: Traits) -> Problems:
             )
 
 
-@rule(RULES, f"{STEP} momentum_schedule lr_schedule grad_clip")
+@rule
 def optimizer_arguments_agree(spec: Node, traits: Traits) -> Problems:
     for node in traits.optimizers if traits.trains else ():
         if node.is_call:
@@ -167,7 +165,7 @@ def schedules(spec: Node) -> Iterator[tuple[str, Node]]:
                 yield kind, node
 
 
-@rule(RULES, f"{LENGTH} lr_schedule momentum_schedule optimizers")
+@rule
 def schedules_can_apply(spec: Node, traits: Traits) -> Problems:
     for kind, node in schedules(spec) if traits.trains else ():
         policy, by_epoch = node["policy"].value, node["by_epoch"]
@@ -239,7 +237,7 @@ def periods_cover_the_run(spec: Node, schedule: Node) -> Problems:
         )
 
 
-@rule(RULES, f"{LENGTH} hooks")
+@rule
 def hooks_are_single(_: Node, traits: Traits) -> Problems:
     for kind in ("ema", "early_stopping", "profiler", "set_epoch"):
         for extra in traits.hooks(kind)[1:]:
@@ -248,7 +246,7 @@ def hooks_are_single(_: Node, traits: Traits) -> Problems:
             )
 
 
-@rule(RULES, f"{STEP} hooks")
+@rule
 def visuals_have_outputs(_: Node, traits: Traits) -> Problems:
     if traits.forward == "supervised" and not traits.takes_turns:
         for name in (name for hook in traits.hooks("visual") for name in hook["names"]):

@@ -1,0 +1,2161 @@
+# /// script
+# requires-python = ">=3.10"
+# dependencies = [
+#     "hotcoco",
+#     "numpy",
+#     "pillow",
+#     "torch>=2.14",
+#     "torchvision",
+#     "tqdm",
+# ]
+# ///
+"""Train bccd.
+
+    python train.py
+    torchrun --nproc-per-node N train.py
+
+Stop it at any time: the same command goes on where it left off.
+Rendered from bccd.yaml: edit that, and run `specgen render` again.
+"""
+
+import argparse
+import ast
+import atexit
+import copy
+import fcntl
+import io
+import json
+import logging
+import math
+import multiprocessing
+import os
+import random
+import re
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import zlib
+from collections.abc import (
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import partial
+from numbers import Real
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol, TypeVar
+from xml.etree import ElementTree
+
+import numpy as np
+import torch
+from hotcoco import COCO, COCOeval
+from PIL import Image, ImageDraw
+from torch import Generator, Tensor, nn
+from torch import distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_
+from torch.optim import Optimizer
+from torch.serialization import get_unsafe_globals_in_checkpoint
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torchvision import tv_tensors
+from torchvision.models import resnet18
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+from torchvision.ops import MultiScaleRoIAlign
+from torchvision.transforms.v2 import Compose, RandomHorizontalFlip, RandomVerticalFlip
+from torchvision.transforms.v2.functional import pil_to_tensor
+from tqdm import tqdm
+
+sys.path.insert(0, os.getcwd())  # Import from the launch folder, as `python -m` does.
+
+
+BATCH_SIZE = 2
+DROP_LAST = False
+SHUFFLE = True
+WORKERS = 0
+
+LR = 0.002
+WEIGHT_DECAY = 0.05
+MIN_LR = 0.0
+LR_WARMUP_ITERS = 50
+LR_WARMUP_RATIO = 0.1
+GRAD_MAX_NORM = 10
+GRAD_NORM_TYPE = 2
+
+BROADCAST_BUFFERS = False
+FIND_UNUSED_PARAMETERS = False
+TIMEOUT_SECONDS = 600
+WAIT_TIMEOUT_SECONDS = 7200
+
+EVAL_EVERY_EPOCHS = 2
+EVAL_IOU = 0.5
+EVAL_IOU_TYPES = ["bbox"]
+EVAL_MAX_DETS = [1, 10, 100]
+EVAL_MIN_SCORE = 0.3
+EVAL_MODE = "area"
+EVAL_PLUS_ONE = False
+BEST_METRIC = "bbox_mAP"
+BEST_RULE = "greater"
+EVAL_SAVE_IMAGES = 8
+CHECKPOINT_EVERY_EPOCHS = 1
+LOG_EVERY_ITERS = 50
+LOG_LEVEL = "INFO"
+
+
+class Args(argparse.Namespace):
+    """The settings that flags can change, with their defaults."""
+
+    work_dir: str = "work_dirs/bccd"
+    seed: int = 0
+    device: str = "auto"
+    data_root: str = "data/BCCD"
+    epochs: int = 6
+
+
+args = Args()
+
+
+def build_model() -> nn.Module:
+    return FasterRCNN(
+        backbone=BackboneWithFPN(
+            backbone=resnet18(),
+            in_channels_list=[128],
+            out_channels=64,
+            return_layers={
+                "layer2": "0",
+            },
+        ),
+        box_batch_size_per_image=128,
+        box_head=TwoMLPHead(
+            in_channels=1600,
+            representation_size=256,
+        ),
+        box_predictor=FastRCNNPredictor(
+            in_channels=256,
+            num_classes=4,
+        ),
+        box_roi_pool=MultiScaleRoIAlign(
+            featmap_names=["0"],
+            output_size=5,
+            sampling_ratio=2,
+        ),
+        max_size=256,
+        min_size=192,
+        rpn_anchor_generator=AnchorGenerator(
+            aspect_ratios=[[1.0], [1.0]],
+            sizes=[[16, 32, 48], [64, 96, 128]],
+        ),
+        rpn_post_nms_top_n_test=200,
+        rpn_post_nms_top_n_train=200,
+        rpn_pre_nms_top_n_train=600,
+    )
+
+
+def build_train_set() -> Any:
+    return VocDataset(
+        classes=["RBC", "WBC", "Platelets"],
+        root=args.data_root,
+        split="train",
+        transforms=Compose(
+            transforms=[
+                RandomHorizontalFlip(),
+                RandomVerticalFlip(),
+            ],
+        ),
+        training=True,
+    )
+
+
+def build_val_set() -> Any:
+    return VocDataset(
+        classes=["RBC", "WBC", "Platelets"],
+        root=args.data_root,
+        split="val",
+    )
+
+
+def build_optimizer(model: nn.Module) -> Optimizer:
+    return torch.optim.AdamW(
+        model.parameters(),
+        lr=LR,
+        weight_decay=WEIGHT_DECAY,
+        fused=True,
+    )
+
+
+def lr_at(base: float, progress: "Progress") -> float:
+    lr = cosine(base, MIN_LR, progress.elapsed / progress.max_iters)
+    return lr * linear_warmup(progress.iteration, LR_WARMUP_ITERS, LR_WARMUP_RATIO)
+
+
+def compute_losses(model: Any, batch: Any) -> dict[str, Any]:
+    return sum_losses(call_with_batch(model, batch))
+
+
+def validation_losses(model: Any, batch: Any) -> dict[str, Any]:
+    batch = batch[0], [keep_trainable(target) for target in batch[1]]
+    with returning_losses(model):
+        return sum_losses(call_with_batch(model, batch))
+
+
+def train(folder: Path) -> None:
+    model = seeded(build_model, args.seed).to(world.device)
+    optimizer = build_optimizer(model)
+    parallel = distribute(
+        model,
+        find_unused_parameters=FIND_UNUSED_PARAMETERS,
+        forward_sync_buffers=BROADCAST_BUFFERS,
+    )
+
+    train_set = seeded(build_train_set, args.seed)
+    val_set = None if args.no_validate else seeded(build_val_set, args.seed)
+    share_classes(train_set, class_names(train_set))
+    share_classes(val_set, class_names(train_set))
+    samples = count_samples(train_set)
+    order = partial(sample_order, samples, SHUFFLE, args.seed)
+    progress = Progress(samples, BATCH_SIZE * world.size, DROP_LAST, epochs=args.epochs)
+    reader = BatchReader(train_set, collate_lists)
+    batches = Batches(reader, order, progress, args.seed, WORKERS)
+
+    history = History(folder, progress, batches, partial(rates, optimizer))
+    best = Best("best", BEST_METRIC, BEST_RULE)
+    checkpoints = Checkpoints(folder)
+    parts = [
+        history,
+        Weights(model),
+        OptimizerState(model, optimizer),
+        best,
+    ]
+    run = Run(checkpoints, progress, parts, guarded_settings(samples))
+    run.meta = {"CLASSES": class_names(train_set)} | run.meta
+    resumed = run.resume(args.resume_from, accept_changes=bool(args.resume_from))
+    if args.load_from and not resumed:
+        weights = bare_weights(model, read_checkpoint(Path(args.load_from)))
+        load_weights(model, weights, args.load_from)
+        del weights
+
+    def validate() -> None:
+        with owing_evaluation(run):
+            if args.no_validate:
+                return
+            metrics = evaluate(model, val_set, folder)
+            record_evaluation(history, metrics)
+            if best.improves(metrics):
+                save_best(run, best)
+
+    if not run.begin(limit=3 if args.smoke else None):
+        return
+    history.start()
+    model.train()
+    if run.evaluation_owed:
+        validate()
+        run.save()
+
+    while not (progress.finished or stop.agreed):
+        batch = to_device(batches.take(), world.device)
+        reseed(args.seed, progress.iteration, world.rank)
+        set_lr(optimizer, lr_at, progress)
+        losses = compute_losses(parallel, batch)
+        losses["loss"].backward()
+        losses["grad_norm"] = clip_grad_norm_(
+            trained_by(optimizer), GRAD_MAX_NORM, GRAD_NORM_TYPE
+        )
+        optimizer.step()
+        optimizer.zero_grad()
+        history.add(losses)
+        progress.advance()
+
+        if every_inner_iters(progress, LOG_EVERY_ITERS):
+            history.write()
+        if every_epochs(progress, EVAL_EVERY_EPOCHS):
+            validate()
+        stop.vote(progress.iteration)
+        if stop.agreed or every_epochs(progress, CHECKPOINT_EVERY_EPOCHS):
+            run.save()
+
+    history.bar.close()
+    run.end(reload=args.smoke)
+
+
+def predict(model: Any, batch: Any) -> tuple[Any, Any]:
+    inputs, targets = split_batch(batch)
+    return model(inputs), targets
+
+
+def evaluate(model: nn.Module, dataset: Any, folder: Path) -> dict[str, float]:
+    reader = BatchReader(dataset, collate_lists)
+    batches = split_into_batches(dataset, BATCH_SIZE)[: 2 if args.smoke else None]
+    means = Means()
+    kept = {}
+    pictures = folder / ("images" if args.test else "eval_visuals")
+    with evaluation_mode(model):
+        copy_from_main(saved_buffers(model).values())  # Score what a checkpoint holds.
+        for indices, batch in evaluation_batches(reader, batches, args.seed, WORKERS):
+            predictions, targets = predict(model, batch)
+            require_one_each(predictions, indices)
+            means.add(validation_losses(model, batch), len(indices))
+            kept |= detection_records(indices, predictions, targets)
+            images = batch[0]
+            for index, image, found in zip(indices, images, predictions, strict=True):
+                if index < EVAL_SAVE_IMAGES:
+                    save_boxes(pictures, index, image, found, dataset, EVAL_MIN_SCORE)
+    records = in_dataset_order(kept)
+    if args.test:
+        path = folder / "predictions.json"
+        world.on_main(lambda: write_json(path, coco_results(records, dataset)))
+    metrics = over_ranks(means)
+    metrics |= world.on_main(
+        lambda: score_coco(records, dataset, EVAL_IOU_TYPES, EVAL_MAX_DETS)
+    )
+    metrics |= world.on_main(
+        lambda: score_voc(records, dataset, EVAL_IOU, EVAL_MODE, EVAL_PLUS_ONE)
+    )
+    return metrics
+
+
+def test(folder: Path, path: str) -> None:
+    model = seeded(build_model, args.seed).to(world.device)
+    checkpoint = read_checkpoint(Path(path))
+    load_weights(model, bare_weights(model, checkpoint), path, strict=True)
+    dataset = seeded(build_val_set, args.seed)
+    share_classes(dataset, checkpoint.get("meta", {}).get("CLASSES", []))
+    report_test(folder, evaluate(model, dataset, folder))
+
+
+def main() -> None:
+    parse_args()
+    if not args.test:
+        stop.listen()
+    world.join(pick_device(args.device), TIMEOUT_SECONDS, WAIT_TIMEOUT_SECONDS)
+    folder = smoke_folder() if args.smoke else Path(args.work_dir)
+    if args.test:
+        with work_folder(folder / "test", "test.log", LOG_LEVEL):
+            test(folder / "test", args.test)
+    else:
+        with work_folder(folder, "train.log", LOG_LEVEL), advising_on_ddp():
+            log_evaluations(folder / "eval.log")
+            train(folder)
+    world.leave()
+
+
+# Support code: processes, data order, logs, checkpoints and metrics.
+
+
+def parse_args() -> None:
+    parser = argparse.ArgumentParser(usage="%(prog)s [options]", allow_abbrev=False)
+    add = parser.add_argument
+    add("--work-dir", help="folder of the run")
+    add("--seed", type=int, help="everything random follows from it")
+    add("--device", choices=["auto", "cpu", "cuda", "mps"])
+    add("--resume-from", metavar="CHECKPOINT", help="also accepts changed settings")
+    add("--load-from", metavar="WEIGHTS", help="initial weights")
+    add("--smoke", action="store_true", help="a short trial in a temporary folder")
+    add("--no-validate", action="store_true", help="train without evaluating")
+    add("--test", metavar="CHECKPOINT", help="score these weights, and train nothing")
+    add("--data-root", type=str, default=Args.data_root, help="%(default)s")
+    add("--epochs", type=int, default=Args.epochs, help="%(default)s")
+    parser.parse_args(namespace=args)
+
+
+def guarded_settings(samples: int) -> dict[str, Any]:
+    """A run resumes by itself only while these equal its checkpoint's."""
+    return {
+        "seed": args.seed,
+        "samples in data.train": samples,
+        "data.batch_size": BATCH_SIZE,
+        "data.collate": "list",
+        "data.drop_last": DROP_LAST,
+        "data.shuffle": SHUFFLE,
+        "data.train": call_in(build_train_set),
+        "data.val": call_in(build_val_set),
+        "epochs": args.epochs,
+        "forward": "loss_dict",
+        "grad_clip.max_norm": GRAD_MAX_NORM,
+        "grad_clip.norm_type": GRAD_NORM_TYPE,
+        "lr_schedule.by_epoch": False,
+        "lr_schedule.min_lr": MIN_LR,
+        "lr_schedule.policy": "CosineAnnealing",
+        "lr_schedule.warmup": "linear",
+        "lr_schedule.warmup_iters": LR_WARMUP_ITERS,
+        "lr_schedule.warmup_ratio": LR_WARMUP_RATIO,
+        "model": call_in(build_model),
+        "optimizer.lr": LR,
+        "optimizer.type": "AdamW",
+        "optimizer.weight_decay": WEIGHT_DECAY,
+        "vars.data_root": args.data_root,
+    }
+
+
+log = logging.getLogger("train")
+
+
+class RunError(SystemExit):
+    """A failure that every rank raises, and whose message needs no traceback."""
+
+
+class Refusal(RunError):
+    """The run never began, so its folder keeps the status that it had."""
+
+
+T = TypeVar("T")
+
+
+def connect_store(timeout: timedelta) -> dist.Store:
+    store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+    # A restarted group must not find the addresses that the dead one left.
+    return dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", "0"), store)
+
+
+class World:
+    """The processes of this run, and what they do together besides training."""
+
+    rank = 0
+    size = 1
+    device = torch.device("cpu")
+    group: Any = None
+
+    def join(
+        self,
+        device: torch.device,
+        timeout: float,
+        wait_timeout: float,
+        backend: str | None = None,
+        connect: Callable[[timedelta], dist.Store] = connect_store,
+    ) -> None:
+        self.device = device
+        if "RANK" in os.environ:
+            self.rank, self.size = int(os.environ["RANK"]), int(
+                os.environ["WORLD_SIZE"]
+            )
+            patience = timedelta(seconds=wait_timeout)
+            dist.init_process_group(
+                backend or dist.get_default_backend_for_device(device),
+                store=connect(patience),
+                rank=self.rank,
+                world_size=self.size,
+                timeout=timedelta(seconds=timeout),
+            )
+            # Waiting for one rank to score or save must not trip the training timeout.
+            self.group = dist.new_group(backend="gloo", timeout=patience)
+
+    def leave(self) -> None:
+        if self.group:
+            self.gather(None)
+            dist.destroy_process_group()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0, and give all ranks its result or its failure."""
+        result: Any = None
+        try:
+            result = action() if self.rank == 0 else None
+        except RunError as error:
+            result = error
+        except Exception as error:
+            log.exception("Rank 0 failed:")
+            result = RunError(repr(error))
+        result = self.gather(result)[0]
+        if isinstance(result, RunError):
+            raise result
+        return result  # type: ignore[no-any-return]
+
+
+world = World()
+
+
+def gather_on_main(value: T) -> list[T]:
+    """Every rank's `value` on rank 0, and an empty list elsewhere."""
+    values = [value] * world.size if world.rank == 0 else []
+    if world.size > 1:
+        dist.gather_object(value, values or None, dst=0, group=world.group)
+    return values
+
+
+def copy_from_main(tensors: Iterable[Tensor]) -> None:
+    if world.size > 1:
+        world.gather(None)  # Latecomers are awaited under the longer timeout.
+        for tensor in tensors:
+            shared = tensor.detach().contiguous()
+            dist.broadcast(shared, src=0, group=world.group if shared.is_cpu else None)
+            tensor.data.copy_(shared)
+
+
+def pick_device(kind: str, ids: Sequence[int] = ()) -> torch.device:
+    found = torch.accelerator.current_accelerator(check_available=True)
+    if kind == "cpu" or (kind == "auto" and not found):
+        return torch.device("cpu")
+    if not found or kind not in ("auto", found.type):
+        raise RunError(f"No {kind} device was found. Try --device cpu.")
+    index = int(os.getenv("LOCAL_RANK", "0"))
+    ids = ids or range(torch.accelerator.device_count())
+    if index >= len(ids) or max(ids) >= torch.accelerator.device_count():
+        raise RunError(f"This machine has too few GPUs for process {index}.")
+    torch.accelerator.set_device_index(ids[index])
+    return torch.device(found.type, ids[index])
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """Move the tensors in any nesting of lists, tuples and mappings."""
+    if isinstance(value, (Tensor, nn.Module)):
+        return value.to(device, non_blocking=device.type == "cuda")
+    if isinstance(value, Mapping):
+        moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        moved.update({key: to_device(item, device) for key, item in value.items()})
+        return moved
+    if isinstance(value, (list, tuple)):
+        items = [to_device(item, device) for item in value]
+        return getattr(value, "_make", type(value))(items)  # _make: a named tuple
+    return value
+
+
+def to_cpu(value: Any) -> Any:
+    return to_device(value, torch.device("cpu"))
+
+
+def reseed(*position: int | str, gpu: bool = True) -> None:
+    """Make what is drawn next depend on `position` alone, so no state needs saving."""
+    seed = zlib.crc32(repr(position).encode())
+    random.seed(seed)
+    np.random.seed(seed ^ 1)  # NumPy and torch would draw the same bits from one seed.
+    torch.default_generator.manual_seed(seed)
+    if gpu and world.device.type == "cuda":
+        torch.cuda.manual_seed_all(seed)
+    elif gpu and world.device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
+def seeded(build: Callable[[], T], seed: int) -> T:
+    """Build the same thing on every rank, whatever was built before it."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    return build()
+
+
+State = dict[str, Any]
+
+
+class Progress:
+    """How far the run has come. Data order, schedules and seeds follow from this."""
+
+    iteration = 0  # completed iterations
+    epoch = 0  # completed epochs
+    sample = 0  # consumed samples of this epoch, on all ranks together
+    ended_early = False
+
+    def __init__(
+        self, samples: int, batch: int, drop_last: bool, epochs: int = 0, iters: int = 0
+    ) -> None:
+        self.samples, self.batch, self.epochs = samples, batch, epochs
+        self.smallest_batch = batch if drop_last else 1
+        self.iters_per_epoch = self.batches_from(0)
+        if self.iters_per_epoch < 1:
+            raise RunError(f"data.train has {samples} samples: too few for a batch.")
+        self.max_iters = self.last_iteration = iters or epochs * self.iters_per_epoch
+        # The place among `max_iters`. Unlike `iteration`, it follows a new batch size.
+        self.elapsed = 0
+
+    def batches_from(self, sample: int) -> int:
+        return (self.samples - sample - self.smallest_batch) // self.batch + 1
+
+    @property
+    def inner_iter(self) -> int:
+        return self.iters_per_epoch - self.batches_from(self.sample)
+
+    @property
+    def finished(self) -> bool:
+        return self.iteration >= self.last_iteration or self.ended_early
+
+    def advance(self) -> None:
+        self.iteration += 1
+        self.elapsed += 1
+        self.sample += self.batch
+        if self.batches_from(self.sample) < 1:
+            self.epoch, self.sample = self.epoch + 1, 0
+
+    def save(self) -> State:
+        names = ("iteration", "epoch", "sample", "batch", "ended_early")
+        return {"progress": {name: getattr(self, name) for name in names}}
+
+    def restore(self, checkpoint: State) -> None:
+        saved = dict(checkpoint["progress"])
+        if (batch := saved.pop("batch")) != self.batch:
+            log.warning(f"The global batch changes from {batch} to {self.batch}.")
+        vars(self).update(saved, elapsed=saved["iteration"])
+        if self.batches_from(self.sample) < 1:
+            self.epoch, self.sample = self.epoch + 1, 0
+        if self.epochs:
+            self.elapsed = self.epoch * self.iters_per_epoch + self.inner_iter
+        self.last_iteration = self.iteration + self.max_iters - self.elapsed
+
+
+def every_epochs(progress: Progress, interval: int, start: int = 0) -> bool:
+    """True after each `interval` epochs, and at the end of the run."""
+    since = progress.epoch - start
+    due = progress.sample == 0 and since >= 0 and since % interval == 0
+    return due or progress.finished
+
+
+def every_inner_iters(progress: Progress, interval: int) -> bool:
+    """True after each `interval` iterations of an epoch, and at the epoch's end."""
+    return progress.inner_iter % interval == 0 or progress.finished
+
+
+def cosine(start: float, end: float, fraction: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * fraction)) / 2
+
+
+def linear_warmup(iteration: int, length: int, ratio: float) -> float:
+    return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
+
+
+Schedule = Callable[[float, Progress], float]
+
+
+def trainable(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def trained_by(optimizer: Optimizer) -> list[Tensor]:
+    return [p for p in parameters_of(optimizer) if p.requires_grad]
+
+
+def set_lr(optimizer: Optimizer, schedule: Schedule, progress: Progress) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
+
+
+def rates(optimizer: Optimizer) -> dict[str, Any]:
+    group = optimizer.param_groups[0]
+    momentum = group.get("momentum", group.get("betas", [None])[0])
+    return {"lr": group.get("lr"), "momentum": momentum}
+
+
+@dataclass
+class OptimizerState:
+    """Restores by parameter name, and leaves rates and grouping to this script."""
+
+    model: nn.Module
+    optimizer: Optimizer
+
+    def names(self) -> list[str | None]:
+        names = {id(p): name for name, p in self.model.named_parameters()}
+        return [names.get(id(p)) for p in parameters_of(self.optimizer)]
+
+    def save(self) -> State:
+        labels = {"type": type(self.optimizer).__name__, "names": self.names()}
+        return {"optimizer": self.optimizer.state_dict() | labels}
+
+    def restore(self, checkpoint: State) -> None:
+        saved, state = checkpoint.get("optimizer", {}), self.optimizer.state_dict()
+        if saved.get("type") != type(self.optimizer).__name__:
+            log.warning(f"{type(self.optimizer).__name__} starts with a fresh state.")
+            return
+        places = {name or index: index for index, name in enumerate(saved["names"])}
+        for index, name in enumerate(self.names()):
+            if (place := places.get(name or index)) in saved["state"]:
+                state["state"][index] = saved["state"][place]
+        self.optimizer.load_state_dict(state)
+
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+class Stop:
+    """A signal only sets a flag. The ranks compare flags about once a second."""
+
+    signalled = False
+    agreed = False
+    next_vote = 0
+    last_vote = (0, -math.inf)
+    parent = os.getppid()
+
+    def listen(self) -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: setattr(self, "signalled", True))
+
+    def wanted(self) -> bool:
+        # torchrun dies of a signal that it does not forward, such as SIGUSR1.
+        orphaned = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.parent
+        return self.signalled or orphaned
+
+    def vote(self, iteration: int) -> None:
+        if self.signalled and world.size == 1:
+            self.agreed = True
+        elif iteration >= self.next_vote:
+            steps, now = iteration - self.last_vote[0], time.monotonic()
+            per_second = int(steps / (now - self.last_vote[1]))
+            votes = world.gather((self.wanted(), per_second))
+            self.agreed |= any(wanted for wanted, _ in votes)
+            self.next_vote = iteration + min(votes[0][1], 2 * steps)
+            self.last_vote = (iteration, now)
+
+
+stop = Stop()
+
+
+class Interrupted(Exception):
+    """All ranks have given up an evaluation in order to stop."""
+
+
+Collate = Callable[[list[Any]], Any]
+Order = Callable[[int], Any]
+
+
+def count_samples(dataset: Any) -> int:
+    if isinstance(dataset, IterableDataset):
+        raise RunError(
+            "An iterable dataset can only be the one `data.train` of an `iters` run "
+            "without `sampler`, `group_by` or an interval in epochs."
+        )
+    return len(dataset)
+
+
+def sample_order(samples: int, shuffle: bool, seed: int, epoch: int) -> Any:
+    if shuffle:
+        return np.random.RandomState([seed, epoch]).permutation(samples)
+    return np.arange(samples)
+
+
+@dataclass
+class BatchReader:
+    """Turns (seed, epoch, indices) into the same batch in whichever process runs it."""
+
+    dataset: Any
+    collate: Collate
+
+    def __getitem__(self, job: tuple[str, int, Sequence[int]]) -> Any:
+        seed, _, indices = job
+        reseed(seed, gpu=False)
+        samples = []
+        for index in indices:
+            try:
+                samples.append(self.dataset[index])
+            except Exception as error:
+                source = f"sample {index} of {type(self.dataset).__name__}"
+                raise RuntimeError(f"Cannot load {source}: {error!r}") from error
+        return self.collate(samples)
+
+
+def ignore_stop_signals(_worker: int) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def unchanged(batch: Any) -> Any:
+    return batch
+
+
+def make_loader(
+    reader: Any, jobs: Any, workers: int, persistent: bool = False
+) -> Callable[[], Iterator[Any]]:
+    """A function that starts one pass over `jobs`."""
+    if workers == 0 and world.device.type != "cuda":
+        return partial(map, reader.__getitem__, jobs)
+    loader = DataLoader(
+        reader,
+        batch_size=None,
+        sampler=jobs,
+        num_workers=workers,
+        collate_fn=unchanged,
+        pin_memory=world.device.type == "cuda",
+        worker_init_fn=ignore_stop_signals,
+        generator=Generator(),
+        persistent_workers=persistent and workers > 0,
+    )
+
+    def start() -> Iterator[Any]:
+        # New workers inherit the block, which covers them until they ignore signals.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            return iter(loader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    return start
+
+
+class Batches:
+    """This rank's training batches, from wherever `progress` stands."""
+
+    size = 0  # samples in the latest batch
+    waited = 0.0  # seconds spent waiting for batches
+
+    def __init__(
+        self,
+        reader: BatchReader,
+        order: Order,
+        progress: Progress,
+        seed: int,
+        workers: int,
+        persistent: bool = True,
+    ) -> None:
+        if len(set(sizes := world.gather(progress.samples))) > 1:
+            raise RunError(f"The ranks' data.train differ in length: {sizes}.")
+        self.order, self.progress, self.seed = order, progress, seed
+        self.start_epoch = make_loader(reader, self, workers, persistent)
+        self.loaded: Iterator[Any] | None = None
+
+    def share(self, start: int) -> int:
+        """Samples per rank in the batch at `start`; a short one wraps round."""
+        return -(-min(self.progress.batch, self.progress.samples - start) // world.size)
+
+    def __iter__(self) -> Iterator[tuple[str, int, list[int]]]:
+        """The reader's jobs for the rest of this epoch."""
+        now = self.progress
+        epoch, iteration, first = now.epoch, now.iteration, now.sample
+        order = self.order(epoch)
+        for step in range(now.batches_from(first)):
+            start = first + step * now.batch
+            count = self.share(start)
+            places = np.arange(count) + (start + world.rank * count)
+            seed = f"{self.seed} load {iteration + step} {world.rank}"
+            yield seed, epoch, order[places % len(order)].tolist()
+
+    def take(self) -> Any:
+        started = time.perf_counter()
+        if self.loaded is None or self.progress.sample == 0:
+            self.loaded = self.start_epoch()
+        batch = next(self.loaded)
+        self.size = self.share(self.progress.sample)
+        self.waited += time.perf_counter() - started
+        return batch
+
+
+def collate_lists(samples: list[Any]) -> Any:
+    """One list per field, for samples whose sizes differ."""
+    if isinstance(samples[0], dict):
+        return {key: [sample[key] for sample in samples] for key in samples[0]}
+    if isinstance(samples[0], (list, tuple)):
+        return tuple(list(field) for field in zip(*samples, strict=True))
+    return (samples,)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the name `path` only once all of it is on the disk."""
+    unfinished = path.with_name(f".unfinished{world.rank}{path.suffix}.tmp")
+    try:
+        with unfinished.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    except (OSError, RuntimeError) as error:  # torch wraps the disk's own error.
+        cause = error.__context__ if isinstance(error, RuntimeError) else None
+        raise RunError(f"Cannot write {path}: {cause or error}") from error
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(value).encode() + b"\n")
+
+
+def append_line(path: Path, line: str) -> None:
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            print(line, file=file)
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error}") from error
+
+
+def write_status(folder: Path, state: str) -> None:
+    world.on_main(lambda: write_json(folder / "status.json", {"state": state}))
+
+
+Losses = dict[str, Any]
+
+
+def scalars(values: Mapping[str, Any]) -> Losses:
+    return {
+        name: value
+        for name, value in values.items()
+        if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
+    }
+
+
+def call_with_batch(model: Any, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    return model(*batch) if isinstance(batch, (list, tuple)) else model(batch)
+
+
+def mean_loss(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return sum(mean_loss(member) for member in value)
+    return value.mean() if isinstance(value, Tensor) else value
+
+
+def sum_losses(outputs: Any) -> Losses:
+    """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
+    if isinstance(outputs, Tensor):
+        return {"loss": outputs.mean()}
+    names = list(outputs) if isinstance(outputs, Mapping) else []
+    terms = {name: mean_loss(outputs[name]) for name in names if "loss" in name}
+    if not terms:
+        found = names or type(outputs).__name__
+        raise ValueError(f"Expected a value with `loss` in its name, but got {found}.")
+    if "loss" not in terms:
+        terms["loss"] = sum(terms.values())
+    return scalars(outputs) | terms
+
+
+class Means:
+    """Weighted means by name. Not every batch or rank needs to give every name."""
+
+    def __init__(self) -> None:
+        self.totals: dict[str, tuple[float, float]] = {}
+
+    def add(self, values: Mapping[str, Any], weight: float) -> None:
+        weight = weight and float(values.get("num_samples", weight))
+        for name, value in values.items():
+            if name != "num_samples" and weight:
+                total, count = self.totals.get(name, (0.0, 0.0))
+                self.totals[name] = (total + float(value) * weight, count + weight)
+
+    def result(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self.totals.items()}
+
+
+def over_ranks(means: Means) -> dict[str, float]:
+    merged = Means()
+    for totals in world.gather(means.totals):
+        for name, (total, count) in totals.items():
+            before = merged.totals.get(name, (0.0, 0.0))
+            merged.totals[name] = (before[0] + total, before[1] + count)
+    return merged.result()
+
+
+LOG_FILES = ("train.log", "train.log.json", "eval.log")
+Step = tuple[int, int, int, Losses]  # iteration, rank, samples, values
+
+
+def describe(values: Mapping[str, Any]) -> str:
+    def show(value: Any) -> str:
+        if isinstance(value, Mapping):
+            return f"({describe(value)})"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    return "  ".join(f"{k} {show(v)}" for k, v in values.items() if v is not None)
+
+
+class History:
+    """Keeps losses on their device until a line is due, so no step waits for them."""
+
+    def __init__(
+        self, folder: Path, progress: Progress, batches: Any, rates: Callable[[], State]
+    ) -> None:
+        self.folder, self.progress, self.batches = folder, progress, batches
+        self.read_rates, self.rates = rates, rates()
+        self.trackers: list[Callable[[State], None]] = []
+        self.unlogged: list[Step] = []
+        self.sizes: dict[str, int] = {}
+
+    def start(self) -> None:
+        world.on_main(self.rewind)
+        self.bar = tqdm(
+            total=self.progress.last_iteration,
+            initial=self.progress.iteration,
+            leave=False,
+            disable=True if world.rank else None,  # None: shown on a terminal alone
+        )
+        self.timed_from = (self.progress.iteration, time.perf_counter())
+
+    def rewind(self) -> None:
+        """Drop the records that came after the checkpoint; they are about to repeat."""
+        for name in LOG_FILES:
+            if (self.folder / name).exists():
+                with (self.folder / name).open("r+b") as file:
+                    kept = file.seek(min(self.sizes.get(name, 0), file.seek(0, 2)))
+                    later = file.read() if name == "train.log" else b""
+                    file.seek(kept)
+                    file.write(re.sub(rb"(?m)^\S+ \S+ (train|val) .*\n", b"", later))
+                    file.truncate()
+        path = self.folder / "train.log.json"
+        if not path.exists() or not path.stat().st_size:
+            header = {"torch": str(torch.__version__), "world_size": world.size}
+            append_line(path, json.dumps(header))
+
+    def add(self, losses: Losses) -> None:
+        values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
+        step = self.progress.iteration + 1
+        self.unlogged.append((step, world.rank, self.batches.size, values))
+        self.rates = self.read_rates()
+        self.bar.update()
+
+    def checked_steps(self) -> list[Step]:
+        """The unlogged steps of all ranks. A loss that is not finite ends the run."""
+        for *_, values in self.unlogged:
+            values.update({name: float(value) for name, value in values.items()})
+        steps = sorted(step for own in world.gather(self.unlogged) for step in own)
+        for iteration, rank, _, values in steps:
+            for name, value in values.items():
+                if "loss" in name and not math.isfinite(value):
+                    place = f"iteration {iteration} on rank {rank}"
+                    raise RunError(f"Non-finite loss at {place}: {name} is {value}.")
+        stop.next_vote = 0  # The ranks are in step now, so a vote is cheap.
+        return steps
+
+    def write(self, **counts: int) -> None:
+        means, now = Means(), self.progress
+        for _, _, samples, values in self.checked_steps():
+            means.add({k: v for k, v in values.items() if math.isfinite(v)}, samples)
+        values = self.rates | means.result() | counts
+        steps = now.iteration - self.timed_from[0]
+        values["time"] = (time.perf_counter() - self.timed_from[1]) / steps
+        values["data_time"] = self.batches.waited / steps
+        if world.device.type == "cuda":
+            values["memory"] = torch.cuda.max_memory_allocated() // 2**20
+        self.unlogged, self.batches.waited = [], 0.0
+        self.timed_from = (now.iteration, time.perf_counter())
+        left = values["time"] * (now.last_iteration - now.iteration)
+        text = f"{describe(values)}  eta {tqdm.format_interval(left)}"
+        self.record("train", values, text)
+
+    def record(self, mode: str, values: State, text: str) -> None:
+        """Write one line to every log. As in mmcv, `epoch` and `iter` count from 1."""
+        now = self.progress
+        epoch = now.epoch + (now.sample > 0 or now.iteration == 0)
+        inner = now.inner_iter or min(now.iters_per_epoch, now.iteration)
+        place = {"epoch": epoch, "iter": inner if now.epochs else now.iteration}
+        if world.rank == 0:
+            log.info(f"{mode} {describe(place)}  {text}")
+            record = {"mode": mode, **place, "step": now.iteration}
+            record |= {k: v for k, v in values.items() if v is not None}
+            line = json.dumps(record, default=float)
+            append_line(self.folder / "train.log.json", line)
+            for tracker in self.trackers:
+                tracker(record)
+
+    def save(self) -> State:
+        paths = [self.folder / name for name in LOG_FILES]
+        sizes = {path.name: path.stat().st_size for path in paths if path.exists()}
+        saved = {"unlogged": self.checked_steps(), "rates": self.rates, "sizes": sizes}
+        return {"history": saved}
+
+    def restore(self, checkpoint: State) -> None:
+        vars(self).update(checkpoint.get("history", {}))
+        if world.rank:
+            self.unlogged = []
+
+
+def read_checkpoint(path: Path, mmap: bool = False) -> State:
+    try:
+        return dict(torch.load(path, "cpu", weights_only=True, mmap=mmap))
+    except Exception as error:
+        unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
+        cause = f"loading it would run {unsafe[1]}" if unsafe else repr(error)
+        raise Refusal(f"Cannot read {path}: {cause}") from error
+
+
+def write_checkpoint(path: Path, checkpoint: State) -> None:
+    with replacing(path) as file:
+        torch.save(checkpoint, file)
+        file.flush()
+        if unsafe := get_unsafe_globals_in_checkpoint(file.name):
+            raise RunError(f"{path} would not load safely, since it holds {unsafe}.")
+
+
+class Checkpoints:
+    """The checkpoints of a folder. An old one goes only after a new one is safe."""
+
+    suffix = ".pth"
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def numbered(self, unit: str) -> list[Path]:
+        pattern = re.compile(rf"{unit}_\d+(\.pth|\{self.suffix})")
+        paths = [path for path in self.folder.iterdir() if pattern.fullmatch(path.name)]
+        return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
+
+    def peek(self, path: Path) -> State:
+        return read_checkpoint(path, mmap=True)
+
+    def read(self, path: Path) -> State:
+        return read_checkpoint(path)
+
+    def newest(self) -> tuple[Path, State] | None:
+        if self.suffix == ".pth" and (shards := next(self.folder.glob("*.dcp"), None)):
+            raise Refusal(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
+        latest = self.folder / "latest.pth"
+        copied = [latest] if latest.exists() and not latest.is_symlink() else []
+        series, whole = (self.numbered("epoch"), self.numbered("iter"), copied), []
+        for paths in series:
+            for path in paths:
+                try:
+                    whole.append((path, self.peek(path)))
+                    break
+                except Refusal as error:
+                    log.warning(f"{error}\nLooking for an earlier checkpoint.")
+        if any(series) and not whole:
+            raise Refusal(f"No checkpoint in {self.folder} can be read.")
+        whole.sort(key=lambda found: -found[1].get("meta", {}).get("iter", 0))
+        return whole[0] if whole else None
+
+    def write(self, path: Path, checkpoint: State, outdated: list[str]) -> None:
+        world.on_main(lambda: self.store(path, to_cpu(checkpoint), outdated))
+
+    def store(self, path: Path, checkpoint: State, outdated: list[str]) -> None:
+        write_checkpoint(path, checkpoint)
+        if path.name != "best.pth":
+            self.mark_latest(path)
+        for name in outdated:
+            (self.folder / name).unlink(missing_ok=True)
+
+    def mark_latest(self, path: Path) -> None:
+        if path.name != "latest.pth":
+            link = self.folder / ".latest.tmp"
+            link.unlink(missing_ok=True)
+            link.symlink_to(path.name)
+            link.replace(self.folder / "latest.pth")
+        descriptor = os.open(self.folder, os.O_RDONLY)
+        os.fsync(descriptor)  # The new name must outlast a power cut too.
+        os.close(descriptor)
+
+    def set_aside(self, keep: list[str], iteration: int) -> None:
+        """Move away what a start from a named checkpoint would write over."""
+        numbered = self.numbered("epoch") + self.numbered("iter")
+        paths = [path for path in numbered if path.name not in keep]
+        for path in (self.folder / "best.pth", self.folder / "latest.pth"):
+            later = path.is_file() and not path.is_symlink() and path.name not in keep
+            if later and not (keep and self.peek(path)["meta"]["iter"] <= iteration):
+                paths.append(path)
+        if paths:
+            aside = Path(tempfile.mkdtemp(prefix="replaced_", dir=self.folder))
+            for path in filter(Path.exists, map(self.folder.joinpath, LOG_FILES)):
+                shutil.copy(path, aside)
+            for path in paths:
+                path.rename(aside / path.name)
+            log.warning(f"The checkpoints that this run replaces are now in {aside}.")
+
+
+SOURCE = Path(__file__).read_bytes()
+
+
+def call_in(builder: Callable[..., Any]) -> str:
+    """The first expression of a `build_` function, with its imports spelled out."""
+    paths: dict[str, str] = {}
+    for node in ast.parse(SOURCE.partition(b"\n# Support code")[0]).body:
+        if isinstance(node, ast.ImportFrom):
+            paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
+        elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
+            call = getattr(node.body[0], "value", node)
+    for name in ast.walk(call):
+        if isinstance(name, ast.Name):
+            name.id = paths.get(name.id, name.id)
+    return ast.unparse(call)
+
+
+def changed_settings(old: State, new: State) -> str:
+    keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
+    return "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
+
+
+def record_source(folder: Path, iteration: int) -> None:
+    path = folder / "train.py"
+    if iteration and path.exists() and path.read_bytes() != SOURCE:
+        earlier = path.replace(folder / f"train.until_iter_{iteration}.py")
+        log.warning(f"The script has changed. The one that ran before is {earlier}.")
+    with replacing(path) as file:
+        file.write(SOURCE)
+
+
+CHECKPOINT_FORMAT = 1
+
+
+class Part(Protocol):
+    """Something with state. All ranks call both methods together."""
+
+    def save(self) -> State: ...
+
+    def restore(self, checkpoint: State) -> None: ...
+
+
+@dataclass
+class Run:
+    """Saves the parts of a run as one checkpoint, and finds the one to go on from."""
+
+    checkpoints: Checkpoints
+    progress: Progress
+    parts: Sequence[Part]
+    settings: State
+    meta: State = field(default_factory=dict)
+    keep: int | None = None
+    by_epoch: bool = True  # whether a save at an epoch's end is named after it
+    files: list[str] = field(default_factory=list)  # this run's own, oldest first
+    origins: list[str] = field(default_factory=list)  # named checkpoints it began at
+    evaluation_owed: bool = False
+    untouched: dict[int, State] = field(default_factory=dict)  # by iteration
+
+    def state(self) -> State:
+        now = self.progress
+        names = ("settings", "files", "origins", "evaluation_owed")
+        own = {name: getattr(self, name) for name in names}
+        meta = self.meta | {"epoch": now.epoch, "iter": now.iteration}
+        state = {"meta": meta, "run": own | {"format": CHECKPOINT_FORMAT}}
+        for part in (now, *self.parts):
+            state |= part.save()
+        return state | self.untouched.get(now.iteration, {})
+
+    def save(self, by_epoch: bool | None = None) -> None:
+        now = self.progress
+        by_epoch = self.by_epoch if by_epoch is None else by_epoch
+        ends_epoch = by_epoch and now.sample == 0 and now.epoch > 0
+        stem = f"epoch_{now.epoch}" if ends_epoch else f"iter_{now.iteration}"
+        path = self.checkpoints.folder / (stem + self.checkpoints.suffix)
+        self.files = [name for name in self.files if name != path.name] + [path.name]
+        outdated = self.files[: -self.keep] if self.keep else []
+        self.checkpoints.write(path, self.state(), outdated)
+        self.files, self.untouched = self.files[len(outdated) :], {}
+
+    def choose(self, named: str | None) -> tuple[Path | None, bool]:
+        """The checkpoint to go on from, and whether it is a named starting point."""
+        path, newest = self.checkpoints.newest() or (None, {})
+        origins = newest.get("run", {}).get("origins", [])
+        if named and str(Path(named).absolute()) not in origins:
+            return Path(named), True
+        return path, False
+
+    def resume(
+        self,
+        named: str | None,
+        accept_changes: bool,
+        read_named: Callable[[Path], State] | None = None,
+    ) -> bool:
+        """Go on from this run's newest checkpoint, or else from the named one."""
+        path, is_start = world.on_main(lambda: self.choose(named))
+        if path is None:
+            return False
+        read = read_named if is_start and read_named else self.checkpoints.read
+        checkpoint = read(path)
+        saved = checkpoint.get("run", {})
+        if saved.get("format") != CHECKPOINT_FORMAT:
+            raise Refusal(
+                f"{path} holds no run that this script can resume. Use --load-from for "
+                "its weights, or `resume: {from: ..., format: mmcv}` if mmcv wrote it."
+            )
+        changes = changed_settings(saved.get("settings", self.settings), self.settings)
+        if changes and not (accept_changes or is_start):
+            raise Refusal(
+                f"These settings differ from the checkpoint's:{changes}\nGive another "
+                f"--work-dir, or --resume-from {path} to go on with the new values."
+            )
+        if changes:
+            log.warning(f"Going on with new settings:{changes}")
+        if path.resolve().parent == self.checkpoints.folder.resolve():
+            self.files = saved["files"] or [path.resolve().name]
+        else:
+            checkpoint.get("history", {}).pop("sizes", None)  # Its logs are not here.
+        for part in (self.progress, *self.parts):
+            part.restore(checkpoint)
+        self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
+        iteration = self.progress.iteration
+        if self.evaluation_owed:  # No schedule sets the rates before the next save.
+            self.untouched[iteration] = {"optimizer": checkpoint["optimizer"]}
+        if is_start:
+            self.origins.append(str(path.absolute()))
+            self.progress.ended_early = False
+            keep = [*self.files, path.resolve().name] if self.files else []
+            world.on_main(lambda: self.checkpoints.set_aside(keep, iteration))
+        else:
+            world.on_main(lambda: self.checkpoints.mark_latest(path))
+        log.info(f"Resumed from {path} at iteration {iteration}.")
+        return True
+
+    def begin(self, limit: int | None) -> bool:
+        """Whether anything is left to do. `limit` cuts it down to a few iterations."""
+        folder, now = self.checkpoints.folder, self.progress
+        if now.finished and not self.evaluation_owed:
+            self.end()
+            return False
+        if limit:
+            now.last_iteration = min(now.last_iteration, now.iteration + limit)
+        world.on_main(lambda: record_source(folder, now.iteration))
+        write_status(folder, "running")
+        devices = f"{world.size} x {world.device.type}"
+        log.info("The model and the loader are ready.")
+        log.info(f"Training in {folder} on {devices}, global batch {now.batch}.")
+        return True
+
+    def end(self, reload: bool = False) -> None:
+        finished = self.progress.finished and not self.evaluation_owed
+        state = "finished" if finished else "stopped"
+        if reload:
+            self.resume(None, accept_changes=False)
+        write_status(self.checkpoints.folder, state)
+        log.info(f"The run has {state} at iteration {self.progress.iteration}.")
+
+
+@contextmanager
+def owing_evaluation(run: Run) -> Iterator[None]:
+    """If a signal or an error cuts the block short, the resumed run does it again."""
+    run.evaluation_owed = True
+    try:
+        yield
+        run.evaluation_owed = False
+    except Interrupted:
+        stop.agreed = True
+    except (RunError, Exception) as error:
+        if isinstance(error, RunError) or world.size == 1:  # Saving takes all ranks.
+            run.save()
+        raise
+
+
+@dataclass
+class Best:
+    """The best value of a metric so far. A tie keeps the older one."""
+
+    key: str
+    metric: str
+    rule: str
+    min_delta: float = 0.0
+    score: float | None = None
+    waited: int = 0  # evaluations since the last improvement
+
+    def improves(self, metrics: Mapping[str, float]) -> bool:
+        if self.metric not in metrics:
+            raise RunError(
+                f"Evaluation gives no `{self.metric}`, only {list(metrics)}."
+            )
+        value, sign = metrics[self.metric], 1 if self.rule == "greater" else -1
+        gain = math.inf if self.score is None else sign * (value - self.score)
+        better = math.isfinite(value) and gain > self.min_delta
+        self.score, self.waited = (
+            (value, 0) if better else (self.score, self.waited + 1)
+        )
+        return better
+
+    def save(self) -> State:
+        return {
+            self.key: {
+                "metric": self.metric,
+                "score": self.score,
+                "waited": self.waited,
+            }
+        }
+
+    def restore(self, checkpoint: State) -> None:
+        if checkpoint.get(self.key, {}).get("metric") == self.metric:
+            vars(self).update(checkpoint[self.key])
+
+
+def save_best(run: Run, best: Best) -> None:
+    log.info(f"val best {best.metric} so far: {best.score:.4g}")
+    run.evaluation_owed = False
+    run.checkpoints.write(run.checkpoints.folder / "best.pth", run.state(), [])
+
+
+Record = dict[str, Any]
+
+
+def as_array(value: Any, dtype: Any) -> Any:
+    return np.array(
+        value.numpy(force=True) if isinstance(value, Tensor) else value, dtype
+    )
+
+
+def original_boxes(boxes: Any, target: Mapping[str, Any]) -> Any:
+    """The boxes in the pixels of the image as it was before any resizing."""
+    corners = as_array(boxes, np.float32).reshape(-1, 4)
+    if "to_original" in target:
+        corners *= np.tile(target["to_original"], 2)
+    return corners
+
+
+def detection_record(
+    index: int, prediction: Mapping[str, Any], target: Mapping[str, Any] | None
+) -> Record:
+    target = target or {}
+    image_id = target.get("image_id", index)
+    scores, labels = as_array(prediction["scores"], np.float32), prediction.get(
+        "labels"
+    )
+    record = {
+        "image_id": image_id.item() if hasattr(image_id, "item") else image_id,
+        "boxes": original_boxes(prediction["boxes"], target),
+        "scores": scores,
+        "labels": as_array([1] * len(scores) if labels is None else labels, np.int64),
+    }
+    if "boxes" not in target:
+        return record
+    record["true_boxes"] = original_boxes(target["boxes"], target)
+    record["true_labels"] = labels = as_array(target["labels"], np.int64)
+    if (lowest := min(labels.tolist(), default=1)) < 1:
+        raise ValueError(f"Sample {index} has label {lowest}; labels start at 1.")
+    record["ignored"] = np.zeros(len(labels), bool)
+    for flag in {"iscrowd", "difficult"} & target.keys():
+        record["ignored"] |= as_array(target[flag], bool)
+    if "area" in target:
+        record["area"] = as_array(target["area"], float)
+    return record
+
+
+def detection_records(
+    indices: range, predictions: Any, targets: Any
+) -> dict[int, Record]:
+    rows = zip(indices, predictions, targets or [None] * len(indices), strict=True)
+    return {row[0]: detection_record(*row) for row in rows}
+
+
+def without_background(classes: Sequence[Any]) -> list[str]:
+    """A list that opens with the background counts from label 0."""
+    names = [str(name) for name in classes]
+    return names[1:] if names and names[0].strip("_").lower() == "background" else names
+
+
+def class_names(dataset: Any) -> list[str]:
+    """The names of labels 1, 2 ... of a dataset, or of the first one that it wraps."""
+    if hasattr(dataset, "classes"):
+        return without_background(dataset.classes)
+    inner = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])[0]
+    return [] if inner is None else class_names(inner)
+
+
+def names_by_label(records: Sequence[Record], dataset: Any) -> dict[int, str]:
+    seen = {label for record in records for label in record["true_labels"].tolist()}
+    numbers = {label: str(label) for label in sorted(seen)}
+    return dict(sorted((numbers | dict(enumerate(class_names(dataset), 1))).items()))
+
+
+def is_labelled(records: Sequence[Record]) -> bool:
+    return all("true_boxes" in record for record in records)
+
+
+def joined(records: Sequence[Record], key: str) -> Any:
+    return np.concatenate([record[key] for record in records])
+
+
+def as_xywh(boxes: Any) -> Any:
+    corners = boxes.astype(float)
+    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+
+
+def box_iou(a: Any, b: Any, plus_one: bool) -> Any:
+    """The first axis holds the 4 corners, and the rest broadcast. In mmdet's float32."""
+    extra = np.float32(plus_one)
+    width = np.minimum(a[2], b[2]) - np.maximum(a[0], b[0]) + extra
+    height = np.minimum(a[3], b[3]) - np.maximum(a[1], b[1]) + extra
+    shared = np.maximum(width, 0) * np.maximum(height, 0)
+    area_a, area_b = ((c[2] - c[0] + extra) * (c[3] - c[1] + extra) for c in (a, b))
+    return shared / np.maximum(area_a + area_b - shared, 1e-6)
+
+
+def coco_results(records: Sequence[Record], dataset: Any) -> list[Record]:
+    """The detections in COCO's results format, with the dataset's own ids."""
+    first = getattr(dataset, "datasets", [dataset])[0]
+    ids, results = getattr(first, "category_by_label", None), []
+    for record in records:
+        columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        for place, (label, box, score) in enumerate(rows):
+            if ids and label not in ids:
+                continue  # Any number for it could be taken for another category.
+            result = {
+                "image_id": record["image_id"],
+                "category_id": ids[label] if ids else label,
+                "bbox": box,
+                "score": score,
+            }
+            if "masks" in record:
+                result["segmentation"] = record["masks"][place]
+            results.append(result)
+    return results
+
+
+@dataclass
+class Box:
+    name: str
+    corners: list[float]
+    area: float
+    iscrowd: bool = False
+    difficult: bool = False
+    outline: Any = None
+
+    def has_size(self) -> bool:
+        return self.corners[2] > self.corners[0] and self.corners[3] > self.corners[1]
+
+
+@dataclass
+class AnnotatedImage:
+    path: Path
+    image_id: int | str
+    source: Path  # the file that lists the boxes
+    is_wide: bool = True
+    boxes: list[Box] | None = field(default_factory=list)  # None: not labelled
+
+
+def keep_trainable(target: dict[str, Any]) -> dict[str, Any]:
+    """Without the boxes that torchvision's detectors cannot learn from."""
+    boxes = target["boxes"]
+    wanted = (boxes[:, 2:] > boxes[:, :2]).all(1)
+    for flag in {"iscrowd", "difficult"} & target.keys():
+        wanted &= target[flag] == 0
+    return target | {
+        key: target[key][wanted] for key in {"boxes", "labels", "masks"} & target.keys()
+    }
+
+
+def read_rgb(path: Path) -> torch.Tensor:
+    """Three channels from 0 to 1."""
+    try:
+        with Image.open(path) as file:
+            if file.mode.startswith("I;16"):  # Converting would cut it off at 255.
+                return torch.tensor(np.array(file, np.float32)).repeat(3, 1, 1) / 65535
+            return torch.as_tensor(pil_to_tensor(file.convert("RGB")) / 255)
+    except OSError as error:
+        raise OSError(f"{path}: {error}") from error
+
+
+class BoxDataset(Dataset[Any]):
+    """Gives (image, target) as torchvision's detectors take them."""
+
+    def __init__(
+        self,
+        images: list[AnnotatedImage],
+        classes: Sequence[str],
+        transforms: Callable[..., Any] | None,
+        training: bool,
+    ) -> None:
+        self.images, self.transforms, self.training = images, transforms, training
+        self.flag = np.array([image.is_wide for image in images])
+        self.use_classes(classes)
+        for image in images:
+            if not image.path.is_file():
+                raise RunError(f"{image.source} names a missing image: {image.path}")
+            if training and image.boxes is None:
+                raise RunError(f"{image.source} has no annotations to train on.")
+        flawed = [
+            i.path.name for i in images if not all(b.has_size() for b in i.boxes or [])
+        ]
+        if flawed and training:
+            log.warning(
+                f"Training leaves out the boxes of no size in {len(flawed)} images, "
+                f"such as {', '.join(flawed[:5])}."
+            )
+
+    def use_classes(self, classes: Sequence[str]) -> None:
+        self.classes = without_background(classes)
+        self.labels = {name: label for label, name in enumerate(self.classes, 1)}
+        for image in self.images:
+            for box in image.boxes or []:
+                if box.name not in self.labels:
+                    raise RunError(
+                        f"{image.source}: the class {box.name!r} of {image.path.name} "
+                        f"is not among {self.classes}."
+                    )
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def make_target(self, boxes: list[Box], size: tuple[int, int]) -> dict[str, Any]:
+        corners = torch.tensor([box.corners for box in boxes], dtype=torch.float32)
+        return {
+            "boxes": tv_tensors.BoundingBoxes(
+                corners.view(-1, 4), format="XYXY", canvas_size=size
+            ),
+            "labels": torch.tensor(
+                [self.labels[box.name] for box in boxes], dtype=torch.long
+            ),
+        }
+
+    def __getitem__(self, index: int) -> tuple[Any, dict[str, Any]]:
+        entry = self.images[index]
+        image = tv_tensors.Image(read_rgb(entry.path))
+        height, width = image.shape[-2:]
+        boxes = entry.boxes or []
+        if self.training:
+            boxes = [box for box in boxes if not (box.iscrowd or box.difficult)]
+        target = self.make_target(boxes, (height, width))
+        if self.transforms:
+            image, target = self.transforms(image, target)
+        # Plain tensors are quicker, and the transforms are done with their types.
+        target = {key: value.as_subclass(torch.Tensor) for key, value in target.items()}
+        if self.training:
+            target = keep_trainable(target)
+        elif entry.boxes is None:
+            target = {}
+        elif len(target["boxes"]) != len(boxes):
+            raise ValueError("The transforms of an evaluation must not drop boxes.")
+        else:
+            for key in ("area", "iscrowd", "difficult"):
+                target[key] = torch.tensor([getattr(box, key) for box in boxes])
+        if not self.training and image.shape[-2:] != (height, width):
+            target["to_original"] = (width / image.shape[-1], height / image.shape[-2])
+        return image.as_subclass(torch.Tensor), target | {"image_id": entry.image_id}
+
+
+def share_classes(dataset: Any, classes: Sequence[str]) -> None:
+    """Number the classes as training did, whatever ids the dataset's own file has."""
+    for part in getattr(dataset, "datasets", [dataset]):
+        if classes and isinstance(part, BoxDataset):
+            part.use_classes(classes)
+
+
+score_log = log.getChild("scores")
+
+
+def log_evaluations(path: Path) -> None:
+    handler = logging.FileHandler(path, encoding="utf-8", delay=True)
+    handler.addFilter(lambda r: r.name != log.name or r.getMessage()[:4] == "val ")
+    log.addHandler(handler)
+
+
+def write_metrics(
+    folder: Path, metrics: Mapping[str, float]
+) -> tuple[dict[str, float], str]:
+    """Write and return the metrics that have a value, with a line of the main ones."""
+    numbers = {name: value for name, value in metrics.items() if math.isfinite(value)}
+    world.on_main(lambda: write_json(folder / "metrics.json", numbers))
+    return numbers, describe({k: v for k, v in numbers.items() if "/" not in k})
+
+
+def record_evaluation(history: History, metrics: Mapping[str, float]) -> None:
+    numbers, text = write_metrics(history.folder, metrics)
+    history.record("val", {"lr": history.rates["lr"]} | numbers, text)
+
+
+def report_test(folder: Path, metrics: Mapping[str, float]) -> None:
+    log.info(f"test {write_metrics(folder, metrics)[1]}  (written to {folder})")
+    write_status(folder, "finished")
+
+
+def log_table(convention: str, heading: str, metrics: Mapping[str, float]) -> None:
+    """Lay out the metrics whose names have the form `column/row`."""
+    cells = [name.split("/", 1) for name in metrics if "/" in name]
+    columns = dict.fromkeys(column for column, _ in cells)
+    rows = dict.fromkeys(row for _, row in cells)
+    width = max(map(len, [heading, *rows]))
+    score_log.info(convention)
+    score_log.info(f"{heading:{width}}" + "".join(f"{name:>13}" for name in columns))
+    for row in rows:
+        values = [metrics.get(f"{column}/{row}", math.nan) for column in columns]
+        texts = [f"{v:13}" if isinstance(v, int) else f"{v:13.4f}" for v in values]
+        score_log.info(f"{row:{width}}" + "".join(texts).replace("nan", "  -"))
+
+
+def coco_truth(records: Sequence[Record], names: dict[int, str]) -> Any:
+    """Images and annotations are numbered anew, so no id of the user's can mislead."""
+    images: list[Record] = []
+    annotations: list[Record] = []
+    for number, record in enumerate(records, 1):
+        masks = record.get("true_masks", []) or record.get("masks", [])
+        height, width = masks[0]["size"] if masks else (1, 1)
+        images.append({"id": number, "height": height, "width": width})
+        boxes, labels = as_xywh(record["true_boxes"]), record["true_labels"]
+        areas = record.get("area", boxes[:, 2] * boxes[:, 3])
+        for place, box in enumerate(boxes.tolist()):
+            annotation = {
+                "id": len(annotations) + 1,
+                "image_id": number,
+                "category_id": int(labels[place]),
+                "bbox": box,
+                "area": float(areas[place]),
+                "iscrowd": int(record["ignored"][place]),
+            }
+            if "true_masks" in record:
+                annotation["segmentation"] = record["true_masks"][place]
+            annotations.append(annotation)
+    truth = COCO()
+    categories = [{"id": label, "name": name} for label, name in names.items()]
+    truth.dataset = {
+        "info": {},
+        "images": images,
+        "annotations": annotations,
+        "categories": categories,
+    }
+    truth.createIndex()
+    return truth
+
+
+def coco_detections(records: Sequence[Record], iou_type: str) -> Any:
+    if iou_type == "bbox":  # Rows of an array load far quicker than dicts.
+        numbers = [[n] * len(r["scores"]) for n, r in enumerate(records, 1)]
+        scores, labels = joined(records, "scores"), joined(records, "labels")
+        boxes = as_xywh(joined(records, "boxes"))
+        return np.column_stack([np.concatenate(numbers), boxes, scores, labels])
+    return [
+        {"image_id": number, "category_id": label, "score": score, "segmentation": mask}
+        for number, r in enumerate(records, 1)
+        for label, score, mask in zip(
+            r["labels"].tolist(), r["scores"].tolist(), r["masks"], strict=True
+        )
+    ]
+
+
+def coco_mean(values: Any) -> float:
+    """COCO marks with -1 what has no ground truth."""
+    return float(values[values > -1].mean()) if (values > -1).any() else math.nan
+
+
+def coco_figures(scorer: Any, names: Sequence[str]) -> dict[str, float]:
+    # The axes are IoU, recall (of precision alone), class, object size and cap.
+    precision = np.asarray(scorer.eval["precision"])[..., -1]
+    recall = np.asarray(scorer.eval["recall"])
+    sizes, caps = dict(enumerate("sml", 1)), dict(enumerate(scorer.params.maxDets))
+    figures = {
+        "mAP": precision[..., 0],
+        "mAP_50": precision[0, ..., 0],
+        "mAP_75": precision[5, ..., 0],
+        **{f"mAP_{size}": precision[..., i] for i, size in sizes.items()},
+        **{f"AR@{cap}": recall[..., 0, i] for i, cap in caps.items()},
+        **{f"AR_{size}": recall[..., i, -1] for i, size in sizes.items()},
+        **{f"AP/{name}": precision[:, :, i, 0] for i, name in enumerate(names)},
+        **{f"AP_50/{name}": precision[0, :, i, 0] for i, name in enumerate(names)},
+    }
+    return {name: coco_mean(values) for name, values in figures.items()}
+
+
+def score_coco(
+    records: Sequence[Record],
+    dataset: Any,
+    iou_types: Sequence[str],
+    max_dets: Sequence[int],
+) -> dict[str, float]:
+    if not is_labelled(records):
+        return {}
+    # COCO breaks ties between scores by image id.
+    records = sorted(records, key=lambda r: (type(r["image_id"]) is str, r["image_id"]))
+    names, metrics = names_by_label(records, dataset), {}
+    for kind in iou_types:
+        with redirect_stdout(io.StringIO()):
+            truth, found = coco_truth(records, names), coco_detections(records, kind)
+            found = truth.loadRes(found) if len(found) else COCO()
+            scorer = COCOeval(truth, found, kind)
+            scorer.params.maxDets = sorted(max_dets)
+            scorer.evaluate()
+            scorer.accumulate()
+        figures = coco_figures(scorer, list(names.values()))
+        metrics |= {f"{kind}_{name}": value for name, value in figures.items()}
+    cap = f"at most {max(max_dets)} detections per image and class"
+    log_table(f"COCO: IoU 0.50 to 0.95, {cap}", "class", metrics)
+    return metrics
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    state = model.state_dict()
+    return {name: buffer for name, buffer in model.named_buffers() if name in state}
+
+
+@dataclass
+class Weights:
+    """The model's state. Each rank also has buffers, such as BatchNorm's, of its own."""
+
+    model: nn.Module
+
+    def save(self) -> State:
+        bad = [
+            n
+            for n, p in self.model.named_parameters()
+            if p.requires_grad and not p.isfinite().all()
+        ]
+        if bad := max(world.gather(bad)):
+            raise RunError(f"Not saving: an update has made {bad[0]} non-finite.")
+        ranks = gather_on_main(to_cpu(saved_buffers(self.model)))
+        differing = [
+            {k: v for k, v in own.items() if not torch.equal(v, ranks[0][k])}
+            for own in ranks
+        ]
+        return {"state_dict": self.model.state_dict(), "rank_buffers": differing}
+
+    def restore(self, checkpoint: State) -> None:
+        state, ranks = checkpoint["state_dict"], checkpoint.get("rank_buffers") or [{}]
+        state.update(ranks[world.rank % len(ranks)])
+        try:
+            self.model.load_state_dict(state)
+        except RuntimeError as error:
+            raise Refusal(f"The checkpoint does not fit this model. {error}") from None
+
+
+def bare_weights(model: nn.Module, checkpoint: State) -> State:
+    """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
+    own, weights = model.state_dict(), {}
+    for name, value in checkpoint.get("state_dict", checkpoint).items():
+        while name not in own and name.startswith(("module.", "_orig_mod.")):
+            name = name.partition(".")[2]
+        weights[name] = value
+    return weights
+
+
+def load_weights(
+    model: nn.Module, weights: State, path: str, strict: bool = False
+) -> None:
+    own = model.state_dict()
+    if not own.keys() & weights.keys() and own:
+        raise Refusal(
+            f"No weight in {path} fits the model; it starts with {list(weights)[:3]}."
+        )
+    misfits = [
+        f"\n  {name}: {list(value.shape)} in the file, {list(own[name].shape)} in the model"
+        for name, value in weights.items()
+        if isinstance(own.get(name), Tensor) and value.shape != own[name].shape
+    ]
+    if misfits:
+        raise Refusal(
+            f"Shapes differ in {path}; `load_from.skip` leaves weights out:{''.join(misfits)}"
+        )
+    missing, unexpected = model.load_state_dict(weights, strict=False)
+    if missing and strict:
+        raise Refusal(f"{path} lacks the weights {missing}.")
+    report = log.warning if missing or unexpected else log.info
+    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """No gradients in the block; after it, modes and buffers are as they were."""
+    modes = [(module, module.training) for module in model.modules()]
+    buffers = {name: buffer.clone() for name, buffer in saved_buffers(model).items()}
+    with torch.no_grad():
+        try:
+            model.eval()
+            yield
+        finally:
+            model.train(modes[0][1])
+            for module, training in modes:
+                module.training = training
+            for name, buffer in buffers.items():
+                model.get_buffer(name).copy_(buffer)
+
+
+@contextmanager
+def returning_losses(model: nn.Module) -> Iterator[None]:
+    """Detectors give losses in train mode only. Layers such as norms stay in eval."""
+    layers = (nn.modules.batchnorm._NormBase, nn.MultiheadAttention)
+    containers = [
+        module
+        for module in model.modules()
+        if list(module.children()) and not isinstance(module, layers)
+    ]
+    for module in (model, *containers):
+        module.training = True
+    yield
+    for module in (model, *containers):
+        module.training = False
+
+
+def split_into_batches(dataset: Any, size: int) -> list[range]:
+    """The same batches for any process count, so the score is the same too."""
+    indices = range(count_samples(dataset))
+    if not indices:
+        raise RunError("There is nothing to evaluate: the dataset is empty.")
+    return [indices[start : start + size] for start in indices[::size]]
+
+
+def evaluation_batches(
+    reader: BatchReader, batches: Sequence[range], seed: int, workers: int
+) -> Iterator[tuple[range, Any]]:
+    """This rank's share of `batches`, on the device and with their indices."""
+    own = batches[world.rank :: world.size]
+    jobs = [(f"{seed} evaluate {indices}", 0, indices) for indices in own]
+    cut_short = False
+    for indices, batch in zip(own, make_loader(reader, jobs, workers)(), strict=True):
+        if cut_short := stop.wanted():
+            break
+        reseed(seed, "predict", indices.start)
+        yield indices, to_device(batch, world.device)
+    if any(world.gather(cut_short)):
+        raise Interrupted
+
+
+def split_batch(batch: Any) -> tuple[Any, Any]:
+    """Inputs and targets. Unlabelled data has None for its targets."""
+    if isinstance(batch, Mapping):
+        raise TypeError(
+            f"A batch has the keys {list(batch)}: set `select` or `eval.predict`."
+        )
+    if not isinstance(batch, (list, tuple)):
+        return batch, None
+    return batch[0], batch[1] if len(batch) > 1 else None
+
+
+def require_one_each(predictions: Any, indices: range) -> None:
+    is_mapping = isinstance(predictions, Mapping)
+    if is_mapping or len(predictions) != len(indices):
+        found = f"the keys {list(predictions)}" if is_mapping else len(predictions)
+        raise ValueError(
+            f"Expected {len(indices)} predictions, one per sample, but got {found}: "
+            "set `select.output` or `eval.predict`."
+        )
+
+
+def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
+    """What all ranks have kept by sample index, as one list on rank 0."""
+    merged = {
+        index: entry for own in gather_on_main(kept) for index, entry in own.items()
+    }
+    return [merged[index] for index in sorted(merged)]
+
+
+def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Image:
+    pixels = (image.detach().cpu().float() - low) * (255 / (high - low))
+    pixels = pixels.reshape(-1, *pixels.shape[-2:]).permute(1, 2, 0).squeeze(2)
+    return Image.fromarray(pixels.clamp(0, 255).round().byte().numpy())
+
+
+def save_picture(picture: Image.Image, folder: Path, name: str) -> str:
+    folder.mkdir(parents=True, exist_ok=True)
+    picture.save(folder / f"{name}.png")
+    return f"{folder.name}/{name}.png"
+
+
+def class_colours() -> Any:
+    return np.random.RandomState(0).randint(48, 256, (256, 3), np.uint8)
+
+
+def save_boxes(
+    folder: Path,
+    index: int,
+    image: Tensor,
+    found: Mapping[str, Any],
+    dataset: Any,
+    min_score: float,
+) -> None:
+    # A normalised image is stretched back into view.
+    black, white = min(float(image.min()), 0), max(float(image.max()), 1)
+    picture = as_picture(image, black, white).convert("RGB")
+    pen, colours = ImageDraw.Draw(picture), class_colours().tolist()
+    names = dict(enumerate(class_names(dataset), 1))
+    record = detection_record(index, found, None)
+    columns = (record[key].tolist() for key in ("scores", "labels", "boxes"))
+    for score, label, box in sorted(zip(*columns, strict=True)):  # The best is on top.
+        if score >= min_score and box[2] >= box[0] and box[3] >= box[1]:
+            colour = tuple(colours[label % 256])
+            pen.rectangle(box, outline=colour, width=2)
+            text = f"{names.get(label, label)} {score:.2f}"
+            corner = (box[0] + 3, box[1] + 2)
+            pen.text(corner, text, "white", stroke_width=1, stroke_fill="black")
+    save_picture(picture, folder, f"{index:06}")
+
+
+def distribute(model: nn.Module, **options: Any) -> nn.Module:
+    """Give every rank the weights of rank 0, and average gradients from here on."""
+    if world.size == 1:
+        return model
+    world.gather(None)  # Slow starters are awaited under the longer timeout.
+    parallel = DistributedDataParallel(model, **options)
+    if world.size > 2:
+        # DDP regroups gradients after its first pass, which reorders sums of three or
+        # more. A throwaway pass makes a resumed run add up as an unbroken one does.
+        empty_pass(parallel, trainable(model))
+        model.zero_grad()
+    return parallel
+
+
+def empty_pass(
+    parallel: DistributedDataParallel, parameters: list[nn.Parameter]
+) -> None:
+    """A pass that adds 0 to the gradients of `parameters`, and needs no batch."""
+    model, parallel.module = parallel.module, nn.Module()
+    parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
+    parallel(None).backward()
+    parallel.module = model
+
+
+def read_voc_boxes(image: AnnotatedImage) -> None:
+    root, image.boxes = ElementTree.parse(image.source).getroot(), []
+    width, height = (
+        float(root.findtext(f"size/{side}") or 0) for side in ("width", "height")
+    )
+    image.is_wide = width > height
+    for entry in root.findall("object"):
+        name = entry.findtext("name", "").strip()
+        texts = [
+            entry.findtext(f"bndbox/{key}") for key in ("xmin", "ymin", "xmax", "ymax")
+        ]
+        if None in texts:
+            raise ValueError(f"the `bndbox` of a {name} lacks a corner")
+        x1, y1, x2, y2 = (float(str(text)) for text in texts)
+        difficult = entry.findtext("difficult", "").strip().lower() in ("1", "true")
+        image.boxes.append(
+            Box(name, [x1, y1, x2, y2], (x2 - x1) * (y2 - y1), difficult=difficult)
+        )
+
+
+class VocDataset(BoxDataset):
+    """An image's id is the digits in its name where those are unique, else the name."""
+
+    def __init__(
+        self,
+        root: str,
+        split: str,
+        classes: Sequence[str],
+        transforms: Callable[..., Any] | None = None,
+        training: bool = False,
+    ) -> None:
+        source = listing = Path(root, "ImageSets", "Main", f"{split}.txt")
+        try:
+            names = [
+                line.strip()
+                for line in listing.read_text("utf-8-sig").splitlines()
+                if line.strip()
+            ]
+            files = {
+                path.stem: path
+                for path in sorted(Path(root, "JPEGImages").iterdir())
+                if path.suffix.lower() in (".jpg", ".jpeg", ".png", ".bmp")
+            }
+            numbers = [int(re.sub(r"\D", "", name) or -1) for name in names]
+            unique = len(set(numbers) - {-1}) == len(names)
+            images = [
+                AnnotatedImage(
+                    files.get(name, Path(root, "JPEGImages", f"{name}.jpg")),
+                    number if unique else name,
+                    Path(root, "Annotations", f"{name}.xml"),
+                    boxes=None,
+                )
+                for name, number in zip(names, numbers, strict=True)
+            ]
+            if training or any(image.source.exists() for image in images):
+                for image in images:
+                    source = image.source
+                    read_voc_boxes(image)
+        except (OSError, ValueError, ElementTree.ParseError) as error:
+            raise RunError(f"Cannot read {source}: {error}") from error
+        super().__init__(images, classes, transforms, training)
+
+
+def judge_detections(record: Record, iou: float, plus_one: bool) -> tuple[Any, ...]:
+    """Labels, scores and verdicts: 1 is right, 0 is wrong, and -1 does not count."""
+    order = np.argsort(-record["scores"], kind="stable")
+    labels, verdicts = record["labels"][order], np.zeros(len(order), np.int8)
+    if len(record["true_boxes"]):
+        # Where two boxes overlap a detection equally, the one that counts wins.
+        truths = np.argsort(record["ignored"], kind="stable")
+        boxes, true_boxes = record["boxes"][order], record["true_boxes"][truths]
+        overlaps = box_iou(boxes.T[:, :, None], true_boxes.T[:, None], plus_one)
+        overlaps[labels[:, None] != record["true_labels"][truths]] = -1
+        close = np.flatnonzero(overlaps.max(1) >= iou)
+        nearest = truths[overlaps[close].argmax(1)]
+        verdicts[close[np.unique(nearest, return_index=True)[1]]] = 1
+        verdicts[close[record["ignored"][nearest]]] = -1
+    return labels, record["scores"][order], verdicts
+
+
+def average_precision(verdicts: Any, truths: int, mode: str) -> float:
+    found = np.cumsum(verdicts[verdicts >= 0])
+    recall, precision = found / truths, found / np.arange(1, len(found) + 1)
+    envelope = np.maximum.accumulate(precision[::-1])[::-1]
+    if mode == "area":
+        return float(np.diff(recall, prepend=0) @ envelope)
+    # These levels carry mmdet's rounding (0.30000000000000004), as published scores do.
+    reached = np.searchsorted(recall, np.arange(11) * 0.1)
+    return float(np.append(envelope, 0)[reached].mean())
+
+
+def score_voc(
+    records: Sequence[Record], dataset: Any, iou: float, mode: str, plus_one: bool
+) -> dict[str, float]:
+    if not is_labelled(records):
+        return {}
+    judged = [judge_detections(record, iou, plus_one) for record in records]
+    labels, scores, verdicts = (
+        np.concatenate(column) for column in zip(*judged, strict=True)
+    )
+    true_labels = np.concatenate([r["true_labels"][~r["ignored"]] for r in records])
+    details: dict[str, float] = {}
+    for label, name in names_by_label(records, dataset).items():
+        own = np.flatnonzero(labels == label)
+        ranked = verdicts[own[np.argsort(-scores[own], kind="stable")]]
+        truths = int((true_labels == label).sum())
+        details |= {f"gts/{name}": truths, f"dets/{name}": len(own)}
+        if truths:
+            details[f"recall/{name}"] = int((ranked == 1).sum()) / truths
+            details[f"AP/{name}"] = average_precision(ranked, truths, mode)
+    precisions = [value for name, value in details.items() if name.startswith("AP/")]
+    convention = f"VOC: IoU {iou}, mode {mode}, plus_one {plus_one}"
+    log_table(f"{convention}; difficult boxes do not count", "class", details)
+    return {"mAP": float(np.mean(precisions)) if precisions else math.nan} | details
+
+
+class Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # A closed terminal must not cost the last save.
+            tqdm.write(self.format(record))
+            sys.stdout.flush()
+
+
+def lock(folder: Path, stack: ExitStack) -> None:
+    """The system frees this lock when the process dies, and workers never hold it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = stack.enter_context((folder / ".lock").open("w"))
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise Refusal(f"A running job is using {folder}. Give --work-dir.") from None
+    except OSError as error:
+        raise Refusal(f"Cannot lock the work folder {folder}: {error}") from None
+
+
+@contextmanager
+def work_folder(folder: Path, log_name: str, level: str) -> Iterator[None]:
+    """Hold `folder` and log into it. A failure is recorded there, and ends the job."""
+    with ExitStack() as stack:
+        world.on_main(lambda: lock(folder, stack))
+        log.propagate = False
+        log.setLevel("ERROR" if world.rank else "INFO")
+        text_log = logging.FileHandler(folder / log_name, encoding="utf-8", delay=True)
+        for handler in (Console(), text_log):
+            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
+            handler.setLevel(level)
+            log.addHandler(handler)
+        try:
+            yield
+        except (RunError, Exception) as error:
+            if not isinstance(error, RunError):
+                log.exception(f"Rank {world.rank} failed:")
+            elif world.rank == 0:
+                log.error(f"Error: {error}")
+            if not isinstance(error, Refusal):
+                with suppress(RunError):
+                    write_json(folder / "status.json", {"state": "failed"})
+            sys.exit(1)
+        finally:
+            # Loader workers ignore the SIGTERM with which Python would end them.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for child in multiprocessing.active_children():
+                child.kill()
+
+
+@contextmanager
+def advising_on_ddp() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "find_unused_parameters" not in str(error):
+            raise
+        fix = "set `dist.find_unused_parameters: true` in the spec, or `freeze` them"
+        raise RuntimeError(f"Some parameters got no gradient: {fix}.") from error
+
+
+def smoke_folder(parent: str | None = None) -> Path:
+    folder = world.on_main(lambda: tempfile.mkdtemp(prefix="smoke_", dir=parent))
+    if world.rank == 0:
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+if __name__ == "__main__":
+    main()
