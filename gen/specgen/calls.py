@@ -128,6 +128,9 @@ def check_data(node: Node) -> Iterator[Problem]:
             len(node.value) > 1 or not isinstance(child.value, list)
         ):
             yield Problem("`_tuple_` takes a list, and no key beside it", child.where)
+        elif key == "_delete_":
+            hint = "list the inherited keys to remove in `_unset_`"
+            yield Problem("`_delete_` belongs to mmcv's configs", child.where, hint)
         elif is_misspelt_call_key(key):
             yield Problem(
                 f"unknown key `{key}`", child.where, did_you_mean(key, CALL_KEYS)

@@ -103,6 +103,8 @@ def merge(base: Node, child: Node, schema: Schema, problems: list[Problem]) -> N
             is_off = child[key].value is False or child[key]["enabled"].value is False
             if child[key] and not is_off and child_schema(rules, rival):
                 entries.pop(rival, None)
+    if child["dist.mode"].value == "none" and child_schema(rules, "gpus"):
+        entries.pop("gpus", None)  # One device is meant, whatever the base had.
     for key, value in child.items():
         if key != "_unset_":
             inner = child_schema(rules, key) or {}

@@ -5,12 +5,15 @@ import re
 from specgen.nodes import Node
 from specgen.traits import Traits
 
+# The short names count as whole words only: `terrain` is no error.
 LOWER_IS_BETTER = re.compile(
-    r"loss|err|mse|mae|lpips|perplexity|brier|(?<![a-z])fid(?![a-z])", re.IGNORECASE
+    r"(loss|losses|errors?|lpips|perplexity)(?![a-z])"
+    r"|(?<![a-z])(err|r?mse|mae|fid|niqe|brier)(?![a-z])",
+    re.IGNORECASE,
 )
 HIGHER_IS_BETTER = re.compile(
-    r"acc|top_?(\d|k)|iou|psnr|ssim|recall|precision|f1|auc|auroc|dice|jaccard|score"
-    r"|(?<![a-z])(m?a[pr]|nds)(?![a-z])",
+    r"accuracy|top_?(\d|k)|psnr|ssim|recall|precision|f1|auroc|jaccard|^score$"
+    r"|(?<![a-z])[ma]?(acc|iou|dice|auc|ap|ar|nds)(?![a-z])",
     re.IGNORECASE,
 )
 
@@ -93,7 +96,9 @@ def watched_metric(traits: Traits, *choices: Node) -> str | None:
 
 
 def direction(metric: str) -> str | None:
-    column = metric.partition("/")[0]  # A class may be called "terrier".
-    if LOWER_IS_BETTER.search(column):
-        return "less"
-    return "greater" if HIGHER_IS_BETTER.search(column) else None
+    for part in re.split(r"[/.]", metric):  # A class's name comes after the metric's.
+        if LOWER_IS_BETTER.search(part):
+            return "less"
+        if HIGHER_IS_BETTER.search(part):
+            return "greater"
+    return None

@@ -108,6 +108,12 @@ class Traits:
         return not (self.takes_turns and all(node["loss"] for node in self.optimizers))
 
     @property
+    def own_loss(self) -> bool:
+        """Whether the spec's `loss` is in use."""
+        is_used = self.uses_forward and self.forward == "supervised"
+        return is_used and self.spec["loss"].exists
+
+    @property
     def wraps_in_ddp(self) -> bool:
         return (
             self.trains

@@ -94,6 +94,8 @@ def substitute(node: Node, values: dict[str, Node], problems: list[Problem]) -> 
             did_you_mean(unknown[0], values)
             or "declare it under `vars`, or write `$${` for a literal `${`"
         )
+        if unknown[0] in BUILT_IN_FLAGS:
+            hint = f"declare a var of another name, and set `{unknown[0]}` to that too"
         message = (
             f"unknown var `{unknown[0]}`"
             if unknown[0]

@@ -106,6 +106,8 @@ def misfit(keyword: str, node: Node, rules: Schema) -> str:
 
 def value_hint(node: Node, rules: Schema) -> str | None:
     if not isinstance(node.value, str):
+        if isinstance(node.value, bool) and "`auto`" in rules.get("description", ""):
+            return f"it takes: {rules['description']}"
         wants_text = value_types(rules) == ["string"] and "pattern" not in rules
         return (
             "put it in quotes"

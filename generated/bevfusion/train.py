@@ -12,6 +12,7 @@
     torchrun --nproc-per-node N train.py
 
 Stop it at any time: the same command goes on where it left off.
+Launch it by its path, from the folder that your imports and data paths start at.
 Rendered from bevfusion.yaml: edit that, and run `specgen render` again.
 """
 
@@ -22,6 +23,7 @@ import bisect
 import copy
 import fcntl
 import io
+import itertools
 import json
 import logging
 import math
@@ -124,7 +126,7 @@ LOG_LEVEL = "INFO"
 
 
 class Args(argparse.Namespace):
-    """The settings that flags can change, with their defaults."""
+    """The defaults of flags. `parse_args` lists them all."""
 
     work_dir: str = "work_dirs/bevfusion"
     seed: int = 0
@@ -212,17 +214,18 @@ def train(folder: Path) -> None:
     batches = Batches(reader, order, progress, args.seed, WORKERS, persistent=False)
 
     history = History(folder, progress, batches, partial(rates, optimizer))
-    loader = LoaderView(train_set, progress.iters_per_epoch, BATCH_SIZE)
+    loader = LoaderView(reader, progress.iters_per_epoch, BATCH_SIZE)
     runner = Runner(model, optimizer, loader, progress, folder)
     hooks = Hooks(seeded(build_hooks, args.seed), runner, progress, args.seed)
     checkpoints = Checkpoints(folder)
+    # A checkpoint holds these, and a run resumes from its newest one by itself.
     parts = [
         history,
+        hooks,
         Weights(model),
         OptimizerState(model, optimizer),
         PendingGradients(model),
         scaler,
-        hooks,
     ]
     run = Run(checkpoints, progress, parts, guarded_settings(samples))
     resumed = run.resume(args.resume_from, accept_changes=bool(args.resume_from))
@@ -248,7 +251,7 @@ def train(folder: Path) -> None:
     if progress.iteration:
         tell_epoch(progress.epoch - (progress.sample == 0), model, train_set)
     hooks.begin()
-    if run.evaluation_owed:
+    if run.evaluation_owed:  # The run was stopped in the middle of one.
         validate()
         run.save()
 
@@ -258,7 +261,7 @@ def train(folder: Path) -> None:
             tell_epoch(progress.epoch, model, train_set)
             hooks.call("before_train_epoch")
         batch = to_device(batches.take(), world.device)
-        reseed(args.seed, progress.iteration, world.rank)
+        reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
         set_lr(optimizer, lr_at, progress)
         set_momentum(optimizer, momentum_at, progress)
         hooks.call("before_train_iter")
@@ -273,10 +276,11 @@ def train(folder: Path) -> None:
                 trained_by(optimizer), GRAD_MAX_NORM, GRAD_NORM_TYPE
             )
             scaler.step(optimizer)
-            optimizer.zero_grad()
             scaler.update()
         hooks.show(losses, batches.size)
         hooks.call("after_train_iter")
+        if updates:
+            optimizer.zero_grad()  # Hooks may look at the gradients first.
         history.add(scalars(losses))
         progress.advance()
 
@@ -287,7 +291,7 @@ def train(folder: Path) -> None:
             history.write(skipped=int(scaler.skipped))
         if every_epochs(progress, EVAL_EVERY_EPOCHS):
             validate()
-        stop.vote(progress.iteration)
+        stop.vote(progress.iteration)  # Has a signal asked any rank to stop?
         if stop.agreed or every_epochs(progress, CHECKPOINT_EVERY_EPOCHS):
             run.save()
 
@@ -335,7 +339,7 @@ def main() -> None:
     if not args.test:
         stop.listen()
     world.join(pick_device(args.device), TIMEOUT_SECONDS, WAIT_TIMEOUT_SECONDS)
-    folder = smoke_folder() if args.smoke else Path(args.work_dir)
+    folder = smoke_folder() if args.smoke else Path(os.path.expanduser(args.work_dir))
     if args.test:
         with work_folder(folder / "test", "test.log", LOG_LEVEL):
             test(folder / "test", args.test)
@@ -458,6 +462,7 @@ class World:
         if self.group:
             self.gather(None)
             dist.destroy_process_group()
+            self.group = None  # Its threads end now; at exit they could abort Python.
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""
@@ -690,6 +695,8 @@ def trained_by(optimizer: Optimizer) -> list[Tensor]:
 
 def start_momentum_at_zero(optimizer: Optimizer) -> None:
     """Fused SGD leaves a buffer unset if its parameter misses the first update."""
+    if any(map(nn.parameter.is_lazy, parameters_of(optimizer))):
+        return
     for parameter in parameters_of(optimizer):
         optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
@@ -1085,10 +1092,13 @@ class History:
 
 def read_checkpoint(path: Path, mmap: bool = False) -> State:
     try:
-        return dict(torch.load(path, "cpu", weights_only=True, mmap=mmap))
+        return dict(
+            torch.load(os.path.expanduser(path), "cpu", weights_only=True, mmap=mmap)
+        )
     except Exception as error:
         unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
-        cause = f"loading it would run {unsafe[1]}" if unsafe else repr(error)
+        hint = "If mmcv wrote it, name it under `load_from` in the spec."
+        cause = f"loading it would run {unsafe[1]}. {hint}" if unsafe else repr(error)
         raise Refusal(f"Cannot read {path}: {cause}") from error
 
 
@@ -1158,7 +1168,7 @@ class Checkpoints:
         os.close(descriptor)
 
     def set_aside(self, keep: list[str], iteration: int) -> None:
-        """Move away what a start from a named checkpoint would write over."""
+        """Move away what a run that starts at `iteration` would write over."""
         numbered = self.numbered("epoch") + self.numbered("iter")
         paths = [path for path in numbered if path.name not in keep]
         for path in (self.folder / "best.pth", self.folder / "latest.pth"):
@@ -1198,9 +1208,12 @@ def changed_settings(old: State, new: State) -> str:
 
 def record_source(folder: Path, iteration: int) -> None:
     path = folder / "train.py"
-    if iteration and path.exists() and path.read_bytes() != SOURCE:
-        earlier = path.replace(folder / f"train.until_iter_{iteration}.py")
-        log.warning(f"The script has changed. The one that ran before is {earlier}.")
+    if path.exists() and path.read_bytes() != SOURCE:
+        earlier = folder / f"train.until_iter_{iteration}.py"
+        while earlier.exists():
+            earlier = earlier.with_suffix(".again.py")
+        path.rename(earlier)
+        log.warning(f"The script has changed. What {path} held is now {earlier}.")
     with replacing(path) as file:
         file.write(SOURCE)
 
@@ -1225,7 +1238,7 @@ class Run:
     parts: Sequence[Part]
     settings: State
     meta: State = field(default_factory=dict)
-    keep: int | None = None
+    keep: int = 0  # 0: all
     by_epoch: bool = True  # whether a save at an epoch's end is named after it
     files: list[str] = field(default_factory=list)  # this run's own, oldest first
     origins: list[str] = field(default_factory=list)  # named checkpoints it began at
@@ -1249,17 +1262,24 @@ class Run:
         stem = f"epoch_{now.epoch}" if ends_epoch else f"iter_{now.iteration}"
         path = self.checkpoints.folder / (stem + self.checkpoints.suffix)
         self.files = [name for name in self.files if name != path.name] + [path.name]
-        outdated = self.files[: -self.keep] if self.keep else []
+        outdated = self.files[: -self.keep] if self.keep > 0 else []
         self.checkpoints.write(path, self.state(), outdated)
         self.files, self.untouched = self.files[len(outdated) :], {}
 
-    def choose(self, named: str | None) -> tuple[Path | None, bool]:
+    def spellings(self, path: Path) -> list[str]:
+        """One of these stays the same when the project or the work folder is moved."""
+        return [os.path.abspath(path), os.path.relpath(path, self.checkpoints.folder)]
+
+    def choose(self, named: str | None, insists: bool) -> tuple[Path | None, bool]:
         """The checkpoint to go on from, and whether it is a named starting point."""
         path, newest = self.checkpoints.newest() or (None, {})
-        origins = newest.get("run", {}).get("origins", [])
-        if named and str(Path(named).absolute()) not in origins:
-            return Path(named), True
-        return path, False
+        if not named:
+            return path, False
+        start, saved = Path(os.path.expanduser(named)), newest.get("run", {})
+        began_there = set(self.spellings(start)) & set(saved.get("origins", []))
+        if began_there and not (insists and saved["settings"] != self.settings):
+            return path, False
+        return start, True
 
     def resume(
         self,
@@ -1268,8 +1288,9 @@ class Run:
         read_named: Callable[[Path], State] | None = None,
     ) -> bool:
         """Go on from this run's newest checkpoint, or else from the named one."""
-        path, is_start = world.on_main(lambda: self.choose(named))
+        path, is_start = world.on_main(lambda: self.choose(named, accept_changes))
         if path is None:
+            world.on_main(lambda: self.checkpoints.set_aside([], 0))
             return False
         read = read_named if is_start and read_named else self.checkpoints.read
         checkpoint = read(path)
@@ -1298,7 +1319,7 @@ class Run:
         if self.evaluation_owed:  # No schedule sets the rates before the next save.
             self.untouched[iteration] = {"optimizer": checkpoint["optimizer"]}
         if is_start:
-            self.origins.append(str(path.absolute()))
+            self.origins += self.spellings(path)
             self.progress.ended_early = False
             keep = [*self.files, path.resolve().name] if self.files else []
             world.on_main(lambda: self.checkpoints.set_aside(keep, iteration))
@@ -1500,7 +1521,8 @@ class Weights:
 def bare_weights(model: nn.Module, checkpoint: State) -> State:
     """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
     own, weights = model.state_dict(), {}
-    for name, value in checkpoint.get("state_dict", checkpoint).items():
+    found = checkpoint.get("state_dict", checkpoint.get("model"))
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
         while name not in own and name.startswith(("module.", "_orig_mod.")):
             name = name.partition(".")[2]
         weights[name] = value
@@ -1603,16 +1625,18 @@ class PendingGradients:
                 parameter.grad = torch.empty_like(parameter).copy_(mean)
 
 
-@dataclass
-class LoaderView:
-    """What a hook may ask of `runner.data_loader`."""
+class LoaderView(DataLoader[Any]):
+    """`runner.data_loader`: as long as an epoch, and a pass of its own if iterated."""
 
-    dataset: Any
-    batches: int
-    batch_size: int
+    def __init__(self, reader: BatchReader, batches: int, batch_size: int) -> None:
+        super().__init__(reader.dataset, batch_size, collate_fn=reader.collate)
+        self.batches = batches
 
     def __len__(self) -> int:
         return self.batches
+
+    def __iter__(self) -> Any:
+        return itertools.islice(super().__iter__(), self.batches)
 
 
 class Runner:
@@ -1653,7 +1677,28 @@ class Hooks:
             seed,
         )
         self.train_loader = runner.data_loader
-        self.resumed: State | None = None
+        self.resumed: State = {}
+        for group in self.groups():
+            group.setdefault("initial_lr", group["lr"])
+        self.initial_rates = self.rates()
+        stages = ["before_run", "after_run"]
+        for when, unit in itertools.product(("before", "after"), ("epoch", "iter")):
+            stages += [f"{when}_{mode}{unit}" for mode in ("", "train_", "val_")]
+        for hook in hooks:
+            if not any(hasattr(hook, stage) for stage in stages):
+                log.warning(f"{type(hook).__name__} has no method named after a stage.")
+
+    def groups(self) -> list[State]:
+        given = self.runner.optimizer
+        optimizers = given.values() if isinstance(given, dict) else [given]
+        return [group for optimizer in optimizers for group in optimizer.param_groups]
+
+    def rates(self) -> list[State]:
+        """The groups' settings, which a hook may change for good."""
+        return [
+            {key: value for key, value in group.items() if key != "params"}
+            for group in self.groups()
+        ]
 
     def call(self, stage: str, among: slice = slice(None)) -> None:
         runner, now = self.runner, self.progress
@@ -1689,14 +1734,19 @@ class Hooks:
         opening = [] if self.progress.epochs else ["before_epoch"]
         if self.progress.epochs and self.progress.sample:
             opening = ["before_train_epoch"]
-        model = self.runner.model
-        weights = self.resumed is not None and copy.deepcopy(model.state_dict())
+        model, saved = self.runner.model, self.resumed
+        weights = (
+            copy.deepcopy(model.state_dict()) | saved["own_weights"] if saved else {}
+        )
         for stage in ["before_run", *opening]:
             self.call(stage)
-            self.load(self.resumed or {})
-        if weights:
-            model.load_state_dict(weights, strict=False)
-        self.resumed = None
+            self.load(saved.get("states", {}))
+            if saved.get("initial_rates") == self.initial_rates:  # New settings win.
+                for group, rates in zip(self.groups(), saved["rates"], strict=False):
+                    group.update(rates)
+        if unknown := saved and model.load_state_dict(weights, False).unexpected_keys:
+            raise Refusal(f"The checkpoint has weights that the model lacks: {unknown}")
+        self.resumed = {}
         self.states()  # A state that cannot be saved should fail now.
 
     def by_name(self) -> dict[str, Any]:
@@ -1730,13 +1780,23 @@ class Hooks:
                 hook.load_state_dict(copy.deepcopy(states[name]))
 
     def save(self) -> State:
-        ranks = gather_on_main(to_cpu(self.states()))
-        return {"hooks": {"ranks": ranks, "metrics": self.runner.metrics}}
+        saved = {
+            "ranks": gather_on_main(to_cpu(self.states())),
+            "metrics": self.runner.metrics,
+            "initial_rates": self.initial_rates,
+            "rates": self.rates(),
+        }
+        return {"hooks": saved}
 
     def restore(self, checkpoint: State) -> None:
         saved = checkpoint.get("hooks", {"ranks": [{}], "metrics": {}})
-        self.resumed = saved["ranks"][world.rank % len(saved["ranks"])]
         self.runner.metrics = saved["metrics"]
+        # Buffers that a hook registers can be loaded only after `before_run`.
+        state, ranks = checkpoint["state_dict"], checkpoint.get("rank_buffers") or [{}]
+        own_rank, names = ranks[world.rank % len(ranks)], self.runner.model.state_dict()
+        own = {k: own_rank.pop(k, state.pop(k)) for k in list(state) if k not in names}
+        states = saved["ranks"][world.rank % len(saved["ranks"])]
+        self.resumed = saved | {"states": states, "own_weights": own}
 
 
 def distribute(model: nn.Module, **options: Any) -> nn.Module:

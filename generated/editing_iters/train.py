@@ -13,6 +13,7 @@
     torchrun --nproc-per-node N train.py
 
 Stop it at any time: the same command goes on where it left off.
+Launch it by its path, from the folder that your imports and data paths start at.
 Rendered from editing_iters.yaml: edit that, and run `specgen render` again.
 """
 
@@ -96,7 +97,7 @@ RESUME_OPTIMIZER = False
 
 
 class Args(argparse.Namespace):
-    """The settings that flags can change, with their defaults."""
+    """The defaults of flags. `parse_args` lists them all."""
 
     work_dir: str = "work_dirs/editing_iters"
     seed: int = 0
@@ -169,6 +170,7 @@ def train(folder: Path) -> None:
 
     history = History(folder, progress, batches, partial(rates_by_name, optimizers))
     checkpoints = Checkpoints(folder)
+    # A checkpoint holds these, and a run resumes from its newest one by itself.
     parts = [
         history,
         Weights(model),
@@ -200,13 +202,13 @@ def train(folder: Path) -> None:
         return
     history.start()
     model.train()
-    if run.evaluation_owed:
+    if run.evaluation_owed:  # The run was stopped in the middle of one.
         validate()
         run.save()
 
     while not (progress.finished or stop.agreed):
         batch = to_device(batches.take(), world.device)
-        reseed(args.seed, progress.iteration, world.rank)
+        reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
         losses = compute_losses(model, batch, optimizers)
         history.add(scalars(losses))
         progress.advance()
@@ -224,7 +226,7 @@ def train(folder: Path) -> None:
             )
         if every_iters(progress, EVAL_EVERY_ITERS):
             validate()
-        stop.vote(progress.iteration)
+        stop.vote(progress.iteration)  # Has a signal asked any rank to stop?
         if stop.agreed or every_iters(progress, CHECKPOINT_EVERY_ITERS):
             run.save()
 
@@ -269,6 +271,7 @@ def test(folder: Path, path: str) -> None:
     checkpoint = read_checkpoint(Path(path))
     load_weights(model, bare_weights(model, checkpoint), path, strict=True)
     dataset = seeded(build_val_set, args.seed)
+    world.on_main(lambda: remove_earlier_outputs(folder))
     report_test(folder, evaluate(model, dataset, folder))
 
 
@@ -277,7 +280,7 @@ def main() -> None:
     if not args.test:
         stop.listen()
     world.join(pick_device(args.device), TIMEOUT_SECONDS, WAIT_TIMEOUT_SECONDS)
-    folder = smoke_folder() if args.smoke else Path(args.work_dir)
+    folder = smoke_folder() if args.smoke else Path(os.path.expanduser(args.work_dir))
     if args.test:
         with work_folder(folder / "test", "test.log", LOG_LEVEL):
             test(folder / "test", args.test)
@@ -382,6 +385,7 @@ class World:
         if self.group:
             self.gather(None)
             dist.destroy_process_group()
+            self.group = None  # Its threads end now; at exit they could abort Python.
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""
@@ -993,10 +997,13 @@ class History:
 
 def read_checkpoint(path: Path, mmap: bool = False) -> State:
     try:
-        return dict(torch.load(path, "cpu", weights_only=True, mmap=mmap))
+        return dict(
+            torch.load(os.path.expanduser(path), "cpu", weights_only=True, mmap=mmap)
+        )
     except Exception as error:
         unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
-        cause = f"loading it would run {unsafe[1]}" if unsafe else repr(error)
+        hint = "If mmcv wrote it, name it under `load_from` in the spec."
+        cause = f"loading it would run {unsafe[1]}. {hint}" if unsafe else repr(error)
         raise Refusal(f"Cannot read {path}: {cause}") from error
 
 
@@ -1066,7 +1073,7 @@ class Checkpoints:
         os.close(descriptor)
 
     def set_aside(self, keep: list[str], iteration: int) -> None:
-        """Move away what a start from a named checkpoint would write over."""
+        """Move away what a run that starts at `iteration` would write over."""
         numbered = self.numbered("epoch") + self.numbered("iter")
         paths = [path for path in numbered if path.name not in keep]
         for path in (self.folder / "best.pth", self.folder / "latest.pth"):
@@ -1106,9 +1113,12 @@ def changed_settings(old: State, new: State) -> str:
 
 def record_source(folder: Path, iteration: int) -> None:
     path = folder / "train.py"
-    if iteration and path.exists() and path.read_bytes() != SOURCE:
-        earlier = path.replace(folder / f"train.until_iter_{iteration}.py")
-        log.warning(f"The script has changed. The one that ran before is {earlier}.")
+    if path.exists() and path.read_bytes() != SOURCE:
+        earlier = folder / f"train.until_iter_{iteration}.py"
+        while earlier.exists():
+            earlier = earlier.with_suffix(".again.py")
+        path.rename(earlier)
+        log.warning(f"The script has changed. What {path} held is now {earlier}.")
     with replacing(path) as file:
         file.write(SOURCE)
 
@@ -1133,7 +1143,7 @@ class Run:
     parts: Sequence[Part]
     settings: State
     meta: State = field(default_factory=dict)
-    keep: int | None = None
+    keep: int = 0  # 0: all
     by_epoch: bool = True  # whether a save at an epoch's end is named after it
     files: list[str] = field(default_factory=list)  # this run's own, oldest first
     origins: list[str] = field(default_factory=list)  # named checkpoints it began at
@@ -1157,17 +1167,24 @@ class Run:
         stem = f"epoch_{now.epoch}" if ends_epoch else f"iter_{now.iteration}"
         path = self.checkpoints.folder / (stem + self.checkpoints.suffix)
         self.files = [name for name in self.files if name != path.name] + [path.name]
-        outdated = self.files[: -self.keep] if self.keep else []
+        outdated = self.files[: -self.keep] if self.keep > 0 else []
         self.checkpoints.write(path, self.state(), outdated)
         self.files, self.untouched = self.files[len(outdated) :], {}
 
-    def choose(self, named: str | None) -> tuple[Path | None, bool]:
+    def spellings(self, path: Path) -> list[str]:
+        """One of these stays the same when the project or the work folder is moved."""
+        return [os.path.abspath(path), os.path.relpath(path, self.checkpoints.folder)]
+
+    def choose(self, named: str | None, insists: bool) -> tuple[Path | None, bool]:
         """The checkpoint to go on from, and whether it is a named starting point."""
         path, newest = self.checkpoints.newest() or (None, {})
-        origins = newest.get("run", {}).get("origins", [])
-        if named and str(Path(named).absolute()) not in origins:
-            return Path(named), True
-        return path, False
+        if not named:
+            return path, False
+        start, saved = Path(os.path.expanduser(named)), newest.get("run", {})
+        began_there = set(self.spellings(start)) & set(saved.get("origins", []))
+        if began_there and not (insists and saved["settings"] != self.settings):
+            return path, False
+        return start, True
 
     def resume(
         self,
@@ -1176,8 +1193,9 @@ class Run:
         read_named: Callable[[Path], State] | None = None,
     ) -> bool:
         """Go on from this run's newest checkpoint, or else from the named one."""
-        path, is_start = world.on_main(lambda: self.choose(named))
+        path, is_start = world.on_main(lambda: self.choose(named, accept_changes))
         if path is None:
+            world.on_main(lambda: self.checkpoints.set_aside([], 0))
             return False
         read = read_named if is_start and read_named else self.checkpoints.read
         checkpoint = read(path)
@@ -1206,7 +1224,7 @@ class Run:
         if self.evaluation_owed:  # No schedule sets the rates before the next save.
             self.untouched[iteration] = {"optimizer": checkpoint["optimizer"]}
         if is_start:
-            self.origins.append(str(path.absolute()))
+            self.origins += self.spellings(path)
             self.progress.ended_early = False
             keep = [*self.files, path.resolve().name] if self.files else []
             world.on_main(lambda: self.checkpoints.set_aside(keep, iteration))
@@ -1277,6 +1295,13 @@ def record_evaluation(history: History, metrics: Mapping[str, float]) -> None:
     history.record("val", {"lr": history.rates["lr"]} | numbers, text)
 
 
+def remove_earlier_outputs(folder: Path) -> None:
+    """The files of another test must not pass for this one's."""
+    for name in ("images", "arrays"):
+        for path in folder.glob(f"{name}/{'[0-9]' * 6}*"):
+            path.unlink()
+
+
 def report_test(folder: Path, metrics: Mapping[str, float]) -> None:
     log.info(f"test {write_metrics(folder, metrics)[1]}  (written to {folder})")
     write_status(folder, "finished")
@@ -1320,7 +1345,8 @@ class Weights:
 def bare_weights(model: nn.Module, checkpoint: State) -> State:
     """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
     own, weights = model.state_dict(), {}
-    for name, value in checkpoint.get("state_dict", checkpoint).items():
+    found = checkpoint.get("state_dict", checkpoint.get("model"))
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
         while name not in own and name.startswith(("module.", "_orig_mod.")):
             name = name.partition(".")[2]
         weights[name] = value

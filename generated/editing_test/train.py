@@ -12,6 +12,7 @@
     python train.py --test CHECKPOINT
     torchrun --nproc-per-node N train.py --test CHECKPOINT
 
+Launch it by its path, from the folder that your imports and data paths start at.
 Rendered from editing_test.yaml: edit that, and run `specgen render` again.
 """
 
@@ -70,7 +71,7 @@ LOG_LEVEL = "INFO"
 
 
 class Args(argparse.Namespace):
-    """The settings that flags can change, with their defaults."""
+    """The defaults of flags. `parse_args` lists them all."""
 
     work_dir: str = "work_dirs/editing_test"
     seed: int = 0
@@ -122,6 +123,7 @@ def test(folder: Path, path: str) -> None:
     checkpoint = read_checkpoint(Path(path))
     load_weights(model, bare_weights(model, checkpoint), path, strict=True)
     dataset = seeded(build_test_set, args.seed)
+    world.on_main(lambda: remove_earlier_outputs(folder))
     report_test(folder, evaluate(model, dataset, folder))
 
 
@@ -130,7 +132,7 @@ def main() -> None:
     if not (args.test or args.load_from):
         raise RunError("There are no weights to test. Give --test CHECKPOINT.")
     world.join(pick_device(args.device), TIMEOUT_SECONDS, WAIT_TIMEOUT_SECONDS)
-    folder = smoke_folder() if args.smoke else Path(args.work_dir)
+    folder = smoke_folder() if args.smoke else Path(os.path.expanduser(args.work_dir))
     with work_folder(folder / "test", "test.log", LOG_LEVEL):
         test(folder / "test", args.test or args.load_from)
     world.leave()
@@ -207,6 +209,7 @@ class World:
         if self.group:
             self.gather(None)
             dist.destroy_process_group()
+            self.group = None  # Its threads end now; at exit they could abort Python.
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""
@@ -447,10 +450,13 @@ def describe(values: Mapping[str, Any]) -> str:
 
 def read_checkpoint(path: Path, mmap: bool = False) -> State:
     try:
-        return dict(torch.load(path, "cpu", weights_only=True, mmap=mmap))
+        return dict(
+            torch.load(os.path.expanduser(path), "cpu", weights_only=True, mmap=mmap)
+        )
     except Exception as error:
         unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
-        cause = f"loading it would run {unsafe[1]}" if unsafe else repr(error)
+        hint = "If mmcv wrote it, name it under `load_from` in the spec."
+        cause = f"loading it would run {unsafe[1]}. {hint}" if unsafe else repr(error)
         raise Refusal(f"Cannot read {path}: {cause}") from error
 
 
@@ -461,6 +467,13 @@ def write_metrics(
     numbers = {name: value for name, value in metrics.items() if math.isfinite(value)}
     world.on_main(lambda: write_json(folder / "metrics.json", numbers))
     return numbers, describe({k: v for k, v in numbers.items() if "/" not in k})
+
+
+def remove_earlier_outputs(folder: Path) -> None:
+    """The files of another test must not pass for this one's."""
+    for name in ("images", "arrays"):
+        for path in folder.glob(f"{name}/{'[0-9]' * 6}*"):
+            path.unlink()
 
 
 def report_test(folder: Path, metrics: Mapping[str, float]) -> None:
@@ -476,7 +489,8 @@ def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
 def bare_weights(model: nn.Module, checkpoint: State) -> State:
     """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
     own, weights = model.state_dict(), {}
-    for name, value in checkpoint.get("state_dict", checkpoint).items():
+    found = checkpoint.get("state_dict", checkpoint.get("model"))
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
         while name not in own and name.startswith(("module.", "_orig_mod.")):
             name = name.partition(".")[2]
         weights[name] = value

@@ -11,6 +11,7 @@
     python train.py
 
 Stop it at any time: the same command goes on where it left off.
+Launch it by its path, from the folder that your imports and data paths start at.
 Rendered from non_dist_plain_optimizer.yaml: edit that, and run `specgen render` again.
 """
 
@@ -79,7 +80,7 @@ LOG_LEVEL = "INFO"
 
 
 class Args(argparse.Namespace):
-    """The settings that flags can change, with their defaults."""
+    """The defaults of flags. `parse_args` lists them all."""
 
     work_dir: str = "work_dirs/non_dist_plain_optimizer"
     seed: int = 0
@@ -134,6 +135,7 @@ def train(folder: Path) -> None:
 
     history = History(folder, progress, batches, partial(rates, optimizer))
     checkpoints = Checkpoints(folder)
+    # A checkpoint holds these, and a run resumes from its newest one by itself.
     parts = [
         history,
         Weights(model),
@@ -153,7 +155,7 @@ def train(folder: Path) -> None:
 
     while not (progress.finished or stop.agreed):
         batch = to_device(batches.take(), world.device)
-        reseed(args.seed, progress.iteration, world.rank)
+        reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
         set_lr(optimizer, lr_at, progress)
         losses = parallel(compute_losses, batch)
         losses["loss"].backward()
@@ -167,7 +169,7 @@ def train(folder: Path) -> None:
 
         if every_inner_iters(progress, LOG_EVERY_ITERS):
             history.write()
-        stop.vote(progress.iteration)
+        stop.vote(progress.iteration)  # Has a signal asked any rank to stop?
         if stop.agreed or every_epochs(progress, CHECKPOINT_EVERY_EPOCHS):
             run.save()
 
@@ -179,7 +181,7 @@ def main() -> None:
     parse_args()
     stop.listen()
     world.join(pick_device(args.device, range(GPUS)))
-    folder = smoke_folder() if args.smoke else Path(args.work_dir)
+    folder = smoke_folder() if args.smoke else Path(os.path.expanduser(args.work_dir))
     with work_folder(folder, "train.log", LOG_LEVEL):
         warn_without_gpu(args.device)
         train(folder)
@@ -416,6 +418,8 @@ def trained_by(optimizer: Optimizer) -> list[Tensor]:
 
 def start_momentum_at_zero(optimizer: Optimizer) -> None:
     """Fused SGD leaves a buffer unset if its parameter misses the first update."""
+    if any(map(nn.parameter.is_lazy, parameters_of(optimizer))):
+        return
     for parameter in parameters_of(optimizer):
         optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
@@ -820,10 +824,13 @@ class History:
 
 def read_checkpoint(path: Path, mmap: bool = False) -> State:
     try:
-        return dict(torch.load(path, "cpu", weights_only=True, mmap=mmap))
+        return dict(
+            torch.load(os.path.expanduser(path), "cpu", weights_only=True, mmap=mmap)
+        )
     except Exception as error:
         unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
-        cause = f"loading it would run {unsafe[1]}" if unsafe else repr(error)
+        hint = "If mmcv wrote it, name it under `load_from` in the spec."
+        cause = f"loading it would run {unsafe[1]}. {hint}" if unsafe else repr(error)
         raise Refusal(f"Cannot read {path}: {cause}") from error
 
 
@@ -893,7 +900,7 @@ class Checkpoints:
         os.close(descriptor)
 
     def set_aside(self, keep: list[str], iteration: int) -> None:
-        """Move away what a start from a named checkpoint would write over."""
+        """Move away what a run that starts at `iteration` would write over."""
         numbered = self.numbered("epoch") + self.numbered("iter")
         paths = [path for path in numbered if path.name not in keep]
         for path in (self.folder / "best.pth", self.folder / "latest.pth"):
@@ -933,9 +940,12 @@ def changed_settings(old: State, new: State) -> str:
 
 def record_source(folder: Path, iteration: int) -> None:
     path = folder / "train.py"
-    if iteration and path.exists() and path.read_bytes() != SOURCE:
-        earlier = path.replace(folder / f"train.until_iter_{iteration}.py")
-        log.warning(f"The script has changed. The one that ran before is {earlier}.")
+    if path.exists() and path.read_bytes() != SOURCE:
+        earlier = folder / f"train.until_iter_{iteration}.py"
+        while earlier.exists():
+            earlier = earlier.with_suffix(".again.py")
+        path.rename(earlier)
+        log.warning(f"The script has changed. What {path} held is now {earlier}.")
     with replacing(path) as file:
         file.write(SOURCE)
 
@@ -960,7 +970,7 @@ class Run:
     parts: Sequence[Part]
     settings: State
     meta: State = field(default_factory=dict)
-    keep: int | None = None
+    keep: int = 0  # 0: all
     by_epoch: bool = True  # whether a save at an epoch's end is named after it
     files: list[str] = field(default_factory=list)  # this run's own, oldest first
     origins: list[str] = field(default_factory=list)  # named checkpoints it began at
@@ -984,17 +994,24 @@ class Run:
         stem = f"epoch_{now.epoch}" if ends_epoch else f"iter_{now.iteration}"
         path = self.checkpoints.folder / (stem + self.checkpoints.suffix)
         self.files = [name for name in self.files if name != path.name] + [path.name]
-        outdated = self.files[: -self.keep] if self.keep else []
+        outdated = self.files[: -self.keep] if self.keep > 0 else []
         self.checkpoints.write(path, self.state(), outdated)
         self.files, self.untouched = self.files[len(outdated) :], {}
 
-    def choose(self, named: str | None) -> tuple[Path | None, bool]:
+    def spellings(self, path: Path) -> list[str]:
+        """One of these stays the same when the project or the work folder is moved."""
+        return [os.path.abspath(path), os.path.relpath(path, self.checkpoints.folder)]
+
+    def choose(self, named: str | None, insists: bool) -> tuple[Path | None, bool]:
         """The checkpoint to go on from, and whether it is a named starting point."""
         path, newest = self.checkpoints.newest() or (None, {})
-        origins = newest.get("run", {}).get("origins", [])
-        if named and str(Path(named).absolute()) not in origins:
-            return Path(named), True
-        return path, False
+        if not named:
+            return path, False
+        start, saved = Path(os.path.expanduser(named)), newest.get("run", {})
+        began_there = set(self.spellings(start)) & set(saved.get("origins", []))
+        if began_there and not (insists and saved["settings"] != self.settings):
+            return path, False
+        return start, True
 
     def resume(
         self,
@@ -1003,8 +1020,9 @@ class Run:
         read_named: Callable[[Path], State] | None = None,
     ) -> bool:
         """Go on from this run's newest checkpoint, or else from the named one."""
-        path, is_start = world.on_main(lambda: self.choose(named))
+        path, is_start = world.on_main(lambda: self.choose(named, accept_changes))
         if path is None:
+            world.on_main(lambda: self.checkpoints.set_aside([], 0))
             return False
         read = read_named if is_start and read_named else self.checkpoints.read
         checkpoint = read(path)
@@ -1033,7 +1051,7 @@ class Run:
         if self.evaluation_owed:  # No schedule sets the rates before the next save.
             self.untouched[iteration] = {"optimizer": checkpoint["optimizer"]}
         if is_start:
-            self.origins.append(str(path.absolute()))
+            self.origins += self.spellings(path)
             self.progress.ended_early = False
             keep = [*self.files, path.resolve().name] if self.files else []
             world.on_main(lambda: self.checkpoints.set_aside(keep, iteration))
@@ -1137,7 +1155,8 @@ class Weights:
 def bare_weights(model: nn.Module, checkpoint: State) -> State:
     """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
     own, weights = model.state_dict(), {}
-    for name, value in checkpoint.get("state_dict", checkpoint).items():
+    found = checkpoint.get("state_dict", checkpoint.get("model"))
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
         while name not in own and name.startswith(("module.", "_orig_mod.")):
             name = name.partition(".")[2]
         weights[name] = value

@@ -19,10 +19,13 @@ from runtime.world import world
 
 def read_checkpoint(path: Path, mmap: bool = False) -> State:
     try:
-        return dict(torch.load(path, "cpu", weights_only=True, mmap=mmap))
+        return dict(
+            torch.load(os.path.expanduser(path), "cpu", weights_only=True, mmap=mmap)
+        )
     except Exception as error:
         unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
-        cause = f"loading it would run {unsafe[1]}" if unsafe else repr(error)
+        hint = "If mmcv wrote it, name it under `load_from` in the spec."
+        cause = f"loading it would run {unsafe[1]}. {hint}" if unsafe else repr(error)
         raise Refusal(f"Cannot read {path}: {cause}") from error
 
 
@@ -92,7 +95,7 @@ class Checkpoints:
         os.close(descriptor)
 
     def set_aside(self, keep: list[str], iteration: int) -> None:
-        """Move away what a start from a named checkpoint would write over."""
+        """Move away what a run that starts at `iteration` would write over."""
         numbered = self.numbered("epoch") + self.numbered("iter")
         paths = [path for path in numbered if path.name not in keep]
         for path in (self.folder / "best.pth", self.folder / "latest.pth"):

@@ -95,7 +95,8 @@ def score_coco(
         return {}
     # COCO breaks ties between scores by image id.
     records = sorted(records, key=lambda r: (type(r["image_id"]) is str, r["image_id"]))
-    names, metrics = names_by_label(records, dataset), {}
+    names = names_by_label(records, dataset)
+    metrics: dict[str, float] = {}
     for kind in iou_types:
         with redirect_stdout(io.StringIO()):
             truth, found = coco_truth(records, names), coco_detections(records, kind)

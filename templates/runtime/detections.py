@@ -8,6 +8,8 @@ from hotcoco import mask as coco_masks
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from runtime.errors import log
+
 Record = dict[str, Any]
 
 
@@ -107,7 +109,11 @@ def class_names(dataset: Any) -> list[str]:
 def names_by_label(records: Sequence[Record], dataset: Any) -> dict[int, str]:
     seen = {label for record in records for label in record["true_labels"].tolist()}
     numbers = {label: str(label) for label in sorted(seen)}
-    return dict(sorted((numbers | dict(enumerate(class_names(dataset), 1))).items()))
+    names = dict(enumerate(class_names(dataset), 1))
+    highest = max(record["labels"].max(initial=0) for record in records)
+    if names and highest > len(names):
+        log.warning(f"The model gives label {highest}, but `classes` has {len(names)}.")
+    return dict(sorted((numbers | names).items()))
 
 
 def is_labelled(records: Sequence[Record]) -> bool:
@@ -135,9 +141,10 @@ def box_iou(a: Any, b: Any, plus_one: bool) -> Any:
 
 def coco_results(records: Sequence[Record], dataset: Any) -> list[Record]:
     """The detections in COCO's results format, with the dataset's own ids."""
-    first = getattr(dataset, "datasets", [dataset])[0]
-    ids, results = getattr(first, "category_by_label", None), []
-    for record in records:
+    parts, results = getattr(dataset, "datasets", [dataset]), []
+    maps = [getattr(part, "category_by_label", None) for part in parts]
+    by_sample = (ids for ids, p in zip(maps, parts, strict=True) for _ in range(len(p)))
+    for record, ids in zip(records, by_sample, strict=False):
         columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
         rows = zip(*(column.tolist() for column in columns), strict=True)
         for place, (label, box, score) in enumerate(rows):

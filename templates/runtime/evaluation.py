@@ -1,7 +1,7 @@
 """A pass over held-out data that leaves training as it was."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -32,6 +32,10 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
                 module.training = training
             for name, buffer in buffers.items():
                 model.get_buffer(name).copy_(buffer)
+
+
+def loss_in_eval(loss: Any) -> AbstractContextManager[None]:
+    return evaluation_mode(loss) if isinstance(loss, nn.Module) else nullcontext()
 
 
 @contextmanager

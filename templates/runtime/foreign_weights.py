@@ -49,7 +49,7 @@ def read_safetensors(path: Path) -> State:
     if path.suffix != ".safetensors":
         return read_checkpoint(path)
     try:
-        return load_file(path)
+        return load_file(path.expanduser())
     except (OSError, SafetensorError) as error:
         raise Refusal(f"Cannot read {path}: {error}") from error
 

@@ -2,34 +2,38 @@
 
 import copy
 import io
+import itertools
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from runtime.devices import to_cpu
-from runtime.errors import RunError, log
+from runtime.errors import Refusal, RunError, log
+from runtime.loading import BatchReader
 from runtime.losses import Losses, scalars
 from runtime.progress import Progress, State
 from runtime.randomness import reseed
 from runtime.world import gather_on_main, world
 
 
-@dataclass
-class LoaderView:
-    """What a hook may ask of `runner.data_loader`."""
+class LoaderView(DataLoader[Any]):
+    """`runner.data_loader`: as long as an epoch, and a pass of its own if iterated."""
 
-    dataset: Any
-    batches: int
-    batch_size: int
+    def __init__(self, reader: BatchReader, batches: int, batch_size: int) -> None:
+        super().__init__(reader.dataset, batch_size, collate_fn=reader.collate)
+        self.batches = batches
 
     def __len__(self) -> int:
         return self.batches
+
+    def __iter__(self) -> Any:
+        return itertools.islice(super().__iter__(), self.batches)
 
 
 class Runner:
@@ -70,7 +74,28 @@ class Hooks:
             seed,
         )
         self.train_loader = runner.data_loader
-        self.resumed: State | None = None
+        self.resumed: State = {}
+        for group in self.groups():
+            group.setdefault("initial_lr", group["lr"])
+        self.initial_rates = self.rates()
+        stages = ["before_run", "after_run"]
+        for when, unit in itertools.product(("before", "after"), ("epoch", "iter")):
+            stages += [f"{when}_{mode}{unit}" for mode in ("", "train_", "val_")]
+        for hook in hooks:
+            if not any(hasattr(hook, stage) for stage in stages):
+                log.warning(f"{type(hook).__name__} has no method named after a stage.")
+
+    def groups(self) -> list[State]:
+        given = self.runner.optimizer
+        optimizers = given.values() if isinstance(given, dict) else [given]
+        return [group for optimizer in optimizers for group in optimizer.param_groups]
+
+    def rates(self) -> list[State]:
+        """The groups' settings, which a hook may change for good."""
+        return [
+            {key: value for key, value in group.items() if key != "params"}
+            for group in self.groups()
+        ]
 
     def call(self, stage: str, among: slice = slice(None)) -> None:
         runner, now = self.runner, self.progress
@@ -106,14 +131,19 @@ class Hooks:
         opening = [] if self.progress.epochs else ["before_epoch"]
         if self.progress.epochs and self.progress.sample:
             opening = ["before_train_epoch"]
-        model = self.runner.model
-        weights = self.resumed is not None and copy.deepcopy(model.state_dict())
+        model, saved = self.runner.model, self.resumed
+        weights = (
+            copy.deepcopy(model.state_dict()) | saved["own_weights"] if saved else {}
+        )
         for stage in ["before_run", *opening]:
             self.call(stage)
-            self.load(self.resumed or {})
-        if weights:
-            model.load_state_dict(weights, strict=False)
-        self.resumed = None
+            self.load(saved.get("states", {}))
+            if saved.get("initial_rates") == self.initial_rates:  # New settings win.
+                for group, rates in zip(self.groups(), saved["rates"], strict=False):
+                    group.update(rates)
+        if unknown := saved and model.load_state_dict(weights, False).unexpected_keys:
+            raise Refusal(f"The checkpoint has weights that the model lacks: {unknown}")
+        self.resumed = {}
         self.states()  # A state that cannot be saved should fail now.
 
     def by_name(self) -> dict[str, Any]:
@@ -147,13 +177,23 @@ class Hooks:
                 hook.load_state_dict(copy.deepcopy(states[name]))
 
     def save(self) -> State:
-        ranks = gather_on_main(to_cpu(self.states()))
-        return {"hooks": {"ranks": ranks, "metrics": self.runner.metrics}}
+        saved = {
+            "ranks": gather_on_main(to_cpu(self.states())),
+            "metrics": self.runner.metrics,
+            "initial_rates": self.initial_rates,
+            "rates": self.rates(),
+        }
+        return {"hooks": saved}
 
     def restore(self, checkpoint: State) -> None:
         saved = checkpoint.get("hooks", {"ranks": [{}], "metrics": {}})
-        self.resumed = saved["ranks"][world.rank % len(saved["ranks"])]
         self.runner.metrics = saved["metrics"]
+        # Buffers that a hook registers can be loaded only after `before_run`.
+        state, ranks = checkpoint["state_dict"], checkpoint.get("rank_buffers") or [{}]
+        own_rank, names = ranks[world.rank % len(ranks)], self.runner.model.state_dict()
+        own = {k: own_rank.pop(k, state.pop(k)) for k in list(state) if k not in names}
+        states = saved["ranks"][world.rank % len(saved["ranks"])]
+        self.resumed = saved | {"states": states, "own_weights": own}
 
 
 @contextmanager

@@ -29,6 +29,8 @@ def trained_by(optimizer: Optimizer) -> list[Tensor]:
 
 def start_momentum_at_zero(optimizer: Optimizer) -> None:
     """Fused SGD leaves a buffer unset if its parameter misses the first update."""
+    if any(map(nn.parameter.is_lazy, parameters_of(optimizer))):
+        return
     for parameter in parameters_of(optimizer):
         optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 

@@ -33,6 +33,13 @@ def record_evaluation(history: History, metrics: Mapping[str, float]) -> None:
     history.record("val", {"lr": history.rates["lr"]} | numbers, text)
 
 
+def remove_earlier_outputs(folder: Path) -> None:
+    """The files of another test must not pass for this one's."""
+    for name in ("images", "arrays"):
+        for path in folder.glob(f"{name}/{'[0-9]' * 6}*"):
+            path.unlink()
+
+
 def report_test(folder: Path, metrics: Mapping[str, float]) -> None:
     log.info(f"test {write_metrics(folder, metrics)[1]}  (written to {folder})")
     write_status(folder, "finished")

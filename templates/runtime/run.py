@@ -1,5 +1,6 @@
 """Saving a run and taking it up again."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -34,7 +35,7 @@ class Run:
     parts: Sequence[Part]
     settings: State
     meta: State = field(default_factory=dict)
-    keep: int | None = None
+    keep: int = 0  # 0: all
     by_epoch: bool = True  # whether a save at an epoch's end is named after it
     files: list[str] = field(default_factory=list)  # this run's own, oldest first
     origins: list[str] = field(default_factory=list)  # named checkpoints it began at
@@ -58,17 +59,24 @@ class Run:
         stem = f"epoch_{now.epoch}" if ends_epoch else f"iter_{now.iteration}"
         path = self.checkpoints.folder / (stem + self.checkpoints.suffix)
         self.files = [name for name in self.files if name != path.name] + [path.name]
-        outdated = self.files[: -self.keep] if self.keep else []
+        outdated = self.files[: -self.keep] if self.keep > 0 else []
         self.checkpoints.write(path, self.state(), outdated)
         self.files, self.untouched = self.files[len(outdated) :], {}
 
-    def choose(self, named: str | None) -> tuple[Path | None, bool]:
+    def spellings(self, path: Path) -> list[str]:
+        """One of these stays the same when the project or the work folder is moved."""
+        return [os.path.abspath(path), os.path.relpath(path, self.checkpoints.folder)]
+
+    def choose(self, named: str | None, insists: bool) -> tuple[Path | None, bool]:
         """The checkpoint to go on from, and whether it is a named starting point."""
         path, newest = self.checkpoints.newest() or (None, {})
-        origins = newest.get("run", {}).get("origins", [])
-        if named and str(Path(named).absolute()) not in origins:
-            return Path(named), True
-        return path, False
+        if not named:
+            return path, False
+        start, saved = Path(os.path.expanduser(named)), newest.get("run", {})
+        began_there = set(self.spellings(start)) & set(saved.get("origins", []))
+        if began_there and not (insists and saved["settings"] != self.settings):
+            return path, False
+        return start, True
 
     def resume(
         self,
@@ -77,8 +85,9 @@ class Run:
         read_named: Callable[[Path], State] | None = None,
     ) -> bool:
         """Go on from this run's newest checkpoint, or else from the named one."""
-        path, is_start = world.on_main(lambda: self.choose(named))
+        path, is_start = world.on_main(lambda: self.choose(named, accept_changes))
         if path is None:
+            world.on_main(lambda: self.checkpoints.set_aside([], 0))
             return False
         read = read_named if is_start and read_named else self.checkpoints.read
         checkpoint = read(path)
@@ -107,7 +116,7 @@ class Run:
         if self.evaluation_owed:  # No schedule sets the rates before the next save.
             self.untouched[iteration] = {"optimizer": checkpoint["optimizer"]}
         if is_start:
-            self.origins.append(str(path.absolute()))
+            self.origins += self.spellings(path)
             self.progress.ended_early = False
             keep = [*self.files, path.resolve().name] if self.files else []
             world.on_main(lambda: self.checkpoints.set_aside(keep, iteration))

@@ -33,8 +33,11 @@ def changed_settings(old: State, new: State) -> str:
 
 def record_source(folder: Path, iteration: int) -> None:
     path = folder / "train.py"
-    if iteration and path.exists() and path.read_bytes() != SOURCE:
-        earlier = path.replace(folder / f"train.until_iter_{iteration}.py")
-        log.warning(f"The script has changed. The one that ran before is {earlier}.")
+    if path.exists() and path.read_bytes() != SOURCE:
+        earlier = folder / f"train.until_iter_{iteration}.py"
+        while earlier.exists():
+            earlier = earlier.with_suffix(".again.py")
+        path.rename(earlier)
+        log.warning(f"The script has changed. What {path} held is now {earlier}.")
     with replacing(path) as file:
         file.write(SOURCE)

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from runtime.devices import to_cpu
+from runtime.history import describe
+from runtime.reports import score_log
 from runtime.world import gather_on_main, world
 
 
-def named_numbers(result: Any, name: str) -> dict[str, float]:
+def flattened(result: Any, name: str) -> dict[str, float]:
     """Flatten a metric's result. Entries that are not numbers are left out."""
     result = result.tolist() if hasattr(result, "tolist") else result
     if isinstance(result, (list, tuple)):
@@ -22,7 +24,15 @@ def named_numbers(result: Any, name: str) -> dict[str, float]:
     for key, value in result.items():
         if isinstance(value, Mapping):
             value = {f"{key}/{inner}": item for inner, item in value.items()}
-        numbers |= named_numbers(value, str(key))
+        numbers |= flattened(value, str(key))
+    return numbers
+
+
+def named_numbers(result: Any, name: str) -> dict[str, float]:
+    numbers = flattened(result, name)
+    # An evaluation's own line leaves out the names with a `/`.
+    if details := {key: value for key, value in numbers.items() if "/" in key}:
+        score_log.info(describe(details))
     return numbers
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -51,7 +52,8 @@ class Weights:
 def bare_weights(model: nn.Module, checkpoint: State) -> State:
     """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
     own, weights = model.state_dict(), {}
-    for name, value in checkpoint.get("state_dict", checkpoint).items():
+    found = checkpoint.get("state_dict", checkpoint.get("model"))
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
         while name not in own and name.startswith(("module.", "_orig_mod.")):
             name = name.partition(".")[2]
         weights[name] = value
@@ -86,3 +88,21 @@ def load_weights(
         raise Refusal(f"{path} lacks the weights {missing}.")
     report = log.warning if missing or unexpected else log.info
     report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
+
+
+@dataclass
+class LossState:
+    """What a loss that is a module keeps, such as running class counts, by rank."""
+
+    loss: Any
+    call: str  # A loss that the spec has changed keeps its new values.
+
+    def save(self) -> State:
+        own = self.loss.state_dict() if isinstance(self.loss, nn.Module) else {}
+        return {"loss": gather_on_main(to_cpu(own))}
+
+    def restore(self, checkpoint: State) -> None:
+        ranks = checkpoint.get("loss", [{}])
+        own = ranks[world.rank % len(ranks)]
+        if own and checkpoint["run"]["settings"]["loss"] == self.call:
+            self.loss.load_state_dict(own)

@@ -56,6 +56,7 @@ class World:
         if self.group:
             self.gather(None)
             dist.destroy_process_group()
+            self.group = None  # Its threads end now; at exit they could abort Python.
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""

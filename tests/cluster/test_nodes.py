@@ -1,6 +1,5 @@
 """Two hosts, each with a torchrun agent started as the script's docstring says."""
 
-import ast
 import errno
 import os
 import re
@@ -30,7 +29,7 @@ slow = pytest.mark.slow
 
 
 def launch(host, script, *flags, work="work", env=None):
-    docstring = ast.get_docstring(ast.parse(script.text)).replace("\\\n", "")
+    docstring = script.text.split('"""')[1]  # as a user would copy it
     line = re.search(r"torchrun .*", docstring)[0].replace("HOST", ADDRESSES["alpha"])
     program, *options, last = shlex.split(line)
     assert last == "train.py"

@@ -19,9 +19,11 @@ from scoring_cases import (
     store,
     write_coco,
 )
+from torch.utils.data import ConcatDataset
 from torchvision.ops import box_iou
 
 from lab import call
+from runtime.detections import coco_results, detection_record
 
 KINDS = ["coco", "voc", "recall"]
 BOX = {"bbox": [10, 20, 50, 40], "category_id": 1}
@@ -201,3 +203,15 @@ def test_val_loss_beside_map_leaves_a_torchvision_detector_as_it_was(lab):
     torch.testing.assert_close(result.weights, plain.weights, rtol=0, atol=0)
     tested = script.run("--test", result.folder / "latest.pth")
     assert tested.test_metrics == pytest.approx(metrics, abs=1e-12)
+
+
+def test_each_file_of_a_list_keeps_its_own_category_ids():
+    class Part(list):
+        category_by_label = None
+
+    first, second = Part([0]), Part([0])
+    first.category_by_label, second.category_by_label = {1: 3}, {1: 7}
+    found = {"boxes": [[0, 0, 1, 1]], "scores": [1], "labels": [1]}
+    records = [detection_record(index, found, None) for index in range(2)]
+    results = coco_results(records, ConcatDataset([first, second]))
+    assert [result["category_id"] for result in results] == [3, 7]

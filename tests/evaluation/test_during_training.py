@@ -73,3 +73,12 @@ def test_evaluation_changes_nothing_and_test_repeats_its_score(lab, changes, ran
     tested = script.run("--test", result.folder / "best.pth").test_metrics
     assert tested == pytest.approx({name: best[name] for name in result.metrics}, 1e-12)
     assert tested["top1"] == tested["hit_rate"]
+
+
+def test_a_name_with_a_slash_is_shown_and_can_be_watched(lab):
+    options = {"type": {"_ref_": "toys.hooks.nested_scores"}, "save_best": "val/acc"}
+    result = lab.script(data__val={"_target_": "toys.data.Points"}, eval=options).run()
+    assert (
+        "val/acc 0.25" in (result.folder / "eval.log").read_text()
+        and "best.pth" in result.checkpoints
+    )

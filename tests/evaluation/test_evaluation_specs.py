@@ -144,3 +144,16 @@ def test_directions_that_mmcv_guesses_wrongly():
     names = ["heatmap_loss", "top1_error", "PSNR", "NDS", "seconds", "confidence"]
     rules = ["less", "less", "greater", "greater", None, None]
     assert [direction(name) for name in names] == rules
+
+
+def test_a_direction_follows_from_whole_words():
+    rules = {
+        "IoU.terrain": "greater",
+        "berry_acc": "greater",
+        "niqe_score": "less",
+        "val/loss": "less",
+        "coco/bbox_mAP": "greater",
+        "interrater_kappa": None,
+        "my_score": None,
+    }
+    assert {name: direction(name) for name in rules} == rules

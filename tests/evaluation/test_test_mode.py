@@ -87,3 +87,17 @@ def test_detections_of_a_spec_without_a_kind_become_coco_results(lab):
 def test_an_empty_dataset_is_refused(lab):
     store(lab, [])
     assert "the dataset is empty" in refusal(lab.script(IDENTITY, eval="accuracy"))
+
+
+def test_a_second_test_leaves_no_image_of_the_first(lab):
+    data = {"_target_": "toys.data.pictures", "masks": True}
+    script = lab.script(
+        model={"_target_": "toys.models.Painter"},
+        data__train=data,
+        data__val=data,
+        eval={"type": "miou", "num_classes": 3},
+    )
+    script.run()
+    stale = lab.write("work/test/images/000099.png", "")
+    script.run("--test", "work/latest.pth")
+    assert not stale.exists() and len(list(stale.parent.iterdir())) == 8

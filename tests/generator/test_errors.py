@@ -98,6 +98,13 @@ error: `seed` must be a whole number from 0 to 4294967295, not `-1`
         ("name: ../outside", "9:7", "one folder"),
         ("freeze: *.bias", "9:9", "quote a value"),
         ("extends: absent.yaml", "9:10", "cannot read"),
+        ("resume: true", "9:9", "`auto`, `never`"),
+        ("loss: {_target_: a.B, _delete_: true}", "9:23", "`_unset_`"),
+        (
+            "lr_schedule: {_ref_: torch.optim.lr_scheduler.StepLR}",
+            "9:22",
+            "use a `policy`",
+        ),
         ("extends: exp.yaml", "9:10", "cycle"),
         ("---\nseed: 1", "9:1", "one YAML document"),
         ("seed: \x01", "9:7", "control character"),

@@ -285,7 +285,8 @@ def test_null_resets_a_key_and_unset_removes_an_argument(lab):
 def test_an_inherited_key_may_have_no_effect(lab):
     spec = resolved(
         lab,
-        BASE | {"dist": {"sync_bn": True}, "data": BASE["data"] | {"val": VAL}},
+        BASE
+        | {"dist": {"sync_bn": True}, "gpus": 2, "data": BASE["data"] | {"val": VAL}},
         {"dist": "none"},
     )
     text = lab.render(lab.folder / "layer1.yaml").text

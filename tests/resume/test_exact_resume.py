@@ -69,6 +69,11 @@ FEATURES = {
         "hooks": ["set_epoch"],
         "data__workers": 1,
     },
+    "legacy_hook": {
+        "hooks": [call("toys.hooks.Legacy", priority="low")],
+        "lr_schedule": None,
+    },
+    "stateful_loss": {"loss": call("toys.models.CountingLoss")},
     "sampler": {"data__sampler": call("torch.utils.data.RandomSampler")},
     "stream": ITERS | {"data__train": call("toys.data.Stream")},
     "stateful_stream": ITERS

@@ -153,12 +153,19 @@ def test_a_checkpoint_to_resume_outranks_initial_weights(lab):
 def test_initial_weights_in_their_usual_forms(lab):
     weights = dict(lab.script().run(work="source").weights)
     torch.save(weights, lab.folder / "bare.pth")
+    torch.save({"model": weights, "epoch": 1}, lab.folder / "model.pth")
     torch.save(
         {"state_dict": {f"module._orig_mod.{k}": v for k, v in weights.items()}},
         lab.folder / "wrapped.pth",
     )
     save_file(weights, lab.folder / "weights.safetensors")
-    for path in ("source/latest.pth", "bare.pth", "wrapped.pth", "weights.safetensors"):
+    for path in (
+        "source/latest.pth",
+        "bare.pth",
+        "model.pth",
+        "wrapped.pth",
+        "weights.safetensors",
+    ):
         result = lab.script(load_from=path, optimizer__lr=0, epochs=1).run(
             work=f"from_{path[:4]}"
         )
@@ -221,3 +228,40 @@ def test_a_work_folder_of_format_1_resumes(lab):
         1e-6,
     )
     assert resumed.column("loss", None) == pytest.approx(unbroken.column("loss", None))
+
+
+def test_going_back_twice_with_other_settings_goes_back_twice(lab):
+    script = lab.script(**VARS, epochs=3)
+    script.run()
+    for rate in (0.5, 0.01):
+        result = script.run("--lr", rate, "--resume-from", "work/epoch_1.pth")
+        assert result.column("lr") == [0.1, rate, rate]
+
+
+def test_a_moved_project_goes_on_from_its_newest_checkpoint(lab):
+    lab.script().run(work="old/source")
+    script = lab.script(epochs=3)
+    script.run("--resume-from", "old/source/epoch_1.pth", work="old/work", env=STOP)
+    (lab.folder / "old").rename(lab.folder / "new")
+    result = script.run("--resume-from", "new/source/epoch_1.pth", work="new/work")
+    assert "at iteration 9" in result.output and not list(
+        result.folder.glob("replaced*")
+    )
+
+
+def test_a_fresh_run_keeps_the_files_that_were_in_its_folder(lab):
+    lab.write("home/work/train.py", "mine")
+    lab.write("home/work/best.pth", "mine")
+    script = lab.script(vars={"keep": 1}, checkpoint__keep="${keep}")
+    result = script.run(
+        "--work-dir=~/work",
+        "--keep=-1",
+        work="home/work",
+        env={"HOME": lab.folder / "home"},
+    )
+    kept = [
+        *result.folder.glob("train.until*"),
+        *result.folder.glob("replaced_*/best.pth"),
+    ]
+    assert [path.read_text() for path in kept] == ["mine", "mine"]
+    assert result.checkpoints == ["epoch_1.pth", "epoch_2.pth", "latest.pth"]

@@ -121,3 +121,23 @@ class Groups:
 class CacheSpy:
     def __init__(self):
         torch.cuda.empty_cache = lambda: trace("hook", "cache")
+
+
+class Legacy:
+    """Does what hooks written for mmcv often do: rates, buffers, gradients, batches."""
+
+    def before_run(self, runner):
+        runner.model.register_buffer("gradient_sum", torch.zeros(()))
+        assert runner.optimizer.param_groups[0]["initial_lr"] > 0
+        assert len(list(runner.data_loader)) == len(runner.data_loader)
+        assert runner.data_loader.sampler is not None
+
+    def before_train_epoch(self, runner):
+        runner.optimizer.param_groups[0]["lr"] *= 0.5
+
+    def after_train_iter(self, runner):
+        runner.model.gradient_sum += runner.model.head.bias.grad.norm() + rank()
+
+
+def nested_scores(predictions, targets):
+    return {"val": {"acc": 0.25}}

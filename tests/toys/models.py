@@ -191,3 +191,13 @@ def process_by_rank(model, batch, train_mode):
 
 def finite_loss_of_nan_gradient(model, batch, train_mode):
     return head_loss(model, batch) + (0 * model.head.bias).sqrt().sum()
+
+
+class CountingLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("counts", torch.ones(3))
+
+    def forward(self, scores, labels):
+        self.counts += labels.bincount(minlength=3)
+        return cross_entropy(scores, labels, 1 / self.counts)

@@ -167,3 +167,10 @@ def test_the_profiler_writes_a_trace(lab):
         "traceEvents"
     ]
     assert sum("SGD.step" in event.get("name", "") for event in events) == 2
+
+
+def test_a_hook_without_a_stage_is_pointed_out(lab):
+    assert (
+        "object has no method named"
+        in lab.script(hooks=[call("builtins.object")]).run().output
+    )

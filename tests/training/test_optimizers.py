@@ -162,3 +162,12 @@ def test_a_shared_parameter_can_be_refused_as_in_mmcv(lab):
         optimizer__paramwise={"bypass_duplicate": False},
     )
     assert "tied.weight is also head.weight" in script.fail().output
+
+
+def test_a_lazy_module_trains_with_momentum(lab):
+    losses = (
+        lab.script(model=call("torch.nn.LazyLinear", out_features=3))
+        .run()
+        .column("loss")
+    )
+    assert losses[1] < losses[0]

@@ -186,7 +186,7 @@ def test_editing_iters(lab):
     result = run(lab, "editing_iters")
     assert adam_steps(result) == {"generator": {30}, "discriminator": {30}}
     assert result.column("step", "val") == [10, 20, 30]
-    assert Image.open(result.folder / "visuals/iter_20.png").size == (3 * 24, 4 * 16)
+    assert Image.open(result.folder / "visuals/iter_20.png").size == (3 * 26, 4 * 18)
     assert len(list(result.folder.glob("eval_visuals/*.png"))) == 3
     flags = ["--resume-from", result.folder / "iter_20.pth"]
     resumed = run(lab, "editing_iters", *flags, work="resumed")

@@ -48,7 +48,7 @@ def plan_model_and_loss(traits: Traits, code: Code) -> None:
     code.builder(Builder("build_model", "model", code.call(model), "nn.Module"), model)
     if traits.uses_forward:
         code.note("forward")
-    if loss and traits.uses_forward and traits.forward == "supervised":
+    if traits.own_loss:
         code.builder(
             Builder("build_loss", "loss", code.call(loss), "Any", cached=True), loss
         )

@@ -41,7 +41,7 @@ class Hooks:
 
 def priority(hook: Node) -> int:
     value = hook["priority"].value
-    return 50 if value is None else int(PRIORITIES.get(value, value))
+    return 50 if value is None else int(PRIORITIES.get(str(value).upper(), value))
 
 
 def remark(hook: Node) -> str:

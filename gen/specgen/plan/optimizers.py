@@ -58,7 +58,8 @@ def parameters(entry: Entry, traits: Traits, code: Code) -> str:
         return f"{code.function(key, entry.named('parameter_groups'), rules)}(model)"
     if rules:
         return f"parameter_groups(model, **{code.value(key, entry.named('paramwise').upper(), rules)})"
-    return "trainable(model)" if traits.spec["freeze"] else "model.parameters()"
+    stays_frozen = traits.spec["freeze"] and not traits.user_hooks
+    return "trainable(model)" if stays_frozen else "model.parameters()"
 
 
 def is_fused(node: Node, traits: Traits) -> bool:

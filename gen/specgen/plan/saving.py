@@ -36,6 +36,7 @@ def stateful_parts(traits: Traits) -> list[str]:
     )
     parts = {
         "history": True,  # first, so that a non-finite loss is named before its effects
+        "hooks": traits.user_hooks,  # before the weights, of which some may be a hook's
         "Weights(model)": True,
         "OptimizerStates(model, optimizers)": traits.several_optimizers,
         "OptimizerState(model, optimizer)": not traits.several_optimizers,
@@ -44,7 +45,7 @@ def stateful_parts(traits: Traits) -> list[str]:
         "ema": traits.hooks("ema"),
         "best": traits.evaluates and traits.spec["eval.save_best"],
         "stalling": traits.hooks("early_stopping"),
-        "hooks": traits.user_hooks,
+        "LossState(build_loss(), call_in(build_loss))": traits.own_loss,
     }
     return [part for part, present in parts.items() if present]
 

@@ -166,7 +166,7 @@ def slurm_options_are_free(spec: Node, _: Traits) -> Problems:
 def vars_are_used(spec: Node, _: Traits) -> Problems:
     used = spec.variables()
     for name, node in spec["vars"].items():
-        if name not in used and not node.inherited:
+        if name not in used and node.exists and not node.inherited:
             yield Problem(
                 f"the var `{name}` has no effect, since nothing uses `${{{name}}}`",
                 node.where,

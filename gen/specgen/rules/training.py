@@ -256,3 +256,14 @@ def visuals_have_outputs(_: Node, traits: Traits) -> Problems:
                     name.place,
                     "it has `inputs`, `output` and `targets`",
                 )
+
+
+@rule
+def schedules_are_functions(spec: Node, _traits: Traits) -> Problems:
+    for owner in (spec, *(node for _, node in spec["optimizers"].items())):
+        path = owner["lr_schedule._target_"] or owner["lr_schedule._ref_"]
+        if str(path.value).startswith("torch.optim.lr_scheduler."):
+            hint = "use a `policy`, or a function from `(iteration, max_iters)` to a factor"
+            yield Problem(
+                "a schedule cannot be one of torch's schedulers", path.place, hint
+            )

@@ -12,6 +12,7 @@ grad_clip: 1
 fp16: true
 eval: {type: loss, save_best: loss}
 checkpoint: {keep: 1}
+log: 2 iters
 hooks:
   - {type: ema, momentum: 0.3}
   - {type: early_stopping, patience: 9}
