@@ -146,6 +146,11 @@ def test_a_mistake_is_named_at_its_place(lab, line, place, words):
         ({**EVAL, "eval__iou": 0.5}, "`eval.iou` has no effect"),
         ({**EVAL, "eval__save_best": "top5"}, "no metric `top5`"),
         ({"hooks": ["early_stopping"]}, "needs an `eval.type`"),
+        ({"slurm": {"options": {"nodes": 2}}}, "use `dist.nodes`"),
+        (
+            {"slurm": {"memory": "1G", "options": {"mem-per-cpu": 1}}},
+            "exclude each other",
+        ),
         ({"hooks": ["ema", "ema"]}, "one `ema` hook"),
         (
             {"data__sampler": call("a.B"), "data__group_by": ref("a.b")},

@@ -4,11 +4,20 @@ from contextlib import suppress
 
 from specgen.diagnostics import Problem
 from specgen.nodes import Node, Unreliable
-from specgen.rules import devices, evaluation, openmmlab, structure, training
+from specgen.rules import devices, evaluation, openmmlab, slurm, structure, training
 from specgen.rules.rule import RULES
 from specgen.traits import Traits
 
-__all__ = ["check_rules", "devices", "evaluation", "openmmlab", "structure", "training"]
+# Importing a module registers its rules.
+__all__ = [
+    "check_rules",
+    "devices",
+    "evaluation",
+    "openmmlab",
+    "slurm",
+    "structure",
+    "training",
+]
 
 
 def check_rules(spec: Node) -> list[Problem]:

@@ -2,26 +2,14 @@
 
 import re
 
-from specgen.diagnostics import Problem
 from specgen.nodes import Node
 from specgen.rules.rule import Problems, conflict, idle, rule
-from specgen.sbatch import further_options, seconds_in
 from specgen.schema import section
 from specgen.traits import Traits, is_on
 
 # They raise on sharded parameters in torch 2.14.
 UNSHARDABLE = ("Adafactor", "LBFGS", "Rprop", "SparseAdam")
 UNSHARDABLE_WHEN_FUSED = ("Adagrad", "SGD")
-SET_BY_KEY = {
-    "nodes": "dist.nodes",
-    "signal": "slurm.warn_seconds",
-    "partition": "slurm.partition",
-    "account": "slurm.account",
-    "time": "slurm.time",
-    "cpus-per-task": "slurm.cpus",
-    "mem": "slurm.memory",
-}
-EARLY_WARNING = 60  # Slurm may signal this many seconds sooner than it was asked to.
 
 
 @rule
@@ -132,57 +120,4 @@ def kernels_can_be_fixed(spec: Node, _: Traits) -> Problems:
             "`cudnn_benchmark` picks kernels by timing, which `deterministic` rules out",
             spec["cudnn_benchmark"],
             spec["deterministic"],
-        )
-
-
-@rule
-def sbatch_can_read_the_options(spec: Node, _: Traits) -> Problems:
-    further = further_options(spec)
-    for name, node in further.items():
-        key = SET_BY_KEY.get(name)
-        if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
-            yield Problem(
-                f"{name!r} is not the long name of an sbatch option",
-                node.key_place,
-                "write it as in `mail-type: END`, or `exclusive: true`",
-            )
-        elif key:
-            yield Problem(
-                f"`--{name}` has a key of its own", node.key_place, f"use `{key}`"
-            )
-    own = [spec[key] for key in SET_BY_KEY.values()]
-    for node in (*own, *further.values()):
-        if str(node.value).endswith("\n"):
-            yield Problem(
-                "an sbatch option must be one line of text",
-                node.where,
-                "after `|` or `>`, add `-` to drop the final line break",
-            )
-
-
-@rule
-def the_warning_leaves_time_to_train(spec: Node, traits: Traits) -> Problems:
-    slurm = spec["slurm"]
-    if not traits.trains:
-        yield from idle(slurm, "warn_seconds", "in a spec that only tests", "slurm.")
-    elif slurm["time"]:
-        limit, warning = seconds_in(str(slurm["time"].value)), slurm["warn_seconds"]
-        if 0 < limit <= warning.value + EARLY_WARNING:
-            yield conflict(
-                f"a job of {limit} seconds would be told to stop as soon as it starts",
-                slurm["time"],
-                warning,
-                f"make `time` over a minute longer than `warn_seconds` ({warning.value})",
-            )
-
-
-@rule
-def slurm_picks_the_devices(spec: Node, _: Traits) -> Problems:
-    ids = spec["gpus"].plain()
-    if spec["slurm"] and isinstance(ids, list) and max(ids) >= len(ids):
-        yield conflict(
-            "Slurm picks a job's GPUs and numbers them from 0",
-            spec["gpus"],
-            spec["slurm"],
-            f"write `gpus: {len(ids)}`",
         )

@@ -1,7 +1,5 @@
 """Which keys a spec needs, and which make sense together at all."""
 
-import re
-
 from specgen.diagnostics import Problem
 from specgen.nodes import Node
 from specgen.rules.rule import Problems, conflict, idle, rule
@@ -126,40 +124,6 @@ def meta_is_plain(spec: Node, _: Traits) -> Problems:
     for key in ("epoch", "iter"):
         if meta[key]:
             yield Problem(f"the script sets `meta.{key}` itself", meta[key].where)
-
-
-@rule
-def slurm_options_are_free(spec: Node, _: Traits) -> Problems:
-    taken = {
-        "nodes": "dist.nodes",
-        "ntasks": "gpus",
-        "ntasks-per-node": "gpus",
-        "signal": "slurm.warn_seconds",
-    }
-    own = {
-        "partition": "partition",
-        "time": "time",
-        "account": "account",
-        "mem": "memory",
-        "cpus-per-task": "cpus",
-    }
-    taken |= {
-        option: f"slurm.{key}" for option, key in own.items() if spec["slurm"][key]
-    }
-    for name, node in spec["slurm.options"].items():
-        option = name.removeprefix("--").replace("_", "-")
-        if not re.fullmatch(r"[a-z][a-z0-9-]+", option):
-            yield Problem(
-                f"`{name}` is not a long option of sbatch",
-                node.where,
-                "write it as in `qos: high`",
-            )
-        elif option in taken:
-            yield Problem(
-                f"`--{option}` follows from `{taken[option]}`",
-                node.where,
-                "set that key alone",
-            )
 
 
 @rule
