@@ -97,6 +97,22 @@ MODELS, DATASETS, METRICS = (
     for parent in (root.MODELS, root.DATASETS, root.METRICS)
 )
 """
+SEGMENTOR = CLASSIFIER + "model = dict(decode_head=dict(num_classes=3))\n"
+RESTORER = """
+model = dict(type="BasicRestorer", generator=dict())
+test_cfg = dict(metrics=["PSNR"], crop_border=2, convert_to="y")
+data = dict(samples_per_gpu=4, train=dict(type="A"), val=dict(type="A"))
+optimizers = dict(generator=dict(type="Adam"))
+total_iters = 20
+"""
+ENGINE_CLASSIFIER = ENGINE + """
+model = dict(type="ImageClassifier")
+val_evaluator = dict(type="Accuracy")
+del default_hooks
+"""
+CROSS_ENTROPY = {"_target_": "torch.nn.CrossEntropyLoss"}
+SMOOTH = "model['head'] = dict(loss=dict(type='LabelSmoothLoss', label_smooth_val=0.25, loss_weight=1.0))\n"
+STOP = "custom_hooks = [dict(type='EarlyStoppingHook', monitor='accuracy/top1', patience=3)]"
 
 
 @pytest.fixture
@@ -198,6 +214,135 @@ def test_what_has_no_counterpart_is_named(imported, lab, capsys, change, named, 
     imported(CLASSIFIER + change)
 
 
+def last_line(value):
+    return value.strip().splitlines()[-1][-50:] if isinstance(value, str) else ""
+
+
+@pytest.mark.parametrize(
+    ("config", "key", "expected"),
+    [
+        (RESTORER + "evaluation = dict(ensemble=True, save_image=True)", "eval",
+            {"type": ["psnr"], "crop_border": 2, "channel": "y", "ensemble": True, "save_images": True}),
+        (RESTORER + "del test_cfg; eval_cfg = dict(crop_border=4)", "eval", {"type": ["psnr", "ssim"], "crop_border": 4}),
+        (SEGMENTOR, "loss", CROSS_ENTROPY | {"ignore_index": 255}),
+        (SEGMENTOR + "model['decode_head']['ignore_index'] = 0", "loss", CROSS_ENTROPY | {"ignore_index": 0}),
+        (SEGMENTOR + "model['decode_head']['ignore_index'] = 0", "eval",
+            {"type": "miou", "num_classes": 3, "ignore_index": 0, "every": "1 epoch"}),
+        (CLASSIFIER + SMOOTH + "model['head']['loss']['mode'] = 'classy_vision'", "loss", CROSS_ENTROPY | {"label_smoothing": 0.2}),
+        (CLASSIFIER + SMOOTH, "loss", CROSS_ENTROPY | {"label_smoothing": 0.25}),
+        (CLASSIFIER + "model['head'] = dict(loss=dict(type='CrossEntropyLoss'))", "loss", None),
+        (CLASSIFIER + "evaluation = dict(metric_options=dict(top_k_accuracy=dict(topk=(1, 3))), save_best='top3_acc')", "eval",
+            {"type": "accuracy", "topk": [1, 3], "every": "1 epoch", "save_best": "top3"}),
+        (ENGINE_CLASSIFIER + STOP, "hooks", [{"type": "early_stopping", "metric": "top1", "patience": 3, "min_delta": 0.001}]),
+        (ENGINE_CLASSIFIER + "default_scope = 'mmedit'; model = dict(pixel_loss=dict(type='L1Loss')); "
+            "val_evaluator = [dict(type=name, crop_border=2) for name in ('PSNR', 'SSIM')]", "eval",
+            {"type": ["psnr", "ssim"], "crop_border": 2, "every": "2 epochs", "start": "4 epochs"}),
+    ],
+    ids=last_line,
+)  # fmt: skip
+def test_a_plain_model_keeps_its_loss_and_scores(imported, config, key, expected):
+    assert imported(config, *PLAIN, "--strict").get(key) == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "named"),
+    [
+        (SEGMENTOR + "evaluation = dict(metric='mDice')", PLAIN, "mDice"),
+        (SEGMENTOR + "model['auxiliary_head'] = dict(type='A')", PLAIN, "auxiliary_head"),
+        (SEGMENTOR + "model['test_cfg'] = dict(mode='slide')", PLAIN, "slide"),
+        (CLASSIFIER + "evaluation = dict(metric=['mAP', 'CP', 'OF1'])", PLAIN, "OF1"),
+        (CLASSIFIER + "evaluation = dict(metrics=['top_k_accuracy', 'mean_class_accuracy'])", PLAIN, "mean_class_accuracy"),
+        (CLASSIFIER + "model['head'] = dict(loss=dict(type='FocalLoss'))", PLAIN, "FocalLoss"),
+        (CLASSIFIER + "model['head'] = dict(loss=dict(type='CrossEntropyLoss', use_sigmoid=True))", PLAIN, "use_sigmoid"),
+        (CLASSIFIER + "model['train_cfg'] = dict(augments=dict(type='BatchMixup'))", PLAIN, "BatchMixup"),
+        (RESTORER + "test_cfg['metrics'] = ['NIQE']", PLAIN, "NIQE"),
+        (RESTORER + "evaluation = dict(ensemble=True)", (), "`eval.ensemble`"),
+        (OLD_DETECTOR + "evaluation = dict(metric=['cityscapes'])", PLAIN, "cityscapes"),
+        (OLD_DETECTOR + "data['val']['type'] = 'LVISV1Dataset'", PLAIN, "LVISV1Dataset"),
+        (ENGINE_CLASSIFIER + "val_evaluator = dict(type='AveragePrecision')", PLAIN, "AveragePrecision"),
+        (ENGINE + "test_evaluator = dict(type='Other')", (), "Other"),
+        (ENGINE + "strategy = dict(type='DeepSpeedStrategy')", (), "DeepSpeedStrategy"),
+        (ENGINE + "strategy = dict(type='FSDPStrategy', model_wrapper=dict(cpu_offload=True))", (), "cpu_offload"),
+        (ENGINE + "runner_type = 'MyRunner'", (), "MyRunner"),
+        (ENGINE + "activation_checkpointing = ['backbone']", (), "`dist.activation_checkpointing`"),
+        (ENGINE + "val_cfg = None; " + STOP, (), "EarlyStoppingHook"),
+        (ENGINE + STOP + "; custom_hooks[0]['stopping_threshold'] = 9", (), "stopping_threshold"),
+    ],
+    ids=last_line,
+)  # fmt: skip
+def test_what_would_change_the_numbers_is_a_todo(
+    imported, capsys, config, flags, named
+):
+    imported(config, *flags, "--strict", status=1)
+    assert any(named in todo for todo in capsys.readouterr().err.split("TODO: ")[1:])
+
+
+@pytest.mark.parametrize(
+    ("config", "key", "expected"),
+    [
+        (OLD_DETECTOR + "evaluation = dict(metric=['cityscapes'])", "eval", {"type": "dataset", "options": {"metric": ["cityscapes"]}}),
+        (OLD_DETECTOR + "evaluation = dict(metric=['bbox', 'proposal'], save_best='AR@100')", "eval", {"type": ["coco", "recall"], "save_best": "AR@100"}),
+        (CLASSIFIER + "evaluation = dict(save_best='my_gap', less_keys=['gap'])", "eval", {"rule": "less", "options": None}),
+        (CLASSIFIER + "evaluation = dict(save_best='loss_gap', greater_keys=['Gap'])", "eval", {"rule": "greater", "options": None}),
+        (CLASSIFIER + "evaluation = dict(save_best='a_b', greater_keys=['a'], less_keys=['a_b'])", "eval", {"rule": "less"}),
+        (ENGINE + "default_hooks['checkpoint'].update(greater_keys=['error'])", "eval", {"rule": "greater"}),
+        (CLASSIFIER + "use_syncbn = True", "dist", {"sync_bn": True}),
+        (CLASSIFIER + "SyncBN = True", "dist", {"sync_bn": True}),
+        (ENGINE + "runner_type = 'FlexibleRunner'; strategy = dict(type='FSDPStrategy')", "dist", {"mode": "fsdp"}),
+        (ENGINE + "model_wrapper_cfg = dict(type='MMDistributedDataParallel', find_unused_parameters=True)", "dist", {"find_unused_parameters": True}),
+        (ENGINE + STOP, "hooks", {"type": "early_stopping", "metric": "accuracy/top1", "min_delta": 0.1}),
+        (ENGINE + "custom_hooks = [dict(type='ProfilerHook', by_epoch=False, profile_times=7)]", "hooks", {"type": "profiler", "wait": 0, "active": 7}),
+        (CLASSIFIER + "custom_hooks = [dict(type='ProfilerHook', schedule=dict(skip_first=3, wait=1, warmup=2, active=5))]", "hooks", {"wait": 4, "warmup": 2, "active": 5}),
+    ],
+    ids=last_line,
+)  # fmt: skip
+def test_counterparts_are_used(imported, config, key, expected):
+    block = imported(config, "--strict")[key]
+    block = block[0] if key == "hooks" else block
+    assert {name: block.get(name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "said"),
+    [
+        (RESTORER, PLAIN, "submodules `generator`, and `train_step(batch, optimizers)`"),
+        (CLASSIFIER, PLAIN[:2], "`train_step(batch, optimizer)`"),
+        (ENGINE + "test_evaluator = dict(val_evaluator, format_only=True, ann_file='t.json')", (), "t.json"),
+    ],
+    ids=last_line,
+)  # fmt: skip
+def test_what_needs_no_change_is_a_comment(imported, lab, config, flags, said):
+    imported(config, *flags, "--strict")
+    assert said in (lab.folder / "exp.yaml").read_text().replace("\n#  ", "")
+
+
+def test_a_plain_segmentor_trains_on_ignored_pixels(imported, lab):
+    source = """
+import torch
+def net():
+    return torch.nn.Conv2d(1, 3, 1)
+def maps():
+    return [(torch.ones(1, 2, 2), torch.tensor([[1, 1], [1, 255]]))] * 8
+"""
+    lab.write("pixels.py", source)
+    imported(SEGMENTOR, "--model", "pixels.net", "--dataset", "pixels.maps", "--strict")
+    assert lab.render(lab.folder / "exp.yaml").run().metrics["aAcc"] == 1
+
+
+def test_an_imported_strategy_shards_and_its_hook_stops(imported, lab):
+    lab.write("shop/__init__.py", "")
+    lab.write("shop/registry.py", REGISTRY)
+    lab.write("shop/parts.py", SHOP)
+    changes = """
+strategy = dict(type="FSDPStrategy")
+train_cfg = dict(by_epoch=True, max_epochs=6)
+custom_hooks = [dict(type="EarlyStoppingHook", monitor="line/error", min_delta=99, patience=2)]
+"""
+    imported(ENGINE + changes, "--strict")
+    result = lab.render(lab.folder / "exp.yaml").run(ranks=2)
+    assert result.column("epoch", "val") == [1, 2, 3]
+
+
 def test_several_optimizers(imported):
     spec = imported(
         """
@@ -290,6 +435,8 @@ def test_the_project_can_be_named(imported, capsys):
         (b"a = '\xe9'", "UTF-8"),
         ("a = 1", "trains nothing"),
         (CLASSIFIER + "del runner", "length"),
+        (CLASSIFIER + "runner['max_epochs'] = '${max_epochs}'", "`${max_epochs}`"),
+        (CLASSIFIER + "runner['max_epochs'] = '${n}'", "merge the config"),
         (CLASSIFIER + "lr_config = 'step'", "`lr_config` should be a dictionary"),
         (CLASSIFIER + "optimizer['lr'] = -1", "optimizer.lr"),
     ],

@@ -11,6 +11,7 @@ from specgen.experiment import load_experiment
 from specgen.importer import evaluation, hooks, loaders, optimizers, running, schedules
 from specgen.importer.draft import Draft, Section, brief
 from specgen.importer.layout import spec_text
+from specgen.importer.plain import carry_training
 from specgen.importer.projects import Choices, Project, carry_model, tell_project
 from specgen.importer.reading import read_config
 
@@ -19,7 +20,7 @@ ENGINE_KEYS = ("optim_wrapper", "train_dataloader", "param_scheduler", "default_
 UNRELATED = "opencv_num_threads mp_start_method launcher device default_scope log_processor vis_backends test_cfg tta_model tta_pipeline default_setting"
 # A config's other names are mostly variables. These sound like a project's settings.
 SOUNDS_LIKE_TRAINING = re.compile(
-    r"hook|_config$|_wrapper|precise_bn|omnisource|(^|_)(ema|swa|amp|apex|optim\w*|sampler|clip_grad|grad_clip|accumulat\w*|freeze)(_|$)"
+    r"hook|_config$|_wrapper|precise_bn|omnisource|sync_?bn|early_stop|(^|_)(ema|swa|amp|apex|optim\w*|sampler|clip_grad|grad_clip|accumulat\w*|freeze)(_|$)"
 )
 
 
@@ -82,6 +83,7 @@ def carry_engine(config: Section, project: Project, draft: Draft) -> None:
         hooks.carry_hook(defaults.section(name), True, draft)
     environment, randomness = config.section("env_cfg"), config.section("randomness")
     running.carry_devices(config, environment.section("dist_cfg"), draft)
+    running.carry_strategy(config, draft)
     running.carry_randomness(randomness, environment, draft)
     draft.finish("seed", randomness, "diff_rank_seed")
     running.carry_compile(config, draft)
@@ -137,6 +139,7 @@ def make_draft(config: Mapping[str, Any], choices: Choices) -> Draft:
     rest, draft = Section("", config), Draft()
     project = tell_project(config, is_engine, choices)
     (carry_engine if is_engine else carry_mmcv)(rest, project, draft)
+    carry_training(config, project, draft)
     optimizers.carry_lr_scaling(rest, draft)
     for hook in rest.sections("custom_hooks"):
         hooks.carry_hook(hook, is_engine, draft)

@@ -1,12 +1,14 @@
 """What is scored, when, and which checkpoint is the best."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from specgen.importer.draft import Draft, Section, brief, counted, listed
+from specgen.importer.plain import Block, join_image_metrics, name_unscored, plain_block
 from specgen.importer.projects import Project
 from specgen.importer.values import as_data
-from specgen.metric_names import direction
+from specgen.importer.watching import BEST_KEYS, carry_best
 
 COCO_DATASETS = ("Coco", "Cityscapes", "DeepFashion")
 # These have a protocol of their own, which only their own code knows.
@@ -14,7 +16,12 @@ OWN_PROTOCOLS = ("LVIS", "OpenImages", "Panoptic", "Occluded")
 HOOK_ONLY = "gpu_collect tmpdir broadcast_bn_buffer pre_eval efficient_test multi_process out_dir file_client_args"
 # Their training functions overwrite `by_epoch` with the runner's unit.
 FOLLOW_THE_RUN = ("mmcls", "mmdet", "mmdet3d", "mmseg", "mmpose", "mmrotate", "mmocr")
-Block = dict[str, Any]
+RECALLS = ("recall", "proposal", "proposal_fast")
+BOX_METRICS = ("bbox", "segm", "mAP", *RECALLS)
+# An evaluator's keys that only say what it reads and writes.
+FILE_KEY = re.compile(
+    r"_(file|prefix|dir|path|root)$|format_only|(backend|client)_args"
+)
 
 
 def innermost(dataset: Any) -> Mapping[str, Any]:
@@ -26,117 +33,46 @@ def innermost(dataset: Any) -> Mapping[str, Any]:
 def coco_block(metrics: list[str], caps: Any) -> Block:
     wanted = [name for name in ("bbox", "segm") if name in metrics]
     masks = {"iou_types": wanted} if "segm" in wanted else {}
-    return {"type": "coco", **masks, "max_dets": sorted(caps)}
+    block = {"type": "coco", **masks, "max_dets": sorted(caps)}
+    if any(name in RECALLS for name in metrics):
+        block |= {"type": ["coco", "recall"], "proposals": list(caps)}
+    return block
+
+
+def asks_only_recall(metrics: list[str]) -> bool:
+    return bool(metrics) and all(name in RECALLS for name in metrics)
 
 
 def detection_block(
-    options: Section, model: Any, dataset: Any, project: Project
+    options: Section, model: Any, dataset: Any, project: Project, draft: Draft
 ) -> Block:
     """mmdetection's choice: recall for an RPN, COCO for COCO data, otherwise VOC."""
     dataset = innermost(dataset)
     name, metrics = str(dataset.get("type")), listed(options.rest.get("metric"))
-    if any(word in name for word in OWN_PROTOCOLS) and not project.is_plain:
+    unknown = [metric for metric in metrics if metric not in BOX_METRICS]
+    has_protocol = any(word in name for word in OWN_PROTOCOLS)
+    if (unknown or has_protocol) and not project.is_plain:
         return {}
+    name_unscored(unknown, draft)
+    if has_protocol:
+        draft.todo("eval", f"`{name}` has a protocol of its own, which is not built in")
+    metrics += ["segm"] * ("cityscapes" in metrics)  # Its protocol scores masks.
     options.take("metric")
     caps = options.take("proposal_nums", (100, 300, 1000))
-    if model.get("type") == "RPN" or metrics in (
-        ["recall"],
-        ["proposal_fast"],
-        ["proposal"],
-    ):
+    if model.get("type") == "RPN" or asks_only_recall(metrics):
         return {"type": "recall"} | (
             {} if tuple(caps) == (100, 300, 1000) else {"proposals": list(caps)}
         )
     if name.startswith(COCO_DATASETS) or {"bbox", "segm"} & set(metrics):
         options.take("classwise")  # Classes are always listed.
         return coco_block(metrics, caps)
-    block: Block = {"type": "voc"}
+    has_recall = any(metric in RECALLS for metric in metrics)
+    block: Block = {"type": ["voc", "recall"] if has_recall else "voc"}
     if isinstance(options.rest.get("iou_thr"), float):
         block["iou"] = options.take("iou_thr")
     if "VOC2007" in f"{dataset.get('img_prefix')} {dataset.get('ann_file')}":
         block["mode"] = "11points"
     return block | ({"plus_one": True} if name == "VOCDataset" else {})
-
-
-def plain_block(model: Any, options: Section, project: Project) -> Block:
-    """The built-in kind for a model and data that follow specgen's conventions."""
-    head: Block = next(iter(listed(model.get("decode_head"))), {})
-    if "num_classes" in head:
-        options.first("metric", "metrics", "iou_metrics")
-        return {"type": "miou", "num_classes": head["num_classes"]}
-    if project.family == "mmedit":
-        return {"type": ["psnr", "ssim"]}
-    if project.family in ("mmcls", "mmaction") or "acc" in str(options.rest).lower():
-        options.first("metric", "metrics")
-        own = options.section("metric_options")
-        ranks = own.take("topk") or options.take("topk", (1, 5))
-        return {"type": "accuracy", "topk": listed(ranks)}
-    return {"type": "loss"}
-
-
-def carry_best(owner: Section, draft: Draft) -> None:
-    names, rules = listed(owner.first("save_best", "key_indicator")), listed(
-        owner.take("rule")
-    )
-    if not names or names == [False]:
-        return
-    if len(names) > 1:
-        draft.todo("eval", f"one best checkpoint is kept, so not one for {names[1:]}")
-    name, kinds = str(names[0]), listed(draft.spec["eval"]["type"])
-    if kinds[0] in ("dataset", "evaluator"):
-        name = first_metric_name(draft) if names[0] in ("auto", True) else name
-    elif names[0] in ("auto", True):
-        draft.set("eval.save_best", "auto")
-        return
-    else:
-        name = built_in_name(name, draft.spec["eval"])
-    if not name:
-        draft.todo(
-            "eval", f"`save_best = {names[0]!r}`: name the metric in `save_best`"
-        )
-        return
-    draft.set("eval.save_best", name)
-    if rules or not direction(name):
-        draft.set(
-            "eval.rule", rules[0] if rules else direction(name.rpartition("/")[2])
-        )
-    if not direction(name) and "rule" not in draft.spec["eval"]:
-        draft.set("eval.rule", "greater")
-        draft.todo("eval", f"check that a higher `{name}` is better")
-
-
-def first_metric_name(draft: Draft) -> str:
-    block = draft.spec["eval"]
-    if block["type"] == "evaluator":
-        first = block["evaluator"].get("metrics", [{}])[0]
-        ranks = first.get("topk", 1)
-        rank = listed(ranks["_tuple_"] if isinstance(ranks, dict) else ranks)[0]
-        names = {"Accuracy": f"accuracy/top{rank}", "AccMetric": "acc/top1"}
-        return "" if "prefix" in first else names.get(first.get("type"), "")
-    options = block.get("options", {})
-    metric = next(iter(listed(options.get("metric") or options.get("metrics"))), "")
-    names = {"accuracy": "accuracy_top-1", "top_k_accuracy": "top1_acc", "mAP": "mAP"}
-    return "" if "metric_options" in options else names.get(str(metric), "")
-
-
-def built_in_name(name: str, block: Block) -> str:
-    """The name that a built-in kind gives to one of the project's metrics."""
-    name, kind = name.rpartition("/")[2], listed(block["type"])[0]
-    ranks = [f"top{k}" for k in block.get("topk", ()) if str(k) in name]
-    known = {
-        "coco": [
-            f"{part}_mAP{end}"
-            for part in block.get("iou_types", ["bbox"])
-            for end in ("", "_50", "_75", "_s", "_m", "_l")
-        ],
-        "recall": [f"AR@{count}" for count in block.get("proposals", (100, 300, 1000))],
-        "voc": ["mAP"],
-        "miou": ["mIoU", "mAcc", "aAcc"],
-        "psnr": ["psnr", "ssim"],
-    }.get(kind, [kind])
-    if kind == "accuracy":
-        return ranks[0] if ranks else ""
-    return next((own for own in known if own.lower() == name.lower()), "")
 
 
 def carry_timing(every: Any, start: Any, changes: Any, unit: str, draft: Draft) -> None:
@@ -168,15 +104,7 @@ def carry_mmcv_evaluation(
     timing = Section(
         options.name,
         options.take_all(
-            [
-                "interval",
-                "start",
-                "dynamic_intervals",
-                "by_epoch",
-                "save_best",
-                "key_indicator",
-                "rule",
-            ]
+            ["interval", "start", "dynamic_intervals", "by_epoch", *BEST_KEYS]
         ),
     )
     options.take_all(HOOK_ONLY.split())
@@ -184,17 +112,27 @@ def carry_mmcv_evaluation(
     block: Block = {}
     if project.family == "mmdet":
         block = detection_block(
-            options, model, data.get("val") or data.get("test"), project
+            options, model, data.get("val") or data.get("test"), project, draft
         )
     elif project.is_plain:
-        block = plain_block(model, options, project)
+        testing = model.get("test_cfg") or original.get("test_cfg")
+        if project.family == "mmedit":  # There, it is the model that scores.
+            scoring = Section("test_cfg", testing or config.take("eval_cfg"))
+            options.rest |= scoring.take_all(["metrics", "crop_border", "convert_to"])
+            draft.finish("eval", scoring)
+        block = plain_block({**model, "test_cfg": testing}, options, project, draft)
     if block and project.is_plain and options.take("save_image"):
-        block |= {"save_images": True} if block["type"] == ["psnr", "ssim"] else {}
+        draft.note("eval", "`save_image` is left out; see `eval.save_images`.")
     if not block:
         if project.family == "mmedit":
             block = {"type": "dataset", "predict": "mmedit"}
             if options.take("save_image"):
                 draft.note("eval", "`save_image` is left out: no pictures are written.")
+            if options.take("ensemble"):
+                draft.todo(
+                    "eval",
+                    "`eval.ensemble` cannot go with `predict: mmedit`; it needs a model that maps an image to an image (--model and --dataset)",
+                )
         elif project.family in ("mmpose", "mmgen") or "optimizers" in draft.spec:
             block = {"type": "dataset"}
             draft.todo(
@@ -230,11 +168,7 @@ def engine_detection_block(metric: Section, model: Any, project: Project) -> Blo
     if kind not in ("CocoMetric", "VOCMetric") or metric.rest.get("format_only"):
         return {}
     block: Block
-    if model.get("type") == "RPN" or names in (
-        ["proposal_fast"],
-        ["proposal"],
-        ["recall"],
-    ):
+    if model.get("type") == "RPN" or asks_only_recall(names):
         block = {
             "type": "recall",
             "proposals": list(metric.take("proposal_nums", (100, 300, 1000))),
@@ -263,6 +197,24 @@ def engine_detection_block(metric: Section, model: Any, project: Project) -> Blo
     return block | ({} if project.is_plain else {"predict": "mmengine"})
 
 
+def without_files(evaluator: Any) -> list[dict[str, Any]]:
+    return [
+        {k: v for k, v in metric.items() if v is not None and not FILE_KEY.search(k)}
+        for metric in listed(evaluator)
+    ]
+
+
+def compare_evaluators(val: Any, test: Any, draft: Draft) -> None:
+    """A spec has one evaluation, for both `data.val` and `--test`."""
+    if not test or listed(test) == listed(val):
+        return
+    text = f"`--test` scores as `val_evaluator` does, not by `test_evaluator = {brief(test)}`"
+    if without_files(test) == without_files(val):
+        draft.note("eval", f"{text}.")
+    else:
+        draft.todo("eval", text)
+
+
 def carry_engine_evaluation(
     config: Section,
     loop: Section,
@@ -274,10 +226,12 @@ def carry_engine_evaluation(
     timing = Section(
         loop.name, loop.take_all(["val_interval", "val_begin", "dynamic_intervals"])
     )
-    best = Section(checkpoint.name, checkpoint.take_all(["save_best", "rule"]))
+    best = Section(checkpoint.name, checkpoint.take_all(BEST_KEYS))
     has_val = "val" in draft.spec["data"]
     evaluators = config.take_all(["val_evaluator", "test_evaluator"])
     metrics = listed(evaluators.get("val_evaluator" if has_val else "test_evaluator"))
+    if has_val:
+        compare_evaluators(metrics, evaluators.get("test_evaluator"), draft)
     val_loop = config.section("val_cfg")
     if (kind := val_loop.take_type("ValLoop")) != "ValLoop":
         draft.todo("eval", f"the loop `{kind}` has no counterpart")
@@ -286,13 +240,16 @@ def carry_engine_evaluation(
         for key in ("val", "test", "val_batch_size"):
             draft.spec["data"].pop(key, None)
         return
+    if project.is_plain and project.family == "mmedit":
+        metrics = join_image_metrics(metrics)
     first = Section("val_evaluator", metrics[0])
     block: Block = {}
     if project.family == "mmdet" and (len(metrics) == 1 or project.is_plain):
         block = engine_detection_block(first, model, project)
     if project.is_plain:
-        block = block or plain_block(model, first, project)
-        first.take_type()
+        if not block:
+            first = Section(first.name, metrics[0])
+            block = plain_block(model, first, project, draft)
         first.rest = {key: value for key, value in first.rest.items() if value}
         draft.finish("eval", first)
         for metric in metrics[1:]:

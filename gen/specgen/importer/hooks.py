@@ -2,6 +2,7 @@
 
 from specgen.importer.draft import Draft, Section, brief, counted
 from specgen.importer.values import as_setting
+from specgen.importer.watching import carry_early_stopping
 
 TRACKERS = {
     "Tensorboard": "tensorboard",
@@ -87,6 +88,24 @@ def carry_ema(hook: Section, is_engine: bool, draft: Draft) -> None:
     draft.finish("hooks", hook, "resume_from strict_load")
 
 
+def carry_profiler(hook: Section, draft: Draft) -> None:
+    schedule, count = hook.section("schedule"), hook.first(
+        "profile_times", "profile_iters"
+    )
+    by_epoch, skipped = hook.take("by_epoch", True), schedule.take("skip_first", 0)
+    if window := schedule.take_all(["wait", "warmup", "active"]):
+        window["wait"] = window.get("wait", 0) + skipped
+    elif by_epoch:
+        draft.note("hooks", "`profiler` traces a few iterations, not a whole epoch.")
+    else:
+        window = {"wait": 0, "warmup": 0, "active": count or 1}
+    draft.add_hook("profiler", **window)
+    if left := [*schedule.rest, *hook.rest]:
+        draft.note(
+            "hooks", f"`profiler` writes one trace into `profile/`, without {left}."
+        )
+
+
 def carry_hook(hook: Section, is_engine: bool, draft: Draft) -> None:
     original, kind = brief(hook.rest), hook.take_type()
     if kind == "EMAHook":
@@ -96,6 +115,10 @@ def carry_hook(hook: Section, is_engine: bool, draft: Draft) -> None:
         if stages := [stage for stage, on in defaults.items() if hook.take(stage, on)]:
             draft.add_hook("empty_cache", at=stages)
         draft.finish("hooks", hook, "priority")
+    elif kind == "EarlyStoppingHook" and "monitor" in hook.rest:
+        carry_early_stopping(hook, draft)
+    elif kind == "ProfilerHook":
+        carry_profiler(hook, draft)
     elif kind == "SetEpochInfoHook":
         draft.add_hook("set_epoch")
     elif kind.endswith("VisualizationHook") and is_engine:

@@ -14,6 +14,12 @@ LOOPS = (
     "EpochBasedTrainLoop",
     "IterBasedTrainLoop",
 )
+SYNC_BN_NAMES = ("SyncBN", "use_syncbn", "convert_syncbn")
+SHARDING = ("FSDPStrategy", "MMFullyShardedDataParallel", "FullyShardedDataParallel")
+REPLICATING = (
+    "", "DDPStrategy", "SingleDeviceStrategy", "MMDistributedDataParallel",
+    "DistributedDataParallel",
+)  # fmt: skip
 
 
 def carry_length(loop: Section, config: Section, draft: Draft) -> None:
@@ -27,6 +33,10 @@ def carry_length(loop: Section, config: Section, draft: Draft) -> None:
     by_iter = "Iter" in kind or by_epoch is False or not lengths["epochs"]
     unit = "iters" if by_iter and lengths["iters"] else "epochs"
     length = lengths[unit]
+    if isinstance(length, str) and "${" in length:
+        message = f"the run's length is `{length}`, which only the project's own loader fills in"
+        hint = "merge the config with that loader first, and import the result, such as the `configs.yaml` in a BEVFusion run's folder"
+        raise SpecError(Problem(message, help=hint))
     if isinstance(length, str) or not length:
         where = "`runner`, `train_cfg`, `total_epochs` or `total_iters`"
         raise SpecError(
@@ -67,8 +77,55 @@ def carry_devices(config: Section, distribution: Section, draft: Draft) -> None:
     # Under a model that steps by itself, unused parameters are always allowed.
     if config.take("find_unused_parameters") and "optimizers" not in draft.spec:
         draft.set("dist.find_unused_parameters", True)
-    if config.take("sync_bn"):
+    # Forks have their own names, which may also be variables that hold a layer's type.
+    switches = [name for name in SYNC_BN_NAMES if config.rest.get(name) is True]
+    if any([config.take("sync_bn"), config.take_all(switches)]):
         draft.set("dist.sync_bn", True)
+
+
+def carry_parallelism(settings: Section, draft: Draft) -> None:
+    """A strategy, or the wrapper around the model."""
+    original, kind = brief(settings.rest), settings.take_type()
+    if kind in SHARDING:
+        draft.set("dist.mode", "fsdp")
+        draft.note("dist", "Name your model's repeated blocks in `dist.shard`.")
+    elif kind not in REPLICATING:
+        draft.todo("dist", f"`{settings.name} = {original}` has no counterpart")
+        return
+    if settings.take("find_unused_parameters"):
+        draft.set("dist.find_unused_parameters", True)
+    if settings.take("sync_bn"):
+        draft.set("dist.sync_bn", True)
+    is_sharded = draft.spec.get("dist", {}).get("mode") == "fsdp"
+    if not is_sharded and settings.take("broadcast_buffers"):
+        draft.set("dist.broadcast_buffers", True)
+    if settings.rest.get("model_wrapper"):
+        carry_parallelism(settings.section("model_wrapper"), draft)
+    carry_recomputing(settings, draft)
+    settings.rest = {key: value for key, value in settings.rest.items() if value}
+    draft.finish("dist", settings, "gradient_as_bucket_view bucket_cap_mb")
+
+
+def carry_recomputing(owner: Section, draft: Draft) -> None:
+    if modules := owner.take("activation_checkpointing"):
+        draft.todo(
+            "dist",
+            f"`{owner.path('activation_checkpointing')} = {brief(modules)}`: name those modules' classes in `dist.activation_checkpointing`, under `mode: fsdp`",
+        )
+
+
+def carry_strategy(config: Section, draft: Draft) -> None:
+    runner = Section("", {"type": config.take("runner_type")}).take_type("Runner")
+    if runner not in ("Runner", "FlexibleRunner"):
+        draft.todo(
+            draft.unit,
+            f"`runner_type = {runner!r}` has no counterpart; a plain loop runs here",
+        )
+    if isinstance(name := config.rest.get("strategy"), str):
+        config.rest["strategy"] = {"type": name}
+    for key in ("strategy", "model_wrapper_cfg"):
+        carry_parallelism(config.section(key), draft)
+    carry_recomputing(config, draft)
 
 
 def carry_path(key: str, path: Any, draft: Draft) -> bool:
