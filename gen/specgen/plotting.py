@@ -1,7 +1,7 @@
 """Choosing what to show of several runs."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,6 +14,7 @@ from specgen.logs import Series, read_run
 MOST_LOSSES = 6
 MOST_METRICS = 6
 NOT_METRICS = ("lr", "momentum", "time", "data_time", "memory")
+Key = tuple[str, str]  # the mode and the name
 
 
 @dataclass(frozen=True)
@@ -36,17 +37,31 @@ def labels_of(runs: list[Path]) -> list[str]:
     return labels
 
 
-def usual(keys: list[tuple[str, str]]) -> list[tuple[str, str]]:
-    """The losses with their total first, the rates, and the first metrics."""
+def urgency(log: Iterable[Key]) -> dict[Key, tuple[int, int]]:
+    """A run's first metric, its total loss, its other metrics, then the loss's terms."""
+    scores = [k for k in log if k[0] == "val" and k[1].split(".")[0] not in NOT_METRICS]
+    losses = [key for key in scores if "loss" in key[1].partition("/")[0]]
+    metrics = [key for key in scores if key not in losses]
+    metrics = [key for key in metrics if "/" not in key[1]] or metrics  # not per class
+    ranks = {key: (2 if place else 0, place) for place, key in enumerate(metrics)}
+    for place, key in enumerate(losses):
+        ranks[key] = (1, 0) if key[1] == "loss" else (3, place)
+    return ranks
+
+
+def usual(keys: list[Key], logs: Sequence[Iterable[Key]]) -> list[Key]:
+    """The losses with their total first, the rates, and each run's first metrics."""
     train = [key for key in keys if key[0] == "train"]
     losses = sorted((k for k in train if "loss" in k[1]), key=lambda k: k[1] != "loss")
     rates = [key for key in train if key[1].split(".")[0] == "lr"]
-    scores = [key for key in keys if key[0] == "val"]
-    metrics = [key for key in scores if "/" not in key[1]] or scores  # not per class
-    return losses[:MOST_LOSSES] + rates + metrics[:MOST_METRICS]
+    ranked = sorted(
+        (p for log in logs for p in urgency(log).items()), key=lambda p: p[1]
+    )
+    scores = list(dict(ranked))[:MOST_METRICS]
+    return losses[:MOST_LOSSES] + rates + sorted(scores, key=lambda k: "loss" in k[1])
 
 
-def title(key: tuple[str, str]) -> str:
+def title(key: Key) -> str:
     return key[1] if key[0] == "train" else " ".join(key)
 
 
@@ -54,12 +69,12 @@ def plot(runs: Paths, output: AnyPath, *, keys: Sequence[str] = ()) -> Plot:
     """Draw work folders or JSON logs into one picture. `keys` are names or patterns."""
     paths = as_paths(runs)
     logs, labels = [read_run(path) for path in paths], labels_of(paths)
-    panels: dict[tuple[str, str], dict[str, Series]] = {}
+    panels: dict[Key, dict[str, Series]] = {}
     for label, log in zip(labels, logs, strict=True):
         for (mode, name), points in log.items():
             if mode == "train" or name.split(".")[0] not in NOT_METRICS:
                 panels.setdefault((mode, name), {})[label] = points
-    chosen = [] if keys else usual(list(panels))
+    chosen = [] if keys else usual(list(panels), logs)
     for pattern in keys if panels else ():
         found = [
             k

@@ -115,3 +115,17 @@ def test_without_matplotlib(project, monkeypatch):
         "pip install matplotlib"
         in project.run_untouched("plot", MMCV_LOG, "-o", "a.png").err
     )
+
+
+def test_each_runs_main_metrics_come_before_loss_terms(project):
+    terms = {f"loss_{letter}": 1 for letter in "abcdef"}
+    boxes = {f"bbox_mAP{end}": 1 for end in ("", "_50", "_75", "_s", "_m", "_l")}
+    runs = [terms | {"loss": 6, "top1": 1}, boxes, {"line/error": 1}]
+    logs = [
+        project.write(f"{number}.log.json", lines(train(1, 1, mode="val", **scores)))
+        for number, scores in enumerate(runs)
+    ]
+    names = ["top1", "bbox_mAP", "line/error", "bbox_mAP_50", "bbox_mAP_75", "loss"]
+    assert specgen.plot(logs, "a.svg").shown == [f"val {name}" for name in names]
+    alone = specgen.plot(logs[0], "a.svg").shown
+    assert alone[:3] == ["val top1", "val loss", "val loss_a"]
