@@ -65,9 +65,8 @@ def needed_rule(name: str, stated: str | None, key: str, draft: Draft) -> str | 
     """None where the name tells the direction."""
     if stated or direction(name):
         return stated
-    if not (rule := direction(name.rpartition("/")[2])):
-        draft.todo(key, f"check that a higher `{name}` is better")
-    return rule or "greater"
+    draft.todo(key, f"check that a higher `{name}` is better")
+    return "greater"
 
 
 def carry_best(owner: Section, draft: Draft) -> None:
