@@ -20,6 +20,7 @@ import argparse
 import ast
 import atexit
 import copy
+import errno
 import fcntl
 import json
 import logging
@@ -1531,7 +1532,10 @@ def or_from_shards(read_file: Callable[[Path], State]) -> Callable[[Path], State
     return read
 
 
-def first_cause(error: dcp.CheckpointException) -> str:
+def first_cause(error: dcp.CheckpointException, folder: Path) -> str:
+    # torch wraps the disk's own error, and only the wrapper reaches the other ranks.
+    if shutil.disk_usage(folder).free < 2**20:
+        return os.strerror(errno.ENOSPC)
     rank, (cause, _) = min(error.failures.items())
     return f"{cause.__context__ or cause} (on rank {rank})"
 
@@ -1594,8 +1598,9 @@ class ShardedCheckpoints(Checkpoints):
         try:
             yield
         except dcp.CheckpointException as error:
+            cause = first_cause(error, self.folder)
             shutil.rmtree(self.unfinished, ignore_errors=True)  # The disk may be full.
-            raise RunError(f"Cannot write {path}: {first_cause(error)}") from None
+            raise RunError(f"Cannot write {path}: {cause}") from None
 
     def complete(self, path: Path, rest: State, outdated: list[str]) -> None:
         sizes = {file.name: file.stat().st_size for file in self.unfinished.iterdir()}

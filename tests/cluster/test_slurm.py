@@ -109,7 +109,10 @@ class Slurm:
         """Wait until the job is requeued, and then until it has finished."""
         wait_until(lambda: self.field(job, "Restarts") == "1" or self.ended(job))
         assert self.field(job, "Restarts") == "1", self.output(job)
-        self.run("scontrol", "update", f"jobid={job}", "TimeLimit=30")
+        if self.field(job, "TimeLimit") != "00:30:00":
+            # Slurm refuses a change while it is still clearing the job away.
+            wait_until(lambda: self.field(job, "JobState") != "COMPLETING")
+            self.run("scontrol", "update", f"jobid={job}", "TimeLimit=30")
         result = self.wait(job, work)
         assert (result.codes, result.status) == (["0:0"], "finished"), result.output
         assert "has stopped at iteration 3." in result.output
