@@ -88,10 +88,7 @@ def or_from_shards(read_file: Callable[[Path], State]) -> Callable[[Path], State
     return read
 
 
-def first_cause(error: dcp.CheckpointException, folder: Path) -> str:
-    # torch wraps the disk's own error, and only the wrapper reaches the other ranks.
-    if shutil.disk_usage(folder).free < 2**20:
-        return os.strerror(errno.ENOSPC)
+def first_cause(error: dcp.CheckpointException) -> str:
     rank, (cause, _) = min(error.failures.items())
     return f"{cause.__context__ or cause} (on rank {rank})"
 
@@ -154,8 +151,10 @@ class ShardedCheckpoints(Checkpoints):
         try:
             yield
         except dcp.CheckpointException as error:
-            cause = first_cause(error, self.folder)
-            shutil.rmtree(self.unfinished, ignore_errors=True)  # The disk may be full.
+            # torch wraps the disk's own error, and only the wrapper gets this far.
+            is_full = shutil.disk_usage(self.folder).free < 2**20
+            cause = os.strerror(errno.ENOSPC) if is_full else first_cause(error)
+            shutil.rmtree(self.unfinished, ignore_errors=True)
             raise RunError(f"Cannot write {path}: {cause}") from None
 
     def complete(self, path: Path, rest: State, outdated: list[str]) -> None:
