@@ -19,6 +19,7 @@ test-all: $(VENV)/.dev
 # Installs nothing: it needs only torch, pytest and the committed scripts.
 test-gpu:
 	$(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu -rs
+	$(PYTHON) -m benchmarks.gpu
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -30,7 +31,8 @@ goldens: $(VENV)/.dev
 	$(BIN)/python -m specgen.reference > docs/spec.md
 
 bench: .venv-bench/.peers
-	.venv-bench/bin/python -m benchmarks.training
+	.venv-bench/bin/python -m benchmarks.steps
+	$(BIN)/python -m benchmarks.runs
 	$(BIN)/python -m benchmarks.scoring
 	$(BIN)/python -m benchmarks.rendering
 
@@ -39,7 +41,7 @@ bench: .venv-bench/.peers
 	$(PYTHON) -m venv .venv-bench
 	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 		> "$$(.venv-bench/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
-	.venv-bench/bin/pip install --quiet lightning accelerate pytorch-ignite opencv-python-headless
+	.venv-bench/bin/pip install --quiet pytorch-lightning accelerate pytorch-ignite opencv-python-headless
 	touch $@
 
 $(BIN)/python:

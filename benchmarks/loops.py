@@ -1,4 +1,4 @@
-"""The contestants of `benchmarks.training`, each in its documented default form.
+"""The contestants of `benchmarks.steps`, each in its documented default form.
 
 python -m benchmarks.loops NAME OPTIMIZER SAMPLES
 """
@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, DistributedSampler
 
-from benchmarks.workload import Mlp, Samples
+from benchmarks.workload import BATCH, Mlp, Samples
 
 NAME, OPTIMIZER, SAMPLES = sys.argv[1], sys.argv[2], int(sys.argv[3])
 
@@ -22,7 +22,7 @@ def make_optimizer(model: Any, **options: Any) -> torch.optim.Optimizer:
 
 
 def make_loader() -> DataLoader[Any]:
-    return DataLoader(Samples(SAMPLES), 32, shuffle=True)
+    return DataLoader(Samples(SAMPLES), BATCH, shuffle=True)
 
 
 def plain_loop(model: Any, optimizer: Any, loader: Any) -> None:
@@ -42,29 +42,16 @@ def bare() -> None:
     if "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(model)
-        loader = DataLoader(
-            loader.dataset, 32, sampler=DistributedSampler(loader.dataset)
-        )
+        samples = loader.dataset
+        loader = DataLoader(samples, BATCH, sampler=DistributedSampler(samples))
     plain_loop(model, make_optimizer(model, fused=True), loader)
-    if "RANK" in os.environ:
-        torch.distributed.barrier()
 
 
 def lightning() -> None:
-    import lightning as pl
+    from benchmarks.lightning_loop import fit
 
-    class Module(pl.LightningModule):
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = Mlp()
-
-        def training_step(self, batch: Any) -> torch.Tensor:
-            return cross_entropy(self.model(batch[0]), batch[1])
-
-        def configure_optimizers(self) -> torch.optim.Optimizer:
-            return make_optimizer(self)
-
-    pl.Trainer(max_epochs=1).fit(Module(), make_loader())
+    model = Mlp()
+    fit(model, make_optimizer(model), make_loader())
 
 
 def mmengine() -> None:
@@ -106,9 +93,8 @@ def ignite() -> None:
     from ignite.engine import create_supervised_trainer
 
     model = Mlp()
-    create_supervised_trainer(model, make_optimizer(model), cross_entropy).run(
-        make_loader()
-    )
+    trainer = create_supervised_trainer(model, make_optimizer(model), cross_entropy)
+    trainer.run(make_loader())
 
 
 if __name__ == "__main__":

@@ -1,23 +1,24 @@
 """`specgen render` against `black`, and how it grows with the number of specs.
 
-python -m benchmarks.rendering [--rounds N] [--specs N]
+python -m benchmarks.rendering
 """
 
 import argparse
 import json
 import os
 import random
-import resource
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
+from benchmarks.tables import CONTROL, in_rounds, print_table
+
+TOOLS = Path(sys.executable).parent
 DIGITS = Path(__file__).resolve().parents[1] / "spec/examples/digits.yaml"
 # Each spec takes one choice from each row, and numbers of its own.
 CHOICES: list[list[dict[str, Any]]] = [
@@ -31,27 +32,22 @@ CHOICES: list[list[dict[str, Any]]] = [
 ]
 
 
-@dataclass
-class Contestant:
-    """A command, and its seconds in each round. It starts without the folder `fresh`."""
-
-    command: list[str]
-    fresh: Path | None = None
-    wall: list[float] = field(default_factory=list)
-    cpu: list[float] = field(default_factory=list)
-
-    def run(self, environment: dict[str, str]) -> None:
-        if self.fresh and self.fresh.exists():
-            shutil.rmtree(self.fresh)
-        wall, cpu = time.perf_counter(), cpu_of_children()
-        subprocess.run(self.command, env=environment, check=True, capture_output=True)
-        self.wall.append(time.perf_counter() - wall)
-        self.cpu.append(cpu_of_children() - cpu)
+def seconds(command: list[str], scratch: Path) -> float:
+    # Both tools get cached bytecode, as after an install.
+    variables = os.environ | {"PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)
+    started = time.perf_counter()
+    subprocess.run(command, env=variables, check=True, capture_output=True)
+    return time.perf_counter() - started
 
 
-def cpu_of_children() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+def render(specs: Path, scratch: Path, check: bool = False) -> float:
+    """A render into an empty folder, or a check of what one has written."""
+    output = scratch / f"from_{specs.stem}"
+    if output.exists() and not check:
+        shutil.rmtree(output)
+    command = [str(TOOLS / "specgen"), "render", str(specs), "-o", str(output)]
+    return seconds(command + ["--check"] * check, scratch)
 
 
 def write_specs(folder: Path, count: int) -> Path:
@@ -73,63 +69,41 @@ def write_specs(folder: Path, count: int) -> Path:
     return folder
 
 
-def contestants_in(scratch: Path, few: int) -> dict[str, Contestant]:
-    tools = Path(sys.executable).parent
-    sources = {"one": DIGITS}
-    sources |= {str(n): write_specs(scratch / f"specs_{n}", n) for n in (few, 10 * few)}
-    contestants = {}
-    for label, specs in sources.items():
-        output = scratch / f"out_{label}"
-        command = [str(tools / "specgen"), "render", str(specs), "-o", str(output)]
-        contestants[f"render, {label}"] = Contestant(command, output)
-        contestants[f"render --check, {label}"] = Contestant([*command, "--check"])
-        if label == "one":
-            black = [
-                str(tools / "black"),
-                "--no-cache",
-                str(output / "digits/train.py"),
-            ]
-            contestants["black"] = Contestant(black)
-            contestants["black again (control)"] = Contestant(black)
-    return contestants
+def compare_with_black(scratch: Path, rounds: int) -> None:
+    render(DIGITS, scratch)
+    script = scratch / "from_digits/digits/train.py"
+    black = partial(seconds, [str(TOOLS / "black"), "--no-cache", str(script)], scratch)
+    black()
+    own = partial(render, DIGITS, scratch)
+    contestants = {"black": black, CONTROL: black, "specgen render": own}
+    print_table("One spec", "Seconds", in_rounds(contestants, rounds))
 
 
-def print_table(contestants: dict[str, Contestant], few: int) -> None:
-    rows = [("black again (control)", "black", None), ("render, one", "black", 1.5)]
-    for verb in ("render", "render --check"):
-        rows.append((f"{verb}, {few}", f"{verb}, one", 15 if few == 100 else None))
-        rows.append((f"{verb}, {10 * few}", f"{verb}, {few}", 11))
-    print(
-        "| Work | Seconds | Baseline | Its seconds | Ratio | Target | Ratio of CPU time |"
-    )
-    print("|---|---|---|---|---|---|---|")
-    for name, baseline, limit in rows:
-        ours, theirs = contestants[name], contestants[baseline]
-        ratio = median(ours.wall) / median(theirs.wall)
-        target = f"{limit}: {'met' if ratio <= limit else 'missed'}" if limit else ""
-        print(
-            f"| {name} | {median(ours.wall):.2f} | {baseline} | {median(theirs.wall):.2f}"
-            f" | {ratio:.2f} | {target} | {median(ours.cpu) / median(theirs.cpu):.2f} |"
-        )
+def compare_counts(scratch: Path, few: int, rounds: int) -> None:
+    counts = (1, few, 10 * few)
+    folders = {f"{n:,}": write_specs(scratch / f"specs_{n}", n) for n in counts}
+    render(folders["1"], scratch)
+    for check in (False, True):
+        contestants = {
+            k: partial(render, v, scratch, check) for k, v in folders.items()
+        }
+        readings = in_rounds(contestants | {CONTROL: contestants["1"]}, rounds)
+        title = "Specs, `render --check`" if check else "Specs, `render`"
+        print_table(title, "Seconds", readings)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    contests = ["one", "many"]
+    parser.add_argument("--only", nargs="+", choices=contests, default=contests)
+    parser.add_argument("--rounds", type=int, default=15, help="a fifth for many specs")
     parser.add_argument("--specs", type=int, default=100, help="and ten times as many")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        # Both tools get cached bytecode, as after an install.
-        environment = dict(os.environ, PYTHONPYCACHEPREFIX=f"{scratch}/bytecode")
-        environment.pop("PYTHONDONTWRITEBYTECODE", None)
-        contestants = contestants_in(Path(scratch), args.specs)
-        for name in ("render, one", "black"):
-            Contestant(contestants[name].command).run(environment)
-        for _ in range(args.rounds):
-            for contestant in contestants.values():
-                contestant.run(environment)
-    print_table(contestants, args.specs)
-    print(f"\nMedians of {args.rounds} interleaved rounds on {os.cpu_count()} cores.")
+        if "one" in args.only:
+            compare_with_black(Path(scratch), args.rounds)
+        if "many" in args.only:
+            compare_counts(Path(scratch), args.specs, -(-args.rounds // 5))
 
 
 if __name__ == "__main__":

@@ -1,17 +1,12 @@
-"""The model and data of every training benchmark. The model notes when it is called."""
-
-import atexit
-import json
-import os
-import resource
-import time
-from pathlib import Path
+"""A small MLP, on which the cost of a loop shows most, and its data."""
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-BLOCK = 100  # steps between two readings of the clock
+from benchmarks.stopwatch import Stopwatch
+
+BATCH = 32
 
 
 class Samples(Dataset[tuple[Tensor, int]]):
@@ -43,22 +38,3 @@ class Mlp(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         self.stopwatch.step()
         return self.layers(inputs)
-
-
-class Stopwatch:
-    """Writes its readings into the file that READINGS names, when the process ends."""
-
-    def __init__(self) -> None:
-        self.steps = 0
-        self.readings: list[float] = []
-        atexit.register(self.write)
-
-    def step(self) -> None:
-        if self.steps % BLOCK == 0:
-            self.readings.append(time.time())
-        self.steps += 1
-
-    def write(self) -> None:
-        if os.getenv("RANK", "0") == "0" and self.readings:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-            Path(os.environ["READINGS"]).write_text(json.dumps([self.readings, peak]))

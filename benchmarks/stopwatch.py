@@ -1,0 +1,30 @@
+"""The part of a model that times whichever loop runs it. `players` is the other end."""
+
+import os
+import resource
+import socket
+import time
+
+import torch
+
+
+class Stopwatch:
+    """Reports at the first step and after each turn, and then waits for the next turn."""
+
+    def __init__(self) -> None:
+        self.turn = int(os.getenv("TURN", "0"))
+        self.steps, self.started = 0, time.perf_counter()
+        if self.turn:
+            self.referee = socket.socket(socket.AF_UNIX)
+            self.referee.connect(os.environ["REFEREE"])
+
+    def step(self) -> None:
+        if self.turn and self.steps % self.turn == 0:
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            seconds = time.perf_counter() - self.started
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            self.referee.sendall(f"{seconds} {peak}\n".encode())
+            self.referee.recv(1)
+            self.started = time.perf_counter()
+        self.steps += 1

@@ -1,0 +1,1259 @@
+# /// script
+# requires-python = ">=3.10"
+# dependencies = [
+#     "numpy",
+#     "torch>=2.14",
+#     "tqdm",
+# ]
+# ///
+"""Train gpu_resnet.
+
+    python train.py
+    torchrun --nproc-per-node N train.py
+
+Stop it at any time: the same command goes on where it left off.
+Launch it by its path, from the folder that your imports and data paths start at.
+Rendered from gpu_resnet.yaml: edit that, and run `specgen render` again.
+"""
+
+import argparse
+import ast
+import atexit
+import copy
+import fcntl
+import json
+import logging
+import math
+import multiprocessing
+import os
+import random
+import re
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Generator, Tensor, nn
+from torch import distributed as dist
+from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.serialization import get_unsafe_globals_in_checkpoint
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+from tqdm import tqdm
+
+sys.path.insert(0, os.getcwd())  # Import from the launch folder, as `python -m` does.
+
+from benchmarks.resnet import ResNet50, SameImage
+
+DROP_LAST = False
+SHUFFLE = True
+
+EPOCHS = 1
+LR = 0.001
+MOMENTUM = 0.9
+
+BROADCAST_BUFFERS = False
+FIND_UNUSED_PARAMETERS = False
+TIMEOUT_SECONDS = 600
+WAIT_TIMEOUT_SECONDS = 7200
+CUDNN_BENCHMARK = True
+
+CHECKPOINT_EVERY_EPOCHS = 1
+LOG_EVERY_ITERS = 50
+LOG_LEVEL = "INFO"
+
+
+class Args(argparse.Namespace):
+    """The defaults of flags. `parse_args` lists them all."""
+
+    work_dir: str = "work_dirs/gpu_resnet"
+    seed: int = 0
+    device: str = "auto"
+    batch: int = 256
+    side: int = 224
+    workers: int = 8
+
+
+args = Args()
+
+
+def build_model() -> nn.Module:
+    return ResNet50()
+
+
+def build_train_set() -> Any:
+    return SameImage(
+        side=args.side,
+    )
+
+
+def build_optimizer(model: nn.Module) -> Optimizer:
+    optimizer = torch.optim.SGD(
+        model.parameters(),
+        lr=LR,
+        momentum=MOMENTUM,
+        fused=True,
+    )
+    start_momentum_at_zero(optimizer)
+    return optimizer
+
+
+def compute_losses(model: Any, batch: Any) -> dict[str, Any]:
+    inputs, targets = batch
+    return {"loss": cross_entropy(model(inputs), targets)}
+
+
+def train(folder: Path) -> None:
+    model = seeded(build_model, args.seed).to(world.device)
+    model.to(memory_format=torch.channels_last)
+    optimizer = build_optimizer(model)
+    parallel = distribute(
+        model,
+        find_unused_parameters=FIND_UNUSED_PARAMETERS,
+        forward_sync_buffers=BROADCAST_BUFFERS,
+    )
+
+    train_set = seeded(build_train_set, args.seed)
+    samples = count_samples(train_set)
+    order = partial(sample_order, samples, SHUFFLE, args.seed)
+    progress = Progress(samples, args.batch * world.size, DROP_LAST, epochs=EPOCHS)
+    reader = BatchReader(train_set, default_collate)
+    batches = Batches(reader, order, progress, args.seed, args.workers)
+
+    history = History(folder, progress, batches, partial(rates, optimizer))
+    checkpoints = Checkpoints(folder)
+    # A checkpoint holds these, and a run resumes from its newest one by itself.
+    parts = [
+        history,
+        Weights(model),
+        OptimizerState(model, optimizer),
+    ]
+    run = Run(checkpoints, progress, parts, guarded_settings(samples))
+    resumed = run.resume(args.resume_from, accept_changes=bool(args.resume_from))
+    if args.load_from and not resumed:
+        weights = bare_weights(model, read_checkpoint(Path(args.load_from)))
+        load_weights(model, weights, args.load_from)
+        del weights
+    match_memory_format(optimizer)
+
+    if not run.begin(limit=3 if args.smoke else None):
+        return
+    history.start()
+    model.train()
+
+    while not (progress.finished or stop.agreed):
+        batch = to_device(batches.take(), world.device)
+        reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
+        with torch.autocast(world.device.type, torch.bfloat16):
+            losses = compute_losses(parallel, batch)
+        losses["loss"].backward()
+        optimizer.step()
+        zero_grad(optimizer)
+        history.add(losses)
+        progress.advance()
+
+        if every_inner_iters(progress, LOG_EVERY_ITERS):
+            history.write()
+        stop.vote(progress.iteration)  # Has a signal asked any rank to stop?
+        if stop.agreed or every_epochs(progress, CHECKPOINT_EVERY_EPOCHS):
+            run.save()
+
+    history.bar.close()
+    run.end(reload=args.smoke)
+
+
+def main() -> None:
+    parse_args()
+    stop.listen()
+    torch.backends.cudnn.benchmark = CUDNN_BENCHMARK
+    world.join(pick_device(args.device), TIMEOUT_SECONDS, WAIT_TIMEOUT_SECONDS)
+    folder = smoke_folder() if args.smoke else Path(os.path.expanduser(args.work_dir))
+    with work_folder(folder, "train.log", LOG_LEVEL), advising_on_ddp():
+        train(folder)
+    world.leave()
+
+
+# Support code: processes, data order, logs, checkpoints and metrics.
+
+
+def parse_args() -> None:
+    parser = argparse.ArgumentParser(usage="%(prog)s [options]", allow_abbrev=False)
+    add = parser.add_argument
+    add("--work-dir", help="folder of the run")
+    add("--seed", type=int, help="everything random follows from it")
+    add("--device", choices=["auto", "cpu", "cuda", "mps"])
+    add("--resume-from", metavar="CHECKPOINT", help="also accepts changed settings")
+    add("--load-from", metavar="WEIGHTS", help="initial weights")
+    add("--smoke", action="store_true", help="a short trial in a temporary folder")
+    add("--batch", type=int, default=Args.batch, help="%(default)s")
+    add("--side", type=int, default=Args.side, help="%(default)s")
+    add("--workers", type=int, default=Args.workers, help="%(default)s")
+    parser.parse_args(namespace=args)
+
+
+def guarded_settings(samples: int) -> dict[str, Any]:
+    """A run resumes by itself only while these equal its checkpoint's."""
+    return {
+        "seed": args.seed,
+        "samples in data.train": samples,
+        "data.batch_size": args.batch,
+        "data.collate": "stack",
+        "data.drop_last": DROP_LAST,
+        "data.shuffle": SHUFFLE,
+        "data.train": call_in(build_train_set),
+        "epochs": EPOCHS,
+        "forward": "supervised",
+        "model": call_in(build_model),
+        "optimizer.lr": LR,
+        "optimizer.momentum": MOMENTUM,
+        "optimizer.type": "SGD",
+        "vars.side": args.side,
+    }
+
+
+log = logging.getLogger("train")
+
+
+class RunError(SystemExit):
+    """A failure that every rank raises, and whose message needs no traceback."""
+
+
+class Refusal(RunError):
+    """The run never began, so its folder keeps the status that it had."""
+
+
+T = TypeVar("T")
+CPU = torch.device("cpu")
+
+
+def connect_store(timeout: timedelta) -> dist.Store:
+    store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+    # A restarted group must not find the addresses that the dead one left.
+    return dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", "0"), store)
+
+
+class World:
+    """The processes of this run, and what they do together besides training."""
+
+    rank = 0
+    size = 1
+    device = CPU
+    group: Any = None
+
+    def join(
+        self,
+        device: torch.device,
+        timeout: float,
+        wait_timeout: float,
+        backend: str | None = None,
+        connect: Callable[[timedelta], dist.Store] = connect_store,
+    ) -> None:
+        self.device = device
+        if "RANK" in os.environ:
+            self.rank, self.size = int(os.environ["RANK"]), int(
+                os.environ["WORLD_SIZE"]
+            )
+            patience = timedelta(seconds=wait_timeout)
+            dist.init_process_group(
+                backend or dist.get_default_backend_for_device(device),
+                store=connect(patience),
+                rank=self.rank,
+                world_size=self.size,
+                timeout=timedelta(seconds=timeout),
+            )
+            # Waiting for one rank to score or save must not trip the training timeout.
+            self.group = dist.new_group(backend="gloo", timeout=patience)
+
+    def leave(self) -> None:
+        if self.group:
+            self.gather(None)
+            dist.destroy_process_group()
+            self.group = None  # Its threads end now; at exit they could abort Python.
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0, and give all ranks its result or its failure."""
+        result: Any = None
+        try:
+            result = action() if self.rank == 0 else None
+        except RunError as error:
+            result = error
+        except Exception as error:
+            log.exception("Rank 0 failed:")
+            result = RunError(repr(error))
+        result = self.gather(result)[0]
+        if isinstance(result, RunError):
+            raise result
+        return result  # type: ignore[no-any-return]
+
+
+world = World()
+
+
+def gather_on_main(value: T) -> list[T]:
+    """Every rank's `value` on rank 0, and an empty list elsewhere."""
+    values = [value] * world.size if world.rank == 0 else []
+    if world.size > 1:
+        dist.gather_object(value, values or None, dst=0, group=world.group)
+    return values
+
+
+def pick_device(kind: str, ids: Sequence[int] = ()) -> torch.device:
+    found = torch.accelerator.current_accelerator(check_available=True)
+    if kind == "cpu" or (kind == "auto" and not found):
+        return CPU
+    if not found or kind not in ("auto", found.type):
+        raise RunError(f"No {kind} device was found. Try --device cpu.")
+    index = int(os.getenv("LOCAL_RANK", "0"))
+    ids = ids or range(torch.accelerator.device_count())
+    if index >= len(ids) or max(ids) >= torch.accelerator.device_count():
+        raise RunError(f"This machine has too few GPUs for process {index}.")
+    torch.accelerator.set_device_index(ids[index])
+    return torch.device(found.type, ids[index])
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """Move the tensors in any nesting of lists, tuples and mappings."""
+    if isinstance(value, (list, tuple)):
+        items = [to_device(item, device) for item in value]
+        return getattr(value, "_make", type(value))(items)  # _make: a named tuple
+    if isinstance(value, Tensor) and value.device == device:
+        return value
+    if isinstance(value, (Tensor, nn.Module)):
+        return value.to(device, non_blocking=device.type == "cuda")
+    if isinstance(value, Mapping):
+        moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        moved.update({key: to_device(item, device) for key, item in value.items()})
+        return moved
+    return value
+
+
+def to_cpu(value: Any) -> Any:
+    return to_device(value, CPU)
+
+
+def reseed(*position: int | str, gpu: bool = True) -> None:
+    """Make what is drawn next depend on `position` alone, so no state needs saving."""
+    seed = zlib.crc32(repr(position).encode())
+    random.seed(seed)
+    np.random.seed(seed ^ 1)  # NumPy and torch would draw the same bits from one seed.
+    torch.default_generator.manual_seed(seed)
+    if not gpu or world.device == CPU:
+        return
+    if world.device.type == "cuda":
+        torch.cuda.manual_seed_all(seed)
+    elif world.device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
+def seeded(build: Callable[[], T], seed: int) -> T:
+    """Build the same thing on every rank, whatever was built before it."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    return build()
+
+
+State = dict[str, Any]
+
+
+class Progress:
+    """How far the run has come. Data order, schedules and seeds follow from this."""
+
+    iteration = 0  # completed iterations
+    epoch = 0  # completed epochs
+    sample = 0  # consumed samples of this epoch, on all ranks together
+    ended_early = False
+
+    def __init__(
+        self, samples: int, batch: int, drop_last: bool, epochs: int = 0, iters: int = 0
+    ) -> None:
+        self.samples, self.batch, self.epochs = samples, batch, epochs
+        self.smallest_batch = batch if drop_last else 1
+        self.iters_per_epoch = self.batches_from(0)
+        if self.iters_per_epoch < 1:
+            raise RunError(f"data.train has {samples} samples: too few for a batch.")
+        self.max_iters = self.last_iteration = iters or epochs * self.iters_per_epoch
+        # The place among `max_iters`. Unlike `iteration`, it follows a new batch size.
+        self.elapsed = 0
+
+    def batches_from(self, sample: int) -> int:
+        return (self.samples - sample - self.smallest_batch) // self.batch + 1
+
+    @property
+    def inner_iter(self) -> int:
+        return self.iters_per_epoch - self.batches_from(self.sample)
+
+    @property
+    def finished(self) -> bool:
+        return self.iteration >= self.last_iteration or self.ended_early
+
+    def advance(self) -> None:
+        self.iteration += 1
+        self.elapsed += 1
+        self.sample += self.batch
+        if self.batches_from(self.sample) < 1:
+            self.epoch, self.sample = self.epoch + 1, 0
+
+    def save(self) -> State:
+        names = ("iteration", "epoch", "sample", "batch", "ended_early")
+        return {"progress": {name: getattr(self, name) for name in names}}
+
+    def restore(self, checkpoint: State) -> None:
+        saved = dict(checkpoint["progress"])
+        if (batch := saved.pop("batch")) != self.batch:
+            log.warning(f"The global batch changes from {batch} to {self.batch}.")
+        vars(self).update(saved, elapsed=saved["iteration"])
+        if self.batches_from(self.sample) < 1:
+            self.epoch, self.sample = self.epoch + 1, 0
+        if self.epochs:
+            self.elapsed = self.epoch * self.iters_per_epoch + self.inner_iter
+        self.last_iteration = self.iteration + self.max_iters - self.elapsed
+
+
+def every_epochs(progress: Progress, interval: int, start: int = 0) -> bool:
+    """True after each `interval` epochs, and at the end of the run."""
+    since = progress.epoch - start
+    due = progress.sample == 0 and since >= 0 and since % interval == 0
+    return due or progress.finished
+
+
+def every_inner_iters(progress: Progress, interval: int) -> bool:
+    """True after each `interval` iterations of an epoch, and at the epoch's end."""
+    return progress.inner_iter % interval == 0 or progress.finished
+
+
+def trainable(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
+def start_momentum_at_zero(optimizer: Optimizer) -> None:
+    """Fused SGD leaves a buffer unset if its parameter misses the first update."""
+    if any(map(nn.parameter.is_lazy, parameters_of(optimizer))):
+        return
+    for parameter in parameters_of(optimizer):
+        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def rates(optimizer: Optimizer) -> dict[str, Any]:
+    group = optimizer.param_groups[0]
+    momentum = group.get("momentum", group.get("betas", [None])[0])
+    return {"lr": group.get("lr"), "momentum": momentum}
+
+
+@dataclass
+class OptimizerState:
+    """Restores by parameter name, and leaves rates and grouping to this script."""
+
+    model: nn.Module
+    optimizer: Optimizer
+
+    def names(self) -> list[str | None]:
+        names = {id(p): name for name, p in self.model.named_parameters()}
+        return [names.get(id(p)) for p in parameters_of(self.optimizer)]
+
+    def save(self) -> State:
+        labels = {"type": type(self.optimizer).__name__, "names": self.names()}
+        return {"optimizer": self.optimizer.state_dict() | labels}
+
+    def restore(self, checkpoint: State) -> None:
+        saved, state = checkpoint.get("optimizer", {}), self.optimizer.state_dict()
+        if saved.get("type") != type(self.optimizer).__name__:
+            log.warning(f"{type(self.optimizer).__name__} starts with a fresh state.")
+            return
+        places = {name or index: index for index, name in enumerate(saved["names"])}
+        for index, name in enumerate(self.names()):
+            if (place := places.get(name or index)) in saved["state"]:
+                state["state"][index] = saved["state"][place]
+        self.optimizer.load_state_dict(state)
+
+
+def match_memory_format(optimizer: Optimizer) -> None:
+    """Fused updates assume that a state is laid out like its parameter."""
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+class Stop:
+    """A signal only sets a flag. The ranks compare flags about once a second."""
+
+    signalled = False
+    agreed = False
+    next_vote = 0
+    last_vote = (0, -math.inf)
+    parent = os.getppid()
+
+    def listen(self) -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: setattr(self, "signalled", True))
+
+    def wanted(self) -> bool:
+        # torchrun dies of a signal that it does not forward, such as SIGUSR1.
+        orphaned = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.parent
+        return self.signalled or orphaned
+
+    def vote(self, iteration: int) -> None:
+        if self.signalled and world.size == 1:
+            self.agreed = True
+        elif iteration >= self.next_vote:
+            steps, now = iteration - self.last_vote[0], time.monotonic()
+            per_second = int(steps / (now - self.last_vote[1]))
+            votes = world.gather((self.wanted(), per_second))
+            self.agreed |= any(wanted for wanted, _ in votes)
+            self.next_vote = iteration + min(votes[0][1], 2 * steps)
+            self.last_vote = (iteration, now)
+
+
+stop = Stop()
+Collate = Callable[[list[Any]], Any]
+Order = Callable[[int], Any]
+
+
+def count_samples(dataset: Any) -> int:
+    if isinstance(dataset, IterableDataset):
+        raise RunError(
+            "An iterable dataset can only be the one `data.train` of an `iters` run "
+            "without `sampler`, `group_by` or an interval in epochs."
+        )
+    return len(dataset)
+
+
+def sample_order(samples: int, shuffle: bool, seed: int, epoch: int) -> Any:
+    if shuffle:
+        return np.random.RandomState([seed, epoch]).permutation(samples)
+    return np.arange(samples)
+
+
+@dataclass
+class BatchReader:
+    """Turns (seed, epoch, indices) into the same batch in whichever process runs it."""
+
+    dataset: Any
+    collate: Collate
+
+    def __getitem__(self, job: tuple[str, int, Sequence[int]]) -> Any:
+        seed, _, indices = job
+        reseed(seed, gpu=False)
+        samples = []
+        for index in indices:
+            try:
+                samples.append(self.dataset[index])
+            except Exception as error:
+                source = f"sample {index} of {type(self.dataset).__name__}"
+                raise RuntimeError(f"Cannot load {source}: {error!r}") from error
+        return self.collate(samples)
+
+
+def ignore_stop_signals(_worker: int) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def unchanged(batch: Any) -> Any:
+    return batch
+
+
+def make_loader(
+    reader: Any, jobs: Any, workers: int, persistent: bool = False
+) -> Callable[[], Iterator[Any]]:
+    """A function that starts one pass over `jobs`."""
+    if workers == 0 and world.device.type != "cuda":
+        return partial(map, reader.__getitem__, jobs)
+    loader = DataLoader(
+        reader,
+        batch_size=None,
+        sampler=jobs,
+        num_workers=workers,
+        collate_fn=unchanged,
+        pin_memory=world.device.type == "cuda",
+        worker_init_fn=ignore_stop_signals,
+        generator=Generator(),
+        persistent_workers=persistent and workers > 0,
+    )
+
+    def start() -> Iterator[Any]:
+        # New workers inherit the block, which covers them until they ignore signals.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            return iter(loader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    return start
+
+
+class Batches:
+    """This rank's training batches, from wherever `progress` stands."""
+
+    size = 0  # samples in the latest batch
+    waited = 0.0  # seconds spent waiting for batches
+
+    def __init__(
+        self,
+        reader: BatchReader,
+        order: Order,
+        progress: Progress,
+        seed: int,
+        workers: int,
+        persistent: bool = True,
+    ) -> None:
+        if len(set(sizes := world.gather(progress.samples))) > 1:
+            raise RunError(f"The ranks' data.train differ in length: {sizes}.")
+        self.order, self.progress, self.seed = order, progress, seed
+        self.start_epoch = make_loader(reader, self, workers, persistent)
+        self.loaded: Iterator[Any] | None = None
+
+    def share(self, start: int) -> int:
+        """Samples per rank in the batch at `start`; a short one wraps round."""
+        return -(-min(self.progress.batch, self.progress.samples - start) // world.size)
+
+    def __iter__(self) -> Iterator[tuple[str, int, list[int]]]:
+        """The reader's jobs for the rest of this epoch."""
+        now = self.progress
+        epoch, iteration, first = now.epoch, now.iteration, now.sample
+        order = np.resize(
+            self.order(epoch), now.samples + world.size
+        )  # It wraps round.
+        for step in range(now.batches_from(first)):
+            start = first + step * now.batch
+            count = self.share(start)
+            own = start + world.rank * count
+            seed = f"{self.seed} load {iteration + step} {world.rank}"
+            yield seed, epoch, order[own : own + count].tolist()
+
+    def take(self) -> Any:
+        started = time.perf_counter()
+        if self.loaded is None or self.progress.sample == 0:
+            self.loaded = self.start_epoch()
+        batch = next(self.loaded)
+        self.size = self.share(self.progress.sample)
+        self.waited += time.perf_counter() - started
+        return batch
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the name `path` only once all of it is on the disk."""
+    unfinished = path.with_name(f".unfinished{world.rank}{path.suffix}.tmp")
+    try:
+        with unfinished.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    except (OSError, RuntimeError) as error:  # torch wraps the disk's own error.
+        cause = error.__context__ if isinstance(error, RuntimeError) else None
+        raise RunError(f"Cannot write {path}: {cause or error}") from error
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(value).encode() + b"\n")
+
+
+def append_line(path: Path, line: str) -> None:
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            print(line, file=file)
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error}") from error
+
+
+def write_status(folder: Path, state: str) -> None:
+    world.on_main(lambda: write_json(folder / "status.json", {"state": state}))
+
+
+Losses = dict[str, Any]
+
+
+class Means:
+    """Weighted means by name. Not every batch or rank needs to give every name."""
+
+    def __init__(self) -> None:
+        self.totals: dict[str, tuple[float, float]] = {}
+
+    def add(self, values: Mapping[str, Any], weight: float) -> None:
+        weight = weight and float(values.get("num_samples", weight))
+        for name, value in values.items():
+            if name != "num_samples" and weight:
+                total, count = self.totals.get(name, (0.0, 0.0))
+                self.totals[name] = (total + float(value) * weight, count + weight)
+
+    def result(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self.totals.items()}
+
+
+LOG_FILES = ("train.log", "train.log.json", "eval.log")
+Step = tuple[int, int, int, Losses]  # iteration, rank, samples, values
+
+
+def describe(values: Mapping[str, Any]) -> str:
+    def show(value: Any) -> str:
+        if isinstance(value, Mapping):
+            return f"({describe(value)})"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    return "  ".join(f"{k} {show(v)}" for k, v in values.items() if v is not None)
+
+
+class History:
+    """Keeps losses on their device until a line is due, so no step waits for them."""
+
+    def __init__(
+        self, folder: Path, progress: Progress, batches: Any, rates: Callable[[], State]
+    ) -> None:
+        self.folder, self.progress, self.batches = folder, progress, batches
+        self.read_rates, self.rates = rates, rates()
+        self.trackers: list[Callable[[State], None]] = []
+        self.unlogged: list[Step] = []
+        self.sizes: dict[str, int] = {}
+
+    def start(self) -> None:
+        world.on_main(self.rewind)
+        self.bar = tqdm(
+            total=self.progress.last_iteration,
+            initial=self.progress.iteration,
+            leave=False,
+            disable=True if world.rank else None,  # None: shown on a terminal alone
+        )
+        self.timed_from = (self.progress.iteration, time.perf_counter())
+
+    def rewind(self) -> None:
+        """Drop the records that came after the checkpoint; they are about to repeat."""
+        for name in LOG_FILES:
+            if (self.folder / name).exists():
+                with (self.folder / name).open("r+b") as file:
+                    kept = file.seek(min(self.sizes.get(name, 0), file.seek(0, 2)))
+                    later = file.read() if name == "train.log" else b""
+                    file.seek(kept)
+                    file.write(re.sub(rb"(?m)^\S+ \S+ (train|val) .*\n", b"", later))
+                    file.truncate()
+        path = self.folder / "train.log.json"
+        if not path.exists() or not path.stat().st_size:
+            header = {"torch": str(torch.__version__), "world_size": world.size}
+            append_line(path, json.dumps(header))
+
+    def add(self, losses: Losses) -> None:
+        values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
+        step = self.progress.iteration + 1
+        self.unlogged.append((step, world.rank, self.batches.size, values))
+        self.rates = self.read_rates()
+        self.bar.update()
+
+    def checked_steps(self) -> list[Step]:
+        """The unlogged steps of all ranks. A loss that is not finite ends the run."""
+        for *_, values in self.unlogged:
+            values.update({name: float(value) for name, value in values.items()})
+        steps = sorted(step for own in world.gather(self.unlogged) for step in own)
+        for iteration, rank, _, values in steps:
+            for name, value in values.items():
+                if "loss" in name and not math.isfinite(value):
+                    place = f"iteration {iteration} on rank {rank}"
+                    raise RunError(f"Non-finite loss at {place}: {name} is {value}.")
+        stop.next_vote = 0  # The ranks are in step now, so a vote is cheap.
+        return steps
+
+    def write(self, **counts: int) -> None:
+        means, now = Means(), self.progress
+        for _, _, samples, values in self.checked_steps():
+            means.add({k: v for k, v in values.items() if math.isfinite(v)}, samples)
+        values = self.rates | means.result() | counts
+        steps = now.iteration - self.timed_from[0]
+        values["time"] = (time.perf_counter() - self.timed_from[1]) / steps
+        values["data_time"] = self.batches.waited / steps
+        if world.device.type == "cuda":
+            values["memory"] = torch.cuda.max_memory_allocated() // 2**20
+        self.unlogged, self.batches.waited = [], 0.0
+        self.timed_from = (now.iteration, time.perf_counter())
+        left = values["time"] * (now.last_iteration - now.iteration)
+        text = f"{describe(values)}  eta {tqdm.format_interval(left)}"
+        self.record("train", values, text)
+
+    def record(self, mode: str, values: State, text: str) -> None:
+        """Write one line to every log. As in mmcv, `epoch` and `iter` count from 1."""
+        now = self.progress
+        epoch = now.epoch + (now.sample > 0 or now.iteration == 0)
+        inner = now.inner_iter or min(now.iters_per_epoch, now.iteration)
+        place = {"epoch": epoch, "iter": inner if now.epochs else now.iteration}
+        if world.rank == 0:
+            log.info(f"{mode} {describe(place)}  {text}")
+            record = {"mode": mode, **place, "step": now.iteration}
+            record |= {k: v for k, v in values.items() if v is not None}
+            line = json.dumps(record, default=float)
+            append_line(self.folder / "train.log.json", line)
+            for tracker in self.trackers:
+                tracker(record)
+
+    def save(self) -> State:
+        paths = [self.folder / name for name in LOG_FILES]
+        sizes = {path.name: path.stat().st_size for path in paths if path.exists()}
+        saved = {"unlogged": self.checked_steps(), "rates": self.rates, "sizes": sizes}
+        return {"history": saved}
+
+    def restore(self, checkpoint: State) -> None:
+        vars(self).update(checkpoint.get("history", {}))
+        if world.rank:
+            self.unlogged = []
+
+
+def read_checkpoint(path: Path, mmap: bool = False) -> State:
+    try:
+        return dict(
+            torch.load(os.path.expanduser(path), "cpu", weights_only=True, mmap=mmap)
+        )
+    except Exception as error:
+        unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
+        hint = "If mmcv wrote it, name it under `load_from` in the spec."
+        cause = f"loading it would run {unsafe[1]}. {hint}" if unsafe else repr(error)
+        raise Refusal(f"Cannot read {path}: {cause}") from error
+
+
+def write_checkpoint(path: Path, checkpoint: State) -> None:
+    with replacing(path) as file:
+        torch.save(checkpoint, file)
+        file.flush()
+        if unsafe := get_unsafe_globals_in_checkpoint(file.name):
+            raise RunError(f"{path} would not load safely, since it holds {unsafe}.")
+
+
+class Checkpoints:
+    """The checkpoints of a folder. An old one goes only after a new one is safe."""
+
+    suffix = ".pth"
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def numbered(self, unit: str) -> list[Path]:
+        pattern = re.compile(rf"{unit}_\d+(\.pth|\{self.suffix})")
+        paths = [path for path in self.folder.iterdir() if pattern.fullmatch(path.name)]
+        return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
+
+    def peek(self, path: Path) -> State:
+        return read_checkpoint(path, mmap=True)
+
+    def read(self, path: Path) -> State:
+        return read_checkpoint(path)
+
+    def newest(self) -> tuple[Path, State] | None:
+        if self.suffix == ".pth" and (shards := next(self.folder.glob("*.dcp"), None)):
+            raise Refusal(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
+        latest = self.folder / "latest.pth"
+        copied = [latest] if latest.exists() and not latest.is_symlink() else []
+        series, whole = (self.numbered("epoch"), self.numbered("iter"), copied), []
+        for paths in series:
+            for path in paths:
+                try:
+                    whole.append((path, self.peek(path)))
+                    break
+                except Refusal as error:
+                    log.warning(f"{error}\nLooking for an earlier checkpoint.")
+        if any(series) and not whole:
+            raise Refusal(f"No checkpoint in {self.folder} can be read.")
+        whole.sort(key=lambda found: -found[1].get("meta", {}).get("iter", 0))
+        return whole[0] if whole else None
+
+    def write(self, path: Path, checkpoint: State, outdated: list[str]) -> None:
+        world.on_main(lambda: self.store(path, to_cpu(checkpoint), outdated))
+
+    def store(self, path: Path, checkpoint: State, outdated: list[str]) -> None:
+        write_checkpoint(path, checkpoint)
+        if path.name != "best.pth":
+            self.mark_latest(path)
+        for name in outdated:
+            (self.folder / name).unlink(missing_ok=True)
+
+    def mark_latest(self, path: Path) -> None:
+        if path.name != "latest.pth":
+            link = self.folder / ".latest.tmp"
+            link.unlink(missing_ok=True)
+            link.symlink_to(path.name)
+            link.replace(self.folder / "latest.pth")
+        descriptor = os.open(self.folder, os.O_RDONLY)
+        os.fsync(descriptor)  # The new name must outlast a power cut too.
+        os.close(descriptor)
+
+    def set_aside(self, keep: list[str], iteration: int) -> None:
+        """Move away what a run that starts at `iteration` would write over."""
+        numbered = self.numbered("epoch") + self.numbered("iter")
+        paths = [path for path in numbered if path.name not in keep]
+        for path in (self.folder / "best.pth", self.folder / "latest.pth"):
+            later = path.is_file() and not path.is_symlink() and path.name not in keep
+            if later and not (keep and self.peek(path)["meta"]["iter"] <= iteration):
+                paths.append(path)
+        if paths:
+            aside = Path(tempfile.mkdtemp(prefix="replaced_", dir=self.folder))
+            for path in filter(Path.exists, map(self.folder.joinpath, LOG_FILES)):
+                shutil.copy(path, aside)
+            for path in paths:
+                path.rename(aside / path.name)
+            log.warning(f"The checkpoints that this run replaces are now in {aside}.")
+
+
+SOURCE = Path(__file__).read_bytes()
+
+
+def call_in(builder: Callable[..., Any]) -> str:
+    """The first expression of a `build_` function, with its imports spelled out."""
+    paths: dict[str, str] = {}
+    for node in ast.parse(SOURCE.partition(b"\n# Support code")[0]).body:
+        if isinstance(node, ast.ImportFrom):
+            paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
+        elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
+            call = getattr(node.body[0], "value", node)
+    for name in ast.walk(call):
+        if isinstance(name, ast.Name):
+            name.id = paths.get(name.id, name.id)
+    return ast.unparse(call)
+
+
+def changed_settings(old: State, new: State) -> str:
+    keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
+    return "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
+
+
+def record_source(folder: Path, iteration: int) -> None:
+    path = folder / "train.py"
+    if path.exists() and path.read_bytes() != SOURCE:
+        earlier = folder / f"train.until_iter_{iteration}.py"
+        while earlier.exists():
+            earlier = earlier.with_suffix(".again.py")
+        path.rename(earlier)
+        log.warning(f"The script has changed. What {path} held is now {earlier}.")
+    with replacing(path) as file:
+        file.write(SOURCE)
+
+
+CHECKPOINT_FORMAT = 1
+
+
+class Part(Protocol):
+    """Something with state. All ranks call both methods together."""
+
+    def save(self) -> State: ...
+
+    def restore(self, checkpoint: State) -> None: ...
+
+
+@dataclass
+class Run:
+    """Saves the parts of a run as one checkpoint, and finds the one to go on from."""
+
+    checkpoints: Checkpoints
+    progress: Progress
+    parts: Sequence[Part]
+    settings: State
+    meta: State = field(default_factory=dict)
+    keep: int = 0  # 0: all
+    by_epoch: bool = True  # whether a save at an epoch's end is named after it
+    files: list[str] = field(default_factory=list)  # this run's own, oldest first
+    origins: list[str] = field(default_factory=list)  # named checkpoints it began at
+    evaluation_owed: bool = False
+    untouched: dict[int, State] = field(default_factory=dict)  # by iteration
+
+    def state(self) -> State:
+        now = self.progress
+        names = ("settings", "files", "origins", "evaluation_owed")
+        own = {name: getattr(self, name) for name in names}
+        meta = self.meta | {"epoch": now.epoch, "iter": now.iteration}
+        state = {"meta": meta, "run": own | {"format": CHECKPOINT_FORMAT}}
+        for part in (now, *self.parts):
+            state |= part.save()
+        return state | self.untouched.get(now.iteration, {})
+
+    def save(self, by_epoch: bool | None = None) -> None:
+        now = self.progress
+        by_epoch = self.by_epoch if by_epoch is None else by_epoch
+        ends_epoch = by_epoch and now.sample == 0 and now.epoch > 0
+        stem = f"epoch_{now.epoch}" if ends_epoch else f"iter_{now.iteration}"
+        path = self.checkpoints.folder / (stem + self.checkpoints.suffix)
+        self.files = [name for name in self.files if name != path.name] + [path.name]
+        outdated = self.files[: -self.keep] if self.keep > 0 else []
+        self.checkpoints.write(path, self.state(), outdated)
+        self.files, self.untouched = self.files[len(outdated) :], {}
+
+    def spellings(self, path: Path) -> list[str]:
+        """One of these stays the same when the project or the work folder is moved."""
+        return [os.path.abspath(path), os.path.relpath(path, self.checkpoints.folder)]
+
+    def choose(self, named: str | None, insists: bool) -> tuple[Path | None, bool]:
+        """The checkpoint to go on from, and whether it is a named starting point."""
+        path, newest = self.checkpoints.newest() or (None, {})
+        if not named:
+            return path, False
+        start, saved = Path(os.path.expanduser(named)), newest.get("run", {})
+        began_there = set(self.spellings(start)) & set(saved.get("origins", []))
+        if began_there and not (insists and saved["settings"] != self.settings):
+            return path, False
+        return start, True
+
+    def resume(
+        self,
+        named: str | None,
+        accept_changes: bool,
+        read_named: Callable[[Path], State] | None = None,
+    ) -> bool:
+        """Go on from this run's newest checkpoint, or else from the named one."""
+        path, is_start = world.on_main(lambda: self.choose(named, accept_changes))
+        if path is None:
+            world.on_main(lambda: self.checkpoints.set_aside([], 0))
+            return False
+        read = read_named if is_start and read_named else self.checkpoints.read
+        checkpoint = read(path)
+        saved = checkpoint.get("run", {})
+        if saved.get("format") != CHECKPOINT_FORMAT:
+            raise Refusal(
+                f"{path} holds no run that this script can resume. Use --load-from for "
+                "its weights, or `resume: {from: ..., format: mmcv}` if mmcv wrote it."
+            )
+        changes = changed_settings(saved.get("settings", self.settings), self.settings)
+        if changes and not (accept_changes or is_start):
+            raise Refusal(
+                f"These settings differ from the checkpoint's:{changes}\nGive another "
+                f"--work-dir, or --resume-from {path} to go on with the new values."
+            )
+        if changes:
+            log.warning(f"Going on with new settings:{changes}")
+        if path.resolve().parent == self.checkpoints.folder.resolve():
+            self.files = saved["files"] or [path.resolve().name]
+        else:
+            checkpoint.get("history", {}).pop("sizes", None)  # Its logs are not here.
+        for part in (self.progress, *self.parts):
+            part.restore(checkpoint)
+        self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
+        iteration = self.progress.iteration
+        if self.evaluation_owed:  # No schedule sets the rates before the next save.
+            self.untouched[iteration] = {"optimizer": checkpoint["optimizer"]}
+        if is_start:
+            self.origins += self.spellings(path)
+            self.progress.ended_early = False
+            keep = [*self.files, path.resolve().name] if self.files else []
+            world.on_main(lambda: self.checkpoints.set_aside(keep, iteration))
+        else:
+            world.on_main(lambda: self.checkpoints.mark_latest(path))
+        log.info(f"Resumed from {path} at iteration {iteration}.")
+        return True
+
+    def begin(self, limit: int | None) -> bool:
+        """Whether anything is left to do. `limit` cuts it down to a few iterations."""
+        folder, now = self.checkpoints.folder, self.progress
+        if now.finished and not self.evaluation_owed:
+            self.end()
+            return False
+        if limit:
+            now.last_iteration = min(now.last_iteration, now.iteration + limit)
+        world.on_main(lambda: record_source(folder, now.iteration))
+        write_status(folder, "running")
+        devices = f"{world.size} x {world.device.type}"
+        log.info("The model and the loader are ready.")
+        log.info(f"Training in {folder} on {devices}, global batch {now.batch}.")
+        return True
+
+    def end(self, reload: bool = False) -> None:
+        finished = self.progress.finished and not self.evaluation_owed
+        state = "finished" if finished else "stopped"
+        if reload:
+            self.resume(None, accept_changes=False)
+        write_status(self.checkpoints.folder, state)
+        log.info(f"The run has {state} at iteration {self.progress.iteration}.")
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    state = model.state_dict()
+    return {name: buffer for name, buffer in model.named_buffers() if name in state}
+
+
+@dataclass
+class Weights:
+    """The model's state. Each rank also has buffers, such as BatchNorm's, of its own."""
+
+    model: nn.Module
+
+    def save(self) -> State:
+        bad = [
+            n
+            for n, p in self.model.named_parameters()
+            if p.requires_grad and not p.isfinite().all()
+        ]
+        if bad := max(world.gather(bad)):
+            raise RunError(f"Not saving: an update has made {bad[0]} non-finite.")
+        ranks = gather_on_main(to_cpu(saved_buffers(self.model)))
+        differing = [
+            {k: v for k, v in own.items() if not torch.equal(v, ranks[0][k])}
+            for own in ranks
+        ]
+        return {"state_dict": self.model.state_dict(), "rank_buffers": differing}
+
+    def restore(self, checkpoint: State) -> None:
+        state, ranks = checkpoint["state_dict"], checkpoint.get("rank_buffers") or [{}]
+        state.update(ranks[world.rank % len(ranks)])
+        try:
+            self.model.load_state_dict(state)
+        except RuntimeError as error:
+            raise Refusal(f"The checkpoint does not fit this model. {error}") from None
+
+
+def bare_weights(model: nn.Module, checkpoint: State) -> State:
+    """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
+    own, weights = model.state_dict(), {}
+    found = checkpoint.get("state_dict", checkpoint.get("model"))
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        while name not in own and name.startswith(("module.", "_orig_mod.")):
+            name = name.partition(".")[2]
+        weights[name] = value
+    return weights
+
+
+def load_weights(
+    model: nn.Module, weights: State, path: str, strict: bool = False
+) -> None:
+    own = model.state_dict()
+    if not own.keys() & weights.keys() and own:
+        raise Refusal(
+            f"No weight in {path} fits the model; it starts with {list(weights)[:3]}."
+        )
+    misfits = [
+        f"\n  {name}: {list(value.shape)} in the file, {list(own[name].shape)} in the model"
+        for name, value in weights.items()
+        if isinstance(own.get(name), Tensor) and value.shape != own[name].shape
+    ]
+    if misfits:
+        raise Refusal(
+            f"Shapes differ in {path}; `load_from.skip` leaves weights out:{''.join(misfits)}"
+        )
+    missing, unexpected = model.load_state_dict(weights, strict=False)
+    if missing and strict:
+        raise Refusal(f"{path} lacks the weights {missing}.")
+    report = log.warning if missing or unexpected else log.info
+    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
+
+
+def distribute(model: nn.Module, **options: Any) -> nn.Module:
+    """Give every rank the weights of rank 0, and average gradients from here on."""
+    if world.size == 1:
+        return model
+    world.gather(None)  # Slow starters are awaited under the longer timeout.
+    parallel = DistributedDataParallel(model, **options)
+    if world.size > 2:
+        # DDP regroups gradients after its first pass, which reorders sums of three or
+        # more. A throwaway pass makes a resumed run add up as an unbroken one does.
+        empty_pass(parallel, trainable(model))
+        model.zero_grad()
+    return parallel
+
+
+def empty_pass(
+    parallel: DistributedDataParallel, parameters: list[nn.Parameter]
+) -> None:
+    """A pass that adds 0 to the gradients of `parameters`, and needs no batch."""
+    model, parallel.module = parallel.module, nn.Module()
+    parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
+    parallel(None).backward()
+    parallel.module = model
+
+
+class Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # A closed terminal must not cost the last save.
+            tqdm.write(self.format(record))
+            sys.stdout.flush()
+
+
+def lock(folder: Path, stack: ExitStack) -> None:
+    """The system frees this lock when the process dies, and workers never hold it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = stack.enter_context((folder / ".lock").open("w"))
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise Refusal(f"A running job is using {folder}. Give --work-dir.") from None
+    except OSError as error:
+        raise Refusal(f"Cannot lock the work folder {folder}: {error}") from None
+
+
+@contextmanager
+def work_folder(folder: Path, log_name: str, level: str) -> Iterator[None]:
+    """Hold `folder` and log into it. A failure is recorded there, and ends the job."""
+    with ExitStack() as stack:
+        world.on_main(lambda: lock(folder, stack))
+        log.propagate = False
+        log.setLevel("ERROR" if world.rank else "INFO")
+        text_log = logging.FileHandler(folder / log_name, encoding="utf-8", delay=True)
+        for handler in (Console(), text_log):
+            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
+            handler.setLevel(level)
+            log.addHandler(handler)
+        try:
+            yield
+        except (RunError, Exception) as error:
+            if not isinstance(error, RunError):
+                log.exception(f"Rank {world.rank} failed:")
+            elif world.rank == 0:
+                log.error(f"Error: {error}")
+            if not isinstance(error, Refusal):
+                with suppress(RunError):
+                    write_json(folder / "status.json", {"state": "failed"})
+            sys.exit(1)
+        finally:
+            # Loader workers ignore the SIGTERM with which Python would end them.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for child in multiprocessing.active_children():
+                child.kill()
+
+
+@contextmanager
+def advising_on_ddp() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "find_unused_parameters" not in str(error):
+            raise
+        fix = "set `dist.find_unused_parameters: true` in the spec, or `freeze` them"
+        raise RuntimeError(f"Some parameters got no gradient: {fix}.") from error
+
+
+def smoke_folder(parent: str | None = None) -> Path:
+    folder = world.on_main(lambda: tempfile.mkdtemp(prefix="smoke_", dir=parent))
+    if world.rank == 0:
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+if __name__ == "__main__":
+    main()
