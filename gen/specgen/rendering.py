@@ -26,6 +26,7 @@ def templates() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
         auto_reload=False,
+        optimized=False,  # Folding constants costs more than a render gains from it.
     )
     environment.filters |= {"literal": literal, "in_docstring": in_docstring}
     return environment
