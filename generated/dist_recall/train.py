@@ -217,7 +217,7 @@ def train(folder: Path) -> None:
             trained_by(optimizer), GRAD_MAX_NORM, GRAD_NORM_TYPE
         )
         optimizer.step()
-        optimizer.zero_grad()
+        zero_grad(optimizer)
         history.add(losses)
         progress.advance()
 
@@ -338,6 +338,7 @@ class Refusal(RunError):
 
 
 T = TypeVar("T")
+CPU = torch.device("cpu")
 
 
 def connect_store(timeout: timedelta) -> dist.Store:
@@ -351,7 +352,7 @@ class World:
 
     rank = 0
     size = 1
-    device = torch.device("cpu")
+    device = CPU
     group: Any = None
 
     def join(
@@ -430,7 +431,7 @@ def copy_from_main(tensors: Iterable[Tensor]) -> None:
 def pick_device(kind: str, ids: Sequence[int] = ()) -> torch.device:
     found = torch.accelerator.current_accelerator(check_available=True)
     if kind == "cpu" or (kind == "auto" and not found):
-        return torch.device("cpu")
+        return CPU
     if not found or kind not in ("auto", found.type):
         raise RunError(f"No {kind} device was found. Try --device cpu.")
     index = int(os.getenv("LOCAL_RANK", "0"))
@@ -456,20 +457,22 @@ def warn_of_process_count(planned: int, batch_size: int) -> None:
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples and mappings."""
+    if isinstance(value, (list, tuple)):
+        items = [to_device(item, device) for item in value]
+        return getattr(value, "_make", type(value))(items)  # _make: a named tuple
+    if isinstance(value, Tensor) and value.device == device:
+        return value
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
     if isinstance(value, Mapping):
         moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
         moved.update({key: to_device(item, device) for key, item in value.items()})
         return moved
-    if isinstance(value, (list, tuple)):
-        items = [to_device(item, device) for item in value]
-        return getattr(value, "_make", type(value))(items)  # _make: a named tuple
     return value
 
 
 def to_cpu(value: Any) -> Any:
-    return to_device(value, torch.device("cpu"))
+    return to_device(value, CPU)
 
 
 def reseed(*position: int | str, gpu: bool = True) -> None:
@@ -478,9 +481,11 @@ def reseed(*position: int | str, gpu: bool = True) -> None:
     random.seed(seed)
     np.random.seed(seed ^ 1)  # NumPy and torch would draw the same bits from one seed.
     torch.default_generator.manual_seed(seed)
-    if gpu and world.device.type == "cuda":
+    if not gpu or world.device == CPU:
+        return
+    if world.device.type == "cuda":
         torch.cuda.manual_seed_all(seed)
-    elif gpu and world.device.type == "mps":
+    elif world.device.type == "mps":
         torch.mps.manual_seed(seed)
 
 
@@ -582,6 +587,13 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 def trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [p for p in parameters_of(optimizer) if p.requires_grad]
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def start_momentum_at_zero(optimizer: Optimizer) -> None:
@@ -776,13 +788,15 @@ class Batches:
         """The reader's jobs for the rest of this epoch."""
         now = self.progress
         epoch, iteration, first = now.epoch, now.iteration, now.sample
-        order = self.order(epoch)
+        order = np.resize(
+            self.order(epoch), now.samples + world.size
+        )  # It wraps round.
         for step in range(now.batches_from(first)):
             start = first + step * now.batch
             count = self.share(start)
-            places = np.arange(count) + (start + world.rank * count)
+            own = start + world.rank * count
             seed = f"{self.seed} load {iteration + step} {world.rank}"
-            yield seed, epoch, order[places % len(order)].tolist()
+            yield seed, epoch, order[own : own + count].tolist()
 
     def take(self) -> Any:
         started = time.perf_counter()
@@ -1675,34 +1689,48 @@ def empty_pass(
     parallel.module = model
 
 
+def best_proposals(records: Sequence[Record], limit: int) -> Any:
+    """Corners by image and rank. NaN fills the places of an image that has fewer."""
+    width = min(limit, max(len(record["scores"]) for record in records))
+    proposals = np.full((len(records), width, 4), np.nan, np.float32)
+    for own, record in zip(proposals, records, strict=True):
+        best = (-record["scores"]).argsort(kind="stable")[:width]
+        own[: len(best)] = record["boxes"].take(best, axis=0)
+    return proposals
+
+
 def close_pairs(records: Sequence[Record], limit: int, plus_one: bool) -> Any:
     """Overlaps from 0.5 up, highest first, with each one's box, proposal and rank."""
-    width = min(limit, max(len(record["scores"]) for record in records))
-    proposals = np.full((4, len(records), width), np.nan, np.float32)
-    for image, record in enumerate(records):
-        best = (-record["scores"]).argsort(kind="stable")[:width]
-        proposals[:, image, : len(best)] = record["boxes"].take(best, axis=0).T
-    counted = ~joined(records, "ignored")
+    proposals, counted = best_proposals(records, limit), ~joined(records, "ignored")
     images = np.arange(len(records)).repeat([len(r["ignored"]) for r in records])
     images, true = images[counted], joined(records, "true_boxes")[counted]
-    overlaps = box_iou(true.T[:, :, None], proposals.take(images, axis=1), plus_one)
+    width = proposals.shape[1]
+    touching = np.ones((len(true), width), bool)  # Most pairs need no IoU.
+    for low, high in ((0, 2), (1, 3)):
+        touching &= proposals[images, :, low] <= true[:, high, None] + 1
+        touching &= proposals[images, :, high] >= true[:, low, None] - 1
+    boxes, ranks = np.divmod(np.flatnonzero(touching), width)
+    places = images[boxes] * width + ranks
+    found = proposals.reshape(-1, 4).take(places, axis=0)
+    overlaps = box_iou(true.take(boxes, axis=0).T, found.T, plus_one)
     close = np.flatnonzero(overlaps >= 0.5)
-    close = close[np.argsort(-overlaps.take(close), kind="stable")]
-    boxes, ranks = np.divmod(close, width)
-    return overlaps.take(close), boxes, images[boxes] * width + ranks, ranks
+    close = close[np.argsort(-overlaps[close], kind="stable")]
+    return overlaps[close], boxes[close], places[close], ranks[close]
 
 
 def matched_overlaps(overlaps: Any, boxes: Any, proposals: Any) -> Any:
     """Greedy matching, in rounds: a pair that leads for both of its members wins."""
     matched = [overlaps[:0]]
     while len(overlaps):
-        places, wins = np.arange(len(overlaps)), np.ones(len(overlaps), bool)
+        places = np.arange(len(overlaps))
+        leaders = []
         for members in (boxes, proposals):
             first = np.full(members.max() + 1, len(places))
             np.minimum.at(first, members, places)
-            wins &= first[members] == places
+            leaders.append(first[members])
+        wins = (leaders[0] == places) & (leaders[1] == places)
         matched.append(overlaps[wins])
-        free = ~np.isin(boxes, boxes[wins]) & ~np.isin(proposals, proposals[wins])
+        free = ~(wins[leaders[0]] | wins[leaders[1]])
         overlaps, boxes, proposals = overlaps[free], boxes[free], proposals[free]
     return np.concatenate(matched)
 

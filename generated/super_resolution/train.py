@@ -220,7 +220,7 @@ def train(folder: Path) -> None:
         losses = compute_losses(parallel, batch)
         losses["loss"].backward()
         optimizer.step()
-        optimizer.zero_grad()
+        zero_grad(optimizer)
         history.add(losses)
         progress.advance()
 
@@ -346,6 +346,7 @@ class Refusal(RunError):
 
 
 T = TypeVar("T")
+CPU = torch.device("cpu")
 
 
 def connect_store(timeout: timedelta) -> dist.Store:
@@ -359,7 +360,7 @@ class World:
 
     rank = 0
     size = 1
-    device = torch.device("cpu")
+    device = CPU
     group: Any = None
 
     def join(
@@ -438,7 +439,7 @@ def copy_from_main(tensors: Iterable[Tensor]) -> None:
 def pick_device(kind: str, ids: Sequence[int] = ()) -> torch.device:
     found = torch.accelerator.current_accelerator(check_available=True)
     if kind == "cpu" or (kind == "auto" and not found):
-        return torch.device("cpu")
+        return CPU
     if not found or kind not in ("auto", found.type):
         raise RunError(f"No {kind} device was found. Try --device cpu.")
     index = int(os.getenv("LOCAL_RANK", "0"))
@@ -451,20 +452,22 @@ def pick_device(kind: str, ids: Sequence[int] = ()) -> torch.device:
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples and mappings."""
+    if isinstance(value, (list, tuple)):
+        items = [to_device(item, device) for item in value]
+        return getattr(value, "_make", type(value))(items)  # _make: a named tuple
+    if isinstance(value, Tensor) and value.device == device:
+        return value
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
     if isinstance(value, Mapping):
         moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
         moved.update({key: to_device(item, device) for key, item in value.items()})
         return moved
-    if isinstance(value, (list, tuple)):
-        items = [to_device(item, device) for item in value]
-        return getattr(value, "_make", type(value))(items)  # _make: a named tuple
     return value
 
 
 def to_cpu(value: Any) -> Any:
-    return to_device(value, torch.device("cpu"))
+    return to_device(value, CPU)
 
 
 def reseed(*position: int | str, gpu: bool = True) -> None:
@@ -473,9 +476,11 @@ def reseed(*position: int | str, gpu: bool = True) -> None:
     random.seed(seed)
     np.random.seed(seed ^ 1)  # NumPy and torch would draw the same bits from one seed.
     torch.default_generator.manual_seed(seed)
-    if gpu and world.device.type == "cuda":
+    if not gpu or world.device == CPU:
+        return
+    if world.device.type == "cuda":
         torch.cuda.manual_seed_all(seed)
-    elif gpu and world.device.type == "mps":
+    elif world.device.type == "mps":
         torch.mps.manual_seed(seed)
 
 
@@ -563,6 +568,13 @@ def trainable(model: nn.Module) -> list[nn.Parameter]:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def set_lr(optimizer: Optimizer, schedule: Schedule, progress: Progress) -> None:
@@ -749,13 +761,15 @@ class Batches:
         """The reader's jobs for the rest of this epoch."""
         now = self.progress
         epoch, iteration, first = now.epoch, now.iteration, now.sample
-        order = self.order(epoch)
+        order = np.resize(
+            self.order(epoch), now.samples + world.size
+        )  # It wraps round.
         for step in range(now.batches_from(first)):
             start = first + step * now.batch
             count = self.share(start)
-            places = np.arange(count) + (start + world.rank * count)
+            own = start + world.rank * count
             seed = f"{self.seed} load {iteration + step} {world.rank}"
-            yield seed, epoch, order[places % len(order)].tolist()
+            yield seed, epoch, order[own : own + count].tolist()
 
     def take(self) -> Any:
         started = time.perf_counter()

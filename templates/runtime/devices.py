@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from runtime.errors import RunError, log
-from runtime.world import world
+from runtime.world import CPU, world
 
 
 def pick_device(kind: str, ids: Sequence[int] = ()) -> torch.device:
     found = torch.accelerator.current_accelerator(check_available=True)
     if kind == "cpu" or (kind == "auto" and not found):
-        return torch.device("cpu")
+        return CPU
     if not found or kind not in ("auto", found.type):
         raise RunError(f"No {kind} device was found. Try --device cpu.")
     index = int(os.getenv("LOCAL_RANK", "0"))
@@ -41,17 +41,19 @@ def warn_of_process_count(planned: int, batch_size: int) -> None:
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples and mappings."""
+    if isinstance(value, (list, tuple)):
+        items = [to_device(item, device) for item in value]
+        return getattr(value, "_make", type(value))(items)  # _make: a named tuple
+    if isinstance(value, Tensor) and value.device == device:
+        return value
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
     if isinstance(value, Mapping):
         moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
         moved.update({key: to_device(item, device) for key, item in value.items()})
         return moved
-    if isinstance(value, (list, tuple)):
-        items = [to_device(item, device) for item in value]
-        return getattr(value, "_make", type(value))(items)  # _make: a named tuple
     return value
 
 
 def to_cpu(value: Any) -> Any:
-    return to_device(value, torch.device("cpu"))
+    return to_device(value, CPU)

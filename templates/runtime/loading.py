@@ -123,13 +123,15 @@ class Batches:
         """The reader's jobs for the rest of this epoch."""
         now = self.progress
         epoch, iteration, first = now.epoch, now.iteration, now.sample
-        order = self.order(epoch)
+        order = np.resize(
+            self.order(epoch), now.samples + world.size
+        )  # It wraps round.
         for step in range(now.batches_from(first)):
             start = first + step * now.batch
             count = self.share(start)
-            places = np.arange(count) + (start + world.rank * count)
+            own = start + world.rank * count
             seed = f"{self.seed} load {iteration + step} {world.rank}"
-            yield seed, epoch, order[places % len(order)].tolist()
+            yield seed, epoch, order[own : own + count].tolist()
 
     def take(self) -> Any:
         started = time.perf_counter()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from runtime.world import T, world
+from runtime.world import CPU, T, world
 
 
 def reseed(*position: int | str, gpu: bool = True) -> None:
@@ -16,9 +16,11 @@ def reseed(*position: int | str, gpu: bool = True) -> None:
     random.seed(seed)
     np.random.seed(seed ^ 1)  # NumPy and torch would draw the same bits from one seed.
     torch.default_generator.manual_seed(seed)
-    if gpu and world.device.type == "cuda":
+    if not gpu or world.device == CPU:
+        return
+    if world.device.type == "cuda":
         torch.cuda.manual_seed_all(seed)
-    elif gpu and world.device.type == "mps":
+    elif world.device.type == "mps":
         torch.mps.manual_seed(seed)
 
 

@@ -12,6 +12,7 @@ from torch import distributed as dist
 from runtime.errors import RunError, log
 
 T = TypeVar("T")
+CPU = torch.device("cpu")
 
 
 def connect_store(timeout: timedelta) -> dist.Store:
@@ -25,7 +26,7 @@ class World:
 
     rank = 0
     size = 1
-    device = torch.device("cpu")
+    device = CPU
     group: Any = None
 
     def join(

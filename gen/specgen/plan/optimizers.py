@@ -18,6 +18,7 @@ ENTRY_KEYS = ("loss", "every", "lr_schedule", "momentum_schedule", "grad_clip")
 class Optimizer:
     name: str  # as a Python literal
     variable: str
+    zero_grad: str
     builder: str
     construction: str
     adjustments: tuple[str, ...]  # lines that follow the construction
@@ -150,9 +151,14 @@ def plan_optimizer(
     ):
         adjustments.append("start_momentum_at_zero(optimizer)")
     loss, every = entry.own("loss"), entry.own("every")
+    variable = f"optimizers[{literal(entry.name)}]" if entry.stem else "optimizer"
     return Optimizer(
         name=literal(entry.name),
-        variable=f"optimizers[{literal(entry.name)}]" if entry.stem else "optimizer",
+        variable=variable,
+        # The user's optimizer may do more there than drop the gradients.
+        zero_grad=(
+            f"{variable}.zero_grad()" if node.is_call else f"zero_grad({variable})"
+        ),
         builder=f"build_{entry.named('optimizer')}",
         construction=construction(entry, traits, code),
         adjustments=tuple(adjustments),

@@ -9,6 +9,7 @@ import torch
 from runtime.errors import RunError
 
 T = TypeVar("T")
+CPU = torch.device("cpu")
 
 
 class World:
@@ -16,7 +17,7 @@ class World:
 
     rank = 0
     size = 1
-    device = torch.device("cpu")
+    device = CPU
 
     def join(self, device: torch.device) -> None:
         self.device = device
