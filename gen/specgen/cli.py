@@ -13,14 +13,14 @@ from specgen.console import warn
 
 # Each module has `add_arguments(parser)` and `run(args)`, and its docstring is its help.
 COMMANDS = {
-    "render": ("commands.render", "write DIR/<name>/train.py for each spec"),
-    "validate": ("commands.validate", "report every mistake in some specs"),
-    "explain": ("commands.explain", "show a spec's values, global batch and schedules"),
-    "diff": ("commands.diff", "compare two experiments: settings, then code"),
-    "init": ("commands.init", "write a small project that trains as it is"),
-    "import": ("importer.command", "turn mmcv or mmengine configs into specs"),
-    "plot": ("commands.plot", "draw the losses, rate and metrics of runs"),
-    "schema": ("commands.schema", "print the JSON Schema, for editors"),
+    "render": ("render", "write DIR/<name>/train.py for each spec"),
+    "validate": ("validate", "report every mistake in some specs"),
+    "explain": ("explain", "show a spec's values, global batch and schedules"),
+    "diff": ("diff", "compare two experiments: settings, then code"),
+    "init": ("init", "write a small project that trains as it is"),
+    "import": ("import_configs", "turn mmcv or mmengine configs into specs"),
+    "plot": ("plot", "draw the losses, rate and metrics of runs"),
+    "schema": ("schema", "print the JSON Schema, for editors"),
 }
 EXAMPLES = """\
 examples:
@@ -59,7 +59,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, (home, summary) in COMMANDS.items():
-        module = import_module(f"specgen.{home}")
+        module = import_module(f"specgen.commands.{home}")
         description, _, examples = (module.__doc__ or "").partition("\n\nexamples:")
         command = commands.add_parser(
             name,

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from specgen.diagnostics import Problem, SpecError
 from specgen.inherit import ReadText, inherit
-from specgen.load import read_text
 from specgen.nodes import MISTAKE, Node
 from specgen.rules import check_rules
+from specgen.sources import read_text
 from specgen.validation import validate
 from specgen.variables import apply_variables
 

@@ -31,11 +31,9 @@ class Explanation:
 
 
 def planned_devices(traits: Traits) -> int:
-    gpus = traits.spec["gpus"].value or 1
-    count = len(gpus) if isinstance(gpus, list) else int(gpus)
     if traits.distributed:
-        return count * int(traits.spec["dist.nodes"].value)
-    return count if traits.mode == "dp" else 1
+        return traits.gpus_per_node * int(traits.spec["dist.nodes"].value)
+    return traits.gpus_per_node if traits.mode == "dp" else 1
 
 
 def explain(

@@ -42,11 +42,8 @@ def natural(text: str) -> list[str]:
 
 def member_order(item: Import) -> tuple[int, list[str], str, str]:
     """Constants, then classes, then the rest."""
-    rank = (
-        0
-        if item.name.isupper() and len(item.name) > 1
-        else 1 if item.name[:1].isupper() else 2
-    )
+    is_constant = item.name.isupper() and len(item.name) > 1
+    rank = 0 if is_constant else 1 if item.name[:1].isupper() else 2
     return rank, natural(item.name.lower()), item.name, item.alias
 
 
@@ -61,9 +58,8 @@ def import_lines(imports: Iterable[Import]) -> str:
 
     statements: dict[tuple[str, bool, str], list[Import]] = {}
     for item in sorted(imports, key=order):
-        statements.setdefault((item.module, bool(item.name), item.alias), []).append(
-            item
-        )
+        statement = (item.module, bool(item.name), item.alias)
+        statements.setdefault(statement, []).append(item)
     lines = []
     for (module, has_members, alias), items in statements.items():
         members = ", ".join(item.name for item in items)

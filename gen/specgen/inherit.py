@@ -1,14 +1,15 @@
-"""`extends`: reading a spec's bases, expanding short forms, and merging."""
+"""`extends`: reading a spec's bases, and merging them."""
 
 import os
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from specgen.diagnostics import Place, Problem, SpecError, did_you_mean
-from specgen.load import MAX_DEPTH, parse, read_text
+from specgen.load import MAX_DEPTH, parse
 from specgen.nodes import Node
-from specgen.schema import Schema, child_schema, kinds, resolve, root_schema
+from specgen.schema import Schema, child_schema, resolve, root_schema
+from specgen.short_forms import expand
+from specgen.sources import read_text
 
 ReadText = Callable[[Path, Place | None], str]
 # Setting one key of a pair drops an inherited value of the other.
@@ -19,48 +20,6 @@ RIVALS = [
     ("min_lr", "min_lr_ratio"),
     ("min_momentum", "min_momentum_ratio"),
 ]
-
-
-def expand(node: Node, schema: Schema) -> Node:
-    """Write out short forms and other spellings, so that equal things merge."""
-    if not node.exists:
-        return node
-    rules = resolve(schema, node)
-    is_bare = not isinstance(node.value, dict) or (
-        node.is_call and not rules.get("x-call")
-    )
-    if is_bare and "x-short" in rules:
-        node = node.holding({rules["x-short"]: node})
-    elif rules.get("x-bare-item") and not isinstance(node.value, list):
-        may_be_a_list = rules.get("x-value") and str(node.value).startswith("${")
-        node = node if may_be_a_list else node.holding([replace(node, key_place=None)])
-    if rules.get("x-any-case"):
-        node = with_known_case(node, rules)
-    rules = resolve(schema, node)
-    if isinstance(node.value, list) and "items" in rules:
-        return node.holding([expand(item, rules["items"]) for item in node])
-    if not isinstance(node.value, dict):
-        return node
-    children = {}
-    for key, child in node.items():
-        if rules.get("x-aliases", {}).get(key, key) not in node.value:
-            key = rules["x-aliases"][key]
-        inner = child_schema(rules, key)
-        children[key] = child if inner is None else expand(child, inner)
-    return node.holding(children)
-
-
-def with_known_case(node: Node, rules: Schema) -> Node:
-    def known(word: Node, names: list[str]) -> Node:
-        by_lower_case = {name.lower(): name for name in names if name}
-        return word.holding(by_lower_case.get(str(word.value).lower(), word.value))
-
-    if "x-kind" not in rules:
-        return known(node, rules["enum"])
-    key = rules["x-kind"]
-    if node.is_call or not node[key]:
-        return node
-    return node.holding(node.value | {key: known(node[key], kinds(rules))})
 
 
 def changes_kind(base: Node, child: Node, rules: Schema) -> bool:
@@ -77,6 +36,29 @@ def changes_kind(base: Node, child: Node, rules: Schema) -> bool:
     return base[key].exists and base[key].plain() != child[key].plain()
 
 
+def without_unset(base: Node, child: Node, problems: list[Problem]) -> dict[str, Node]:
+    entries = dict(base.items())
+    for name in child["_unset_"]:
+        if not isinstance(name.value, (dict, list)) and name.value in entries:
+            del entries[name.value]
+        else:
+            message = f"`_unset_` names `{name.plain()}`, which is not inherited here"
+            hint = did_you_mean(str(name.value), map(str, entries))
+            problems.append(Problem(message, name.place, hint))
+    return entries
+
+
+def displaced_keys(child: Node) -> Iterator[str]:
+    """The inherited keys that what `child` sets would contradict."""
+    for first, second in RIVALS:
+        for key, rival in ((first, second), (second, first)):
+            is_off = child[key].value is False or child[key]["enabled"].value is False
+            if child[key] and not is_off:
+                yield rival
+    if child["dist.mode"].value == "none":
+        yield "gpus"
+
+
 def merge(base: Node, child: Node, schema: Schema, problems: list[Problem]) -> Node:
     if isinstance(child.value, list):
         return child.holding([merge(Node(), item, {}, problems) for item in child])
@@ -84,27 +66,11 @@ def merge(base: Node, child: Node, schema: Schema, problems: list[Problem]) -> N
         return child
     if changes_kind(base, child, resolve(schema, child)):
         base = Node()
-    entries = dict(base.items())
-    for name in child["_unset_"]:
-        if not isinstance(name.value, (dict, list)) and name.value in entries:
-            del entries[name.value]
-        else:
-            message = f"`_unset_` names `{name.plain()}`, which is not inherited here"
-            problems.append(
-                Problem(
-                    message,
-                    name.place,
-                    did_you_mean(str(name.value), map(str, entries)),
-                )
-            )
+    entries = without_unset(base, child, problems)
     rules = resolve(schema, Node(entries | child.value))
-    for first, second in RIVALS:
-        for key, rival in ((first, second), (second, first)):
-            is_off = child[key].value is False or child[key]["enabled"].value is False
-            if child[key] and not is_off and child_schema(rules, rival):
-                entries.pop(rival, None)
-    if child["dist.mode"].value == "none" and child_schema(rules, "gpus"):
-        entries.pop("gpus", None)  # One device is meant, whatever the base had.
+    for key in displaced_keys(child):
+        if child_schema(rules, key):  # Otherwise it is an argument of a call.
+            entries.pop(key, None)
     for key, value in child.items():
         if key != "_unset_":
             inner = child_schema(rules, key) or {}

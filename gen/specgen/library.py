@@ -35,6 +35,10 @@ class Import:
     def binds(self) -> str:
         return self.alias or self.name or self.module
 
+    @property
+    def is_builtin(self) -> bool:
+        return self.module == "builtins" and self.name in BUILTINS
+
 
 @dataclass(frozen=True)
 class Definition:

@@ -18,6 +18,11 @@ from specgen.library import (
 )
 
 PLACEHOLDER = re.compile(r"\0(\d+)\0")
+PYCOCOTOOLS = {
+    "COCO": "pycocotools.coco",
+    "COCOeval": "pycocotools.cocoeval",
+    "mask": "pycocotools",
+}
 
 
 @dataclass(frozen=True)
@@ -67,20 +72,24 @@ def name_imports(
     named = {}
     for path in sorted(wanted):
         item = Import(path.module, path.name)
-        if item not in own and not (
-            path.module == "builtins" and path.name in BUILTINS
-        ):
+        if item not in own and not item.is_builtin:
             name, prefixes = path.name, path.module.split(".")
             while name in taken or name.startswith("__"):
-                name = (
-                    f"{prefixes.pop().strip('_') or 'own'}_{name}"
-                    if prefixes
-                    else f"{name}_"
-                )
+                if prefixes:
+                    name = f"{prefixes.pop().strip('_') or 'own'}_{name}"
+                else:
+                    name += "_"
             taken.add(name)
             item = replace(item, alias=name) if name != path.name else item
         named[path] = item
     return named
+
+
+def from_pycocotools(item: Import) -> Import:
+    """hotcoco has pycocotools' interface, so only the imports differ."""
+    if item.module != "hotcoco":
+        return item
+    return replace(item, module=PYCOCOTOOLS[item.name])
 
 
 def join_definitions(found: Sequence[Definition]) -> str:
@@ -103,15 +112,7 @@ def link(
     blank = PLACEHOLDER.sub("print", body)
     support, imports = gather(free_names(blank), one_process)
     if coco_library == "pycocotools":
-        homes = {
-            "COCO": "pycocotools.coco",
-            "COCOeval": "pycocotools.cocoeval",
-            "mask": "pycocotools",
-        }
-        imports = {
-            replace(i, module=homes[i.name]) if i.module == "hotcoco" else i
-            for i in imports
-        }
+        imports = set(map(from_pycocotools, imports))
     taken = (
         {name for block in blocks_of(blank) for name in names_in(block)}
         | BUILTINS
@@ -121,10 +122,6 @@ def link(
     taken |= {"os", "sys"}  # The header puts the launch folder on the path with them.
     used = [wanted[number] for number in {int(n) for n in PLACEHOLDER.findall(body)}]
     named = name_imports(used, imports, taken)
-    imports |= {
-        item
-        for item in named.values()
-        if item.module != "builtins" or item.name not in BUILTINS
-    }
+    imports |= {item for item in named.values() if not item.is_builtin}
     body = PLACEHOLDER.sub(lambda match: named[wanted[int(match[1])]].binds, body)
     return Linked(body, join_definitions(support), sorted(imports))

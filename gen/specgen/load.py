@@ -1,9 +1,8 @@
-"""From a YAML file to nodes, by the rules of YAML 1.2."""
+"""From the text of a YAML file to nodes."""
 
 import math
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, events
@@ -12,34 +11,10 @@ from ruamel.yaml.reader import ReaderError
 
 from specgen.diagnostics import Place, Problem, SpecError
 from specgen.nodes import Node
+from specgen.scalars import scalar_value
 
-MAX_BYTES = 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 100_000
-
-WORDS: dict[str, Any] = {"": None, "~": None}
-for word, meaning in {"null": None, "true": True, "false": False}.items():
-    WORDS |= dict.fromkeys((word, word.title(), word.upper()), meaning)
-DIGITS = r"[0-9]+(?:_[0-9]+)*"
-INTEGER = re.compile(rf"[-+]?{DIGITS}")
-FLOAT = re.compile(rf"[-+]?(\.{DIGITS}|{DIGITS}(\.({DIGITS})?)?)([eE][-+]?[0-9]+)?")
-
-
-def scalar_value(text: str) -> Any:
-    """What unquoted text means. `yes`, `off`, dates and clock times stay text."""
-    if text in WORDS:
-        return WORDS[text]
-    if len(text) > 400:
-        return text
-    if INTEGER.fullmatch(text):
-        return int(text)
-    if re.fullmatch(r"0x[0-9a-fA-F]+|0o[0-7]+", text):
-        return int(text, 0)
-    if FLOAT.fullmatch(text):
-        return float(text)
-    if re.fullmatch(r"[-+]?\.(inf|Inf|INF)", text):
-        return float(text.replace(".", ""))
-    return math.nan if text in (".nan", ".NaN", ".NAN") else text
 
 
 class Reader:
@@ -61,9 +36,8 @@ class Reader:
 
     def document(self) -> Node:
         root = Node({}, Place(self.file))
-        for count, event in enumerate(
-            e for e in self.events if isinstance(e, events.DocumentStartEvent)
-        ):
+        starts = (e for e in self.events if isinstance(e, events.DocumentStartEvent))
+        for count, event in enumerate(starts):
             node = self.node(next(self.events), 1)
             if count and node.exists:
                 message = "a spec is one YAML document, but a second one starts here"
@@ -98,13 +72,8 @@ class Reader:
             self.count(size, depth + height, place)
             return node
         if event.tag not in (None, "tag:yaml.org,2002:str"):
-            self.problems.append(
-                Problem(
-                    "YAML tags are not supported",
-                    place,
-                    "name Python objects with `_target_` or `_ref_`",
-                )
-            )
+            hint = "name Python objects with `_target_` or `_ref_`"
+            self.problems.append(Problem("YAML tags are not supported", place, hint))
         size_before, deepest_before, self.deepest = self.size, self.deepest, 0
         node = Node(None, place, inherited=self.inherited)
         if isinstance(event, events.ScalarEvent):
@@ -136,33 +105,21 @@ class Reader:
         merged: dict[Any, Node] = {}
         own: dict[Any, Node] = {}
         for key, value in zip(children[::2], children[1::2], strict=True):
-            if isinstance(key.value, (dict, list)) or (
-                isinstance(key.value, float) and math.isnan(key.value)
-            ):
-                self.problems.append(
-                    Problem(
-                        "a key must be text or a number",
-                        key.place,
-                        "quote a value that starts with `{` or `[`",
-                    )
-                )
+            is_nan = isinstance(key.value, float) and math.isnan(key.value)
+            if isinstance(key.value, (dict, list)) or is_nan:
+                message = "a key must be text or a number"
+                hint = "quote a value that starts with `{` or `[`"
+                self.problems.append(Problem(message, key.place, hint))
             elif key.value == "<<" and not key.quoted:
                 if not all(isinstance(source.value, dict) for source in value):
-                    self.problems.append(
-                        Problem("`<<` merges mappings only", value.place)
-                    )
+                    message = "`<<` merges mappings only"
+                    self.problems.append(Problem(message, value.place))
                 for source in value:
                     merged = dict(source.items()) | merged
             elif key.value in own:
+                message, hint = f"duplicate key `{key.value}`", "keep one of the two"
                 first = own[key.value].key_place
-                self.problems.append(
-                    Problem(
-                        f"duplicate key `{key.value}`",
-                        key.place,
-                        "keep one of the two",
-                        first,
-                    )
-                )
+                self.problems.append(Problem(message, key.place, hint, first))
             else:
                 own[key.value] = replace(value, key_place=key.place)
         return merged | own
@@ -214,21 +171,3 @@ def parse(
             Problem("a spec is a mapping, with lines such as `epochs: 12`", root.place)
         )
     return root
-
-
-def read_text(path: Path, named_at: Place | None = None) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_BYTES + 1)
-        too_large = max(len(text), path.stat().st_size) > MAX_BYTES
-    except UnicodeDecodeError as error:
-        place = Place(str(path), error.object[: error.start].count(b"\n") + 1)
-        raise SpecError(
-            Problem("the file is not UTF-8 text", place, "save it as UTF-8")
-        ) from None
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", error)
-        raise SpecError(Problem(f"cannot read `{path}`: {cause}", named_at)) from None
-    if too_large:
-        raise SpecError(Problem("the spec is larger than 1 MiB", Place(str(path))))
-    return text

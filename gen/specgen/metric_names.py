@@ -61,9 +61,9 @@ def known_names(traits: Traits) -> list[str]:
 
 def user_metric_names(traits: Traits) -> list[str]:
     """The names under which the user's metrics are logged, if each gives one number."""
-    paths = [(node["_target_"] or node["_ref_"]).value for node in traits.user_metrics]
-    stems, taken, names = [re.split(r"[.:]", p)[-1] for p in paths], [*traits.kinds], []
-    for stem in stems:
+    paths = [node.callee.value for node in traits.user_metrics]
+    taken, names = [*traits.kinds], []
+    for stem in (re.split(r"[.:]", path)[-1] for path in paths):
         names.append(f"{stem}_{taken.count(stem) + 1}" if stem in taken else stem)
         taken.append(stem)
     return names

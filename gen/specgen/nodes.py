@@ -33,11 +33,8 @@ class Node:
         """The node at a dotted path of keys, or an empty node."""
         node = self
         for key in path.split("."):
-            node = (
-                node.value.get(key, NOTHING)
-                if isinstance(node.value, dict)
-                else NOTHING
-            )
+            children = node.value if isinstance(node.value, dict) else {}
+            node = children.get(key, NOTHING)
         return node
 
     def __iter__(self) -> Iterator["Node"]:
@@ -64,9 +61,13 @@ class Node:
 
     @property
     def is_call(self) -> bool:
-        return isinstance(self.value, dict) and bool(
-            {"_target_", "_ref_"} & self.value.keys()
-        )
+        keys = self.value if isinstance(self.value, dict) else ()
+        return "_target_" in keys or "_ref_" in keys
+
+    @property
+    def callee(self) -> "Node":
+        """The import path of a call."""
+        return self["_target_"] or self["_ref_"]
 
     @property
     def is_variable(self) -> bool:
@@ -81,10 +82,9 @@ class Node:
 
     def walk(self) -> Iterator["Node"]:
         yield self
+        children = self.value.values() if isinstance(self.value, dict) else self.value
         if isinstance(self.value, (dict, list)):
-            for child in (
-                self.value.values() if isinstance(self.value, dict) else self.value
-            ):
+            for child in children:
                 yield from child.walk()
 
     def variables(self) -> set[str]:

@@ -1,6 +1,7 @@
 """From an experiment to the text of its files. Nothing here writes to the disk."""
 
 from functools import cache
+from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
@@ -12,7 +13,7 @@ from specgen.library import Import
 from specgen.link import link
 from specgen.plan import make_plan
 from specgen.plan.literals import in_docstring, literal
-from specgen.plan.slurm import gpus_per_node, sbatch_options
+from specgen.plan.slurm import sbatch_options
 
 ENDING = '\n\n\nif __name__ == "__main__":\n    main()\n'
 
@@ -32,36 +33,29 @@ def templates() -> Environment:
     return environment
 
 
+def fill(template: str, **variables: Any) -> str:
+    return templates().get_template(template).render(variables)
+
+
 def render_files(experiment: Experiment) -> dict[str, str]:
     """`train.py` and, for a spec with `slurm`, `train.sbatch`."""
     plan = make_plan(experiment)
     spec, traits = plan.spec, plan.has
-    body = (
-        templates()
-        .get_template("train.py.j2")
-        .render(vars(plan), value=plan.code.value)
-    )
+    body = fill("train.py.j2", **vars(plan), value=plan.code.value)
     library = spec["eval.library"].value if "coco" in traits.kinds else "hotcoco"
     linked = link(body, plan.code.imports, not traits.distributed, library)
     needed = {*linked.imports, Import("os"), Import("sys")}
     context = {"spec": spec, "has": traits, "source": experiment.path.name}
-    header = (
-        templates()
-        .get_template("header.py.j2")
-        .render(
-            context,
-            gpus_per_node=gpus_per_node(traits),
-            requirements=imports.requirements(needed),
-            library_imports=imports.library_imports(needed),
-            user_imports=imports.user_imports(needed),
-        )
+    header = fill(
+        "header.py.j2",
+        **context,
+        requirements=imports.requirements(needed),
+        library_imports=imports.library_imports(needed),
+        user_imports=imports.user_imports(needed),
     )
     top = format_blocks(header + linked.body + "\n\n")
     files = {"train.py": top + linked.support + ENDING}
     if spec["slurm"]:
-        files["train.sbatch"] = (
-            templates()
-            .get_template("train.sbatch.j2")
-            .render(context, options=sbatch_options(traits))
-        )
+        options = sbatch_options(traits)
+        files["train.sbatch"] = fill("train.sbatch.j2", **context, options=options)
     return files

@@ -1,6 +1,5 @@
 """Reading specs from the working tree, or from a revision in git."""
 
-import io
 import os
 import subprocess
 from dataclasses import replace
@@ -11,7 +10,7 @@ from specgen.diagnostics import Place, Problem, SpecError
 from specgen.discover import is_spec, specs_below
 from specgen.experiment import Experiment, load_experiment
 from specgen.inherit import read_layers
-from specgen.load import MAX_BYTES, read_text
+from specgen.sources import read_text, spec_text
 
 
 def git(*arguments: str, stdin: bytes = b"") -> bytes:
@@ -124,18 +123,7 @@ class Revision(Tree):
                 raise SpecError(
                     Problem(f"`{self.name}` has no file `{path}`", named_at)
                 )
-            if len(content[:-1]) > MAX_BYTES:
-                raise SpecError(
-                    Problem("the spec is larger than 1 MiB", Place(str(path)))
-                )
-            try:
-                self.texts[full] = io.TextIOWrapper(
-                    io.BytesIO(content[:-1]), "utf-8-sig"
-                ).read()
-            except UnicodeDecodeError:
-                raise SpecError(
-                    Problem("the file is not UTF-8 text", Place(str(path)))
-                ) from None
+            self.texts[full] = spec_text(content.removesuffix(b"\n"), path)
         return self.texts[full]
 
     def is_file(self, path: Path) -> bool:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from specgen.diagnostics import Place
-from specgen.load import scalar_value
 from specgen.nodes import Node, Variable
+from specgen.scalars import scalar_value
 from specgen.schema import Schema, child_schema, resolve, root_schema
 from specgen.traits import Traits
 

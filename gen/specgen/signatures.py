@@ -43,7 +43,7 @@ def words_behind(callee: Any, depth: int = 4) -> set[str]:
 def check_arguments(
     callee: Any, call: Node, own_keys: tuple[str, ...], gets_first: bool
 ) -> Iterator[Problem]:
-    path = call["_target_"] or call["_ref_"]
+    path = call.callee
     if not callable(callee):
         hint = "`_ref_` gives the object itself"
         yield Problem(f"`{path.value}` cannot be called", path.place, hint)

@@ -102,7 +102,7 @@ def gets_first_argument(keys: tuple[Any, ...]) -> bool:
 def check_node(node: Node, schema: Schema, keys: tuple[Any, ...]) -> Iterator[Problem]:
     rules = resolve(schema, node)
     if node.is_call:
-        path = node["_target_"] or node["_ref_"]
+        path = node.callee
         target = split_path(path.value)
         assert target, "validation lets no malformed path through"
         own_keys = tuple(

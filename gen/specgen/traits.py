@@ -1,5 +1,6 @@
 """What kind of experiment a spec describes. Rules and templates both ask here."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from specgen.nodes import Node
@@ -58,6 +59,11 @@ class Traits:
         return self.distributed and self.spec["dist.nodes"].value > 1
 
     @property
+    def gpus_per_node(self) -> int:
+        gpus = self.spec["gpus"].value or 1
+        return len(gpus) if isinstance(gpus, list) else int(gpus)
+
+    @property
     def under_srun(self) -> bool:
         return self.distributed and self.spec["slurm"].exists
 
@@ -88,6 +94,14 @@ class Traits:
     @property
     def several_optimizers(self) -> bool:
         return self.spec["optimizers"].exists
+
+    @property
+    def schedules(self) -> Iterator[tuple[str, Node]]:
+        """Each schedule with its kind, `lr` or `momentum`, wherever it is written."""
+        for owner in (self.spec, *(n for _, n in self.spec["optimizers"].items())):
+            for kind in ("lr", "momentum"):
+                if node := owner[f"{kind}_schedule"]:
+                    yield kind, node
 
     @property
     def takes_turns(self) -> bool:

@@ -15,13 +15,37 @@ from specgen.schema import (
     resolve,
     root_schema,
 )
-from specgen.wording import intended_key, key_hint, misfit, value_hint, value_types
+from specgen.wording import (
+    intended_key,
+    key_hint,
+    kind_hint,
+    misfit,
+    value_hint,
+    value_types,
+)
 
 # What a value must satisfy by itself. The walk below takes care of what is inside it.
 OWN_KEYWORDS = frozenset(
     ["enum", "pattern", "minLength", "minimum", "maximum", "exclusiveMinimum"]
     + ["exclusiveMaximum", "minItems", "maxItems", "uniqueItems", "minProperties"]
 )
+
+
+def failed_keywords(node: Node, rules: Schema) -> list[str]:
+    own = {key: value for key, value in rules.items() if key in OWN_KEYWORDS}
+    if own.get("pattern") == VARIABLE_PATTERN:
+        del own["pattern"]
+    elif "pattern" in own:  # Its `$` would also fit before a final newline.
+        own["pattern"] = f"(?a:{own['pattern']})(?!\n)"
+    if types := value_types(rules):
+        own["type"] = types
+    errors = Draft202012Validator(own).iter_errors(node.plain())
+    failed = [str(error.validator) for error in errors]
+    is_endless = isinstance(node.value, float) and not math.isfinite(node.value)
+    may_be_endless = is_endless and rules.get("x-infinite") and node.value > 0
+    if node.value is None or (is_endless and not may_be_endless):
+        failed.append("type")
+    return failed
 
 
 class Validation:
@@ -64,53 +88,31 @@ class Validation:
         if isinstance(node.value, dict):
             return self.check_mapping(node, rules, path)
         if isinstance(node.value, list):
-            items = rules.get("prefixItems") or [rules.get("items", {})] * len(
-                node.value
-            )
-            return node.holding(
-                [
-                    (
-                        item
-                        if rules.get("x-null-items") and not item
-                        else self.check(item, inner, f"{path}[{i}]")
-                    )
-                    for i, (item, inner) in enumerate(zip(node, items, strict=True))
-                ]
-            )
+            return self.check_list(node, rules, path)
         if node.is_variable:
-            (self.fractional if "number" in value_types(rules) else self.whole).update(
-                node.variables()
-            )
+            kind = self.fractional if "number" in value_types(rules) else self.whole
+            kind.update(node.variables())
         if isinstance(node.value, float) and "integer" in value_types(rules):
             return node.holding(int(node.value))
         return node
 
+    def check_list(self, node: Node, rules: Schema, path: str) -> Node:
+        schemas = rules.get("prefixItems") or [rules.get("items", {})] * len(node.value)
+        items = []
+        for index, (item, inner) in enumerate(zip(node, schemas, strict=True)):
+            is_gap = rules.get("x-null-items") and not item
+            items.append(
+                item if is_gap else self.check(item, inner, f"{path}[{index}]")
+            )
+        return node.holding(items)
+
     def fits(self, node: Node, rules: Schema, path: str) -> bool:
         if rules.get("x-data") and path.startswith("vars"):
             return True
-        own = {key: value for key, value in rules.items() if key in OWN_KEYWORDS}
-        if own.get("pattern") == VARIABLE_PATTERN:
-            del own["pattern"]
-        elif "pattern" in own:
-            own["pattern"] = (
-                f"(?a:{own['pattern']})(?!\n)"  # `$` also fits before a newline.
-            )
-        if types := value_types(rules):
-            own["type"] = types
-        failed = [
-            error.validator
-            for error in Draft202012Validator(own).iter_errors(node.plain())
-        ]
-        is_float = isinstance(node.value, float)
-        if node.value is None or (
-            is_float
-            and not math.isfinite(node.value)
-            and not (rules.get("x-infinite") and node.value > 0)
-        ):
-            failed.append("type")
+        failed = failed_keywords(node, rules)
         if failed:
             self.report(
-                f"`{path}` {misfit(str(failed[0]), node, rules)}",
+                f"`{path}` {misfit(failed[0], node, rules)}",
                 node.place,
                 value_hint(node, rules),
             )
@@ -155,15 +157,19 @@ class Validation:
                 self.report(problem.message, problem.place, problem.help)
                 children |= dict.fromkeys(children.keys() & CALL_KEYS, MISTAKE)
         children = dict.fromkeys(meant, MISTAKE) | children
+        return self.completed(node.holding(children), rules, path)
+
+    def completed(self, node: Node, rules: Schema, path: str) -> Node:
+        """With the defaults of the keys that it lacks."""
+        children = dict(node.value)
         for key in rules.get("x-required", ()):
             if key not in children:
                 self.report(f"`{path}` needs `{key}`", node.where)
                 children[key] = MISTAKE
         for key, inner in rules.get("properties", {}).items():
             if key not in children and "default" in inner:
-                children[key] = self.check(
-                    from_plain(inner["default"]), inner, f"{path}.{key}".lstrip(".")
-                )
+                default = from_plain(inner["default"])
+                children[key] = self.check(default, inner, f"{path}.{key}".lstrip("."))
         return node.holding(children)
 
     def names_its_kind(self, node: Node, rules: Schema, path: str) -> bool:
@@ -181,13 +187,7 @@ class Validation:
             if "unevaluatedProperties" in rules or node[key].value in kinds(rules):
                 return True
             word = str(node[key].plain())
-            starts = [
-                kind for kind in kinds(rules) if kind.lower().startswith(word.lower())
-            ]
-            hint = (
-                did_you_mean(starts[0] if starts else word, kinds(rules))
-                or f"choose from {listing(kinds(rules))}, or use `_target_`"
-            )
+            hint = kind_hint(word, kinds(rules))
             self.report(f"unknown {key} `{word}` in `{path}`", node[key].place, hint)
         else:
             wanted = [*filter(None, [key]), "_target_", "_ref_"]

@@ -3,8 +3,8 @@
 import json
 
 from specgen.diagnostics import closest, did_you_mean, listing
-from specgen.load import scalar_value
 from specgen.nodes import Node
+from specgen.scalars import scalar_value
 from specgen.schema import VARIABLE_PATTERN, Schema, resolve, root_schema
 
 TYPE_NAMES = {
@@ -133,6 +133,12 @@ def value_hint(node: Node, rules: Schema) -> str | None:
     if "." in text and "object" in value_types(rules):
         return f"write `{{_target_: {text}}}` to call it, or `{{_ref_: {text}}}` for the object itself"
     return did_you_mean(text, choices(rules)) if "enum" in rules else None
+
+
+def kind_hint(word: str, kinds: list[str]) -> str:
+    longer = [kind for kind in kinds if kind.lower().startswith(word.lower())]
+    guess = did_you_mean(longer[0] if longer else word, kinds)
+    return guess or f"choose from {listing(kinds)}, or use `_target_`"
 
 
 def intended_key(key: str, known: list[str]) -> str | None:

@@ -1,6 +1,5 @@
 """Running the importer, and fetching the real OpenMMLab packages for slow tests."""
 
-import argparse
 import os
 import subprocess
 import sys
@@ -8,16 +7,14 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from specgen.importer import command
+from specgen.cli import main
 from specgen.importer.projects import Choices
 
 TOYS = Choices(model="toys.models.Net", dataset="toys.data.Points")
 
 
 def run_import(*arguments):
-    parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    return command.run(parser.parse_args(list(map(str, arguments))))
+    return main(["import", *map(str, arguments)])
 
 
 def installed(config, name, *arguments, using=None):

@@ -14,8 +14,8 @@ from rate_checks import assert_real_rates
 
 from specgen.diagnostics import SpecError
 from specgen.experiment import load_experiment
-from specgen.importer.command import configs_below
 from specgen.importer.convert import convert, make_draft
+from specgen.importer.files import configs_below
 from specgen.importer.projects import Choices
 from specgen.importer.reading import read_config
 from specgen.rendering import render_files

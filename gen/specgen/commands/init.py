@@ -14,16 +14,12 @@ from pathlib import Path
 
 import specgen
 from specgen.console import show
+from specgen.starters import KINDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "kind",
-        metavar="KIND",
-        choices=["classification", "detection", "restoration", "gan"],
-        help="one of: %(choices)s",
-    )
+    add("kind", metavar="KIND", choices=KINDS, help="one of: %(choices)s")
     add("folder", metavar="DIR", nargs="?", default=".", help="default: this folder")
 
 

@@ -8,10 +8,12 @@ from typing import Any
 
 from specgen.diagnostics import Problem, SpecError, listing
 from specgen.experiment import load_experiment
-from specgen.importer import evaluation, hooks, loaders, optimizers, running, schedules
+from specgen.importer import hooks, loaders, optimizers, running, schedules
 from specgen.importer.draft import Draft, Section, brief
+from specgen.importer.engine_evaluation import carry_engine_evaluation
 from specgen.importer.layout import spec_text
-from specgen.importer.plain import carry_training
+from specgen.importer.mmcv_evaluation import carry_mmcv_evaluation
+from specgen.importer.plain_losses import carry_training
 from specgen.importer.projects import Choices, Project, carry_model, tell_project
 from specgen.importer.reading import read_config
 
@@ -44,7 +46,7 @@ def carry_mmcv(config: Section, project: Project, draft: Draft) -> None:
     optimizers.carry_mmcv_optimizers(config, project, draft)
     for kind in ("lr", "momentum"):
         schedules.carry_policy(config.section(f"{kind}_config"), kind, draft)
-    evaluation.carry_mmcv_evaluation(config, original, project, draft)
+    carry_mmcv_evaluation(config, original, project, draft)
     if "workflow" in draft.spec and not project.choices.dataset:
         draft.todo(
             "workflow",
@@ -73,7 +75,7 @@ def carry_engine(config: Section, project: Project, draft: Draft) -> None:
     checkpoint = Section(
         "default_hooks.checkpoint", defaults.take("checkpoint", {"interval": 1})
     )
-    evaluation.carry_engine_evaluation(config, loop, checkpoint, model, project, draft)
+    carry_engine_evaluation(config, loop, checkpoint, model, project, draft)
     draft.finish(draft.unit, loop)
     hooks.carry_checkpoints(checkpoint, True, draft)
     hooks.carry_log(config, defaults.section("logger").take("interval", 10), draft)

@@ -59,6 +59,10 @@ class Section:
         values = {key: self.take(key) for key in list(self.rest) if key in wanted}
         return {key: value for key, value in values.items() if value is not None}
 
+    def drop_unset(self) -> None:
+        """A setting that is off or empty needs no counterpart."""
+        self.rest = {key: value for key, value in self.rest.items() if value}
+
     def take_type(self, default: str = "") -> str:
         """The class's name, without a scope such as `mmdet.` before it."""
         self.take("_scope_")

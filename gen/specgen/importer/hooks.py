@@ -84,14 +84,13 @@ def carry_ema(hook: Section, is_engine: bool, draft: Draft) -> None:
             "mmcv raised `momentum` to the power of `interval`; here it is taken as it is.",
         )
     draft.add_hook("ema", **options)
-    hook.rest = {key: value for key, value in hook.rest.items() if value}
+    hook.drop_unset()
     draft.finish("hooks", hook, "resume_from strict_load")
 
 
 def carry_profiler(hook: Section, draft: Draft) -> None:
-    schedule, count = hook.section("schedule"), hook.first(
-        "profile_times", "profile_iters"
-    )
+    schedule = hook.section("schedule")
+    count = hook.first("profile_times", "profile_iters")
     by_epoch, skipped = hook.take("by_epoch", True), schedule.take("skip_first", 0)
     if window := schedule.take_all(["wait", "warmup", "active"]):
         window["wait"] = window.get("wait", 0) + skipped

@@ -11,10 +11,11 @@ from ruamel.yaml.representer import RoundTripRepresenter
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from specgen.importer.draft import Draft
-from specgen.load import scalar_value
+from specgen.scalars import scalar_value
 from specgen.schema import root_schema
 
 WIDTH = 100
+LOOKS_TYPED = ("none", "yes", "no", "on", "off")
 PARAGRAPHS = ("model", "data", "epochs", "dist", "eval")
 
 
@@ -24,13 +25,7 @@ def styled(value: Any, column: int) -> Any:
         is_word = re.fullmatch(
             r"[A-Za-z_][\w./@-]*( [a-z]+)?|\d+ [a-z]+", value, re.ASCII
         )
-        is_text = scalar_value(value) == value and value.lower() not in (
-            "none",
-            "yes",
-            "no",
-            "on",
-            "off",
-        )
+        is_text = scalar_value(value) == value and value.lower() not in LOOKS_TYPED
         return value if is_word and is_text else DoubleQuotedScalarString(value)
     block: Any
     if isinstance(value, dict):

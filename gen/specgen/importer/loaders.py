@@ -85,7 +85,7 @@ def carry_mmcv_data(config: Section, project: Project, draft: Draft) -> None:
     draft.finish("data", train, SPEED_KEYS)
     for loader in (val, test):
         harmless = f"{SPEED_KEYS} {' '.join(BATCH_NAMES)} workers_per_gpu persistent_workers shuffle"
-        loader.rest = {key: value for key, value in loader.rest.items() if value}
+        loader.drop_unset()
         draft.finish("data", loader, harmless)
 
 
@@ -138,6 +138,6 @@ def carry_engine_data(config: Section, project: Project, draft: Draft) -> None:
     draft.finish("data", collate)
     draft.finish("data", train, SPEED_KEYS)
     for loader in (val, loaders["test"]):
-        loader.rest = {key: value for key, value in loader.rest.items() if value}
+        loader.drop_unset()
         harmless = "batch_size num_workers persistent_workers sampler collate_fn"
         draft.finish("data", loader, f"{SPEED_KEYS} {harmless}")

@@ -102,7 +102,7 @@ def carry_parallelism(settings: Section, draft: Draft) -> None:
     if settings.rest.get("model_wrapper"):
         carry_parallelism(settings.section("model_wrapper"), draft)
     carry_recomputing(settings, draft)
-    settings.rest = {key: value for key, value in settings.rest.items() if value}
+    settings.drop_unset()
     draft.finish("dist", settings, "gradient_as_bucket_view bucket_cap_mb")
 
 

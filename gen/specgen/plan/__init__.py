@@ -7,18 +7,14 @@ from specgen.nodes import Node
 from specgen.plan.code import Builder, Code
 from specgen.plan.data import Data, plan_data
 from specgen.plan.devices import Devices, plan_devices
-from specgen.plan.evaluation import (
-    Evaluation,
-    Validation,
-    plan_evaluation,
-    plan_validation,
-)
+from specgen.plan.evaluation import Evaluation, plan_evaluation
 from specgen.plan.flags import Flag, plan_flags
 from specgen.plan.hooks import Hooks, plan_hooks
 from specgen.plan.intervals import log_due
 from specgen.plan.optimizers import Optimizer, plan_optimizers
 from specgen.plan.saving import Saving, plan_saving
 from specgen.plan.schedules import Schedule
+from specgen.plan.validating import Validation, plan_validation
 from specgen.traits import Traits
 
 

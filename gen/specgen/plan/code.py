@@ -97,7 +97,7 @@ class Code:
 
     def call(self, node: Node, own_keys: tuple[str, ...] = (), first: str = "") -> str:
         """`first` is an argument that the script supplies, such as the parameters."""
-        callee = self.imported((node["_target_"] or node["_ref_"]).value)
+        callee = self.imported(node.callee.value)
         if node["_ref_"] and not first:
             return callee
         positional = [first] * bool(first)

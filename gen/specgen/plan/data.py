@@ -1,6 +1,6 @@
 """Datasets, their order and their batches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from specgen.calls import arguments
 from specgen.nodes import Node
@@ -12,9 +12,8 @@ from specgen.traits import Traits, unit_of
 class Data:
     collate: str
     workers: str
-    val_batch_size: str = ""
-    test_builder: str = ""
-    devices: str = ""  # how many devices share a global batch
+    val_batch_size: str
+    test_builder: str
     global_batch: str = ""
     order: str = ""
     has_own_order: bool = False
@@ -26,11 +25,8 @@ def dataset_call(node: Node, role: str, traits: Traits, code: Code) -> str:
     if node.is_call:
         return code.call(node)
     has_masks = node["masks"].value if node["masks"] else traits.scores_masks
-    name = (
-        "VocDataset"
-        if node["type"].value == "voc"
-        else "CocoMaskDataset" if has_masks else "CocoDataset"
-    )
+    coco = "CocoMaskDataset" if has_masks else "CocoDataset"
+    name = "VocDataset" if node["type"].value == "voc" else coco
     purpose = "training=True," if role == "train" else ""
     return f"{name}({code.keywords(arguments(node, ('type', 'masks')))}{purpose})"
 
@@ -101,53 +97,47 @@ def plan_collate(traits: Traits, code: Code) -> str:
     }[name]
 
 
+def plan_val_batch_size(traits: Traits, code: Code) -> str:
+    if not (traits.validates or traits.tests):
+        return ""
+    if traits.spec["data.batch_size"] and not traits.spec["data.val_batch_size"]:
+        return code.value("data.batch_size")
+    return code.value("data.val_batch_size", default=1)
+
+
+def plan_persistence(traits: Traits, code: Code) -> str:
+    """Workers that stayed would not see what a hook does to the dataset."""
+    if traits.spec["data.persistent_workers"]:
+        return code.value("data.persistent_workers")
+    return "False" if traits.user_hooks else ""
+
+
 def plan_data(traits: Traits, code: Code) -> Data:
     spec = traits.spec
-    used = {
-        "train": traits.trains,
-        "val": traits.validates,
-        "test": spec["data.test"].exists,
-    }
+    used = {"train": traits.trains, "val": traits.validates, "test": spec["data.test"]}
     builders = {role: plan_dataset(role, traits, code) for role in used if used[role]}
-    workers, val_batch_size = code.value("data.workers"), ""
-    if traits.validates or traits.tests:
-        key = (
-            "data.batch_size"
-            if spec["data.batch_size"] and not spec["data.val_batch_size"]
-            else "data.val_batch_size"
-        )
-        val_batch_size = code.value(key, default=1)
-    if traits.mode == "dp" and traits.trains:
-        workers += f" * {device_count(traits, code)}"
-    collate, test_builder = plan_collate(traits, code), builders.get(
-        "test", "build_val_set"
+    for_any_run = Data(
+        workers=code.value("data.workers"),
+        val_batch_size=plan_val_batch_size(traits, code),
+        collate=plan_collate(traits, code),
+        test_builder=builders.get("test", "build_val_set"),
     )
     if not traits.trains:
-        return Data(collate, workers, val_batch_size, test_builder)
-    devices = (
-        "world.size"
-        if traits.distributed
-        else device_count(traits, code) if traits.mode == "dp" else "1"
-    )
+        return for_any_run
+    workers, devices = for_any_run.workers, "world.size" if traits.distributed else "1"
+    if traits.mode == "dp":
+        devices = device_count(traits, code)
+        workers += f" * {devices}"
     has_own_order = spec["data.sampler"].exists or spec["data.group_by"].exists
     train = list(spec["data.train"])
     may_be_iterable = len(train) == 1 and train[0].is_call and not has_own_order
-    persistent = "False" if traits.user_hooks else ""
-    return Data(
-        collate,
-        workers,
-        val_batch_size,
-        test_builder,
-        devices,
-        global_batch=f"{code.value('data.batch_size')} * {devices}".removesuffix(
-            " * 1"
-        ),
+    global_batch = f"{code.value('data.batch_size')} * {devices}"
+    return replace(
+        for_any_run,
+        workers=workers,
+        global_batch=global_batch.removesuffix(" * 1"),
         order=plan_order(traits, code, devices),
         has_own_order=has_own_order,
         may_stream=may_be_iterable and not traits.by_epoch and not counts_epochs(spec),
-        persistent=(
-            code.value("data.persistent_workers")
-            if spec["data.persistent_workers"]
-            else persistent
-        ),
+        persistent=plan_persistence(traits, code),
     )

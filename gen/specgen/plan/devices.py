@@ -28,10 +28,10 @@ def join_arguments(traits: Traits, code: Code) -> str:
             code.value(f"dist.{key}", f"{key.upper()}_SECONDS")
             for key in ("timeout", "wait_timeout")
         ]
-        arguments += (
-            [code.value("dist.backend", "BACKEND")] if spec["dist.backend"] else []
-        )
-        arguments += ["connect=connect_nodes"] * traits.multi_node
+        if spec["dist.backend"]:
+            arguments.append(code.value("dist.backend", "BACKEND"))
+        if traits.multi_node:
+            arguments.append("connect=connect_nodes")
     return ", ".join(arguments)
 
 
@@ -71,28 +71,26 @@ def scaler(traits: Traits, code: Code) -> str:
     )
 
 
+def planned_processes(traits: Traits, code: Code) -> str:
+    """How many the launcher should have started, where the spec says."""
+    if not (traits.distributed and traits.trains):
+        return ""
+    per_node = device_count(traits, code) if traits.spec["gpus"] else ""
+    if traits.multi_node:
+        return f"{code.value('dist.nodes', 'NODES')} * {per_node or 1}"
+    return per_node
+
+
 def plan_devices(traits: Traits, code: Code, collate: str) -> Devices:
     calls_model_only = (
         traits.forward in ("supervised", "loss_dict") and not traits.takes_turns
     )
     applies = traits.sharded or not calls_model_only
     wrapped = wrapper(traits, code, "Apply(model)" if applies else "model", collate)
-    planned = ""
-    if (
-        traits.distributed
-        and traits.trains
-        and (traits.spec["gpus"] or traits.multi_node)
-    ):
-        per_node = device_count(traits, code) if traits.spec["gpus"] else "1"
-        planned = (
-            f"{code.value('dist.nodes', 'NODES')} * {per_node}"
-            if traits.multi_node
-            else per_node
-        )
     finds_unused = is_on(traits.spec["dist.find_unused_parameters"])
     return Devices(
         join=join_arguments(traits, code),
-        planned_processes=planned,
+        planned_processes=planned_processes(traits, code),
         wrapper=wrapped,
         applies_functions=applies and bool(wrapped),
         scaler=scaler(traits, code),

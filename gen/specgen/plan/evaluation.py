@@ -1,12 +1,9 @@
-"""Evaluation: when it is due, what it accumulates and how it scores."""
+"""One evaluation: what it predicts, accumulates and scores."""
 
 from dataclasses import dataclass, field
 
 from specgen.metric_names import user_metric_names
-from specgen.nodes import Node
 from specgen.plan.code import Code
-from specgen.plan.hooks import watcher
-from specgen.plan.intervals import due, section_interval
 from specgen.plan.literals import literal
 from specgen.traits import Traits, is_on
 
@@ -30,16 +27,6 @@ class Evaluation:
     is_proven: bool  # training has shown that batches and outputs have the right form
     labelled: str  # tells a batch with targets, where one may lack them
     pictures: str  # whether the sample `index` is drawn
-
-
-@dataclass(frozen=True)
-class Validation:
-    """What interrupts training: evaluations and `val` phases."""
-
-    evaluation_due: str = ""
-    best: str = ""
-    workflow: str = ""
-    comes_first: bool = False
 
 
 def options(names: str, code: Code) -> str:
@@ -137,34 +124,4 @@ def plan_evaluation(traits: Traits, code: Code) -> Evaluation:
         is_proven=is_proven(traits),
         labelled=labelled,
         pictures=pictures,
-    )
-
-
-def plan_validation(traits: Traits, code: Code) -> Validation:
-    spec, condition, best, workflow = traits.spec, "", "", ""
-    start = spec["eval.start"] if traits.evaluates else Node()
-    if traits.evaluates:
-        every, first = section_interval("eval", traits, code), ""
-        if start:
-            counted = Node(
-                f"{str(start.value).split()[0]} {every.unit}", parts=start.parts
-            )
-            first = code.interval("eval.start", "EVAL_START", counted).count
-        condition = due(every, first)
-    if traits.evaluates and spec["eval.save_best"]:
-        best = ", ".join(
-            watcher(
-                "eval.save_best",
-                "BEST",
-                spec["eval"],
-                [spec["eval.save_best"]],
-                traits,
-                code,
-            )
-        )
-    if traits.val_phases:
-        workflow = code.value("workflow")
-    opens_with_val = traits.val_phases and spec["workflow"].plain()[0][0] == "val"
-    return Validation(
-        condition, best, workflow, opens_with_val or str(start.value).split()[0] == "0"
     )

@@ -7,7 +7,6 @@ from specgen import metric_names
 from specgen.nodes import Node
 from specgen.plan.code import Builder, Code
 from specgen.plan.intervals import due
-from specgen.plan.literals import literal
 from specgen.traits import Traits
 
 PRIORITIES = {
@@ -119,55 +118,44 @@ def stage_lines(
 
 def watcher(
     key: str, stem: str, owner: Node, choices: list[Node], traits: Traits, code: Code
-) -> list[str]:
+) -> str:
     """The metric and the rule of a `Best`."""
     metric = str(metric_names.watched_metric(traits, *choices))
-    named = next(
-        (node for node in choices if node and node.value != "auto"), Node(metric)
-    )
+    named = [node for node in choices if node and node.value != "auto"]
     rule = owner["rule"] or (Node() if choices[0] else traits.spec["eval.rule"])
-    return [
-        code.value(f"{key}.metric", f"{stem}_METRIC", named),
-        code.value(
-            f"{key}.rule", f"{stem}_RULE", rule or Node(metric_names.direction(metric))
-        ),
-    ]
+    rule = rule or Node(metric_names.direction(metric))
+    name = code.value(f"{key}.metric", f"{stem}_METRIC", [*named, Node(metric)][0])
+    return f"{name}, {code.value(f'{key}.rule', f'{stem}_RULE', rule)}"
+
+
+def in_order_of_priority(traits: Traits) -> list[Node]:
+    def rank(hook: Node) -> int:
+        # Other hooks may rely on the epoch having been told.
+        goes_first = hook in traits.hooks("set_epoch") and not hook["priority"]
+        return -1 if goes_first else priority(hook)
+
+    return sorted(traits.spec["hooks"] if traits.trains else (), key=rank)
 
 
 def plan_hooks(traits: Traits, code: Code) -> Hooks:
-    listed = list(traits.spec["hooks"]) if traits.trains else []
-    # Other hooks may rely on the epoch having been told.
-    ranked = sorted(
-        listed,
-        key=lambda h: (
-            -1 if h in traits.hooks("set_epoch") and not h["priority"] else priority(h)
-        ),
-    )
+    ranked = in_order_of_priority(traits)
     if users := [hook for hook in ranked if hook.is_call]:
-        calls = "".join(
-            f"\n{code.call(hook, ('priority',))},{remark(hook)}" for hook in users
-        )
-        code.builder(
-            Builder("build_hooks", "hooks", f"[{calls}\n]", "list[Any]"), Node()
-        )
+        calls = [f"{code.call(hook, ('priority',))},{remark(hook)}" for hook in users]
+        expression = "\n".join(["[", *calls, "]"])
+        code.builder(Builder("build_hooks", "hooks", expression, "list[Any]"), Node())
     stages = {stage: stage_lines(stage, ranked, traits, code) for stage in STAGES}
-    fields = {}
+    ema = profiler = early_stopping = patience = ""
     for hook in traits.hooks("ema"):
-        fields["ema"] = (
-            f"MovingAverage(model, {', '.join(options(hook, 'ema', 'momentum warm_up interval', code))})"
-        )
+        given = options(hook, "ema", "momentum warm_up interval", code)
+        ema = f"MovingAverage(model, {', '.join(given)})"
     for hook in traits.hooks("profiler"):
-        fields["profiler"] = (
-            f"make_profiler(folder, {', '.join(options(hook, 'profiler', 'wait warmup active', code))})"
-        )
+        given = options(hook, "profiler", "wait warmup active", code)
+        profiler = f"make_profiler(folder, {', '.join(given)})"
     for hook in traits.hooks("early_stopping"):
         choices = [hook["metric"], traits.spec["eval.save_best"]]
         watched = watcher("hooks.stopping", "STOPPING", hook, choices, traits, code)
-        delta, fields["patience"] = options(
-            hook, "stopping", "min_delta patience", code
-        )
-        fields["early_stopping"] = (
-            f"Best({literal('early_stopping')}, {', '.join(watched)}, {delta}){remark(hook)}"
-        )
+        delta, patience = options(hook, "stopping", "min_delta patience", code)
+        early_stopping = f'Best("early_stopping", {watched}, {delta}){remark(hook)}'
     stages["visuals"] = visual_lines(traits, code)
-    return Hooks(stages, tells_epoch=bool(traits.hooks("set_epoch")), **fields)
+    tells_epoch = bool(traits.hooks("set_epoch"))
+    return Hooks(stages, ema, profiler, early_stopping, patience, tells_epoch)

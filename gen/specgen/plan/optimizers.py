@@ -1,5 +1,6 @@
 """Optimizers, with what each one steps, clips and schedules."""
 
+import math
 from dataclasses import dataclass
 
 from specgen.calls import arguments
@@ -39,11 +40,8 @@ class Entry:
     stem: str = ""
 
     def key(self, option: str = "") -> str:
-        return ".".join(
-            filter(
-                None, ["optimizers" if self.stem else "optimizer", self.name, option]
-            )
-        )
+        section = "optimizers" if self.stem else "optimizer"
+        return ".".join(filter(None, [section, self.name, option]))
 
     def named(self, word: str) -> str:
         return f"{self.stem}_{word}".lstrip("_")
@@ -67,9 +65,7 @@ def is_fused(node: Node, traits: Traits) -> bool:
     offered = FUSED_WHEN_SHARDED if traits.sharded else FUSED
     if node["fused"] or node.is_call or node["type"].value not in offered:
         return is_on(node["fused"]) and not node.is_call
-    return not any(node[key] for key in ("foreach", "differentiable")) and not is_on(
-        node["dampening"]
-    )
+    return not (node["foreach"] or node["differentiable"] or is_on(node["dampening"]))
 
 
 def construction(entry: Entry, traits: Traits, code: Code) -> str:
@@ -84,7 +80,8 @@ def construction(entry: Entry, traits: Traits, code: Code) -> str:
             "Any",
             "parameters: Any",
         )
-        return f"{code.builder(builder, Node(dict(arguments(node, own_keys)) | {'': node['_args_']}))}({groups})"
+        passed = [value for _, value in arguments(node, own_keys)] + [node["_args_"]]
+        return f"{code.builder(builder, Node(passed))}({groups})"
     code.note(entry.key("type"), node["type"])
     named = []
     for option, value in arguments(node, (*own_keys, "type")):
@@ -111,22 +108,14 @@ def schedule(entry: Entry, kind: str, traits: Traits, code: Code) -> Schedule | 
 
 
 def clipping(entry: Entry, spec: Node, code: Code) -> str:
-    owner = entry if entry.own("grad_clip") else None
-    node = entry.node["grad_clip"] if owner else spec["grad_clip"]
+    node, key, stem = spec["grad_clip"], "grad_clip", "GRAD"
+    if own := entry.own("grad_clip"):
+        node, key, stem = own, entry.key("grad_clip"), entry.named("grad").upper()
     if not node:
         return ""
-    key, stem = (
-        (owner.key("grad_clip"), owner.named("grad"))
-        if owner
-        else ("grad_clip", "grad")
-    )
-    order = (
-        Node(float("inf")) if node["norm_type"].value == "inf" else node["norm_type"]
-    )
-    limit = code.value(f"{key}.max_norm", f"{stem}_max_norm".upper(), node["max_norm"])
-    return (
-        f"{limit}, {code.value(f'{key}.norm_type', f'{stem}_norm_type'.upper(), order)}"
-    )
+    order = Node(math.inf) if node["norm_type"].value == "inf" else node["norm_type"]
+    limit = code.value(f"{key}.max_norm", f"{stem}_MAX_NORM", node["max_norm"])
+    return f"{limit}, {code.value(f'{key}.norm_type', f'{stem}_NORM_TYPE', order)}"
 
 
 def plan_optimizer(

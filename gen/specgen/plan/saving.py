@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from specgen.plan.code import Code
+from specgen.plan.code import Code, Interval
 from specgen.plan.hooks import remark
 from specgen.plan.intervals import due, section_interval
 from specgen.traits import Traits
@@ -51,83 +51,71 @@ def stateful_parts(traits: Traits) -> list[str]:
 
 
 def named_reader(traits: Traits, code: Code) -> str:
-    resume = traits.spec["resume"]
-    keeps_all = resume["optimizer"].value and not resume["optimizer"].parts
-    reader = "checkpoints.read"
-    if resume["format"].value == "mmcv":
-        optimizer = "optimizers" if traits.several_optimizers else "optimizer"
-        optimizer += (
-            "" if keeps_all else f" if {code.value('resume.optimizer')} else None"
-        )
-        reader = f"from_mmcv(path, model, {optimizer}, progress)"
-        return (
-            f"lambda path: shard_checkpoint(model, {reader})"
-            if traits.sharded
-            else f"lambda path: {reader}"
-        )
-    return (
-        ""
-        if keeps_all
-        else f"lambda path: keep_optimizer({reader}(path), {code.value('resume.optimizer')})"
-    )
+    """How a named checkpoint is read, where that is not as the run's own are."""
+    wanted = traits.spec["resume.optimizer"]
+    always = wanted.value and not wanted.parts
+    keeps = "" if always else code.value("resume.optimizer")
+    if traits.spec["resume.format"].value != "mmcv":
+        return keeps and f"lambda path: keep_optimizer(checkpoints.read(path), {keeps})"
+    optimizer = "optimizers" if traits.several_optimizers else "optimizer"
+    if keeps:
+        optimizer += f" if {keeps} else None"
+    reading = f"from_mmcv(path, model, {optimizer}, progress)"
+    if traits.sharded:
+        reading = f"shard_checkpoint(model, {reading})"
+    return f"lambda path: {reading}"
+
+
+def plan_store(traits: Traits, code: Code, in_background: bool) -> str:
+    if not traits.sharded:
+        return f"{'Background' if in_background else ''}Checkpoints(folder)"
+    if not in_background:
+        return "ShardedCheckpoints(folder, model, progress)"
+    patience = code.value("dist.wait_timeout", "WAIT_TIMEOUT_SECONDS")
+    return f"BackgroundShardedCheckpoints(folder, model, progress, {patience})"
+
+
+def run_options(traits: Traits, code: Code, every: Interval) -> list[str]:
+    options = [
+        f"{key}={code.value(f'checkpoint.{key}')}"
+        for key in ("keep", "meta")
+        if traits.spec[f"checkpoint.{key}"]
+    ]
+    if every.unit == "iters" or (every.unit == "minutes" and not traits.by_epoch):
+        options.append("by_epoch=False")
+    return options
 
 
 def plan_saving(traits: Traits, code: Code) -> Saving:
-    spec, timers = traits.spec, {}
+    timers = {}
+
+    def when(stem: str, interval: Interval) -> str:
+        if interval.unit != "minutes":
+            return due(interval)
+        timers[f"{stem}_timer"] = f"Timer({interval.count})"
+        return f"{stem}_timer.rings(progress.iteration)"
+
     main = section_interval("checkpoint", traits, code)
-    intervals = {"checkpoint": main}
+    condition, extras = when("checkpoint", main), []
+    if main.unit == "minutes":
+        condition += " or progress.finished"
     for number, hook in enumerate(traits.hooks("checkpoint"), 2):
         stem = f"checkpoint_{number}"
-        intervals[stem] = code.interval(
-            f"hooks.{stem}", f"{stem}_every".upper(), hook["every"]
+        every = code.interval(f"hooks.{stem}", f"{stem}_every".upper(), hook["every"])
+        extras.append(
+            ExtraSave(when(stem, every), every.unit == "epochs", remark(hook))
         )
-    conditions = []
-    for stem, interval in intervals.items():
-        if interval.unit == "minutes":
-            timers[f"{stem}_timer"] = f"Timer({interval.count})"
-            conditions.append(
-                f"{stem}_timer.rings(progress.iteration)"
-                + " or progress.finished" * (interval is main)
-            )
-        else:
-            conditions.append(due(interval))
-    hooks = zip(
-        traits.hooks("checkpoint"),
-        conditions[1:],
-        list(intervals.values())[1:],
-        strict=True,
-    )
-    options = (
-        [f"keep={code.value('checkpoint.keep')}"] if spec["checkpoint.keep"] else []
-    )
-    options += (
-        [f"meta={code.value('checkpoint.meta')}"] if spec["checkpoint.meta"] else []
-    )
-    options += ["by_epoch=False"] * (
-        main.unit == "iters" or main.unit == "minutes" and not traits.by_epoch
-    )
-    in_background = bool(spec["checkpoint.async"].value)
-    store = "BackgroundCheckpoints(folder)" if in_background else "Checkpoints(folder)"
-    if traits.sharded:
-        store = "ShardedCheckpoints(folder, model, progress)"
-    if traits.sharded and in_background:
-        patience = code.value("dist.wait_timeout", "WAIT_TIMEOUT_SECONDS")
-        store = f"BackgroundShardedCheckpoints(folder, model, progress, {patience})"
-    start = spec["resume.from"]
+    start = traits.spec["resume.from"].value
+    in_background = bool(traits.spec["checkpoint.async"].value)
     return Saving(
-        store=store,
-        condition=conditions[0],
+        store=plan_store(traits, code, in_background),
+        condition=condition,
         timers=timers,
-        extras=[
-            ExtraSave(condition, interval.unit == "epochs", remark(hook))
-            for hook, condition, interval in hooks
-        ],
+        extras=extras,
         parts=stateful_parts(traits),
-        options=options,
-        named_start=(
-            "" if start.value in ("auto", "never") else code.value("resume.from")
-        ),
-        never_resumes=start.value == "never",
+        options=run_options(traits, code, main),
+        named_start="" if start in ("auto", "never") else code.value("resume.from"),
+        never_resumes=start == "never",
         read_named=named_reader(traits, code),
         in_background=in_background,
     )

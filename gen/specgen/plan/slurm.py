@@ -12,11 +12,6 @@ def sbatch_quoted(value: object) -> str:
     return '"' + re.sub(r'["\\]', r"\\\g<0>", str(value)) + '"'
 
 
-def gpus_per_node(traits: Traits) -> int:
-    gpus = traits.spec["gpus"].value
-    return len(gpus) if isinstance(gpus, list) else gpus or 1
-
-
 def requeues(traits: Traits) -> bool:
     """Whether a second run of the job would go on where the first one stopped."""
     further = {key: node.value for key, node in further_options(traits.spec).items()}
@@ -36,8 +31,8 @@ def sbatch_options(traits: Traits) -> list[str]:
         "account": slurm["account"].value,
         "time": slurm["time"].value,
         "nodes": spec["dist.nodes"].value if traits.distributed else 1,
-        "ntasks-per-node": gpus_per_node(traits) if traits.distributed else 1,
-        "gpus-per-node": gpus_per_node(traits) if needs_gpus else None,
+        "ntasks-per-node": traits.gpus_per_node if traits.distributed else 1,
+        "gpus-per-node": traits.gpus_per_node if needs_gpus else None,
         "cpus-per-task": slurm["cpus"].value,
         "mem": slurm["memory"].value,
         "signal": f"B:USR1@{slurm['warn_seconds'].value}" if traits.trains else None,

@@ -4,20 +4,19 @@ from contextlib import suppress
 
 from specgen.diagnostics import Problem
 from specgen.nodes import Node, Unreliable
-from specgen.rules import devices, evaluation, openmmlab, slurm, structure, training
+from specgen.rules import (  # noqa: F401  Importing a module registers its rules.
+    devices,
+    evaluation,
+    hooks,
+    openmmlab,
+    optimizers,
+    schedules,
+    slurm,
+    step,
+    structure,
+)
 from specgen.rules.rule import RULES
 from specgen.traits import Traits
-
-# Importing a module registers its rules.
-__all__ = [
-    "check_rules",
-    "devices",
-    "evaluation",
-    "openmmlab",
-    "slurm",
-    "structure",
-    "training",
-]
 
 
 def check_rules(spec: Node) -> list[Problem]:

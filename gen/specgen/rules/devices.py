@@ -92,8 +92,7 @@ def model_can_be_sharded(spec: Node, traits: Traits) -> Problems:
 
 @rule
 def devices_fit_the_mode(spec: Node, traits: Traits) -> Problems:
-    gpus = spec["gpus"]
-    count = len(gpus.value) if isinstance(gpus.value, list) else gpus.value or 1
+    gpus, count = spec["gpus"], traits.gpus_per_node
     if traits.mode == "none" and count > 1:
         yield conflict(
             "`dist: none` uses one device, but `gpus` names several",

@@ -37,3 +37,7 @@ def conflict(
         hint,
         second.where if first.where else None,
     )
+
+
+def exclusive(first_key: str, second_key: str, here: Node, there: Node) -> Problem:
+    return conflict(f"`{first_key}` and `{second_key}` exclude each other", here, there)

@@ -4,7 +4,7 @@ import re
 
 from specgen.diagnostics import Problem
 from specgen.nodes import Node
-from specgen.rules.rule import Problems, conflict, idle, rule
+from specgen.rules.rule import Problems, conflict, exclusive, idle, rule
 from specgen.sbatch import further_options, seconds_in
 from specgen.traits import Traits
 
@@ -37,9 +37,7 @@ def sbatch_can_read_the_options(spec: Node, _: Traits) -> Problems:
             )
     for name in further.keys() & {"mem-per-cpu", "mem-per-gpu"}:
         if memory := spec["slurm.memory"]:
-            yield conflict(
-                f"`--{name}` and `memory` exclude each other", further[name], memory
-            )
+            yield exclusive(f"--{name}", "memory", further[name], memory)
     own = [spec[key] for key in SET_BY_KEY.values()]
     for node in (*own, *further.values()):
         if str(node.value).endswith("\n"):

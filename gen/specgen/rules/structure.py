@@ -2,7 +2,7 @@
 
 from specgen.diagnostics import Problem
 from specgen.nodes import Node
-from specgen.rules.rule import Problems, conflict, idle, rule
+from specgen.rules.rule import Problems, exclusive, idle, rule
 from specgen.traits import Traits
 
 TRAINING_KEYS = (
@@ -60,11 +60,7 @@ def has_what_it_needs(spec: Node, traits: Traits) -> Problems:
         )
     for first, second in (("epochs", "iters"), ("optimizer", "optimizers")):
         if spec[first] and spec[second]:
-            yield conflict(
-                f"`{first}` and `{second}` exclude each other",
-                spec[second],
-                spec[first],
-            )
+            yield exclusive(first, second, spec[second], spec[first])
 
 
 @rule
@@ -81,16 +77,11 @@ def testing_has_no_training_keys(spec: Node, traits: Traits) -> Problems:
 
 @rule
 def one_order(spec: Node, _: Traits) -> Problems:
-    if spec["data.sampler"] and spec["data.group_by"]:
-        yield conflict(
-            "`sampler` and `group_by` exclude each other",
-            spec["data.group_by"],
-            spec["data.sampler"],
-        )
-    if spec["data.sampler"]:
-        yield from idle(
-            spec, "data.shuffle", "beside `data.sampler`, which decides the order"
-        )
+    if sampler := spec["data.sampler"]:
+        reason = "beside `data.sampler`, which decides the order"
+        yield from idle(spec, "data.shuffle", reason)
+        if groups := spec["data.group_by"]:
+            yield exclusive("sampler", "group_by", groups, sampler)
 
 
 @rule

@@ -1,0 +1,59 @@
+"""A schedule's options and position, as pieces of Python."""
+
+from dataclasses import dataclass
+
+from specgen.nodes import Node
+from specgen.plan.code import Code
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The pieces from which a policy's formula is put together."""
+
+    node: Node
+    key: str
+    stem: str
+    kind: str  # `lr` or `momentum`
+    by_epoch: bool
+    code: Code
+
+    def __getitem__(self, option: str) -> str:
+        name = f"{self.stem}_{option}".upper()
+        name = name.replace(
+            f"{self.kind}_min_{self.kind}".upper(), f"min_{self.kind}".upper()
+        )
+        name = name.replace("LR_MAX_LR", "MAX_LR")
+        if option in ("step", "periods", "period", "begin", "end"):
+            name += "_EPOCHS" if self.by_epoch else "_ITERS"
+        if option == "warmup_iters" and self.node["warmup_by_epoch"].value:
+            name = name.removesuffix("ITERS") + "EPOCHS"
+        return self.code.value(
+            f"{self.key}.{option}", name, self.node[option], default=0.0
+        )
+
+    @property
+    def count(self) -> str:
+        """The position for policies with milestones."""
+        return "progress.epoch" if self.by_epoch else "progress.iteration"
+
+    @property
+    def place(self) -> str:
+        """The position and the length for policies that stretch over the run."""
+        return (
+            "progress.epoch, progress.epochs"
+            if self.by_epoch
+            else "progress.elapsed, progress.max_iters"
+        )
+
+    @property
+    def share(self) -> str:
+        return self.place.replace(",", " /")
+
+    @property
+    def end(self) -> str:
+        ratio = f"min_{self.kind}_ratio"
+        return f"base * {self[ratio]}" if self.node[ratio] else self[f"min_{self.kind}"]
+
+    @property
+    def curve(self) -> str:
+        return "cosine" if self.node["anneal_strategy"].value == "cos" else "linear"
