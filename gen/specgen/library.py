@@ -3,24 +3,31 @@
 import ast
 import builtins
 import symtable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 
 from specgen.assets import asset_dir
 
 BUILTINS = frozenset(dir(builtins)) | {"__file__"}
-# The support code opens with these modules. Each comes after those that it imports.
-READING_ORDER = (
-    "errors",
-    "world",
-    "devices",
-    "randomness",
-    "progress",
-    "schedules",
-    "optimizers",
-    "loading",
-)
+# The support code in the order of a script. What a module needs while its definitions
+# are read, such as a base class or an annotation, comes before it.
+SECTIONS = {
+    "": "flags",
+    "Processes, devices and seeds": "aliases errors world devices randomness stopping "
+    "cluster",
+    "The position in the run, and schedules": "progress intervals schedules phases",
+    "Data": "loading batches ordering streams set_epoch box_dataset coco_dataset "
+    "voc_dataset",
+    "The training step": "losses openmmlab parameters optimizers precision parallel "
+    "data_parallel sharding ema hooks profiling",
+    "The work folder and its logs": "files work_folder log_files means history trackers",
+    "Checkpoints": "checkpoints settings run weights optimizer_state gradients "
+    "background sharded_checkpoints initial_weights foreign_weights mmcv_checkpoints",
+    "Evaluation": "evaluation evaluation_batches reports best classification "
+    "segmentation restoration detections coco_scores voc_scores proposal_recall "
+    "user_metrics openmmlab_scores mmdet_boxes images predictions",
+}
 
 
 @dataclass(frozen=True, order=True)
@@ -45,6 +52,7 @@ class Definition:
     name: str
     text: str
     is_block: bool  # a function or a class, which black sets off by two blank lines
+    section: str = ""
 
     @cached_property
     def needs(self) -> frozenset[str]:
@@ -105,38 +113,36 @@ def read_module(path: Path) -> Module:
 
 
 @cache
-def read_folder(folder: Path) -> list[Module]:
-    """The modules of a folder, each after those that it imports."""
-    modules = {path.stem: read_module(path) for path in sorted(folder.glob("*.py"))}
-    ordered: dict[str, Module] = {}
-
-    def visit(name: str) -> None:
-        if name in modules and name not in ordered:
-            for item in modules[name].imports:
-                if folder.name == "runtime" and item.module.startswith("runtime."):
-                    visit(item.module.removeprefix("runtime."))
-            ordered[name] = modules[name]
-
-    for name in (*READING_ORDER, *modules):
-        visit(name)
-    return list(ordered.values())
+def runtime_modules() -> list[tuple[str, Module]]:
+    """Each module with the heading that it stands under."""
+    folder = asset_dir("templates") / "runtime"
+    return [
+        (section, read_module(folder / f"{name}.py"))
+        for section, names in SECTIONS.items()
+        for name in names.split()
+    ]
 
 
 @cache
 def definitions(one_process: bool) -> dict[str, Definition]:
     """All definitions by name, in the order in which a script holds them."""
-    runtime = asset_dir("templates") / "runtime"
-    modules = read_folder(runtime) + (
-        read_folder(runtime / "alone") if one_process else []
-    )
-    return {d.name: d for module in modules for d in module.definitions}
+    found = {
+        definition.name: replace(definition, section=section)
+        for section, module in runtime_modules()
+        for definition in module.definitions
+    }
+    if one_process:
+        alone = read_module(asset_dir("templates") / "runtime/alone/world.py")
+        for own in alone.definitions:
+            found[own.name] = replace(own, section=found[own.name].section)
+    return found
 
 
 @cache
 def known_imports() -> dict[str, Import]:
     """What each imported name means: the same in the runtime and in the templates."""
-    modules = read_folder(asset_dir("templates") / "runtime")
-    modules = [*modules, read_module(asset_dir("templates") / "imports.py.j2")]
+    modules = [module for _, module in runtime_modules()]
+    modules.append(read_module(asset_dir("templates") / "imports.py.j2"))
     imports = [item for module in modules for item in module.imports]
     return {
         item.binds: item for item in imports if not item.module.startswith("runtime")

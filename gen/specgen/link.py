@@ -94,11 +94,16 @@ def from_pycocotools(item: Import) -> Import:
 
 def join_definitions(found: Sequence[Definition]) -> str:
     """The runtime is formatted already, so only the gaps have to be black's."""
-    text = ""
-    for before, definition in zip([None, *found], found, strict=False):
+    text, before = "", None
+    for definition in found:
         if before:
-            text += "\n\n\n" if before.is_block or definition.is_block else "\n"
+            is_apart = before.is_block or definition.is_block
+            is_apart |= before.section != definition.section
+            text += "\n\n\n" if is_apart else "\n"
+        if definition.section != (before.section if before else ""):
+            text += f"# --- {definition.section} ---\n\n\n"
         text += definition.text
+        before = definition
     return text
 
 

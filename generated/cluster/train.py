@@ -176,13 +176,11 @@ def train(folder: Path) -> None:
     )
     resumed = run.resume(args.resume_from, accept_changes=bool(args.resume_from))
     if args.load_from and not resumed:
-        weights = bare_weights(model, read_checkpoint(Path(args.load_from)))
-        load_weights(model, weights, args.load_from)
-        del weights
+        load_weights(model, read_checkpoint(Path(args.load_from)), args.load_from)
 
     def validate() -> None:
         with owing_evaluation(run):
-            if args.no_validate:
+            if args.no_validate:  # Asked in here, so that no evaluation stays owed.
                 return
             metrics = evaluate(model, val_set, folder)
             record_evaluation(history, metrics)
@@ -231,7 +229,9 @@ def predict(model: Any, batch: Any) -> tuple[Any, Any]:
 
 def evaluate(model: nn.Module, dataset: Any, folder: Path) -> dict[str, float]:
     reader = BatchReader(dataset, default_collate)
-    batches = split_into_batches(dataset, BATCH_SIZE)[: 2 if args.smoke else None]
+    batches = split_into_batches(dataset, BATCH_SIZE)
+    if args.smoke:
+        batches = batches[:2]
     hits = Hits(EVAL_TOPK)
     kept = {}
     with evaluation_mode(model):
@@ -252,7 +252,7 @@ def evaluate(model: nn.Module, dataset: Any, folder: Path) -> dict[str, float]:
 def test(folder: Path, path: str) -> None:
     model = seeded(build_model, args.seed).to(world.device)
     checkpoint = read_checkpoint(Path(path))
-    load_weights(model, bare_weights(model, checkpoint), path, strict=True)
+    load_weights(model, checkpoint, path, strict=True)
     dataset = seeded(build_val_set, args.seed)
     report_test(folder, evaluate(model, dataset, folder))
 
@@ -288,7 +288,7 @@ def main() -> None:
         sys.exit(int(os.getenv("STOPPED_EXIT_CODE", "0")))
 
 
-# Support code: processes, data order, logs, checkpoints and metrics.
+# Support code, from here to the end.
 
 
 def parse_args() -> None:
@@ -327,6 +327,13 @@ def guarded_settings(samples: int) -> dict[str, Any]:
     }
 
 
+# --- Processes, devices and seeds ---
+
+
+CPU = torch.device("cpu")
+T = TypeVar("T")
+State = dict[str, Any]
+Losses = dict[str, Any]
 log = logging.getLogger("train")
 
 
@@ -336,10 +343,6 @@ class RunError(SystemExit):
 
 class Refusal(RunError):
     """The run never began, so its folder keeps the status that it had."""
-
-
-T = TypeVar("T")
-CPU = torch.device("cpu")
 
 
 def connect_store(timeout: timedelta) -> dist.Store:
@@ -365,20 +368,19 @@ class World:
         connect: Callable[[timedelta], dist.Store] = connect_store,
     ) -> None:
         self.device = device
-        if "RANK" in os.environ:
-            self.rank, self.size = int(os.environ["RANK"]), int(
-                os.environ["WORLD_SIZE"]
-            )
-            patience = timedelta(seconds=wait_timeout)
-            dist.init_process_group(
-                backend or dist.get_default_backend_for_device(device),
-                store=connect(patience),
-                rank=self.rank,
-                world_size=self.size,
-                timeout=timedelta(seconds=timeout),
-            )
-            # Waiting for one rank to score or save must not trip the training timeout.
-            self.group = dist.new_group(backend="gloo", timeout=patience)
+        if "RANK" not in os.environ:
+            return
+        self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        patience = timedelta(seconds=wait_timeout)
+        dist.init_process_group(
+            backend or dist.get_default_backend_for_device(device),
+            store=connect(patience),
+            rank=self.rank,
+            world_size=self.size,
+            timeout=timedelta(seconds=timeout),
+        )
+        # Waiting for one rank to score or save must not trip the training timeout.
+        self.group = dist.new_group(backend="gloo", timeout=patience)
 
     def leave(self) -> None:
         if self.group:
@@ -498,7 +500,121 @@ def seeded(build: Callable[[], T], seed: int) -> T:
     return build()
 
 
-State = dict[str, Any]
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+class Stop:
+    """A signal only sets a flag. The ranks compare flags about once a second."""
+
+    signalled = False
+    agreed = False
+    next_vote = voted_at = 0  # iterations
+    vote_time = -math.inf
+    parent = os.getppid()
+
+    def listen(self) -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: setattr(self, "signalled", True))
+
+    def wanted(self) -> bool:
+        # torchrun dies of a signal that it does not forward, such as SIGUSR1.
+        orphaned = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.parent
+        return self.signalled or orphaned
+
+    def vote(self, iteration: int) -> None:
+        if self.signalled and world.size == 1:
+            self.agreed = True
+        elif iteration >= self.next_vote:
+            steps, now = iteration - self.voted_at, time.monotonic()
+            per_second = int(steps / (now - self.vote_time))
+            self.voted_at, self.vote_time = iteration, now
+            wishes, paces = zip(*world.gather((self.wanted(), per_second)), strict=True)
+            self.agreed |= any(wishes)
+            self.next_vote = iteration + min(paces[0], 2 * steps)  # alike on all ranks
+
+
+stop = Stop()
+
+
+class Interrupted(Exception):
+    """All ranks have given up an evaluation in order to stop."""
+
+
+class Timer:
+    """Rings on all ranks at once, at the first vote after `minutes` have passed."""
+
+    def __init__(self, minutes: float) -> None:
+        self.seconds = 60 * minutes
+        self.started = time.monotonic()
+
+    def rings(self, iteration: int) -> bool:
+        if world.size > 1 and stop.voted_at != iteration:
+            return False
+        rings = any(world.gather(time.monotonic() - self.started >= self.seconds))
+        if rings:
+            self.started = time.monotonic()
+        return rings
+
+
+def adopt_srun() -> None:
+    """Give a task of srun the variables that torchrun would have set."""
+    environ = os.environ
+    if "RANK" in environ or int(environ.get("SLURM_STEP_NUM_TASKS", "1")) == 1:
+        return
+    if "MASTER_ADDR" not in environ:
+        command = ["scontrol", "show", "hostnames", environ["SLURM_STEP_NODELIST"]]
+        environ["MASTER_ADDR"] = subprocess.check_output(command, text=True).split()[0]
+    # Jobs and steps that share a node must not share a port.
+    step = int(environ["SLURM_JOB_ID"]) * 7 + int(environ["SLURM_STEP_ID"])
+    environ.setdefault("MASTER_PORT", str(20000 + step % 10000))
+    environ["RANK"] = environ["SLURM_PROCID"]
+    environ["WORLD_SIZE"] = environ["SLURM_STEP_NUM_TASKS"]
+    # --gpus-per-task shows each task its own device alone.
+    sees_one = "," not in environ.get("CUDA_VISIBLE_DEVICES", ",")
+    environ["LOCAL_RANK"] = "0" if sees_one else environ["SLURM_LOCALID"]
+
+
+def connect_nodes(timeout: timedelta) -> dist.Store:
+    """The launcher's store, under a prefix that no earlier attempt has used.
+
+    Each node counts its own restarts, so the ranks have to agree on the prefix. Rank 0
+    answers whatever greeting it finds, and a stale one is never confirmed.
+    """
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    token = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"greeting/{rank}", token)
+        token = store.get(f"answer/{token}").decode()
+        store.set(f"{token}/confirmed/{rank}", "")
+        return dist.PrefixStore(token, store)
+    deadline = time.monotonic() + timeout.total_seconds()
+    for peer in range(1, size):
+        while not store.check([f"{token}/confirmed/{peer}"]):
+            store.set(f"answer/{store.get(f'greeting/{peer}').decode()}", token)
+            if time.monotonic() > deadline:
+                raise Refusal(f"Rank {peer} did not join within {timeout}.")
+            time.sleep(0.01)
+    return dist.PrefixStore(token, store)
+
+
+def require_shared(folder: Path) -> None:
+    """Refuse a work folder that some node cannot see."""
+    probe = folder / world.on_main(lambda: f".probe-{uuid.uuid4().hex}")
+    world.on_main(probe.touch)
+    # A network file system may take a moment to show a new file.
+    deadline = time.monotonic() + 10
+    while not probe.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    blind = [rank for rank, seen in enumerate(world.gather(probe.exists())) if not seen]
+    world.on_main(probe.unlink)
+    if blind:
+        raise Refusal(
+            f"Ranks {blind} cannot see {folder}, which every rank reads and writes. "
+            "Give --work-dir a folder on a file system that all nodes share."
+        )
+
+
+# --- The position in the run, and schedules ---
 
 
 class Progress:
@@ -571,120 +687,10 @@ def cosine(start: float, end: float, fraction: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * fraction)) / 2
 
 
-Schedule = Callable[[float, Progress], float]
-
-
-def trainable(model: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in model.parameters() if parameter.requires_grad]
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"]]
-
-
-def zero_grad(optimizer: Optimizer) -> None:
-    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
-
-
-def set_lr(optimizer: Optimizer, schedule: Schedule, progress: Progress) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
-
-
-def rates(optimizer: Optimizer) -> dict[str, Any]:
-    group = optimizer.param_groups[0]
-    momentum = group.get("momentum", group.get("betas", [None])[0])
-    return {"lr": group.get("lr"), "momentum": momentum}
-
-
-@dataclass
-class OptimizerState:
-    """Restores by parameter name, and leaves rates and grouping to this script."""
-
-    model: nn.Module
-    optimizer: Optimizer
-
-    def names(self) -> list[str | None]:
-        names = {id(p): name for name, p in self.model.named_parameters()}
-        return [names.get(id(p)) for p in parameters_of(self.optimizer)]
-
-    def save(self) -> State:
-        labels = {"type": type(self.optimizer).__name__, "names": self.names()}
-        return {"optimizer": self.optimizer.state_dict() | labels}
-
-    def restore(self, checkpoint: State) -> None:
-        saved, state = checkpoint.get("optimizer", {}), self.optimizer.state_dict()
-        if saved.get("type") != type(self.optimizer).__name__:
-            log.warning(f"{type(self.optimizer).__name__} starts with a fresh state.")
-            return
-        places = {name or index: index for index, name in enumerate(saved["names"])}
-        for index, name in enumerate(self.names()):
-            if (place := places.get(name or index)) in saved["state"]:
-                state["state"][index] = saved["state"][place]
-        self.optimizer.load_state_dict(state)
-
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-
-
-class Stop:
-    """A signal only sets a flag. The ranks compare flags about once a second."""
-
-    signalled = False
-    agreed = False
-    next_vote = 0
-    last_vote = (0, -math.inf)
-    parent = os.getppid()
-
-    def listen(self) -> None:
-        for number in STOP_SIGNALS:
-            signal.signal(number, lambda *_: setattr(self, "signalled", True))
-
-    def wanted(self) -> bool:
-        # torchrun dies of a signal that it does not forward, such as SIGUSR1.
-        orphaned = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.parent
-        return self.signalled or orphaned
-
-    def vote(self, iteration: int) -> None:
-        if self.signalled and world.size == 1:
-            self.agreed = True
-        elif iteration >= self.next_vote:
-            steps, now = iteration - self.last_vote[0], time.monotonic()
-            per_second = int(steps / (now - self.last_vote[1]))
-            votes = world.gather((self.wanted(), per_second))
-            self.agreed |= any(wanted for wanted, _ in votes)
-            self.next_vote = iteration + min(votes[0][1], 2 * steps)
-            self.last_vote = (iteration, now)
-
-
-stop = Stop()
-
-
-class Interrupted(Exception):
-    """All ranks have given up an evaluation in order to stop."""
-
-
-class Timer:
-    """Rings on all ranks at once, at the first vote after `minutes` have passed."""
-
-    def __init__(self, minutes: float) -> None:
-        self.seconds = 60 * minutes
-        self.started = time.monotonic()
-
-    def rings(self, iteration: int) -> bool:
-        if world.size > 1 and stop.last_vote[0] != iteration:
-            return False
-        rings = any(world.gather(time.monotonic() - self.started >= self.seconds))
-        if rings:
-            self.started = time.monotonic()
-        return rings
+# --- Data ---
 
 
 Collate = Callable[[list[Any]], Any]
-Order = Callable[[int], Any]
 
 
 def count_samples(dataset: Any) -> int:
@@ -694,12 +700,6 @@ def count_samples(dataset: Any) -> int:
             "without `sampler`, `group_by` or an interval in epochs."
         )
     return len(dataset)
-
-
-def sample_order(samples: int, shuffle: bool, seed: int, epoch: int) -> Any:
-    if shuffle:
-        return np.random.RandomState([seed, epoch]).permutation(samples)
-    return np.arange(samples)
 
 
 @dataclass
@@ -760,6 +760,15 @@ def make_loader(
     return start
 
 
+Order = Callable[[int], Any]
+
+
+def sample_order(samples: int, shuffle: bool, seed: int, epoch: int) -> Any:
+    if shuffle:
+        return np.random.RandomState([seed, epoch]).permutation(samples)
+    return np.arange(samples)
+
+
 class Batches:
     """This rank's training batches, from wherever `progress` stands."""
 
@@ -782,16 +791,15 @@ class Batches:
         self.loaded: Iterator[Any] | None = None
 
     def share(self, start: int) -> int:
-        """Samples per rank in the batch at `start`; a short one wraps round."""
+        """Samples per rank in the batch at `start`."""
         return -(-min(self.progress.batch, self.progress.samples - start) // world.size)
 
     def __iter__(self) -> Iterator[tuple[str, int, list[int]]]:
         """The reader's jobs for the rest of this epoch."""
         now = self.progress
         epoch, iteration, first = now.epoch, now.iteration, now.sample
-        order = np.resize(
-            self.order(epoch), now.samples + world.size
-        )  # It wraps round.
+        # Repeats from its start fill up a last batch that the ranks cannot split.
+        order = np.resize(self.order(epoch), now.samples + world.size)
         for step in range(now.batches_from(first)):
             start = first + step * now.batch
             count = self.share(start)
@@ -807,6 +815,76 @@ class Batches:
         self.size = self.share(self.progress.sample)
         self.waited += time.perf_counter() - started
         return batch
+
+
+# --- The training step ---
+
+
+Schedule = Callable[[float, Progress], float]
+
+
+def trainable(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
+def set_lr(optimizer: Optimizer, schedule: Schedule, progress: Progress) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
+
+
+def rates(optimizer: Optimizer) -> dict[str, Any]:
+    group = optimizer.param_groups[0]
+    momentum = group.get("momentum", group.get("betas", [None])[0])
+    return {"lr": group.get("lr"), "momentum": momentum}
+
+
+def distribute(model: nn.Module, **options: Any) -> nn.Module:
+    """Give every rank the weights of rank 0, and average gradients from here on."""
+    if world.size == 1:
+        return model
+    world.gather(None)  # Slow starters are awaited under the longer timeout.
+    parallel = DistributedDataParallel(model, **options)
+    if world.size > 2:
+        # DDP regroups gradients after its first pass, which reorders sums of three or
+        # more. A throwaway pass makes a resumed run add up as an unbroken one does.
+        empty_pass(parallel, trainable(model))
+        model.zero_grad()
+    return parallel
+
+
+def empty_pass(
+    parallel: DistributedDataParallel, parameters: list[nn.Parameter]
+) -> None:
+    """A pass that adds 0 to the gradients of `parameters`, and needs no batch."""
+    model, parallel.module = parallel.module, nn.Module()
+    parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
+    parallel(None).backward()
+    parallel.module = model
+
+
+@contextmanager
+def advising_on_ddp() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "find_unused_parameters" not in str(error):
+            raise
+        fix = "set `dist.find_unused_parameters: true` in the spec, or `freeze` them"
+        raise RuntimeError(f"Some parameters got no gradient: {fix}.") from error
+
+
+# --- The work folder and its logs ---
 
 
 @contextmanager
@@ -843,7 +921,82 @@ def write_status(folder: Path, state: str) -> None:
     world.on_main(lambda: write_json(folder / "status.json", {"state": state}))
 
 
-Losses = dict[str, Any]
+class Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # A closed terminal must not cost the last save.
+            tqdm.write(self.format(record))
+            sys.stdout.flush()
+
+
+def lock(folder: Path, stack: ExitStack) -> None:
+    """The system frees this lock when the process dies, and workers never hold it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = stack.enter_context((folder / ".lock").open("w"))
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise Refusal(f"A running job is using {folder}. Give --work-dir.") from None
+    except OSError as error:
+        raise Refusal(f"Cannot lock the work folder {folder}: {error}") from None
+
+
+@contextmanager
+def work_folder(folder: Path, log_name: str, level: str) -> Iterator[None]:
+    """Hold `folder` and log into it. A failure is recorded there, and ends the job."""
+    with ExitStack() as stack:
+        world.on_main(lambda: lock(folder, stack))
+        log.propagate = False
+        log.setLevel("ERROR" if world.rank else "INFO")
+        text_log = logging.FileHandler(folder / log_name, encoding="utf-8", delay=True)
+        for handler in (Console(), text_log):
+            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
+            handler.setLevel(level)
+            log.addHandler(handler)
+        try:
+            yield
+        except (RunError, Exception) as error:
+            if not isinstance(error, RunError):
+                log.exception(f"Rank {world.rank} failed:")
+            elif world.rank == 0:
+                log.error(f"Error: {error}")
+            if not isinstance(error, Refusal):
+                with suppress(RunError):
+                    write_json(folder / "status.json", {"state": "failed"})
+            sys.exit(1)
+        finally:
+            # Loader workers ignore the SIGTERM with which Python would end them.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for child in multiprocessing.active_children():
+                child.kill()
+
+
+def smoke_folder(parent: str | None = None) -> Path:
+    folder = world.on_main(lambda: tempfile.mkdtemp(prefix="smoke_", dir=parent))
+    if world.rank == 0:
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+LOG_FILES = ("train.log", "train.log.json", "eval.log")
+
+
+def logs_in(folder: Path) -> list[Path]:
+    return [folder / name for name in LOG_FILES if (folder / name).exists()]
+
+
+def rewind_logs(folder: Path, sizes: Mapping[str, int]) -> None:
+    """Drop the records that came after a checkpoint, since they are about to repeat."""
+    for path in logs_in(folder):
+        with path.open("r+b") as file:
+            size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
+            later = file.read() if path.name == "train.log" else b""  # Warnings stay.
+            file.seek(size)
+            file.write(re.sub(rb"(?m)^\S+ \S+ (train|val) .*\n", b"", later))
+            file.truncate()
+    path = folder / "train.log.json"
+    if not path.exists() or not path.stat().st_size:
+        header = {"torch": str(torch.__version__), "world_size": world.size}
+        append_line(path, json.dumps(header))
 
 
 class Means:
@@ -863,7 +1016,6 @@ class Means:
         return {name: total / count for name, (total, count) in self.totals.items()}
 
 
-LOG_FILES = ("train.log", "train.log.json", "eval.log")
 Step = tuple[int, int, int, Losses]  # iteration, rank, samples, values
 
 
@@ -886,10 +1038,10 @@ class History:
         self.read_rates, self.rates = rates, rates()
         self.trackers: list[Callable[[State], None]] = []
         self.unlogged: list[Step] = []
-        self.sizes: dict[str, int] = {}
+        self.sizes: dict[str, int] = {}  # of the logs, when the checkpoint was saved
 
     def start(self) -> None:
-        world.on_main(self.rewind)
+        world.on_main(lambda: rewind_logs(self.folder, self.sizes))
         self.bar = tqdm(
             total=self.progress.last_iteration,
             initial=self.progress.iteration,
@@ -897,21 +1049,6 @@ class History:
             disable=True if world.rank else None,  # None: shown on a terminal alone
         )
         self.timed_from = (self.progress.iteration, time.perf_counter())
-
-    def rewind(self) -> None:
-        """Drop the records that came after the checkpoint; they are about to repeat."""
-        for name in LOG_FILES:
-            if (self.folder / name).exists():
-                with (self.folder / name).open("r+b") as file:
-                    kept = file.seek(min(self.sizes.get(name, 0), file.seek(0, 2)))
-                    later = file.read() if name == "train.log" else b""
-                    file.seek(kept)
-                    file.write(re.sub(rb"(?m)^\S+ \S+ (train|val) .*\n", b"", later))
-                    file.truncate()
-        path = self.folder / "train.log.json"
-        if not path.exists() or not path.stat().st_size:
-            header = {"torch": str(torch.__version__), "world_size": world.size}
-            append_line(path, json.dumps(header))
 
     def add(self, losses: Losses) -> None:
         values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
@@ -965,22 +1102,23 @@ class History:
                 tracker(record)
 
     def save(self) -> State:
-        paths = [self.folder / name for name in LOG_FILES]
-        sizes = {path.name: path.stat().st_size for path in paths if path.exists()}
+        sizes = {path.name: path.stat().st_size for path in logs_in(self.folder)}
         saved = {"unlogged": self.checked_steps(), "rates": self.rates, "sizes": sizes}
         return {"history": saved}
 
     def restore(self, checkpoint: State) -> None:
         vars(self).update(checkpoint.get("history", {}))
-        if world.rank:
+        if world.rank:  # Rank 0 takes over the unlogged steps of all.
             self.unlogged = []
+
+
+# --- Checkpoints ---
 
 
 def read_checkpoint(path: Path, mmap: bool = False) -> State:
     try:
-        return dict(
-            torch.load(os.path.expanduser(path), "cpu", weights_only=True, mmap=mmap)
-        )
+        file = os.path.expanduser(path)
+        return dict(torch.load(file, "cpu", weights_only=True, mmap=mmap))
     except Exception as error:
         unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
         hint = "If mmcv wrote it, name it under `load_from` in the spec."
@@ -1005,9 +1143,15 @@ class Checkpoints:
         self.folder = folder
 
     def numbered(self, unit: str) -> list[Path]:
+        """The newest comes first."""
         pattern = re.compile(rf"{unit}_\d+(\.pth|\{self.suffix})")
         paths = [path for path in self.folder.iterdir() if pattern.fullmatch(path.name)]
         return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
+
+    def plain(self, *stems: str) -> list[Path]:
+        """Those of these checkpoints that are files, and not links."""
+        paths = [self.folder / f"{stem}.pth" for stem in stems]
+        return [path for path in paths if path.is_file() and not path.is_symlink()]
 
     def peek(self, path: Path) -> State:
         return read_checkpoint(path, mmap=True)
@@ -1015,19 +1159,19 @@ class Checkpoints:
     def read(self, path: Path) -> State:
         return read_checkpoint(path)
 
+    def first_whole(self, paths: list[Path]) -> tuple[Path, State] | None:
+        for path in paths:
+            try:
+                return path, self.peek(path)
+            except Refusal as error:
+                log.warning(f"{error}\nLooking for an earlier checkpoint.")
+        return None
+
     def newest(self) -> tuple[Path, State] | None:
         if self.suffix == ".pth" and (shards := next(self.folder.glob("*.dcp"), None)):
             raise Refusal(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
-        latest = self.folder / "latest.pth"
-        copied = [latest] if latest.exists() and not latest.is_symlink() else []
-        series, whole = (self.numbered("epoch"), self.numbered("iter"), copied), []
-        for paths in series:
-            for path in paths:
-                try:
-                    whole.append((path, self.peek(path)))
-                    break
-                except Refusal as error:
-                    log.warning(f"{error}\nLooking for an earlier checkpoint.")
+        series = (self.numbered("epoch"), self.numbered("iter"), self.plain("latest"))
+        whole = [found for found in map(self.first_whole, series) if found]
         if any(series) and not whole:
             raise Refusal(f"No checkpoint in {self.folder} can be read.")
         whole.sort(key=lambda found: -found[1].get("meta", {}).get("iter", 0))
@@ -1057,54 +1201,21 @@ class Checkpoints:
         """Move away what a run that starts at `iteration` would write over."""
         numbered = self.numbered("epoch") + self.numbered("iter")
         paths = [path for path in numbered if path.name not in keep]
-        for path in (self.folder / "best.pth", self.folder / "latest.pth"):
-            later = path.is_file() and not path.is_symlink() and path.name not in keep
-            if later and not (keep and self.peek(path)["meta"]["iter"] <= iteration):
+        for path in self.plain("best", "latest"):
+            if path.name in keep:
+                continue
+            if not keep or self.peek(path)["meta"]["iter"] > iteration:
                 paths.append(path)
         if paths:
             aside = Path(tempfile.mkdtemp(prefix="replaced_", dir=self.folder))
-            for path in filter(Path.exists, map(self.folder.joinpath, LOG_FILES)):
+            for path in logs_in(self.folder):
                 shutil.copy(path, aside)
             for path in paths:
                 path.rename(aside / path.name)
             log.warning(f"The checkpoints that this run replaces are now in {aside}.")
 
 
-class Writer:
-    """One write at a time, in a thread. If it fails, `finish` raises on all ranks."""
-
-    def __init__(self) -> None:
-        self.thread = ThreadPoolExecutor(1)
-        self.pending: list[Future[None]] = []
-
-    def start(self, write: Callable[[], None]) -> None:
-        self.pending = [self.thread.submit(write)]
-        self.pending[0].add_done_callback(self.stop_if_failed)
-
-    def stop_if_failed(self, written: Future[None]) -> None:
-        if written.exception():
-            stop.signalled = True  # Stopping takes a save, which calls `finish` first.
-
-    def finish(self) -> None:
-        pending, self.pending = self.pending, []
-        wait(pending)
-        world.on_main(lambda: [future.result() for future in pending])
-
-
-class BackgroundCheckpoints(Checkpoints):
-    """Training waits for a copy of the state, and not for the disk."""
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        self.writer = Writer()
-
-    def write(self, path: Path, checkpoint: State, outdated: list[str]) -> None:
-        self.writer.finish()
-        if world.rank == 0:
-            snapshot = copy.deepcopy(to_cpu(checkpoint))
-            self.writer.start(lambda: self.store(path, snapshot, outdated))
-
-
+CHECKPOINT_FORMAT = 1
 SOURCE = Path(__file__).read_bytes()
 
 
@@ -1122,9 +1233,23 @@ def call_in(builder: Callable[..., Any]) -> str:
     return ast.unparse(call)
 
 
-def changed_settings(old: State, new: State) -> str:
+def check_resumable(path: Path, checkpoint: State, new: State, accept: bool) -> None:
+    """Refuse another format, and other settings than the `new` ones unless accepted."""
+    if checkpoint.get("run", {}).get("format") != CHECKPOINT_FORMAT:
+        raise Refusal(
+            f"{path} holds no run that this script can resume. Use --load-from for "
+            "its weights, or `resume: {from: ..., format: mmcv}` if mmcv wrote it."
+        )
+    old = checkpoint["run"].get("settings", new)
     keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
-    return "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
+    changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
+    if changes and not accept:
+        raise Refusal(
+            f"These settings differ from the checkpoint's:{changes}\nGive another "
+            f"--work-dir, or --resume-from {path} to go on with the new values."
+        )
+    if changes:
+        log.warning(f"Going on with new settings:{changes}")
 
 
 def record_source(folder: Path, iteration: int) -> None:
@@ -1137,9 +1262,6 @@ def record_source(folder: Path, iteration: int) -> None:
         log.warning(f"The script has changed. What {path} held is now {earlier}.")
     with replacing(path) as file:
         file.write(SOURCE)
-
-
-CHECKPOINT_FORMAT = 1
 
 
 class Part(Protocol):
@@ -1164,7 +1286,7 @@ class Run:
     files: list[str] = field(default_factory=list)  # this run's own, oldest first
     origins: list[str] = field(default_factory=list)  # named checkpoints it began at
     evaluation_owed: bool = False
-    untouched: dict[int, State] = field(default_factory=dict)  # by iteration
+    save_as_read: dict[int, State] = field(default_factory=dict)  # by iteration
 
     def state(self) -> State:
         now = self.progress
@@ -1174,7 +1296,7 @@ class Run:
         state = {"meta": meta, "run": own | {"format": CHECKPOINT_FORMAT}}
         for part in (now, *self.parts):
             state |= part.save()
-        return state | self.untouched.get(now.iteration, {})
+        return state | self.save_as_read.get(now.iteration, {})
 
     def save(self, by_epoch: bool | None = None) -> None:
         now = self.progress
@@ -1185,7 +1307,20 @@ class Run:
         self.files = [name for name in self.files if name != path.name] + [path.name]
         outdated = self.files[: -self.keep] if self.keep > 0 else []
         self.checkpoints.write(path, self.state(), outdated)
-        self.files, self.untouched = self.files[len(outdated) :], {}
+        self.files, self.save_as_read = self.files[len(outdated) :], {}
+
+    def restore(self, path: Path, checkpoint: State) -> None:
+        saved = checkpoint["run"]
+        if path.resolve().parent == self.checkpoints.folder.resolve():
+            self.files = saved["files"] or [path.resolve().name]
+        else:
+            checkpoint.get("history", {}).pop("sizes", None)  # Its logs are not here.
+        for part in (self.progress, *self.parts):
+            part.restore(checkpoint)
+        self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
+        if self.evaluation_owed:  # No schedule sets the rates before the next save.
+            optimizer = {"optimizer": checkpoint["optimizer"]}
+            self.save_as_read[self.progress.iteration] = optimizer
 
     def spellings(self, path: Path) -> list[str]:
         """One of these stays the same when the project or the work folder is moved."""
@@ -1215,30 +1350,9 @@ class Run:
             return False
         read = read_named if is_start and read_named else self.checkpoints.read
         checkpoint = read(path)
-        saved = checkpoint.get("run", {})
-        if saved.get("format") != CHECKPOINT_FORMAT:
-            raise Refusal(
-                f"{path} holds no run that this script can resume. Use --load-from for "
-                "its weights, or `resume: {from: ..., format: mmcv}` if mmcv wrote it."
-            )
-        changes = changed_settings(saved.get("settings", self.settings), self.settings)
-        if changes and not (accept_changes or is_start):
-            raise Refusal(
-                f"These settings differ from the checkpoint's:{changes}\nGive another "
-                f"--work-dir, or --resume-from {path} to go on with the new values."
-            )
-        if changes:
-            log.warning(f"Going on with new settings:{changes}")
-        if path.resolve().parent == self.checkpoints.folder.resolve():
-            self.files = saved["files"] or [path.resolve().name]
-        else:
-            checkpoint.get("history", {}).pop("sizes", None)  # Its logs are not here.
-        for part in (self.progress, *self.parts):
-            part.restore(checkpoint)
-        self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
+        check_resumable(path, checkpoint, self.settings, accept_changes or is_start)
+        self.restore(path, checkpoint)
         iteration = self.progress.iteration
-        if self.evaluation_owed:  # No schedule sets the rates before the next save.
-            self.untouched[iteration] = {"optimizer": checkpoint["optimizer"]}
         if is_start:
             self.origins += self.spellings(path)
             self.progress.ended_early = False
@@ -1286,6 +1400,191 @@ def owing_evaluation(run: Run) -> Iterator[None]:
         if isinstance(error, RunError) or world.size == 1:  # Saving takes all ranks.
             run.save()
         raise
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    state = model.state_dict()
+    return {name: buffer for name, buffer in model.named_buffers() if name in state}
+
+
+@dataclass
+class Weights:
+    """The model's state. Each rank also has buffers, such as BatchNorm's, of its own."""
+
+    model: nn.Module
+
+    def save(self) -> State:
+        named = self.model.named_parameters()
+        bad = [name for name, p in named if p.requires_grad and not p.isfinite().all()]
+        if bad := max(world.gather(bad)):
+            raise RunError(f"Not saving: an update has made {bad[0]} non-finite.")
+        ranks = gather_on_main(to_cpu(saved_buffers(self.model)))
+        differing = [
+            {k: v for k, v in own.items() if not torch.equal(v, ranks[0][k])}
+            for own in ranks
+        ]
+        return {"state_dict": self.model.state_dict(), "rank_buffers": differing}
+
+    def restore(self, checkpoint: State) -> None:
+        state, ranks = checkpoint["state_dict"], checkpoint.get("rank_buffers") or [{}]
+        state.update(ranks[world.rank % len(ranks)])
+        try:
+            self.model.load_state_dict(state)
+        except RuntimeError as error:
+            raise Refusal(f"The checkpoint does not fit this model. {error}") from None
+
+
+@dataclass
+class OptimizerState:
+    """Restores by parameter name, and leaves rates and grouping to this script."""
+
+    model: nn.Module
+    optimizer: Optimizer
+
+    def names(self) -> list[str | None]:
+        names = {id(p): name for name, p in self.model.named_parameters()}
+        return [names.get(id(p)) for p in parameters_of(self.optimizer)]
+
+    def save(self) -> State:
+        labels = {"type": type(self.optimizer).__name__, "names": self.names()}
+        return {"optimizer": self.optimizer.state_dict() | labels}
+
+    def restore(self, checkpoint: State) -> None:
+        saved, state = checkpoint.get("optimizer", {}), self.optimizer.state_dict()
+        if saved.get("type") != type(self.optimizer).__name__:
+            log.warning(f"{type(self.optimizer).__name__} starts with a fresh state.")
+            return
+        places = {name or index: index for index, name in enumerate(saved["names"])}
+        for index, name in enumerate(self.names()):
+            if (place := places.get(name or index)) in saved["state"]:
+                state["state"][index] = saved["state"][place]
+        self.optimizer.load_state_dict(state)
+
+
+class Writer:
+    """One write at a time, in a thread. If it fails, `finish` raises on all ranks."""
+
+    def __init__(self) -> None:
+        self.thread = ThreadPoolExecutor(1)
+        self.pending: list[Future[None]] = []
+
+    def start(self, write: Callable[[], None]) -> None:
+        self.pending = [self.thread.submit(write)]
+        self.pending[0].add_done_callback(self.stop_if_failed)
+
+    def stop_if_failed(self, written: Future[None]) -> None:
+        if written.exception():
+            stop.signalled = True  # Stopping takes a save, which calls `finish` first.
+
+    def finish(self) -> None:
+        pending, self.pending = self.pending, []
+        wait(pending)
+        world.on_main(lambda: [future.result() for future in pending])
+
+
+class BackgroundCheckpoints(Checkpoints):
+    """Training waits for a copy of the state, and not for the disk."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.writer = Writer()
+
+    def write(self, path: Path, checkpoint: State, outdated: list[str]) -> None:
+        self.writer.finish()
+        if world.rank == 0:
+            snapshot = copy.deepcopy(to_cpu(checkpoint))
+            self.writer.start(lambda: self.store(path, snapshot, outdated))
+
+
+def bare_weights(model: nn.Module, checkpoint: State) -> State:
+    """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
+    own, weights = model.state_dict(), {}
+    found = checkpoint.get("state_dict", checkpoint.get("model"))
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        while name not in own and name.startswith(("module.", "_orig_mod.")):
+            name = name.partition(".")[2]
+        weights[name] = value
+    return weights
+
+
+def load_weights(
+    model: nn.Module, checkpoint: State, path: str, strict: bool = False
+) -> None:
+    own, weights = model.state_dict(), bare_weights(model, checkpoint)
+    if own and not own.keys() & weights.keys():
+        first = list(weights)[:3]
+        raise Refusal(f"No weight in {path} fits the model; it starts with {first}.")
+    misfits = "".join(
+        f"\n  {k}: {list(v.shape)} in the file, {list(own[k].shape)} in the model"
+        for k, v in weights.items()
+        if isinstance(own.get(k), Tensor) and v.shape != own[k].shape
+    )
+    if misfits:
+        remedy = "`load_from.skip` leaves weights out"
+        raise Refusal(f"Shapes differ in {path}; {remedy}:{misfits}")
+    missing, unexpected = model.load_state_dict(weights, strict=False)
+    if missing and strict:
+        raise Refusal(f"{path} lacks the weights {missing}.")
+    report = log.warning if missing or unexpected else log.info
+    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
+
+
+# --- Evaluation ---
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """No gradients in the block; after it, modes and buffers are as they were."""
+    modes = [(module, module.training) for module in model.modules()]
+    buffers = {name: buffer.clone() for name, buffer in saved_buffers(model).items()}
+    with torch.no_grad():
+        try:
+            model.eval()
+            yield
+        finally:
+            model.train(modes[0][1])
+            for module, training in modes:
+                module.training = training
+            for name, buffer in buffers.items():
+                model.get_buffer(name).copy_(buffer)
+
+
+def split_into_batches(dataset: Any, size: int) -> list[range]:
+    """The same batches for any process count, so the score is the same too."""
+    indices = range(count_samples(dataset))
+    if not indices:
+        raise RunError("There is nothing to evaluate: the dataset is empty.")
+    return [indices[start : start + size] for start in indices[::size]]
+
+
+def batches_of_rank(
+    reader: BatchReader, batches: Sequence[range], seed: int, workers: int
+) -> Iterator[tuple[range, Any]]:
+    """This rank's share of `batches`, on the device and with their indices."""
+    own = batches[world.rank :: world.size]
+    jobs = [(f"{seed} evaluate {indices}", 0, indices or batches[0]) for indices in own]
+    for indices, batch in zip(own, make_loader(reader, jobs, workers)(), strict=True):
+        reseed(seed, "predict", indices.start)
+        yield indices, to_device(batch, world.device)
+
+
+def evaluation_batches(
+    reader: BatchReader, batches: Sequence[range], seed: int, workers: int
+) -> Iterator[tuple[range, Any]]:
+    """The same, but all ranks give up if a signal comes."""
+    cut_short = False
+    for loaded in batches_of_rank(reader, batches, seed, workers):
+        if cut_short := stop.wanted():
+            break
+        yield loaded
+    if any(world.gather(cut_short)):
+        raise Interrupted
+
+
+def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
+    """What all ranks have kept by sample index, as one list on rank 0."""
+    merged = {k: v for own in gather_on_main(kept) for k, v in own.items()}
+    return [merged[index] for index in sorted(merged)]
 
 
 def log_evaluations(path: Path) -> None:
@@ -1346,274 +1645,6 @@ def class_record(index: int, scores: Any) -> dict[str, Any]:
     scores = torch.as_tensor(scores)
     label = int(scores.argmax() if scores.dim() else scores)
     return {"index": index, "label": label, "scores": scores.tolist()}
-
-
-def adopt_srun() -> None:
-    """Give a task of srun the variables that torchrun would have set."""
-    environ = os.environ
-    if "RANK" in environ or int(environ.get("SLURM_STEP_NUM_TASKS", "1")) == 1:
-        return
-    if "MASTER_ADDR" not in environ:
-        command = ["scontrol", "show", "hostnames", environ["SLURM_STEP_NODELIST"]]
-        environ["MASTER_ADDR"] = subprocess.check_output(command, text=True).split()[0]
-    # Jobs and steps that share a node must not share a port.
-    step = int(environ["SLURM_JOB_ID"]) * 7 + int(environ["SLURM_STEP_ID"])
-    environ.setdefault("MASTER_PORT", str(20000 + step % 10000))
-    environ["RANK"] = environ["SLURM_PROCID"]
-    environ["WORLD_SIZE"] = environ["SLURM_STEP_NUM_TASKS"]
-    # --gpus-per-task shows each task its own device alone.
-    sees_one = "," not in environ.get("CUDA_VISIBLE_DEVICES", ",")
-    environ["LOCAL_RANK"] = "0" if sees_one else environ["SLURM_LOCALID"]
-
-
-def connect_nodes(timeout: timedelta) -> dist.Store:
-    """The launcher's store, under a prefix that no earlier attempt has used.
-
-    Each node counts its own restarts, so the ranks have to agree on the prefix. Rank 0
-    answers whatever greeting it finds, and a stale one is never confirmed.
-    """
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    token = uuid.uuid4().hex
-    if rank > 0:
-        store.set(f"greeting/{rank}", token)
-        token = store.get(f"answer/{token}").decode()
-        store.set(f"{token}/confirmed/{rank}", "")
-        return dist.PrefixStore(token, store)
-    deadline = time.monotonic() + timeout.total_seconds()
-    for peer in range(1, size):
-        while not store.check([f"{token}/confirmed/{peer}"]):
-            store.set(f"answer/{store.get(f'greeting/{peer}').decode()}", token)
-            if time.monotonic() > deadline:
-                raise Refusal(f"Rank {peer} did not join within {timeout}.")
-            time.sleep(0.01)
-    return dist.PrefixStore(token, store)
-
-
-def require_shared(folder: Path) -> None:
-    """Refuse a work folder that some node cannot see."""
-    probe = folder / world.on_main(lambda: f".probe-{uuid.uuid4().hex}")
-    world.on_main(probe.touch)
-    # A network file system may take a moment to show a new file.
-    deadline = time.monotonic() + 10
-    while not probe.exists() and time.monotonic() < deadline:
-        time.sleep(0.2)
-    blind = [rank for rank, seen in enumerate(world.gather(probe.exists())) if not seen]
-    world.on_main(probe.unlink)
-    if blind:
-        raise Refusal(
-            f"Ranks {blind} cannot see {folder}, which every rank reads and writes. "
-            "Give --work-dir a folder on a file system that all nodes share."
-        )
-
-
-def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
-    state = model.state_dict()
-    return {name: buffer for name, buffer in model.named_buffers() if name in state}
-
-
-@dataclass
-class Weights:
-    """The model's state. Each rank also has buffers, such as BatchNorm's, of its own."""
-
-    model: nn.Module
-
-    def save(self) -> State:
-        bad = [
-            n
-            for n, p in self.model.named_parameters()
-            if p.requires_grad and not p.isfinite().all()
-        ]
-        if bad := max(world.gather(bad)):
-            raise RunError(f"Not saving: an update has made {bad[0]} non-finite.")
-        ranks = gather_on_main(to_cpu(saved_buffers(self.model)))
-        differing = [
-            {k: v for k, v in own.items() if not torch.equal(v, ranks[0][k])}
-            for own in ranks
-        ]
-        return {"state_dict": self.model.state_dict(), "rank_buffers": differing}
-
-    def restore(self, checkpoint: State) -> None:
-        state, ranks = checkpoint["state_dict"], checkpoint.get("rank_buffers") or [{}]
-        state.update(ranks[world.rank % len(ranks)])
-        try:
-            self.model.load_state_dict(state)
-        except RuntimeError as error:
-            raise Refusal(f"The checkpoint does not fit this model. {error}") from None
-
-
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
-    own, weights = model.state_dict(), {}
-    found = checkpoint.get("state_dict", checkpoint.get("model"))
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        while name not in own and name.startswith(("module.", "_orig_mod.")):
-            name = name.partition(".")[2]
-        weights[name] = value
-    return weights
-
-
-def load_weights(
-    model: nn.Module, weights: State, path: str, strict: bool = False
-) -> None:
-    own = model.state_dict()
-    if not own.keys() & weights.keys() and own:
-        raise Refusal(
-            f"No weight in {path} fits the model; it starts with {list(weights)[:3]}."
-        )
-    misfits = [
-        f"\n  {name}: {list(value.shape)} in the file, {list(own[name].shape)} in the model"
-        for name, value in weights.items()
-        if isinstance(own.get(name), Tensor) and value.shape != own[name].shape
-    ]
-    if misfits:
-        raise Refusal(
-            f"Shapes differ in {path}; `load_from.skip` leaves weights out:{''.join(misfits)}"
-        )
-    missing, unexpected = model.load_state_dict(weights, strict=False)
-    if missing and strict:
-        raise Refusal(f"{path} lacks the weights {missing}.")
-    report = log.warning if missing or unexpected else log.info
-    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
-
-
-@contextmanager
-def evaluation_mode(model: nn.Module) -> Iterator[None]:
-    """No gradients in the block; after it, modes and buffers are as they were."""
-    modes = [(module, module.training) for module in model.modules()]
-    buffers = {name: buffer.clone() for name, buffer in saved_buffers(model).items()}
-    with torch.no_grad():
-        try:
-            model.eval()
-            yield
-        finally:
-            model.train(modes[0][1])
-            for module, training in modes:
-                module.training = training
-            for name, buffer in buffers.items():
-                model.get_buffer(name).copy_(buffer)
-
-
-def split_into_batches(dataset: Any, size: int) -> list[range]:
-    """The same batches for any process count, so the score is the same too."""
-    indices = range(count_samples(dataset))
-    if not indices:
-        raise RunError("There is nothing to evaluate: the dataset is empty.")
-    return [indices[start : start + size] for start in indices[::size]]
-
-
-def evaluation_batches(
-    reader: BatchReader, batches: Sequence[range], seed: int, workers: int
-) -> Iterator[tuple[range, Any]]:
-    """This rank's share of `batches`, on the device and with their indices."""
-    own = batches[world.rank :: world.size]
-    jobs = [(f"{seed} evaluate {indices}", 0, indices) for indices in own]
-    cut_short = False
-    for indices, batch in zip(own, make_loader(reader, jobs, workers)(), strict=True):
-        if cut_short := stop.wanted():
-            break
-        reseed(seed, "predict", indices.start)
-        yield indices, to_device(batch, world.device)
-    if any(world.gather(cut_short)):
-        raise Interrupted
-
-
-def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
-    """What all ranks have kept by sample index, as one list on rank 0."""
-    merged = {
-        index: entry for own in gather_on_main(kept) for index, entry in own.items()
-    }
-    return [merged[index] for index in sorted(merged)]
-
-
-def distribute(model: nn.Module, **options: Any) -> nn.Module:
-    """Give every rank the weights of rank 0, and average gradients from here on."""
-    if world.size == 1:
-        return model
-    world.gather(None)  # Slow starters are awaited under the longer timeout.
-    parallel = DistributedDataParallel(model, **options)
-    if world.size > 2:
-        # DDP regroups gradients after its first pass, which reorders sums of three or
-        # more. A throwaway pass makes a resumed run add up as an unbroken one does.
-        empty_pass(parallel, trainable(model))
-        model.zero_grad()
-    return parallel
-
-
-def empty_pass(
-    parallel: DistributedDataParallel, parameters: list[nn.Parameter]
-) -> None:
-    """A pass that adds 0 to the gradients of `parameters`, and needs no batch."""
-    model, parallel.module = parallel.module, nn.Module()
-    parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
-    parallel(None).backward()
-    parallel.module = model
-
-
-class Console(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # A closed terminal must not cost the last save.
-            tqdm.write(self.format(record))
-            sys.stdout.flush()
-
-
-def lock(folder: Path, stack: ExitStack) -> None:
-    """The system frees this lock when the process dies, and workers never hold it."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = stack.enter_context((folder / ".lock").open("w"))
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise Refusal(f"A running job is using {folder}. Give --work-dir.") from None
-    except OSError as error:
-        raise Refusal(f"Cannot lock the work folder {folder}: {error}") from None
-
-
-@contextmanager
-def work_folder(folder: Path, log_name: str, level: str) -> Iterator[None]:
-    """Hold `folder` and log into it. A failure is recorded there, and ends the job."""
-    with ExitStack() as stack:
-        world.on_main(lambda: lock(folder, stack))
-        log.propagate = False
-        log.setLevel("ERROR" if world.rank else "INFO")
-        text_log = logging.FileHandler(folder / log_name, encoding="utf-8", delay=True)
-        for handler in (Console(), text_log):
-            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
-            handler.setLevel(level)
-            log.addHandler(handler)
-        try:
-            yield
-        except (RunError, Exception) as error:
-            if not isinstance(error, RunError):
-                log.exception(f"Rank {world.rank} failed:")
-            elif world.rank == 0:
-                log.error(f"Error: {error}")
-            if not isinstance(error, Refusal):
-                with suppress(RunError):
-                    write_json(folder / "status.json", {"state": "failed"})
-            sys.exit(1)
-        finally:
-            # Loader workers ignore the SIGTERM with which Python would end them.
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for child in multiprocessing.active_children():
-                child.kill()
-
-
-@contextmanager
-def advising_on_ddp() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if "find_unused_parameters" not in str(error):
-            raise
-        fix = "set `dist.find_unused_parameters: true` in the spec, or `freeze` them"
-        raise RuntimeError(f"Some parameters got no gradient: {fix}.") from error
-
-
-def smoke_folder(parent: str | None = None) -> Path:
-    folder = world.on_main(lambda: tempfile.mkdtemp(prefix="smoke_", dir=parent))
-    if world.rank == 0:
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
 
 
 if __name__ == "__main__":

@@ -184,13 +184,11 @@ def train(folder: Path) -> None:
     run = Run(checkpoints, progress, parts, guarded_settings(samples))
     resumed = run.resume(args.resume_from, accept_changes=bool(args.resume_from))
     if args.load_from and not resumed:
-        weights = bare_weights(model, read_checkpoint(Path(args.load_from)))
-        load_weights(model, weights, args.load_from)
-        del weights
+        load_weights(model, read_checkpoint(Path(args.load_from)), args.load_from)
 
     def validate() -> None:
         with owing_evaluation(run):
-            if args.no_validate:
+            if args.no_validate:  # Asked in here, so that no evaluation stays owed.
                 return
             metrics = evaluate(model, val_set, folder)
             record_evaluation(history, metrics)
@@ -236,7 +234,9 @@ def predict(model: Any, batch: Any) -> tuple[Any, Any]:
 
 def evaluate(model: nn.Module, dataset: Any, folder: Path) -> dict[str, float]:
     reader = BatchReader(dataset, collate_lists)
-    batches = split_into_batches(dataset, BATCH_SIZE)[: 2 if args.smoke else None]
+    batches = split_into_batches(dataset, BATCH_SIZE)
+    if args.smoke:
+        batches = batches[:2]
     kept = {}
     with evaluation_mode(model):
         copy_from_main(saved_buffers(model).values())  # Score what a checkpoint holds.
@@ -256,7 +256,7 @@ def evaluate(model: nn.Module, dataset: Any, folder: Path) -> dict[str, float]:
 def test(folder: Path, path: str) -> None:
     model = seeded(build_model, args.seed).to(world.device)
     checkpoint = read_checkpoint(Path(path))
-    load_weights(model, bare_weights(model, checkpoint), path, strict=True)
+    load_weights(model, checkpoint, path, strict=True)
     dataset = seeded(build_val_set, args.seed)
     report_test(folder, evaluate(model, dataset, folder))
 
@@ -280,7 +280,7 @@ def main() -> None:
     world.leave()
 
 
-# Support code: processes, data order, logs, checkpoints and metrics.
+# Support code, from here to the end.
 
 
 def parse_args() -> None:
@@ -328,6 +328,13 @@ def guarded_settings(samples: int) -> dict[str, Any]:
     }
 
 
+# --- Processes, devices and seeds ---
+
+
+CPU = torch.device("cpu")
+T = TypeVar("T")
+State = dict[str, Any]
+Losses = dict[str, Any]
 log = logging.getLogger("train")
 
 
@@ -337,10 +344,6 @@ class RunError(SystemExit):
 
 class Refusal(RunError):
     """The run never began, so its folder keeps the status that it had."""
-
-
-T = TypeVar("T")
-CPU = torch.device("cpu")
 
 
 def connect_store(timeout: timedelta) -> dist.Store:
@@ -366,20 +369,19 @@ class World:
         connect: Callable[[timedelta], dist.Store] = connect_store,
     ) -> None:
         self.device = device
-        if "RANK" in os.environ:
-            self.rank, self.size = int(os.environ["RANK"]), int(
-                os.environ["WORLD_SIZE"]
-            )
-            patience = timedelta(seconds=wait_timeout)
-            dist.init_process_group(
-                backend or dist.get_default_backend_for_device(device),
-                store=connect(patience),
-                rank=self.rank,
-                world_size=self.size,
-                timeout=timedelta(seconds=timeout),
-            )
-            # Waiting for one rank to score or save must not trip the training timeout.
-            self.group = dist.new_group(backend="gloo", timeout=patience)
+        if "RANK" not in os.environ:
+            return
+        self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        patience = timedelta(seconds=wait_timeout)
+        dist.init_process_group(
+            backend or dist.get_default_backend_for_device(device),
+            store=connect(patience),
+            rank=self.rank,
+            world_size=self.size,
+            timeout=timedelta(seconds=timeout),
+        )
+        # Waiting for one rank to score or save must not trip the training timeout.
+        self.group = dist.new_group(backend="gloo", timeout=patience)
 
     def leave(self) -> None:
         if self.group:
@@ -499,7 +501,47 @@ def seeded(build: Callable[[], T], seed: int) -> T:
     return build()
 
 
-State = dict[str, Any]
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+class Stop:
+    """A signal only sets a flag. The ranks compare flags about once a second."""
+
+    signalled = False
+    agreed = False
+    next_vote = voted_at = 0  # iterations
+    vote_time = -math.inf
+    parent = os.getppid()
+
+    def listen(self) -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: setattr(self, "signalled", True))
+
+    def wanted(self) -> bool:
+        # torchrun dies of a signal that it does not forward, such as SIGUSR1.
+        orphaned = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.parent
+        return self.signalled or orphaned
+
+    def vote(self, iteration: int) -> None:
+        if self.signalled and world.size == 1:
+            self.agreed = True
+        elif iteration >= self.next_vote:
+            steps, now = iteration - self.voted_at, time.monotonic()
+            per_second = int(steps / (now - self.vote_time))
+            self.voted_at, self.vote_time = iteration, now
+            wishes, paces = zip(*world.gather((self.wanted(), per_second)), strict=True)
+            self.agreed |= any(wishes)
+            self.next_vote = iteration + min(paces[0], 2 * steps)  # alike on all ranks
+
+
+stop = Stop()
+
+
+class Interrupted(Exception):
+    """All ranks have given up an evaluation in order to stop."""
+
+
+# --- The position in the run, and schedules ---
 
 
 class Progress:
@@ -576,116 +618,10 @@ def linear_warmup(iteration: int, length: int, ratio: float) -> float:
     return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
 
 
-Schedule = Callable[[float, Progress], float]
-
-
-def trainable(model: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in model.parameters() if parameter.requires_grad]
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"]]
-
-
-def trained_by(optimizer: Optimizer) -> list[Tensor]:
-    return [p for p in parameters_of(optimizer) if p.requires_grad]
-
-
-def zero_grad(optimizer: Optimizer) -> None:
-    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
-
-
-def start_momentum_at_zero(optimizer: Optimizer) -> None:
-    """Fused SGD leaves a buffer unset if its parameter misses the first update."""
-    if any(map(nn.parameter.is_lazy, parameters_of(optimizer))):
-        return
-    for parameter in parameters_of(optimizer):
-        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-
-
-def set_lr(optimizer: Optimizer, schedule: Schedule, progress: Progress) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
-
-
-def rates(optimizer: Optimizer) -> dict[str, Any]:
-    group = optimizer.param_groups[0]
-    momentum = group.get("momentum", group.get("betas", [None])[0])
-    return {"lr": group.get("lr"), "momentum": momentum}
-
-
-@dataclass
-class OptimizerState:
-    """Restores by parameter name, and leaves rates and grouping to this script."""
-
-    model: nn.Module
-    optimizer: Optimizer
-
-    def names(self) -> list[str | None]:
-        names = {id(p): name for name, p in self.model.named_parameters()}
-        return [names.get(id(p)) for p in parameters_of(self.optimizer)]
-
-    def save(self) -> State:
-        labels = {"type": type(self.optimizer).__name__, "names": self.names()}
-        return {"optimizer": self.optimizer.state_dict() | labels}
-
-    def restore(self, checkpoint: State) -> None:
-        saved, state = checkpoint.get("optimizer", {}), self.optimizer.state_dict()
-        if saved.get("type") != type(self.optimizer).__name__:
-            log.warning(f"{type(self.optimizer).__name__} starts with a fresh state.")
-            return
-        places = {name or index: index for index, name in enumerate(saved["names"])}
-        for index, name in enumerate(self.names()):
-            if (place := places.get(name or index)) in saved["state"]:
-                state["state"][index] = saved["state"][place]
-        self.optimizer.load_state_dict(state)
-
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-
-
-class Stop:
-    """A signal only sets a flag. The ranks compare flags about once a second."""
-
-    signalled = False
-    agreed = False
-    next_vote = 0
-    last_vote = (0, -math.inf)
-    parent = os.getppid()
-
-    def listen(self) -> None:
-        for number in STOP_SIGNALS:
-            signal.signal(number, lambda *_: setattr(self, "signalled", True))
-
-    def wanted(self) -> bool:
-        # torchrun dies of a signal that it does not forward, such as SIGUSR1.
-        orphaned = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.parent
-        return self.signalled or orphaned
-
-    def vote(self, iteration: int) -> None:
-        if self.signalled and world.size == 1:
-            self.agreed = True
-        elif iteration >= self.next_vote:
-            steps, now = iteration - self.last_vote[0], time.monotonic()
-            per_second = int(steps / (now - self.last_vote[1]))
-            votes = world.gather((self.wanted(), per_second))
-            self.agreed |= any(wanted for wanted, _ in votes)
-            self.next_vote = iteration + min(votes[0][1], 2 * steps)
-            self.last_vote = (iteration, now)
-
-
-stop = Stop()
-
-
-class Interrupted(Exception):
-    """All ranks have given up an evaluation in order to stop."""
+# --- Data ---
 
 
 Collate = Callable[[list[Any]], Any]
-Order = Callable[[int], Any]
 
 
 def count_samples(dataset: Any) -> int:
@@ -695,12 +631,6 @@ def count_samples(dataset: Any) -> int:
             "without `sampler`, `group_by` or an interval in epochs."
         )
     return len(dataset)
-
-
-def sample_order(samples: int, shuffle: bool, seed: int, epoch: int) -> Any:
-    if shuffle:
-        return np.random.RandomState([seed, epoch]).permutation(samples)
-    return np.arange(samples)
 
 
 @dataclass
@@ -761,6 +691,24 @@ def make_loader(
     return start
 
 
+def collate_lists(samples: list[Any]) -> Any:
+    """One list per field, for samples whose sizes differ."""
+    if isinstance(samples[0], dict):
+        return {key: [sample[key] for sample in samples] for key in samples[0]}
+    if isinstance(samples[0], (list, tuple)):
+        return tuple(list(field) for field in zip(*samples, strict=True))
+    return (samples,)
+
+
+Order = Callable[[int], Any]
+
+
+def sample_order(samples: int, shuffle: bool, seed: int, epoch: int) -> Any:
+    if shuffle:
+        return np.random.RandomState([seed, epoch]).permutation(samples)
+    return np.arange(samples)
+
+
 class Batches:
     """This rank's training batches, from wherever `progress` stands."""
 
@@ -783,16 +731,15 @@ class Batches:
         self.loaded: Iterator[Any] | None = None
 
     def share(self, start: int) -> int:
-        """Samples per rank in the batch at `start`; a short one wraps round."""
+        """Samples per rank in the batch at `start`."""
         return -(-min(self.progress.batch, self.progress.samples - start) // world.size)
 
     def __iter__(self) -> Iterator[tuple[str, int, list[int]]]:
         """The reader's jobs for the rest of this epoch."""
         now = self.progress
         epoch, iteration, first = now.epoch, now.iteration, now.sample
-        order = np.resize(
-            self.order(epoch), now.samples + world.size
-        )  # It wraps round.
+        # Repeats from its start fill up a last batch that the ranks cannot split.
+        order = np.resize(self.order(epoch), now.samples + world.size)
         for step in range(now.batches_from(first)):
             start = first + step * now.batch
             count = self.share(start)
@@ -810,50 +757,52 @@ class Batches:
         return batch
 
 
-def collate_lists(samples: list[Any]) -> Any:
-    """One list per field, for samples whose sizes differ."""
-    if isinstance(samples[0], dict):
-        return {key: [sample[key] for sample in samples] for key in samples[0]}
-    if isinstance(samples[0], (list, tuple)):
-        return tuple(list(field) for field in zip(*samples, strict=True))
-    return (samples,)
+class GroupedOrder:
+    """An order in which each device's batch comes from one group.
+
+    The process count only decides how far the order wraps round, so a run can resume
+    on another count. The length is mmcv's: each group fills whole global batches.
+    """
+
+    def __init__(
+        self,
+        ids: Sequence[Any],
+        samples: int,
+        chunk: int,
+        devices: int,
+        shuffle: bool,
+        seed: int,
+    ) -> None:
+        if len(ids) != samples:
+            raise RunError(f"data.group_by gave {len(ids)} ids for {samples} samples.")
+        labels = np.asarray(ids)
+        self.groups = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+        self.chunk, self.shuffle, self.seed = chunk, shuffle, seed
+        batch = chunk * devices
+        self.samples = sum(-(-len(group) // batch) * batch for group in self.groups)
+
+    def __call__(self, epoch: int) -> Any:
+        places = sample_order(
+            sum(map(len, self.groups)), self.shuffle, self.seed, epoch
+        )
+        rows = []
+        for group in self.groups:
+            shape = (-(-len(group) // self.chunk), self.chunk)
+            rows.append(np.resize(group[np.argsort(places[group])], shape))
+        chunks = np.concatenate(rows)
+        return chunks[sample_order(len(chunks), self.shuffle, self.seed, epoch)].ravel()
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` only once all of it is on the disk."""
-    unfinished = path.with_name(f".unfinished{world.rank}{path.suffix}.tmp")
-    try:
-        with unfinished.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    except (OSError, RuntimeError) as error:  # torch wraps the disk's own error.
-        cause = error.__context__ if isinstance(error, RuntimeError) else None
-        raise RunError(f"Cannot write {path}: {cause or error}") from error
-    finally:
-        unfinished.unlink(missing_ok=True)
+def aspect_ratio_groups(dataset: Any) -> Any:
+    """The `flag` with which the built-in and mmdet's datasets mark wide images."""
+    if hasattr(dataset, "flag"):
+        return dataset.flag
+    if hasattr(dataset, "datasets"):
+        return np.concatenate([aspect_ratio_groups(part) for part in dataset.datasets])
+    raise RunError("`group_by: aspect_ratio` needs a dataset with a `flag` per sample.")
 
 
-def write_json(path: Path, value: Any) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(value).encode() + b"\n")
-
-
-def append_line(path: Path, line: str) -> None:
-    try:
-        with path.open("a", encoding="utf-8") as file:
-            print(line, file=file)
-    except OSError as error:
-        raise RunError(f"Cannot write {path}: {error}") from error
-
-
-def write_status(folder: Path, state: str) -> None:
-    world.on_main(lambda: write_json(folder / "status.json", {"state": state}))
-
-
-Losses = dict[str, Any]
+# --- The training step ---
 
 
 def scalars(values: Mapping[str, Any]) -> Losses:
@@ -890,6 +839,197 @@ def sum_losses(outputs: Any) -> Losses:
     return scalars(outputs) | terms
 
 
+Schedule = Callable[[float, Progress], float]
+
+
+def trainable(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def trained_by(optimizer: Optimizer) -> list[Tensor]:
+    return [p for p in parameters_of(optimizer) if p.requires_grad]
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
+def start_momentum_at_zero(optimizer: Optimizer) -> None:
+    """Fused SGD leaves a buffer unset if its parameter misses the first update."""
+    if any(map(nn.parameter.is_lazy, parameters_of(optimizer))):
+        return
+    for parameter in parameters_of(optimizer):
+        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def set_lr(optimizer: Optimizer, schedule: Schedule, progress: Progress) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
+
+
+def rates(optimizer: Optimizer) -> dict[str, Any]:
+    group = optimizer.param_groups[0]
+    momentum = group.get("momentum", group.get("betas", [None])[0])
+    return {"lr": group.get("lr"), "momentum": momentum}
+
+
+def distribute(model: nn.Module, **options: Any) -> nn.Module:
+    """Give every rank the weights of rank 0, and average gradients from here on."""
+    if world.size == 1:
+        return model
+    world.gather(None)  # Slow starters are awaited under the longer timeout.
+    parallel = DistributedDataParallel(model, **options)
+    if world.size > 2:
+        # DDP regroups gradients after its first pass, which reorders sums of three or
+        # more. A throwaway pass makes a resumed run add up as an unbroken one does.
+        empty_pass(parallel, trainable(model))
+        model.zero_grad()
+    return parallel
+
+
+def empty_pass(
+    parallel: DistributedDataParallel, parameters: list[nn.Parameter]
+) -> None:
+    """A pass that adds 0 to the gradients of `parameters`, and needs no batch."""
+    model, parallel.module = parallel.module, nn.Module()
+    parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
+    parallel(None).backward()
+    parallel.module = model
+
+
+@contextmanager
+def advising_on_ddp() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "find_unused_parameters" not in str(error):
+            raise
+        fix = "set `dist.find_unused_parameters: true` in the spec, or `freeze` them"
+        raise RuntimeError(f"Some parameters got no gradient: {fix}.") from error
+
+
+# --- The work folder and its logs ---
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the name `path` only once all of it is on the disk."""
+    unfinished = path.with_name(f".unfinished{world.rank}{path.suffix}.tmp")
+    try:
+        with unfinished.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    except (OSError, RuntimeError) as error:  # torch wraps the disk's own error.
+        cause = error.__context__ if isinstance(error, RuntimeError) else None
+        raise RunError(f"Cannot write {path}: {cause or error}") from error
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(value).encode() + b"\n")
+
+
+def append_line(path: Path, line: str) -> None:
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            print(line, file=file)
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error}") from error
+
+
+def write_status(folder: Path, state: str) -> None:
+    world.on_main(lambda: write_json(folder / "status.json", {"state": state}))
+
+
+class Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # A closed terminal must not cost the last save.
+            tqdm.write(self.format(record))
+            sys.stdout.flush()
+
+
+def lock(folder: Path, stack: ExitStack) -> None:
+    """The system frees this lock when the process dies, and workers never hold it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = stack.enter_context((folder / ".lock").open("w"))
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise Refusal(f"A running job is using {folder}. Give --work-dir.") from None
+    except OSError as error:
+        raise Refusal(f"Cannot lock the work folder {folder}: {error}") from None
+
+
+@contextmanager
+def work_folder(folder: Path, log_name: str, level: str) -> Iterator[None]:
+    """Hold `folder` and log into it. A failure is recorded there, and ends the job."""
+    with ExitStack() as stack:
+        world.on_main(lambda: lock(folder, stack))
+        log.propagate = False
+        log.setLevel("ERROR" if world.rank else "INFO")
+        text_log = logging.FileHandler(folder / log_name, encoding="utf-8", delay=True)
+        for handler in (Console(), text_log):
+            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
+            handler.setLevel(level)
+            log.addHandler(handler)
+        try:
+            yield
+        except (RunError, Exception) as error:
+            if not isinstance(error, RunError):
+                log.exception(f"Rank {world.rank} failed:")
+            elif world.rank == 0:
+                log.error(f"Error: {error}")
+            if not isinstance(error, Refusal):
+                with suppress(RunError):
+                    write_json(folder / "status.json", {"state": "failed"})
+            sys.exit(1)
+        finally:
+            # Loader workers ignore the SIGTERM with which Python would end them.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for child in multiprocessing.active_children():
+                child.kill()
+
+
+def smoke_folder(parent: str | None = None) -> Path:
+    folder = world.on_main(lambda: tempfile.mkdtemp(prefix="smoke_", dir=parent))
+    if world.rank == 0:
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+LOG_FILES = ("train.log", "train.log.json", "eval.log")
+
+
+def logs_in(folder: Path) -> list[Path]:
+    return [folder / name for name in LOG_FILES if (folder / name).exists()]
+
+
+def rewind_logs(folder: Path, sizes: Mapping[str, int]) -> None:
+    """Drop the records that came after a checkpoint, since they are about to repeat."""
+    for path in logs_in(folder):
+        with path.open("r+b") as file:
+            size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
+            later = file.read() if path.name == "train.log" else b""  # Warnings stay.
+            file.seek(size)
+            file.write(re.sub(rb"(?m)^\S+ \S+ (train|val) .*\n", b"", later))
+            file.truncate()
+    path = folder / "train.log.json"
+    if not path.exists() or not path.stat().st_size:
+        header = {"torch": str(torch.__version__), "world_size": world.size}
+        append_line(path, json.dumps(header))
+
+
 class Means:
     """Weighted means by name. Not every batch or rank needs to give every name."""
 
@@ -907,7 +1047,6 @@ class Means:
         return {name: total / count for name, (total, count) in self.totals.items()}
 
 
-LOG_FILES = ("train.log", "train.log.json", "eval.log")
 Step = tuple[int, int, int, Losses]  # iteration, rank, samples, values
 
 
@@ -930,10 +1069,10 @@ class History:
         self.read_rates, self.rates = rates, rates()
         self.trackers: list[Callable[[State], None]] = []
         self.unlogged: list[Step] = []
-        self.sizes: dict[str, int] = {}
+        self.sizes: dict[str, int] = {}  # of the logs, when the checkpoint was saved
 
     def start(self) -> None:
-        world.on_main(self.rewind)
+        world.on_main(lambda: rewind_logs(self.folder, self.sizes))
         self.bar = tqdm(
             total=self.progress.last_iteration,
             initial=self.progress.iteration,
@@ -941,21 +1080,6 @@ class History:
             disable=True if world.rank else None,  # None: shown on a terminal alone
         )
         self.timed_from = (self.progress.iteration, time.perf_counter())
-
-    def rewind(self) -> None:
-        """Drop the records that came after the checkpoint; they are about to repeat."""
-        for name in LOG_FILES:
-            if (self.folder / name).exists():
-                with (self.folder / name).open("r+b") as file:
-                    kept = file.seek(min(self.sizes.get(name, 0), file.seek(0, 2)))
-                    later = file.read() if name == "train.log" else b""
-                    file.seek(kept)
-                    file.write(re.sub(rb"(?m)^\S+ \S+ (train|val) .*\n", b"", later))
-                    file.truncate()
-        path = self.folder / "train.log.json"
-        if not path.exists() or not path.stat().st_size:
-            header = {"torch": str(torch.__version__), "world_size": world.size}
-            append_line(path, json.dumps(header))
 
     def add(self, losses: Losses) -> None:
         values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
@@ -1009,22 +1133,23 @@ class History:
                 tracker(record)
 
     def save(self) -> State:
-        paths = [self.folder / name for name in LOG_FILES]
-        sizes = {path.name: path.stat().st_size for path in paths if path.exists()}
+        sizes = {path.name: path.stat().st_size for path in logs_in(self.folder)}
         saved = {"unlogged": self.checked_steps(), "rates": self.rates, "sizes": sizes}
         return {"history": saved}
 
     def restore(self, checkpoint: State) -> None:
         vars(self).update(checkpoint.get("history", {}))
-        if world.rank:
+        if world.rank:  # Rank 0 takes over the unlogged steps of all.
             self.unlogged = []
+
+
+# --- Checkpoints ---
 
 
 def read_checkpoint(path: Path, mmap: bool = False) -> State:
     try:
-        return dict(
-            torch.load(os.path.expanduser(path), "cpu", weights_only=True, mmap=mmap)
-        )
+        file = os.path.expanduser(path)
+        return dict(torch.load(file, "cpu", weights_only=True, mmap=mmap))
     except Exception as error:
         unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
         hint = "If mmcv wrote it, name it under `load_from` in the spec."
@@ -1049,9 +1174,15 @@ class Checkpoints:
         self.folder = folder
 
     def numbered(self, unit: str) -> list[Path]:
+        """The newest comes first."""
         pattern = re.compile(rf"{unit}_\d+(\.pth|\{self.suffix})")
         paths = [path for path in self.folder.iterdir() if pattern.fullmatch(path.name)]
         return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
+
+    def plain(self, *stems: str) -> list[Path]:
+        """Those of these checkpoints that are files, and not links."""
+        paths = [self.folder / f"{stem}.pth" for stem in stems]
+        return [path for path in paths if path.is_file() and not path.is_symlink()]
 
     def peek(self, path: Path) -> State:
         return read_checkpoint(path, mmap=True)
@@ -1059,19 +1190,19 @@ class Checkpoints:
     def read(self, path: Path) -> State:
         return read_checkpoint(path)
 
+    def first_whole(self, paths: list[Path]) -> tuple[Path, State] | None:
+        for path in paths:
+            try:
+                return path, self.peek(path)
+            except Refusal as error:
+                log.warning(f"{error}\nLooking for an earlier checkpoint.")
+        return None
+
     def newest(self) -> tuple[Path, State] | None:
         if self.suffix == ".pth" and (shards := next(self.folder.glob("*.dcp"), None)):
             raise Refusal(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
-        latest = self.folder / "latest.pth"
-        copied = [latest] if latest.exists() and not latest.is_symlink() else []
-        series, whole = (self.numbered("epoch"), self.numbered("iter"), copied), []
-        for paths in series:
-            for path in paths:
-                try:
-                    whole.append((path, self.peek(path)))
-                    break
-                except Refusal as error:
-                    log.warning(f"{error}\nLooking for an earlier checkpoint.")
+        series = (self.numbered("epoch"), self.numbered("iter"), self.plain("latest"))
+        whole = [found for found in map(self.first_whole, series) if found]
         if any(series) and not whole:
             raise Refusal(f"No checkpoint in {self.folder} can be read.")
         whole.sort(key=lambda found: -found[1].get("meta", {}).get("iter", 0))
@@ -1101,19 +1232,21 @@ class Checkpoints:
         """Move away what a run that starts at `iteration` would write over."""
         numbered = self.numbered("epoch") + self.numbered("iter")
         paths = [path for path in numbered if path.name not in keep]
-        for path in (self.folder / "best.pth", self.folder / "latest.pth"):
-            later = path.is_file() and not path.is_symlink() and path.name not in keep
-            if later and not (keep and self.peek(path)["meta"]["iter"] <= iteration):
+        for path in self.plain("best", "latest"):
+            if path.name in keep:
+                continue
+            if not keep or self.peek(path)["meta"]["iter"] > iteration:
                 paths.append(path)
         if paths:
             aside = Path(tempfile.mkdtemp(prefix="replaced_", dir=self.folder))
-            for path in filter(Path.exists, map(self.folder.joinpath, LOG_FILES)):
+            for path in logs_in(self.folder):
                 shutil.copy(path, aside)
             for path in paths:
                 path.rename(aside / path.name)
             log.warning(f"The checkpoints that this run replaces are now in {aside}.")
 
 
+CHECKPOINT_FORMAT = 1
 SOURCE = Path(__file__).read_bytes()
 
 
@@ -1131,9 +1264,23 @@ def call_in(builder: Callable[..., Any]) -> str:
     return ast.unparse(call)
 
 
-def changed_settings(old: State, new: State) -> str:
+def check_resumable(path: Path, checkpoint: State, new: State, accept: bool) -> None:
+    """Refuse another format, and other settings than the `new` ones unless accepted."""
+    if checkpoint.get("run", {}).get("format") != CHECKPOINT_FORMAT:
+        raise Refusal(
+            f"{path} holds no run that this script can resume. Use --load-from for "
+            "its weights, or `resume: {from: ..., format: mmcv}` if mmcv wrote it."
+        )
+    old = checkpoint["run"].get("settings", new)
     keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
-    return "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
+    changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
+    if changes and not accept:
+        raise Refusal(
+            f"These settings differ from the checkpoint's:{changes}\nGive another "
+            f"--work-dir, or --resume-from {path} to go on with the new values."
+        )
+    if changes:
+        log.warning(f"Going on with new settings:{changes}")
 
 
 def record_source(folder: Path, iteration: int) -> None:
@@ -1146,9 +1293,6 @@ def record_source(folder: Path, iteration: int) -> None:
         log.warning(f"The script has changed. What {path} held is now {earlier}.")
     with replacing(path) as file:
         file.write(SOURCE)
-
-
-CHECKPOINT_FORMAT = 1
 
 
 class Part(Protocol):
@@ -1173,7 +1317,7 @@ class Run:
     files: list[str] = field(default_factory=list)  # this run's own, oldest first
     origins: list[str] = field(default_factory=list)  # named checkpoints it began at
     evaluation_owed: bool = False
-    untouched: dict[int, State] = field(default_factory=dict)  # by iteration
+    save_as_read: dict[int, State] = field(default_factory=dict)  # by iteration
 
     def state(self) -> State:
         now = self.progress
@@ -1183,7 +1327,7 @@ class Run:
         state = {"meta": meta, "run": own | {"format": CHECKPOINT_FORMAT}}
         for part in (now, *self.parts):
             state |= part.save()
-        return state | self.untouched.get(now.iteration, {})
+        return state | self.save_as_read.get(now.iteration, {})
 
     def save(self, by_epoch: bool | None = None) -> None:
         now = self.progress
@@ -1194,7 +1338,20 @@ class Run:
         self.files = [name for name in self.files if name != path.name] + [path.name]
         outdated = self.files[: -self.keep] if self.keep > 0 else []
         self.checkpoints.write(path, self.state(), outdated)
-        self.files, self.untouched = self.files[len(outdated) :], {}
+        self.files, self.save_as_read = self.files[len(outdated) :], {}
+
+    def restore(self, path: Path, checkpoint: State) -> None:
+        saved = checkpoint["run"]
+        if path.resolve().parent == self.checkpoints.folder.resolve():
+            self.files = saved["files"] or [path.resolve().name]
+        else:
+            checkpoint.get("history", {}).pop("sizes", None)  # Its logs are not here.
+        for part in (self.progress, *self.parts):
+            part.restore(checkpoint)
+        self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
+        if self.evaluation_owed:  # No schedule sets the rates before the next save.
+            optimizer = {"optimizer": checkpoint["optimizer"]}
+            self.save_as_read[self.progress.iteration] = optimizer
 
     def spellings(self, path: Path) -> list[str]:
         """One of these stays the same when the project or the work folder is moved."""
@@ -1224,30 +1381,9 @@ class Run:
             return False
         read = read_named if is_start and read_named else self.checkpoints.read
         checkpoint = read(path)
-        saved = checkpoint.get("run", {})
-        if saved.get("format") != CHECKPOINT_FORMAT:
-            raise Refusal(
-                f"{path} holds no run that this script can resume. Use --load-from for "
-                "its weights, or `resume: {from: ..., format: mmcv}` if mmcv wrote it."
-            )
-        changes = changed_settings(saved.get("settings", self.settings), self.settings)
-        if changes and not (accept_changes or is_start):
-            raise Refusal(
-                f"These settings differ from the checkpoint's:{changes}\nGive another "
-                f"--work-dir, or --resume-from {path} to go on with the new values."
-            )
-        if changes:
-            log.warning(f"Going on with new settings:{changes}")
-        if path.resolve().parent == self.checkpoints.folder.resolve():
-            self.files = saved["files"] or [path.resolve().name]
-        else:
-            checkpoint.get("history", {}).pop("sizes", None)  # Its logs are not here.
-        for part in (self.progress, *self.parts):
-            part.restore(checkpoint)
-        self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
+        check_resumable(path, checkpoint, self.settings, accept_changes or is_start)
+        self.restore(path, checkpoint)
         iteration = self.progress.iteration
-        if self.evaluation_owed:  # No schedule sets the rates before the next save.
-            self.untouched[iteration] = {"optimizer": checkpoint["optimizer"]}
         if is_start:
             self.origins += self.spellings(path)
             self.progress.ended_early = False
@@ -1297,6 +1433,219 @@ def owing_evaluation(run: Run) -> Iterator[None]:
         raise
 
 
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    state = model.state_dict()
+    return {name: buffer for name, buffer in model.named_buffers() if name in state}
+
+
+@dataclass
+class Weights:
+    """The model's state. Each rank also has buffers, such as BatchNorm's, of its own."""
+
+    model: nn.Module
+
+    def save(self) -> State:
+        named = self.model.named_parameters()
+        bad = [name for name, p in named if p.requires_grad and not p.isfinite().all()]
+        if bad := max(world.gather(bad)):
+            raise RunError(f"Not saving: an update has made {bad[0]} non-finite.")
+        ranks = gather_on_main(to_cpu(saved_buffers(self.model)))
+        differing = [
+            {k: v for k, v in own.items() if not torch.equal(v, ranks[0][k])}
+            for own in ranks
+        ]
+        return {"state_dict": self.model.state_dict(), "rank_buffers": differing}
+
+    def restore(self, checkpoint: State) -> None:
+        state, ranks = checkpoint["state_dict"], checkpoint.get("rank_buffers") or [{}]
+        state.update(ranks[world.rank % len(ranks)])
+        try:
+            self.model.load_state_dict(state)
+        except RuntimeError as error:
+            raise Refusal(f"The checkpoint does not fit this model. {error}") from None
+
+
+@dataclass
+class OptimizerState:
+    """Restores by parameter name, and leaves rates and grouping to this script."""
+
+    model: nn.Module
+    optimizer: Optimizer
+
+    def names(self) -> list[str | None]:
+        names = {id(p): name for name, p in self.model.named_parameters()}
+        return [names.get(id(p)) for p in parameters_of(self.optimizer)]
+
+    def save(self) -> State:
+        labels = {"type": type(self.optimizer).__name__, "names": self.names()}
+        return {"optimizer": self.optimizer.state_dict() | labels}
+
+    def restore(self, checkpoint: State) -> None:
+        saved, state = checkpoint.get("optimizer", {}), self.optimizer.state_dict()
+        if saved.get("type") != type(self.optimizer).__name__:
+            log.warning(f"{type(self.optimizer).__name__} starts with a fresh state.")
+            return
+        places = {name or index: index for index, name in enumerate(saved["names"])}
+        for index, name in enumerate(self.names()):
+            if (place := places.get(name or index)) in saved["state"]:
+                state["state"][index] = saved["state"][place]
+        self.optimizer.load_state_dict(state)
+
+
+def bare_weights(model: nn.Module, checkpoint: State) -> State:
+    """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
+    own, weights = model.state_dict(), {}
+    found = checkpoint.get("state_dict", checkpoint.get("model"))
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        while name not in own and name.startswith(("module.", "_orig_mod.")):
+            name = name.partition(".")[2]
+        weights[name] = value
+    return weights
+
+
+def load_weights(
+    model: nn.Module, checkpoint: State, path: str, strict: bool = False
+) -> None:
+    own, weights = model.state_dict(), bare_weights(model, checkpoint)
+    if own and not own.keys() & weights.keys():
+        first = list(weights)[:3]
+        raise Refusal(f"No weight in {path} fits the model; it starts with {first}.")
+    misfits = "".join(
+        f"\n  {k}: {list(v.shape)} in the file, {list(own[k].shape)} in the model"
+        for k, v in weights.items()
+        if isinstance(own.get(k), Tensor) and v.shape != own[k].shape
+    )
+    if misfits:
+        remedy = "`load_from.skip` leaves weights out"
+        raise Refusal(f"Shapes differ in {path}; {remedy}:{misfits}")
+    missing, unexpected = model.load_state_dict(weights, strict=False)
+    if missing and strict:
+        raise Refusal(f"{path} lacks the weights {missing}.")
+    report = log.warning if missing or unexpected else log.info
+    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
+
+
+# --- Evaluation ---
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """No gradients in the block; after it, modes and buffers are as they were."""
+    modes = [(module, module.training) for module in model.modules()]
+    buffers = {name: buffer.clone() for name, buffer in saved_buffers(model).items()}
+    with torch.no_grad():
+        try:
+            model.eval()
+            yield
+        finally:
+            model.train(modes[0][1])
+            for module, training in modes:
+                module.training = training
+            for name, buffer in buffers.items():
+                model.get_buffer(name).copy_(buffer)
+
+
+def split_batch(batch: Any) -> tuple[Any, Any]:
+    """Inputs and targets. Unlabelled data has None for its targets."""
+    if isinstance(batch, Mapping):
+        raise TypeError(
+            f"A batch has the keys {list(batch)}: set `select` or `eval.predict`."
+        )
+    if not isinstance(batch, (list, tuple)):
+        return batch, None
+    return batch[0], batch[1] if len(batch) > 1 else None
+
+
+def require_one_each(predictions: Any, indices: range) -> None:
+    is_mapping = isinstance(predictions, Mapping)
+    if is_mapping or len(predictions) != len(indices):
+        found = f"the keys {list(predictions)}" if is_mapping else len(predictions)
+        raise ValueError(
+            f"Expected {len(indices)} predictions, one per sample, but got {found}: "
+            "set `select.output` or `eval.predict`."
+        )
+
+
+def split_into_batches(dataset: Any, size: int) -> list[range]:
+    """The same batches for any process count, so the score is the same too."""
+    indices = range(count_samples(dataset))
+    if not indices:
+        raise RunError("There is nothing to evaluate: the dataset is empty.")
+    return [indices[start : start + size] for start in indices[::size]]
+
+
+def batches_of_rank(
+    reader: BatchReader, batches: Sequence[range], seed: int, workers: int
+) -> Iterator[tuple[range, Any]]:
+    """This rank's share of `batches`, on the device and with their indices."""
+    own = batches[world.rank :: world.size]
+    jobs = [(f"{seed} evaluate {indices}", 0, indices or batches[0]) for indices in own]
+    for indices, batch in zip(own, make_loader(reader, jobs, workers)(), strict=True):
+        reseed(seed, "predict", indices.start)
+        yield indices, to_device(batch, world.device)
+
+
+def evaluation_batches(
+    reader: BatchReader, batches: Sequence[range], seed: int, workers: int
+) -> Iterator[tuple[range, Any]]:
+    """The same, but all ranks give up if a signal comes."""
+    cut_short = False
+    for loaded in batches_of_rank(reader, batches, seed, workers):
+        if cut_short := stop.wanted():
+            break
+        yield loaded
+    if any(world.gather(cut_short)):
+        raise Interrupted
+
+
+def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
+    """What all ranks have kept by sample index, as one list on rank 0."""
+    merged = {k: v for own in gather_on_main(kept) for k, v in own.items()}
+    return [merged[index] for index in sorted(merged)]
+
+
+score_log = log.getChild("scores")
+
+
+def log_evaluations(path: Path) -> None:
+    handler = logging.FileHandler(path, encoding="utf-8", delay=True)
+    handler.addFilter(lambda r: r.name != log.name or r.getMessage()[:4] == "val ")
+    log.addHandler(handler)
+
+
+def write_metrics(
+    folder: Path, metrics: Mapping[str, float]
+) -> tuple[dict[str, float], str]:
+    """Write and return the metrics that have a value, with a line of the main ones."""
+    numbers = {name: value for name, value in metrics.items() if math.isfinite(value)}
+    world.on_main(lambda: write_json(folder / "metrics.json", numbers))
+    return numbers, describe({k: v for k, v in numbers.items() if "/" not in k})
+
+
+def record_evaluation(history: History, metrics: Mapping[str, float]) -> None:
+    numbers, text = write_metrics(history.folder, metrics)
+    history.record("val", {"lr": history.rates["lr"]} | numbers, text)
+
+
+def report_test(folder: Path, metrics: Mapping[str, float]) -> None:
+    log.info(f"test {write_metrics(folder, metrics)[1]}  (written to {folder})")
+    write_status(folder, "finished")
+
+
+def log_table(convention: str, heading: str, metrics: Mapping[str, float]) -> None:
+    """Lay out the metrics whose names have the form `column/row`."""
+    cells = [name.split("/", 1) for name in metrics if "/" in name]
+    columns = dict.fromkeys(column for column, _ in cells)
+    rows = dict.fromkeys(row for _, row in cells)
+    width = max(map(len, [heading, *rows]))
+    score_log.info(convention)
+    score_log.info(f"{heading:{width}}" + "".join(f"{name:>13}" for name in columns))
+    for row in rows:
+        values = [metrics.get(f"{column}/{row}", math.nan) for column in columns]
+        texts = [f"{v:13}" if isinstance(v, int) else f"{v:13.4f}" for v in values]
+        score_log.info(f"{row:{width}}" + "".join(texts).replace("nan", "  -"))
+
+
 Record = dict[str, Any]
 
 
@@ -1319,9 +1668,8 @@ def detection_record(
 ) -> Record:
     target = target or {}
     image_id = target.get("image_id", index)
-    scores, labels = as_array(prediction["scores"], np.float32), prediction.get(
-        "labels"
-    )
+    scores = as_array(prediction["scores"], np.float32)
+    labels = prediction.get("labels")
     record = {
         "image_id": image_id.item() if hasattr(image_id, "item") else image_id,
         "boxes": original_boxes(prediction["boxes"], target),
@@ -1415,257 +1763,6 @@ def coco_results(records: Sequence[Record], dataset: Any) -> list[Record]:
     return results
 
 
-score_log = log.getChild("scores")
-
-
-def log_evaluations(path: Path) -> None:
-    handler = logging.FileHandler(path, encoding="utf-8", delay=True)
-    handler.addFilter(lambda r: r.name != log.name or r.getMessage()[:4] == "val ")
-    log.addHandler(handler)
-
-
-def write_metrics(
-    folder: Path, metrics: Mapping[str, float]
-) -> tuple[dict[str, float], str]:
-    """Write and return the metrics that have a value, with a line of the main ones."""
-    numbers = {name: value for name, value in metrics.items() if math.isfinite(value)}
-    world.on_main(lambda: write_json(folder / "metrics.json", numbers))
-    return numbers, describe({k: v for k, v in numbers.items() if "/" not in k})
-
-
-def record_evaluation(history: History, metrics: Mapping[str, float]) -> None:
-    numbers, text = write_metrics(history.folder, metrics)
-    history.record("val", {"lr": history.rates["lr"]} | numbers, text)
-
-
-def report_test(folder: Path, metrics: Mapping[str, float]) -> None:
-    log.info(f"test {write_metrics(folder, metrics)[1]}  (written to {folder})")
-    write_status(folder, "finished")
-
-
-def log_table(convention: str, heading: str, metrics: Mapping[str, float]) -> None:
-    """Lay out the metrics whose names have the form `column/row`."""
-    cells = [name.split("/", 1) for name in metrics if "/" in name]
-    columns = dict.fromkeys(column for column, _ in cells)
-    rows = dict.fromkeys(row for _, row in cells)
-    width = max(map(len, [heading, *rows]))
-    score_log.info(convention)
-    score_log.info(f"{heading:{width}}" + "".join(f"{name:>13}" for name in columns))
-    for row in rows:
-        values = [metrics.get(f"{column}/{row}", math.nan) for column in columns]
-        texts = [f"{v:13}" if isinstance(v, int) else f"{v:13.4f}" for v in values]
-        score_log.info(f"{row:{width}}" + "".join(texts).replace("nan", "  -"))
-
-
-def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
-    state = model.state_dict()
-    return {name: buffer for name, buffer in model.named_buffers() if name in state}
-
-
-@dataclass
-class Weights:
-    """The model's state. Each rank also has buffers, such as BatchNorm's, of its own."""
-
-    model: nn.Module
-
-    def save(self) -> State:
-        bad = [
-            n
-            for n, p in self.model.named_parameters()
-            if p.requires_grad and not p.isfinite().all()
-        ]
-        if bad := max(world.gather(bad)):
-            raise RunError(f"Not saving: an update has made {bad[0]} non-finite.")
-        ranks = gather_on_main(to_cpu(saved_buffers(self.model)))
-        differing = [
-            {k: v for k, v in own.items() if not torch.equal(v, ranks[0][k])}
-            for own in ranks
-        ]
-        return {"state_dict": self.model.state_dict(), "rank_buffers": differing}
-
-    def restore(self, checkpoint: State) -> None:
-        state, ranks = checkpoint["state_dict"], checkpoint.get("rank_buffers") or [{}]
-        state.update(ranks[world.rank % len(ranks)])
-        try:
-            self.model.load_state_dict(state)
-        except RuntimeError as error:
-            raise Refusal(f"The checkpoint does not fit this model. {error}") from None
-
-
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
-    own, weights = model.state_dict(), {}
-    found = checkpoint.get("state_dict", checkpoint.get("model"))
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        while name not in own and name.startswith(("module.", "_orig_mod.")):
-            name = name.partition(".")[2]
-        weights[name] = value
-    return weights
-
-
-def load_weights(
-    model: nn.Module, weights: State, path: str, strict: bool = False
-) -> None:
-    own = model.state_dict()
-    if not own.keys() & weights.keys() and own:
-        raise Refusal(
-            f"No weight in {path} fits the model; it starts with {list(weights)[:3]}."
-        )
-    misfits = [
-        f"\n  {name}: {list(value.shape)} in the file, {list(own[name].shape)} in the model"
-        for name, value in weights.items()
-        if isinstance(own.get(name), Tensor) and value.shape != own[name].shape
-    ]
-    if misfits:
-        raise Refusal(
-            f"Shapes differ in {path}; `load_from.skip` leaves weights out:{''.join(misfits)}"
-        )
-    missing, unexpected = model.load_state_dict(weights, strict=False)
-    if missing and strict:
-        raise Refusal(f"{path} lacks the weights {missing}.")
-    report = log.warning if missing or unexpected else log.info
-    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
-
-
-@contextmanager
-def evaluation_mode(model: nn.Module) -> Iterator[None]:
-    """No gradients in the block; after it, modes and buffers are as they were."""
-    modes = [(module, module.training) for module in model.modules()]
-    buffers = {name: buffer.clone() for name, buffer in saved_buffers(model).items()}
-    with torch.no_grad():
-        try:
-            model.eval()
-            yield
-        finally:
-            model.train(modes[0][1])
-            for module, training in modes:
-                module.training = training
-            for name, buffer in buffers.items():
-                model.get_buffer(name).copy_(buffer)
-
-
-def split_into_batches(dataset: Any, size: int) -> list[range]:
-    """The same batches for any process count, so the score is the same too."""
-    indices = range(count_samples(dataset))
-    if not indices:
-        raise RunError("There is nothing to evaluate: the dataset is empty.")
-    return [indices[start : start + size] for start in indices[::size]]
-
-
-def evaluation_batches(
-    reader: BatchReader, batches: Sequence[range], seed: int, workers: int
-) -> Iterator[tuple[range, Any]]:
-    """This rank's share of `batches`, on the device and with their indices."""
-    own = batches[world.rank :: world.size]
-    jobs = [(f"{seed} evaluate {indices}", 0, indices) for indices in own]
-    cut_short = False
-    for indices, batch in zip(own, make_loader(reader, jobs, workers)(), strict=True):
-        if cut_short := stop.wanted():
-            break
-        reseed(seed, "predict", indices.start)
-        yield indices, to_device(batch, world.device)
-    if any(world.gather(cut_short)):
-        raise Interrupted
-
-
-def split_batch(batch: Any) -> tuple[Any, Any]:
-    """Inputs and targets. Unlabelled data has None for its targets."""
-    if isinstance(batch, Mapping):
-        raise TypeError(
-            f"A batch has the keys {list(batch)}: set `select` or `eval.predict`."
-        )
-    if not isinstance(batch, (list, tuple)):
-        return batch, None
-    return batch[0], batch[1] if len(batch) > 1 else None
-
-
-def require_one_each(predictions: Any, indices: range) -> None:
-    is_mapping = isinstance(predictions, Mapping)
-    if is_mapping or len(predictions) != len(indices):
-        found = f"the keys {list(predictions)}" if is_mapping else len(predictions)
-        raise ValueError(
-            f"Expected {len(indices)} predictions, one per sample, but got {found}: "
-            "set `select.output` or `eval.predict`."
-        )
-
-
-def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
-    """What all ranks have kept by sample index, as one list on rank 0."""
-    merged = {
-        index: entry for own in gather_on_main(kept) for index, entry in own.items()
-    }
-    return [merged[index] for index in sorted(merged)]
-
-
-class GroupedOrder:
-    """An order in which each device's batch comes from one group.
-
-    The process count only decides how far the order wraps round, so a run can resume
-    on another count. The length is mmcv's: each group fills whole global batches.
-    """
-
-    def __init__(
-        self,
-        ids: Sequence[Any],
-        samples: int,
-        chunk: int,
-        devices: int,
-        shuffle: bool,
-        seed: int,
-    ) -> None:
-        if len(ids) != samples:
-            raise RunError(f"data.group_by gave {len(ids)} ids for {samples} samples.")
-        labels = np.asarray(ids)
-        self.groups = [np.flatnonzero(labels == label) for label in np.unique(labels)]
-        self.chunk, self.shuffle, self.seed = chunk, shuffle, seed
-        batch = chunk * devices
-        self.samples = sum(-(-len(group) // batch) * batch for group in self.groups)
-
-    def __call__(self, epoch: int) -> Any:
-        places = sample_order(
-            sum(map(len, self.groups)), self.shuffle, self.seed, epoch
-        )
-        rows = []
-        for group in self.groups:
-            shape = (-(-len(group) // self.chunk), self.chunk)
-            rows.append(np.resize(group[np.argsort(places[group])], shape))
-        chunks = np.concatenate(rows)
-        return chunks[sample_order(len(chunks), self.shuffle, self.seed, epoch)].ravel()
-
-
-def aspect_ratio_groups(dataset: Any) -> Any:
-    """The `flag` with which the built-in and mmdet's datasets mark wide images."""
-    if hasattr(dataset, "flag"):
-        return dataset.flag
-    if hasattr(dataset, "datasets"):
-        return np.concatenate([aspect_ratio_groups(part) for part in dataset.datasets])
-    raise RunError("`group_by: aspect_ratio` needs a dataset with a `flag` per sample.")
-
-
-def distribute(model: nn.Module, **options: Any) -> nn.Module:
-    """Give every rank the weights of rank 0, and average gradients from here on."""
-    if world.size == 1:
-        return model
-    world.gather(None)  # Slow starters are awaited under the longer timeout.
-    parallel = DistributedDataParallel(model, **options)
-    if world.size > 2:
-        # DDP regroups gradients after its first pass, which reorders sums of three or
-        # more. A throwaway pass makes a resumed run add up as an unbroken one does.
-        empty_pass(parallel, trainable(model))
-        model.zero_grad()
-    return parallel
-
-
-def empty_pass(
-    parallel: DistributedDataParallel, parameters: list[nn.Parameter]
-) -> None:
-    """A pass that adds 0 to the gradients of `parameters`, and needs no batch."""
-    model, parallel.module = parallel.module, nn.Module()
-    parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
-    parallel(None).backward()
-    parallel.module = model
-
-
 def judge_detections(record: Record, iou: float, plus_one: bool) -> tuple[Any, ...]:
     """Labels, scores and verdicts: 1 is right, 0 is wrong, and -1 does not count."""
     order = np.argsort(-record["scores"], kind="stable")
@@ -1717,73 +1814,6 @@ def score_voc(
     convention = f"VOC: IoU {iou}, mode {mode}, plus_one {plus_one}"
     log_table(f"{convention}; difficult boxes do not count", "class", details)
     return {"mAP": float(np.mean(precisions)) if precisions else math.nan} | details
-
-
-class Console(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # A closed terminal must not cost the last save.
-            tqdm.write(self.format(record))
-            sys.stdout.flush()
-
-
-def lock(folder: Path, stack: ExitStack) -> None:
-    """The system frees this lock when the process dies, and workers never hold it."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = stack.enter_context((folder / ".lock").open("w"))
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise Refusal(f"A running job is using {folder}. Give --work-dir.") from None
-    except OSError as error:
-        raise Refusal(f"Cannot lock the work folder {folder}: {error}") from None
-
-
-@contextmanager
-def work_folder(folder: Path, log_name: str, level: str) -> Iterator[None]:
-    """Hold `folder` and log into it. A failure is recorded there, and ends the job."""
-    with ExitStack() as stack:
-        world.on_main(lambda: lock(folder, stack))
-        log.propagate = False
-        log.setLevel("ERROR" if world.rank else "INFO")
-        text_log = logging.FileHandler(folder / log_name, encoding="utf-8", delay=True)
-        for handler in (Console(), text_log):
-            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
-            handler.setLevel(level)
-            log.addHandler(handler)
-        try:
-            yield
-        except (RunError, Exception) as error:
-            if not isinstance(error, RunError):
-                log.exception(f"Rank {world.rank} failed:")
-            elif world.rank == 0:
-                log.error(f"Error: {error}")
-            if not isinstance(error, Refusal):
-                with suppress(RunError):
-                    write_json(folder / "status.json", {"state": "failed"})
-            sys.exit(1)
-        finally:
-            # Loader workers ignore the SIGTERM with which Python would end them.
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for child in multiprocessing.active_children():
-                child.kill()
-
-
-@contextmanager
-def advising_on_ddp() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if "find_unused_parameters" not in str(error):
-            raise
-        fix = "set `dist.find_unused_parameters: true` in the spec, or `freeze` them"
-        raise RuntimeError(f"Some parameters got no gradient: {fix}.") from error
-
-
-def smoke_folder(parent: str | None = None) -> Path:
-    folder = world.on_main(lambda: tempfile.mkdtemp(prefix="smoke_", dir=parent))
-    if world.rank == 0:
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
 
 
 if __name__ == "__main__":

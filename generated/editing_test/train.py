@@ -31,7 +31,6 @@ import shutil
 import signal
 import sys
 import tempfile
-import time
 import zlib
 from collections.abc import (
     Callable,
@@ -99,12 +98,14 @@ def predict(model: Any, batch: Any) -> tuple[Any, Any]:
 
 def evaluate(model: nn.Module, dataset: Any, folder: Path) -> dict[str, float]:
     reader = BatchReader(dataset, default_collate)
-    batches = split_into_batches(dataset, VAL_BATCH_SIZE)[: 2 if args.smoke else None]
+    batches = split_into_batches(dataset, VAL_BATCH_SIZE)
+    if args.smoke:
+        batches = batches[:2]
     kept = {}
     pictures = folder / "images"
     with evaluation_mode(model):
         copy_from_main(saved_buffers(model).values())  # Score what a checkpoint holds.
-        for indices, batch in evaluation_batches(reader, batches, args.seed, WORKERS):
+        for indices, batch in batches_of_rank(reader, batches, args.seed, WORKERS):
             predictions, _ = predict(model, batch)
             require_one_each(predictions, indices)
             for index, prediction in zip(indices, predictions, strict=True):
@@ -121,7 +122,7 @@ def evaluate(model: nn.Module, dataset: Any, folder: Path) -> dict[str, float]:
 def test(folder: Path, path: str) -> None:
     model = seeded(build_model, args.seed).to(world.device)
     checkpoint = read_checkpoint(Path(path))
-    load_weights(model, bare_weights(model, checkpoint), path, strict=True)
+    load_weights(model, checkpoint, path, strict=True)
     dataset = seeded(build_test_set, args.seed)
     world.on_main(lambda: remove_earlier_outputs(folder))
     report_test(folder, evaluate(model, dataset, folder))
@@ -138,7 +139,7 @@ def main() -> None:
     world.leave()
 
 
-# Support code: processes, data order, logs, checkpoints and metrics.
+# Support code, from here to the end.
 
 
 def parse_args() -> None:
@@ -153,6 +154,12 @@ def parse_args() -> None:
     parser.parse_args(namespace=args)
 
 
+# --- Processes, devices and seeds ---
+
+
+CPU = torch.device("cpu")
+T = TypeVar("T")
+State = dict[str, Any]
 log = logging.getLogger("train")
 
 
@@ -162,10 +169,6 @@ class RunError(SystemExit):
 
 class Refusal(RunError):
     """The run never began, so its folder keeps the status that it had."""
-
-
-T = TypeVar("T")
-CPU = torch.device("cpu")
 
 
 def connect_store(timeout: timedelta) -> dist.Store:
@@ -191,20 +194,19 @@ class World:
         connect: Callable[[timedelta], dist.Store] = connect_store,
     ) -> None:
         self.device = device
-        if "RANK" in os.environ:
-            self.rank, self.size = int(os.environ["RANK"]), int(
-                os.environ["WORLD_SIZE"]
-            )
-            patience = timedelta(seconds=wait_timeout)
-            dist.init_process_group(
-                backend or dist.get_default_backend_for_device(device),
-                store=connect(patience),
-                rank=self.rank,
-                world_size=self.size,
-                timeout=timedelta(seconds=timeout),
-            )
-            # Waiting for one rank to score or save must not trip the training timeout.
-            self.group = dist.new_group(backend="gloo", timeout=patience)
+        if "RANK" not in os.environ:
+            return
+        self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        patience = timedelta(seconds=wait_timeout)
+        dist.init_process_group(
+            backend or dist.get_default_backend_for_device(device),
+            store=connect(patience),
+            rank=self.rank,
+            world_size=self.size,
+            timeout=timedelta(seconds=timeout),
+        )
+        # Waiting for one rank to score or save must not trip the training timeout.
+        self.group = dist.new_group(backend="gloo", timeout=patience)
 
     def leave(self) -> None:
         if self.group:
@@ -307,45 +309,10 @@ def seeded(build: Callable[[], T], seed: int) -> T:
     return build()
 
 
-State = dict[str, Any]
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
-class Stop:
-    """A signal only sets a flag. The ranks compare flags about once a second."""
-
-    signalled = False
-    agreed = False
-    next_vote = 0
-    last_vote = (0, -math.inf)
-    parent = os.getppid()
-
-    def listen(self) -> None:
-        for number in STOP_SIGNALS:
-            signal.signal(number, lambda *_: setattr(self, "signalled", True))
-
-    def wanted(self) -> bool:
-        # torchrun dies of a signal that it does not forward, such as SIGUSR1.
-        orphaned = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.parent
-        return self.signalled or orphaned
-
-    def vote(self, iteration: int) -> None:
-        if self.signalled and world.size == 1:
-            self.agreed = True
-        elif iteration >= self.next_vote:
-            steps, now = iteration - self.last_vote[0], time.monotonic()
-            per_second = int(steps / (now - self.last_vote[1]))
-            votes = world.gather((self.wanted(), per_second))
-            self.agreed |= any(wanted for wanted, _ in votes)
-            self.next_vote = iteration + min(votes[0][1], 2 * steps)
-            self.last_vote = (iteration, now)
-
-
-stop = Stop()
-
-
-class Interrupted(Exception):
-    """All ranks have given up an evaluation in order to stop."""
+# --- Data ---
 
 
 Collate = Callable[[list[Any]], Any]
@@ -418,6 +385,9 @@ def make_loader(
     return start
 
 
+# --- The work folder and its logs ---
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the name `path` only once all of it is on the disk."""
@@ -442,186 +412,6 @@ def write_json(path: Path, value: Any) -> None:
 
 def write_status(folder: Path, state: str) -> None:
     world.on_main(lambda: write_json(folder / "status.json", {"state": state}))
-
-
-def describe(values: Mapping[str, Any]) -> str:
-    def show(value: Any) -> str:
-        if isinstance(value, Mapping):
-            return f"({describe(value)})"
-        return f"{value:.4g}" if isinstance(value, float) else str(value)
-
-    return "  ".join(f"{k} {show(v)}" for k, v in values.items() if v is not None)
-
-
-def read_checkpoint(path: Path, mmap: bool = False) -> State:
-    try:
-        return dict(
-            torch.load(os.path.expanduser(path), "cpu", weights_only=True, mmap=mmap)
-        )
-    except Exception as error:
-        unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
-        hint = "If mmcv wrote it, name it under `load_from` in the spec."
-        cause = f"loading it would run {unsafe[1]}. {hint}" if unsafe else repr(error)
-        raise Refusal(f"Cannot read {path}: {cause}") from error
-
-
-def write_metrics(
-    folder: Path, metrics: Mapping[str, float]
-) -> tuple[dict[str, float], str]:
-    """Write and return the metrics that have a value, with a line of the main ones."""
-    numbers = {name: value for name, value in metrics.items() if math.isfinite(value)}
-    world.on_main(lambda: write_json(folder / "metrics.json", numbers))
-    return numbers, describe({k: v for k, v in numbers.items() if "/" not in k})
-
-
-def remove_earlier_outputs(folder: Path) -> None:
-    """The files of another test must not pass for this one's."""
-    for name in ("images", "arrays"):
-        for path in folder.glob(f"{name}/{'[0-9]' * 6}*"):
-            path.unlink()
-
-
-def report_test(folder: Path, metrics: Mapping[str, float]) -> None:
-    log.info(f"test {write_metrics(folder, metrics)[1]}  (written to {folder})")
-    write_status(folder, "finished")
-
-
-def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
-    state = model.state_dict()
-    return {name: buffer for name, buffer in model.named_buffers() if name in state}
-
-
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
-    own, weights = model.state_dict(), {}
-    found = checkpoint.get("state_dict", checkpoint.get("model"))
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        while name not in own and name.startswith(("module.", "_orig_mod.")):
-            name = name.partition(".")[2]
-        weights[name] = value
-    return weights
-
-
-def load_weights(
-    model: nn.Module, weights: State, path: str, strict: bool = False
-) -> None:
-    own = model.state_dict()
-    if not own.keys() & weights.keys() and own:
-        raise Refusal(
-            f"No weight in {path} fits the model; it starts with {list(weights)[:3]}."
-        )
-    misfits = [
-        f"\n  {name}: {list(value.shape)} in the file, {list(own[name].shape)} in the model"
-        for name, value in weights.items()
-        if isinstance(own.get(name), Tensor) and value.shape != own[name].shape
-    ]
-    if misfits:
-        raise Refusal(
-            f"Shapes differ in {path}; `load_from.skip` leaves weights out:{''.join(misfits)}"
-        )
-    missing, unexpected = model.load_state_dict(weights, strict=False)
-    if missing and strict:
-        raise Refusal(f"{path} lacks the weights {missing}.")
-    report = log.warning if missing or unexpected else log.info
-    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
-
-
-@contextmanager
-def evaluation_mode(model: nn.Module) -> Iterator[None]:
-    """No gradients in the block; after it, modes and buffers are as they were."""
-    modes = [(module, module.training) for module in model.modules()]
-    buffers = {name: buffer.clone() for name, buffer in saved_buffers(model).items()}
-    with torch.no_grad():
-        try:
-            model.eval()
-            yield
-        finally:
-            model.train(modes[0][1])
-            for module, training in modes:
-                module.training = training
-            for name, buffer in buffers.items():
-                model.get_buffer(name).copy_(buffer)
-
-
-def split_into_batches(dataset: Any, size: int) -> list[range]:
-    """The same batches for any process count, so the score is the same too."""
-    indices = range(count_samples(dataset))
-    if not indices:
-        raise RunError("There is nothing to evaluate: the dataset is empty.")
-    return [indices[start : start + size] for start in indices[::size]]
-
-
-def evaluation_batches(
-    reader: BatchReader, batches: Sequence[range], seed: int, workers: int
-) -> Iterator[tuple[range, Any]]:
-    """This rank's share of `batches`, on the device and with their indices."""
-    own = batches[world.rank :: world.size]
-    jobs = [(f"{seed} evaluate {indices}", 0, indices) for indices in own]
-    cut_short = False
-    for indices, batch in zip(own, make_loader(reader, jobs, workers)(), strict=True):
-        if cut_short := stop.wanted():
-            break
-        reseed(seed, "predict", indices.start)
-        yield indices, to_device(batch, world.device)
-    if any(world.gather(cut_short)):
-        raise Interrupted
-
-
-def split_batch(batch: Any) -> tuple[Any, Any]:
-    """Inputs and targets. Unlabelled data has None for its targets."""
-    if isinstance(batch, Mapping):
-        raise TypeError(
-            f"A batch has the keys {list(batch)}: set `select` or `eval.predict`."
-        )
-    if not isinstance(batch, (list, tuple)):
-        return batch, None
-    return batch[0], batch[1] if len(batch) > 1 else None
-
-
-def require_one_each(predictions: Any, indices: range) -> None:
-    is_mapping = isinstance(predictions, Mapping)
-    if is_mapping or len(predictions) != len(indices):
-        found = f"the keys {list(predictions)}" if is_mapping else len(predictions)
-        raise ValueError(
-            f"Expected {len(indices)} predictions, one per sample, but got {found}: "
-            "set `select.output` or `eval.predict`."
-        )
-
-
-def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
-    """What all ranks have kept by sample index, as one list on rank 0."""
-    merged = {
-        index: entry for own in gather_on_main(kept) for index, entry in own.items()
-    }
-    return [merged[index] for index in sorted(merged)]
-
-
-def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Image:
-    pixels = (image.detach().cpu().float() - low) * (255 / (high - low))
-    pixels = pixels.reshape(-1, *pixels.shape[-2:]).permute(1, 2, 0).squeeze(2)
-    return Image.fromarray(pixels.clamp(0, 255).round().byte().numpy())
-
-
-def save_picture(picture: Image.Image, folder: Path, name: str) -> str:
-    folder.mkdir(parents=True, exist_ok=True)
-    picture.save(folder / f"{name}.png")
-    return f"{folder.name}/{name}.png"
-
-
-def save_image(folder: Path, index: int, image: Tensor, data_range: float = 1.0) -> str:
-    if image.dim() == 4:  # The frames of a clip go side by side.
-        image = torch.cat(image.unbind(), -1)
-    return save_picture(as_picture(image, high=data_range), folder, f"{index:06}")
-
-
-def self_ensemble(restore: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
-    """The mean output over the 8 flips and rotations, each undone again."""
-    outputs = []
-    for turns in range(4):
-        turned = images.rot90(turns, (-2, -1))
-        for output in (restore(turned), restore(turned.flip(-1)).flip(-1)):
-            outputs.append(output.rot90(-turns, (-2, -1)))
-    return torch.stack(outputs).mean(0)
 
 
 class Console(logging.Handler):
@@ -678,6 +468,182 @@ def smoke_folder(parent: str | None = None) -> Path:
     if world.rank == 0:
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
+
+
+def describe(values: Mapping[str, Any]) -> str:
+    def show(value: Any) -> str:
+        if isinstance(value, Mapping):
+            return f"({describe(value)})"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    return "  ".join(f"{k} {show(v)}" for k, v in values.items() if v is not None)
+
+
+# --- Checkpoints ---
+
+
+def read_checkpoint(path: Path, mmap: bool = False) -> State:
+    try:
+        file = os.path.expanduser(path)
+        return dict(torch.load(file, "cpu", weights_only=True, mmap=mmap))
+    except Exception as error:
+        unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
+        hint = "If mmcv wrote it, name it under `load_from` in the spec."
+        cause = f"loading it would run {unsafe[1]}. {hint}" if unsafe else repr(error)
+        raise Refusal(f"Cannot read {path}: {cause}") from error
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    state = model.state_dict()
+    return {name: buffer for name, buffer in model.named_buffers() if name in state}
+
+
+def bare_weights(model: nn.Module, checkpoint: State) -> State:
+    """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
+    own, weights = model.state_dict(), {}
+    found = checkpoint.get("state_dict", checkpoint.get("model"))
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        while name not in own and name.startswith(("module.", "_orig_mod.")):
+            name = name.partition(".")[2]
+        weights[name] = value
+    return weights
+
+
+def load_weights(
+    model: nn.Module, checkpoint: State, path: str, strict: bool = False
+) -> None:
+    own, weights = model.state_dict(), bare_weights(model, checkpoint)
+    if own and not own.keys() & weights.keys():
+        first = list(weights)[:3]
+        raise Refusal(f"No weight in {path} fits the model; it starts with {first}.")
+    misfits = "".join(
+        f"\n  {k}: {list(v.shape)} in the file, {list(own[k].shape)} in the model"
+        for k, v in weights.items()
+        if isinstance(own.get(k), Tensor) and v.shape != own[k].shape
+    )
+    if misfits:
+        remedy = "`load_from.skip` leaves weights out"
+        raise Refusal(f"Shapes differ in {path}; {remedy}:{misfits}")
+    missing, unexpected = model.load_state_dict(weights, strict=False)
+    if missing and strict:
+        raise Refusal(f"{path} lacks the weights {missing}.")
+    report = log.warning if missing or unexpected else log.info
+    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
+
+
+# --- Evaluation ---
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """No gradients in the block; after it, modes and buffers are as they were."""
+    modes = [(module, module.training) for module in model.modules()]
+    buffers = {name: buffer.clone() for name, buffer in saved_buffers(model).items()}
+    with torch.no_grad():
+        try:
+            model.eval()
+            yield
+        finally:
+            model.train(modes[0][1])
+            for module, training in modes:
+                module.training = training
+            for name, buffer in buffers.items():
+                model.get_buffer(name).copy_(buffer)
+
+
+def split_batch(batch: Any) -> tuple[Any, Any]:
+    """Inputs and targets. Unlabelled data has None for its targets."""
+    if isinstance(batch, Mapping):
+        raise TypeError(
+            f"A batch has the keys {list(batch)}: set `select` or `eval.predict`."
+        )
+    if not isinstance(batch, (list, tuple)):
+        return batch, None
+    return batch[0], batch[1] if len(batch) > 1 else None
+
+
+def require_one_each(predictions: Any, indices: range) -> None:
+    is_mapping = isinstance(predictions, Mapping)
+    if is_mapping or len(predictions) != len(indices):
+        found = f"the keys {list(predictions)}" if is_mapping else len(predictions)
+        raise ValueError(
+            f"Expected {len(indices)} predictions, one per sample, but got {found}: "
+            "set `select.output` or `eval.predict`."
+        )
+
+
+def split_into_batches(dataset: Any, size: int) -> list[range]:
+    """The same batches for any process count, so the score is the same too."""
+    indices = range(count_samples(dataset))
+    if not indices:
+        raise RunError("There is nothing to evaluate: the dataset is empty.")
+    return [indices[start : start + size] for start in indices[::size]]
+
+
+def batches_of_rank(
+    reader: BatchReader, batches: Sequence[range], seed: int, workers: int
+) -> Iterator[tuple[range, Any]]:
+    """This rank's share of `batches`, on the device and with their indices."""
+    own = batches[world.rank :: world.size]
+    jobs = [(f"{seed} evaluate {indices}", 0, indices or batches[0]) for indices in own]
+    for indices, batch in zip(own, make_loader(reader, jobs, workers)(), strict=True):
+        reseed(seed, "predict", indices.start)
+        yield indices, to_device(batch, world.device)
+
+
+def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
+    """What all ranks have kept by sample index, as one list on rank 0."""
+    merged = {k: v for own in gather_on_main(kept) for k, v in own.items()}
+    return [merged[index] for index in sorted(merged)]
+
+
+def write_metrics(
+    folder: Path, metrics: Mapping[str, float]
+) -> tuple[dict[str, float], str]:
+    """Write and return the metrics that have a value, with a line of the main ones."""
+    numbers = {name: value for name, value in metrics.items() if math.isfinite(value)}
+    world.on_main(lambda: write_json(folder / "metrics.json", numbers))
+    return numbers, describe({k: v for k, v in numbers.items() if "/" not in k})
+
+
+def remove_earlier_outputs(folder: Path) -> None:
+    """The files of another test must not pass for this one's."""
+    for name in ("images", "arrays"):
+        for path in folder.glob(f"{name}/{'[0-9]' * 6}*"):
+            path.unlink()
+
+
+def report_test(folder: Path, metrics: Mapping[str, float]) -> None:
+    log.info(f"test {write_metrics(folder, metrics)[1]}  (written to {folder})")
+    write_status(folder, "finished")
+
+
+def self_ensemble(restore: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    """The mean output over the 8 flips and rotations, each undone again."""
+    outputs = []
+    for turns in range(4):
+        turned = images.rot90(turns, (-2, -1))
+        for output in (restore(turned), restore(turned.flip(-1)).flip(-1)):
+            outputs.append(output.rot90(-turns, (-2, -1)))
+    return torch.stack(outputs).mean(0)
+
+
+def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Image:
+    pixels = (image.detach().cpu().float() - low) * (255 / (high - low))
+    pixels = pixels.reshape(-1, *pixels.shape[-2:]).permute(1, 2, 0).squeeze(2)
+    return Image.fromarray(pixels.clamp(0, 255).round().byte().numpy())
+
+
+def save_picture(picture: Image.Image, folder: Path, name: str) -> str:
+    folder.mkdir(parents=True, exist_ok=True)
+    picture.save(folder / f"{name}.png")
+    return f"{folder.name}/{name}.png"
+
+
+def save_image(folder: Path, index: int, image: Tensor, data_range: float = 1.0) -> str:
+    if image.dim() == 4:  # The frames of a clip go side by side.
+        image = torch.cat(image.unbind(), -1)
+    return save_picture(as_picture(image, high=data_range), folder, f"{index:06}")
 
 
 if __name__ == "__main__":

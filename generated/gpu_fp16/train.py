@@ -145,14 +145,12 @@ def train(folder: Path) -> None:
     run = Run(checkpoints, progress, parts, guarded_settings(samples))
     resumed = run.resume(args.resume_from, accept_changes=bool(args.resume_from))
     if args.load_from and not resumed:
-        weights = bare_weights(model, read_checkpoint(Path(args.load_from)))
-        load_weights(model, weights, args.load_from)
-        del weights
+        load_weights(model, read_checkpoint(Path(args.load_from)), args.load_from)
     match_memory_format(optimizer)
 
     def validate() -> None:
         with owing_evaluation(run):
-            if args.no_validate:
+            if args.no_validate:  # Asked in here, so that no evaluation stays owed.
                 return
             metrics = evaluate(model, val_set, folder)
             record_evaluation(history, metrics)
@@ -200,7 +198,9 @@ def predict(model: Any, batch: Any) -> tuple[Any, Any]:
 
 def evaluate(model: nn.Module, dataset: Any, folder: Path) -> dict[str, float]:
     reader = BatchReader(dataset, default_collate)
-    batches = split_into_batches(dataset, BATCH_SIZE)[: 2 if args.smoke else None]
+    batches = split_into_batches(dataset, BATCH_SIZE)
+    if args.smoke:
+        batches = batches[:2]
     hits = Hits(EVAL_TOPK)
     kept = {}
     with evaluation_mode(model):
@@ -223,7 +223,7 @@ def test(folder: Path, path: str) -> None:
     model = seeded(build_model, args.seed).to(world.device)
     model.to(memory_format=torch.channels_last)
     checkpoint = read_checkpoint(Path(path))
-    load_weights(model, bare_weights(model, checkpoint), path, strict=True)
+    load_weights(model, checkpoint, path, strict=True)
     dataset = seeded(build_val_set, args.seed)
     report_test(folder, evaluate(model, dataset, folder))
 
@@ -247,7 +247,7 @@ def main() -> None:
             train(folder)
 
 
-# Support code: processes, data order, logs, checkpoints and metrics.
+# Support code, from here to the end.
 
 
 def parse_args() -> None:
@@ -286,6 +286,13 @@ def guarded_settings(samples: int) -> dict[str, Any]:
     }
 
 
+# --- Processes, devices and seeds ---
+
+
+CPU = torch.device("cpu")
+T = TypeVar("T")
+State = dict[str, Any]
+Losses = dict[str, Any]
 log = logging.getLogger("train")
 
 
@@ -295,10 +302,6 @@ class RunError(SystemExit):
 
 class Refusal(RunError):
     """The run never began, so its folder keeps the status that it had."""
-
-
-T = TypeVar("T")
-CPU = torch.device("cpu")
 
 
 class World:
@@ -388,7 +391,47 @@ def seeded(build: Callable[[], T], seed: int) -> T:
     return build()
 
 
-State = dict[str, Any]
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+class Stop:
+    """A signal only sets a flag. The ranks compare flags about once a second."""
+
+    signalled = False
+    agreed = False
+    next_vote = voted_at = 0  # iterations
+    vote_time = -math.inf
+    parent = os.getppid()
+
+    def listen(self) -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: setattr(self, "signalled", True))
+
+    def wanted(self) -> bool:
+        # torchrun dies of a signal that it does not forward, such as SIGUSR1.
+        orphaned = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.parent
+        return self.signalled or orphaned
+
+    def vote(self, iteration: int) -> None:
+        if self.signalled and world.size == 1:
+            self.agreed = True
+        elif iteration >= self.next_vote:
+            steps, now = iteration - self.voted_at, time.monotonic()
+            per_second = int(steps / (now - self.vote_time))
+            self.voted_at, self.vote_time = iteration, now
+            wishes, paces = zip(*world.gather((self.wanted(), per_second)), strict=True)
+            self.agreed |= any(wishes)
+            self.next_vote = iteration + min(paces[0], 2 * steps)  # alike on all ranks
+
+
+stop = Stop()
+
+
+class Interrupted(Exception):
+    """All ranks have given up an evaluation in order to stop."""
+
+
+# --- The position in the run, and schedules ---
 
 
 class Progress:
@@ -457,104 +500,10 @@ def every_inner_iters(progress: Progress, interval: int) -> bool:
     return progress.inner_iter % interval == 0 or progress.finished
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"]]
-
-
-def trained_by(optimizer: Optimizer) -> list[Tensor]:
-    return [p for p in parameters_of(optimizer) if p.requires_grad]
-
-
-def zero_grad(optimizer: Optimizer) -> None:
-    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
-
-
-def rates(optimizer: Optimizer) -> dict[str, Any]:
-    group = optimizer.param_groups[0]
-    momentum = group.get("momentum", group.get("betas", [None])[0])
-    return {"lr": group.get("lr"), "momentum": momentum}
-
-
-@dataclass
-class OptimizerState:
-    """Restores by parameter name, and leaves rates and grouping to this script."""
-
-    model: nn.Module
-    optimizer: Optimizer
-
-    def names(self) -> list[str | None]:
-        names = {id(p): name for name, p in self.model.named_parameters()}
-        return [names.get(id(p)) for p in parameters_of(self.optimizer)]
-
-    def save(self) -> State:
-        labels = {"type": type(self.optimizer).__name__, "names": self.names()}
-        return {"optimizer": self.optimizer.state_dict() | labels}
-
-    def restore(self, checkpoint: State) -> None:
-        saved, state = checkpoint.get("optimizer", {}), self.optimizer.state_dict()
-        if saved.get("type") != type(self.optimizer).__name__:
-            log.warning(f"{type(self.optimizer).__name__} starts with a fresh state.")
-            return
-        places = {name or index: index for index, name in enumerate(saved["names"])}
-        for index, name in enumerate(self.names()):
-            if (place := places.get(name or index)) in saved["state"]:
-                state["state"][index] = saved["state"][place]
-        self.optimizer.load_state_dict(state)
-
-
-def match_memory_format(optimizer: Optimizer) -> None:
-    """Fused updates assume that a state is laid out like its parameter."""
-    for parameter, state in optimizer.state.items():
-        for key, value in state.items():
-            if isinstance(value, Tensor) and value.shape == parameter.shape:
-                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-
-
-class Stop:
-    """A signal only sets a flag. The ranks compare flags about once a second."""
-
-    signalled = False
-    agreed = False
-    next_vote = 0
-    last_vote = (0, -math.inf)
-    parent = os.getppid()
-
-    def listen(self) -> None:
-        for number in STOP_SIGNALS:
-            signal.signal(number, lambda *_: setattr(self, "signalled", True))
-
-    def wanted(self) -> bool:
-        # torchrun dies of a signal that it does not forward, such as SIGUSR1.
-        orphaned = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.parent
-        return self.signalled or orphaned
-
-    def vote(self, iteration: int) -> None:
-        if self.signalled and world.size == 1:
-            self.agreed = True
-        elif iteration >= self.next_vote:
-            steps, now = iteration - self.last_vote[0], time.monotonic()
-            per_second = int(steps / (now - self.last_vote[1]))
-            votes = world.gather((self.wanted(), per_second))
-            self.agreed |= any(wanted for wanted, _ in votes)
-            self.next_vote = iteration + min(votes[0][1], 2 * steps)
-            self.last_vote = (iteration, now)
-
-
-stop = Stop()
-
-
-class Interrupted(Exception):
-    """All ranks have given up an evaluation in order to stop."""
+# --- Data ---
 
 
 Collate = Callable[[list[Any]], Any]
-Order = Callable[[int], Any]
 
 
 def count_samples(dataset: Any) -> int:
@@ -564,12 +513,6 @@ def count_samples(dataset: Any) -> int:
             "without `sampler`, `group_by` or an interval in epochs."
         )
     return len(dataset)
-
-
-def sample_order(samples: int, shuffle: bool, seed: int, epoch: int) -> Any:
-    if shuffle:
-        return np.random.RandomState([seed, epoch]).permutation(samples)
-    return np.arange(samples)
 
 
 @dataclass
@@ -630,6 +573,15 @@ def make_loader(
     return start
 
 
+Order = Callable[[int], Any]
+
+
+def sample_order(samples: int, shuffle: bool, seed: int, epoch: int) -> Any:
+    if shuffle:
+        return np.random.RandomState([seed, epoch]).permutation(samples)
+    return np.arange(samples)
+
+
 class Batches:
     """This rank's training batches, from wherever `progress` stands."""
 
@@ -652,16 +604,15 @@ class Batches:
         self.loaded: Iterator[Any] | None = None
 
     def share(self, start: int) -> int:
-        """Samples per rank in the batch at `start`; a short one wraps round."""
+        """Samples per rank in the batch at `start`."""
         return -(-min(self.progress.batch, self.progress.samples - start) // world.size)
 
     def __iter__(self) -> Iterator[tuple[str, int, list[int]]]:
         """The reader's jobs for the rest of this epoch."""
         now = self.progress
         epoch, iteration, first = now.epoch, now.iteration, now.sample
-        order = np.resize(
-            self.order(epoch), now.samples + world.size
-        )  # It wraps round.
+        # Repeats from its start fill up a last batch that the ranks cannot split.
+        order = np.resize(self.order(epoch), now.samples + world.size)
         for step in range(now.batches_from(first)):
             start = first + step * now.batch
             count = self.share(start)
@@ -677,6 +628,102 @@ class Batches:
         self.size = self.share(self.progress.sample)
         self.waited += time.perf_counter() - started
         return batch
+
+
+# --- The training step ---
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def trained_by(optimizer: Optimizer) -> list[Tensor]:
+    return [p for p in parameters_of(optimizer) if p.requires_grad]
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
+def rates(optimizer: Optimizer) -> dict[str, Any]:
+    group = optimizer.param_groups[0]
+    momentum = group.get("momentum", group.get("betas", [None])[0])
+    return {"lr": group.get("lr"), "momentum": momentum}
+
+
+class LossScaler(GradScaler):
+    """A GradScaler that counts the updates it skips, without waiting for the device."""
+
+    def __init__(self, fixed: float | None = None, **options: Any) -> None:
+        if fixed:
+            options["init_scale"] = fixed
+        super().__init__(world.device.type, **options)
+        self.fixed = fixed and float(fixed)
+        self.one = torch.ones((), device=world.device)
+        self.skipped = torch.zeros((), dtype=torch.long, device=world.device)
+
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        if not self._per_optimizer_states:  # No optimizer had its turn.
+            return
+        before = self.scale(self.one)
+        super().update(new_scale)
+        self.skipped += self.scale(self.one) < before  # Only an overflow lowers it.
+        if self.fixed:
+            super().update(self.fixed)
+
+    def save(self) -> State:
+        return {"scaler": self.state_dict() | {"skipped": int(self.skipped)}}
+
+    def restore(self, checkpoint: State) -> None:
+        saved = checkpoint.get("scaler")
+        if not saved:
+            log.warning(
+                "The checkpoint was not trained in fp16: the scale starts anew."
+            )
+            return
+        self.skipped += saved.get("skipped", 0)
+        learnt = {key: saved[key] for key in ("scale", "_growth_tracker")}
+        learnt["scale"] = self.fixed or learnt["scale"]
+        self.load_state_dict(self.state_dict() | learnt)
+
+
+def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
+    """Join the devices' outputs: scalars are averaged, and batches concatenated."""
+    first = outputs[0]
+    if isinstance(first, Tensor):
+        tensors = [output.to(device) for output in outputs]
+        return torch.cat(tensors) if first.dim() else torch.stack(tensors).mean()
+    if isinstance(first, Mapping):
+        merged = {
+            key: merge_outputs([o[key] for o in outputs], device) for key in first
+        }
+        if "num_samples" in first:
+            merged["num_samples"] *= len(outputs)
+        return merged
+    if isinstance(first, (list, tuple)):
+        return [
+            merge_outputs(members, device) for members in zip(*outputs, strict=True)
+        ]
+    return sum(outputs) / len(outputs) if isinstance(first, (int, float)) else first
+
+
+class MeanParallel(nn.DataParallel[nn.Module]):
+    """A DataParallel whose devices may return losses."""
+
+    def gather(self, outputs: Any, output_device: Any) -> Any:
+        return merge_outputs(outputs, torch.device(output_device))
+
+
+def spread(
+    model: nn.Module, wrapper: type[MeanParallel], ids: Sequence[int]
+) -> nn.Module:
+    return wrapper(model, list(ids)) if world.device.type == "cuda" else model
+
+
+# --- The work folder and its logs ---
 
 
 @contextmanager
@@ -713,7 +760,82 @@ def write_status(folder: Path, state: str) -> None:
     world.on_main(lambda: write_json(folder / "status.json", {"state": state}))
 
 
-Losses = dict[str, Any]
+class Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # A closed terminal must not cost the last save.
+            tqdm.write(self.format(record))
+            sys.stdout.flush()
+
+
+def lock(folder: Path, stack: ExitStack) -> None:
+    """The system frees this lock when the process dies, and workers never hold it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = stack.enter_context((folder / ".lock").open("w"))
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise Refusal(f"A running job is using {folder}. Give --work-dir.") from None
+    except OSError as error:
+        raise Refusal(f"Cannot lock the work folder {folder}: {error}") from None
+
+
+@contextmanager
+def work_folder(folder: Path, log_name: str, level: str) -> Iterator[None]:
+    """Hold `folder` and log into it. A failure is recorded there, and ends the job."""
+    with ExitStack() as stack:
+        world.on_main(lambda: lock(folder, stack))
+        log.propagate = False
+        log.setLevel("ERROR" if world.rank else "INFO")
+        text_log = logging.FileHandler(folder / log_name, encoding="utf-8", delay=True)
+        for handler in (Console(), text_log):
+            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
+            handler.setLevel(level)
+            log.addHandler(handler)
+        try:
+            yield
+        except (RunError, Exception) as error:
+            if not isinstance(error, RunError):
+                log.exception(f"Rank {world.rank} failed:")
+            elif world.rank == 0:
+                log.error(f"Error: {error}")
+            if not isinstance(error, Refusal):
+                with suppress(RunError):
+                    write_json(folder / "status.json", {"state": "failed"})
+            sys.exit(1)
+        finally:
+            # Loader workers ignore the SIGTERM with which Python would end them.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for child in multiprocessing.active_children():
+                child.kill()
+
+
+def smoke_folder(parent: str | None = None) -> Path:
+    folder = world.on_main(lambda: tempfile.mkdtemp(prefix="smoke_", dir=parent))
+    if world.rank == 0:
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+LOG_FILES = ("train.log", "train.log.json", "eval.log")
+
+
+def logs_in(folder: Path) -> list[Path]:
+    return [folder / name for name in LOG_FILES if (folder / name).exists()]
+
+
+def rewind_logs(folder: Path, sizes: Mapping[str, int]) -> None:
+    """Drop the records that came after a checkpoint, since they are about to repeat."""
+    for path in logs_in(folder):
+        with path.open("r+b") as file:
+            size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
+            later = file.read() if path.name == "train.log" else b""  # Warnings stay.
+            file.seek(size)
+            file.write(re.sub(rb"(?m)^\S+ \S+ (train|val) .*\n", b"", later))
+            file.truncate()
+    path = folder / "train.log.json"
+    if not path.exists() or not path.stat().st_size:
+        header = {"torch": str(torch.__version__), "world_size": world.size}
+        append_line(path, json.dumps(header))
 
 
 class Means:
@@ -733,7 +855,6 @@ class Means:
         return {name: total / count for name, (total, count) in self.totals.items()}
 
 
-LOG_FILES = ("train.log", "train.log.json", "eval.log")
 Step = tuple[int, int, int, Losses]  # iteration, rank, samples, values
 
 
@@ -756,10 +877,10 @@ class History:
         self.read_rates, self.rates = rates, rates()
         self.trackers: list[Callable[[State], None]] = []
         self.unlogged: list[Step] = []
-        self.sizes: dict[str, int] = {}
+        self.sizes: dict[str, int] = {}  # of the logs, when the checkpoint was saved
 
     def start(self) -> None:
-        world.on_main(self.rewind)
+        world.on_main(lambda: rewind_logs(self.folder, self.sizes))
         self.bar = tqdm(
             total=self.progress.last_iteration,
             initial=self.progress.iteration,
@@ -767,21 +888,6 @@ class History:
             disable=True if world.rank else None,  # None: shown on a terminal alone
         )
         self.timed_from = (self.progress.iteration, time.perf_counter())
-
-    def rewind(self) -> None:
-        """Drop the records that came after the checkpoint; they are about to repeat."""
-        for name in LOG_FILES:
-            if (self.folder / name).exists():
-                with (self.folder / name).open("r+b") as file:
-                    kept = file.seek(min(self.sizes.get(name, 0), file.seek(0, 2)))
-                    later = file.read() if name == "train.log" else b""
-                    file.seek(kept)
-                    file.write(re.sub(rb"(?m)^\S+ \S+ (train|val) .*\n", b"", later))
-                    file.truncate()
-        path = self.folder / "train.log.json"
-        if not path.exists() or not path.stat().st_size:
-            header = {"torch": str(torch.__version__), "world_size": world.size}
-            append_line(path, json.dumps(header))
 
     def add(self, losses: Losses) -> None:
         values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
@@ -835,22 +941,23 @@ class History:
                 tracker(record)
 
     def save(self) -> State:
-        paths = [self.folder / name for name in LOG_FILES]
-        sizes = {path.name: path.stat().st_size for path in paths if path.exists()}
+        sizes = {path.name: path.stat().st_size for path in logs_in(self.folder)}
         saved = {"unlogged": self.checked_steps(), "rates": self.rates, "sizes": sizes}
         return {"history": saved}
 
     def restore(self, checkpoint: State) -> None:
         vars(self).update(checkpoint.get("history", {}))
-        if world.rank:
+        if world.rank:  # Rank 0 takes over the unlogged steps of all.
             self.unlogged = []
+
+
+# --- Checkpoints ---
 
 
 def read_checkpoint(path: Path, mmap: bool = False) -> State:
     try:
-        return dict(
-            torch.load(os.path.expanduser(path), "cpu", weights_only=True, mmap=mmap)
-        )
+        file = os.path.expanduser(path)
+        return dict(torch.load(file, "cpu", weights_only=True, mmap=mmap))
     except Exception as error:
         unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
         hint = "If mmcv wrote it, name it under `load_from` in the spec."
@@ -875,9 +982,15 @@ class Checkpoints:
         self.folder = folder
 
     def numbered(self, unit: str) -> list[Path]:
+        """The newest comes first."""
         pattern = re.compile(rf"{unit}_\d+(\.pth|\{self.suffix})")
         paths = [path for path in self.folder.iterdir() if pattern.fullmatch(path.name)]
         return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
+
+    def plain(self, *stems: str) -> list[Path]:
+        """Those of these checkpoints that are files, and not links."""
+        paths = [self.folder / f"{stem}.pth" for stem in stems]
+        return [path for path in paths if path.is_file() and not path.is_symlink()]
 
     def peek(self, path: Path) -> State:
         return read_checkpoint(path, mmap=True)
@@ -885,19 +998,19 @@ class Checkpoints:
     def read(self, path: Path) -> State:
         return read_checkpoint(path)
 
+    def first_whole(self, paths: list[Path]) -> tuple[Path, State] | None:
+        for path in paths:
+            try:
+                return path, self.peek(path)
+            except Refusal as error:
+                log.warning(f"{error}\nLooking for an earlier checkpoint.")
+        return None
+
     def newest(self) -> tuple[Path, State] | None:
         if self.suffix == ".pth" and (shards := next(self.folder.glob("*.dcp"), None)):
             raise Refusal(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
-        latest = self.folder / "latest.pth"
-        copied = [latest] if latest.exists() and not latest.is_symlink() else []
-        series, whole = (self.numbered("epoch"), self.numbered("iter"), copied), []
-        for paths in series:
-            for path in paths:
-                try:
-                    whole.append((path, self.peek(path)))
-                    break
-                except Refusal as error:
-                    log.warning(f"{error}\nLooking for an earlier checkpoint.")
+        series = (self.numbered("epoch"), self.numbered("iter"), self.plain("latest"))
+        whole = [found for found in map(self.first_whole, series) if found]
         if any(series) and not whole:
             raise Refusal(f"No checkpoint in {self.folder} can be read.")
         whole.sort(key=lambda found: -found[1].get("meta", {}).get("iter", 0))
@@ -927,19 +1040,21 @@ class Checkpoints:
         """Move away what a run that starts at `iteration` would write over."""
         numbered = self.numbered("epoch") + self.numbered("iter")
         paths = [path for path in numbered if path.name not in keep]
-        for path in (self.folder / "best.pth", self.folder / "latest.pth"):
-            later = path.is_file() and not path.is_symlink() and path.name not in keep
-            if later and not (keep and self.peek(path)["meta"]["iter"] <= iteration):
+        for path in self.plain("best", "latest"):
+            if path.name in keep:
+                continue
+            if not keep or self.peek(path)["meta"]["iter"] > iteration:
                 paths.append(path)
         if paths:
             aside = Path(tempfile.mkdtemp(prefix="replaced_", dir=self.folder))
-            for path in filter(Path.exists, map(self.folder.joinpath, LOG_FILES)):
+            for path in logs_in(self.folder):
                 shutil.copy(path, aside)
             for path in paths:
                 path.rename(aside / path.name)
             log.warning(f"The checkpoints that this run replaces are now in {aside}.")
 
 
+CHECKPOINT_FORMAT = 1
 SOURCE = Path(__file__).read_bytes()
 
 
@@ -957,9 +1072,23 @@ def call_in(builder: Callable[..., Any]) -> str:
     return ast.unparse(call)
 
 
-def changed_settings(old: State, new: State) -> str:
+def check_resumable(path: Path, checkpoint: State, new: State, accept: bool) -> None:
+    """Refuse another format, and other settings than the `new` ones unless accepted."""
+    if checkpoint.get("run", {}).get("format") != CHECKPOINT_FORMAT:
+        raise Refusal(
+            f"{path} holds no run that this script can resume. Use --load-from for "
+            "its weights, or `resume: {from: ..., format: mmcv}` if mmcv wrote it."
+        )
+    old = checkpoint["run"].get("settings", new)
     keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
-    return "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
+    changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
+    if changes and not accept:
+        raise Refusal(
+            f"These settings differ from the checkpoint's:{changes}\nGive another "
+            f"--work-dir, or --resume-from {path} to go on with the new values."
+        )
+    if changes:
+        log.warning(f"Going on with new settings:{changes}")
 
 
 def record_source(folder: Path, iteration: int) -> None:
@@ -972,9 +1101,6 @@ def record_source(folder: Path, iteration: int) -> None:
         log.warning(f"The script has changed. What {path} held is now {earlier}.")
     with replacing(path) as file:
         file.write(SOURCE)
-
-
-CHECKPOINT_FORMAT = 1
 
 
 class Part(Protocol):
@@ -999,7 +1125,7 @@ class Run:
     files: list[str] = field(default_factory=list)  # this run's own, oldest first
     origins: list[str] = field(default_factory=list)  # named checkpoints it began at
     evaluation_owed: bool = False
-    untouched: dict[int, State] = field(default_factory=dict)  # by iteration
+    save_as_read: dict[int, State] = field(default_factory=dict)  # by iteration
 
     def state(self) -> State:
         now = self.progress
@@ -1009,7 +1135,7 @@ class Run:
         state = {"meta": meta, "run": own | {"format": CHECKPOINT_FORMAT}}
         for part in (now, *self.parts):
             state |= part.save()
-        return state | self.untouched.get(now.iteration, {})
+        return state | self.save_as_read.get(now.iteration, {})
 
     def save(self, by_epoch: bool | None = None) -> None:
         now = self.progress
@@ -1020,7 +1146,20 @@ class Run:
         self.files = [name for name in self.files if name != path.name] + [path.name]
         outdated = self.files[: -self.keep] if self.keep > 0 else []
         self.checkpoints.write(path, self.state(), outdated)
-        self.files, self.untouched = self.files[len(outdated) :], {}
+        self.files, self.save_as_read = self.files[len(outdated) :], {}
+
+    def restore(self, path: Path, checkpoint: State) -> None:
+        saved = checkpoint["run"]
+        if path.resolve().parent == self.checkpoints.folder.resolve():
+            self.files = saved["files"] or [path.resolve().name]
+        else:
+            checkpoint.get("history", {}).pop("sizes", None)  # Its logs are not here.
+        for part in (self.progress, *self.parts):
+            part.restore(checkpoint)
+        self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
+        if self.evaluation_owed:  # No schedule sets the rates before the next save.
+            optimizer = {"optimizer": checkpoint["optimizer"]}
+            self.save_as_read[self.progress.iteration] = optimizer
 
     def spellings(self, path: Path) -> list[str]:
         """One of these stays the same when the project or the work folder is moved."""
@@ -1050,30 +1189,9 @@ class Run:
             return False
         read = read_named if is_start and read_named else self.checkpoints.read
         checkpoint = read(path)
-        saved = checkpoint.get("run", {})
-        if saved.get("format") != CHECKPOINT_FORMAT:
-            raise Refusal(
-                f"{path} holds no run that this script can resume. Use --load-from for "
-                "its weights, or `resume: {from: ..., format: mmcv}` if mmcv wrote it."
-            )
-        changes = changed_settings(saved.get("settings", self.settings), self.settings)
-        if changes and not (accept_changes or is_start):
-            raise Refusal(
-                f"These settings differ from the checkpoint's:{changes}\nGive another "
-                f"--work-dir, or --resume-from {path} to go on with the new values."
-            )
-        if changes:
-            log.warning(f"Going on with new settings:{changes}")
-        if path.resolve().parent == self.checkpoints.folder.resolve():
-            self.files = saved["files"] or [path.resolve().name]
-        else:
-            checkpoint.get("history", {}).pop("sizes", None)  # Its logs are not here.
-        for part in (self.progress, *self.parts):
-            part.restore(checkpoint)
-        self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
+        check_resumable(path, checkpoint, self.settings, accept_changes or is_start)
+        self.restore(path, checkpoint)
         iteration = self.progress.iteration
-        if self.evaluation_owed:  # No schedule sets the rates before the next save.
-            self.untouched[iteration] = {"optimizer": checkpoint["optimizer"]}
         if is_start:
             self.origins += self.spellings(path)
             self.progress.ended_early = False
@@ -1121,6 +1239,164 @@ def owing_evaluation(run: Run) -> Iterator[None]:
         if isinstance(error, RunError) or world.size == 1:  # Saving takes all ranks.
             run.save()
         raise
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    state = model.state_dict()
+    return {name: buffer for name, buffer in model.named_buffers() if name in state}
+
+
+@dataclass
+class Weights:
+    """The model's state. Each rank also has buffers, such as BatchNorm's, of its own."""
+
+    model: nn.Module
+
+    def save(self) -> State:
+        named = self.model.named_parameters()
+        bad = [name for name, p in named if p.requires_grad and not p.isfinite().all()]
+        if bad := max(world.gather(bad)):
+            raise RunError(f"Not saving: an update has made {bad[0]} non-finite.")
+        ranks = gather_on_main(to_cpu(saved_buffers(self.model)))
+        differing = [
+            {k: v for k, v in own.items() if not torch.equal(v, ranks[0][k])}
+            for own in ranks
+        ]
+        return {"state_dict": self.model.state_dict(), "rank_buffers": differing}
+
+    def restore(self, checkpoint: State) -> None:
+        state, ranks = checkpoint["state_dict"], checkpoint.get("rank_buffers") or [{}]
+        state.update(ranks[world.rank % len(ranks)])
+        try:
+            self.model.load_state_dict(state)
+        except RuntimeError as error:
+            raise Refusal(f"The checkpoint does not fit this model. {error}") from None
+
+
+@dataclass
+class OptimizerState:
+    """Restores by parameter name, and leaves rates and grouping to this script."""
+
+    model: nn.Module
+    optimizer: Optimizer
+
+    def names(self) -> list[str | None]:
+        names = {id(p): name for name, p in self.model.named_parameters()}
+        return [names.get(id(p)) for p in parameters_of(self.optimizer)]
+
+    def save(self) -> State:
+        labels = {"type": type(self.optimizer).__name__, "names": self.names()}
+        return {"optimizer": self.optimizer.state_dict() | labels}
+
+    def restore(self, checkpoint: State) -> None:
+        saved, state = checkpoint.get("optimizer", {}), self.optimizer.state_dict()
+        if saved.get("type") != type(self.optimizer).__name__:
+            log.warning(f"{type(self.optimizer).__name__} starts with a fresh state.")
+            return
+        places = {name or index: index for index, name in enumerate(saved["names"])}
+        for index, name in enumerate(self.names()):
+            if (place := places.get(name or index)) in saved["state"]:
+                state["state"][index] = saved["state"][place]
+        self.optimizer.load_state_dict(state)
+
+
+def match_memory_format(optimizer: Optimizer) -> None:
+    """Fused updates assume that a state is laid out like its parameter."""
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def bare_weights(model: nn.Module, checkpoint: State) -> State:
+    """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
+    own, weights = model.state_dict(), {}
+    found = checkpoint.get("state_dict", checkpoint.get("model"))
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        while name not in own and name.startswith(("module.", "_orig_mod.")):
+            name = name.partition(".")[2]
+        weights[name] = value
+    return weights
+
+
+def load_weights(
+    model: nn.Module, checkpoint: State, path: str, strict: bool = False
+) -> None:
+    own, weights = model.state_dict(), bare_weights(model, checkpoint)
+    if own and not own.keys() & weights.keys():
+        first = list(weights)[:3]
+        raise Refusal(f"No weight in {path} fits the model; it starts with {first}.")
+    misfits = "".join(
+        f"\n  {k}: {list(v.shape)} in the file, {list(own[k].shape)} in the model"
+        for k, v in weights.items()
+        if isinstance(own.get(k), Tensor) and v.shape != own[k].shape
+    )
+    if misfits:
+        remedy = "`load_from.skip` leaves weights out"
+        raise Refusal(f"Shapes differ in {path}; {remedy}:{misfits}")
+    missing, unexpected = model.load_state_dict(weights, strict=False)
+    if missing and strict:
+        raise Refusal(f"{path} lacks the weights {missing}.")
+    report = log.warning if missing or unexpected else log.info
+    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
+
+
+# --- Evaluation ---
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """No gradients in the block; after it, modes and buffers are as they were."""
+    modes = [(module, module.training) for module in model.modules()]
+    buffers = {name: buffer.clone() for name, buffer in saved_buffers(model).items()}
+    with torch.no_grad():
+        try:
+            model.eval()
+            yield
+        finally:
+            model.train(modes[0][1])
+            for module, training in modes:
+                module.training = training
+            for name, buffer in buffers.items():
+                model.get_buffer(name).copy_(buffer)
+
+
+def split_into_batches(dataset: Any, size: int) -> list[range]:
+    """The same batches for any process count, so the score is the same too."""
+    indices = range(count_samples(dataset))
+    if not indices:
+        raise RunError("There is nothing to evaluate: the dataset is empty.")
+    return [indices[start : start + size] for start in indices[::size]]
+
+
+def batches_of_rank(
+    reader: BatchReader, batches: Sequence[range], seed: int, workers: int
+) -> Iterator[tuple[range, Any]]:
+    """This rank's share of `batches`, on the device and with their indices."""
+    own = batches[world.rank :: world.size]
+    jobs = [(f"{seed} evaluate {indices}", 0, indices or batches[0]) for indices in own]
+    for indices, batch in zip(own, make_loader(reader, jobs, workers)(), strict=True):
+        reseed(seed, "predict", indices.start)
+        yield indices, to_device(batch, world.device)
+
+
+def evaluation_batches(
+    reader: BatchReader, batches: Sequence[range], seed: int, workers: int
+) -> Iterator[tuple[range, Any]]:
+    """The same, but all ranks give up if a signal comes."""
+    cut_short = False
+    for loaded in batches_of_rank(reader, batches, seed, workers):
+        if cut_short := stop.wanted():
+            break
+        yield loaded
+    if any(world.gather(cut_short)):
+        raise Interrupted
+
+
+def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
+    """What all ranks have kept by sample index, as one list on rank 0."""
+    merged = {k: v for own in gather_on_main(kept) for k, v in own.items()}
+    return [merged[index] for index in sorted(merged)]
 
 
 def log_evaluations(path: Path) -> None:
@@ -1181,250 +1457,6 @@ def class_record(index: int, scores: Any) -> dict[str, Any]:
     scores = torch.as_tensor(scores)
     label = int(scores.argmax() if scores.dim() else scores)
     return {"index": index, "label": label, "scores": scores.tolist()}
-
-
-def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
-    """Join the devices' outputs: scalars are averaged, and batches concatenated."""
-    first = outputs[0]
-    if isinstance(first, Tensor):
-        tensors = [output.to(device) for output in outputs]
-        return torch.cat(tensors) if first.dim() else torch.stack(tensors).mean()
-    if isinstance(first, Mapping):
-        merged = {
-            key: merge_outputs([o[key] for o in outputs], device) for key in first
-        }
-        if "num_samples" in first:
-            merged["num_samples"] *= len(outputs)
-        return merged
-    if isinstance(first, (list, tuple)):
-        return [
-            merge_outputs(members, device) for members in zip(*outputs, strict=True)
-        ]
-    return sum(outputs) / len(outputs) if isinstance(first, (int, float)) else first
-
-
-class MeanParallel(nn.DataParallel[nn.Module]):
-    """A DataParallel whose devices may return losses."""
-
-    def gather(self, outputs: Any, output_device: Any) -> Any:
-        return merge_outputs(outputs, torch.device(output_device))
-
-
-def spread(
-    model: nn.Module, wrapper: type[MeanParallel], ids: Sequence[int]
-) -> nn.Module:
-    return wrapper(model, list(ids)) if world.device.type == "cuda" else model
-
-
-def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
-    state = model.state_dict()
-    return {name: buffer for name, buffer in model.named_buffers() if name in state}
-
-
-@dataclass
-class Weights:
-    """The model's state. Each rank also has buffers, such as BatchNorm's, of its own."""
-
-    model: nn.Module
-
-    def save(self) -> State:
-        bad = [
-            n
-            for n, p in self.model.named_parameters()
-            if p.requires_grad and not p.isfinite().all()
-        ]
-        if bad := max(world.gather(bad)):
-            raise RunError(f"Not saving: an update has made {bad[0]} non-finite.")
-        ranks = gather_on_main(to_cpu(saved_buffers(self.model)))
-        differing = [
-            {k: v for k, v in own.items() if not torch.equal(v, ranks[0][k])}
-            for own in ranks
-        ]
-        return {"state_dict": self.model.state_dict(), "rank_buffers": differing}
-
-    def restore(self, checkpoint: State) -> None:
-        state, ranks = checkpoint["state_dict"], checkpoint.get("rank_buffers") or [{}]
-        state.update(ranks[world.rank % len(ranks)])
-        try:
-            self.model.load_state_dict(state)
-        except RuntimeError as error:
-            raise Refusal(f"The checkpoint does not fit this model. {error}") from None
-
-
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
-    own, weights = model.state_dict(), {}
-    found = checkpoint.get("state_dict", checkpoint.get("model"))
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        while name not in own and name.startswith(("module.", "_orig_mod.")):
-            name = name.partition(".")[2]
-        weights[name] = value
-    return weights
-
-
-def load_weights(
-    model: nn.Module, weights: State, path: str, strict: bool = False
-) -> None:
-    own = model.state_dict()
-    if not own.keys() & weights.keys() and own:
-        raise Refusal(
-            f"No weight in {path} fits the model; it starts with {list(weights)[:3]}."
-        )
-    misfits = [
-        f"\n  {name}: {list(value.shape)} in the file, {list(own[name].shape)} in the model"
-        for name, value in weights.items()
-        if isinstance(own.get(name), Tensor) and value.shape != own[name].shape
-    ]
-    if misfits:
-        raise Refusal(
-            f"Shapes differ in {path}; `load_from.skip` leaves weights out:{''.join(misfits)}"
-        )
-    missing, unexpected = model.load_state_dict(weights, strict=False)
-    if missing and strict:
-        raise Refusal(f"{path} lacks the weights {missing}.")
-    report = log.warning if missing or unexpected else log.info
-    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
-
-
-@contextmanager
-def evaluation_mode(model: nn.Module) -> Iterator[None]:
-    """No gradients in the block; after it, modes and buffers are as they were."""
-    modes = [(module, module.training) for module in model.modules()]
-    buffers = {name: buffer.clone() for name, buffer in saved_buffers(model).items()}
-    with torch.no_grad():
-        try:
-            model.eval()
-            yield
-        finally:
-            model.train(modes[0][1])
-            for module, training in modes:
-                module.training = training
-            for name, buffer in buffers.items():
-                model.get_buffer(name).copy_(buffer)
-
-
-def split_into_batches(dataset: Any, size: int) -> list[range]:
-    """The same batches for any process count, so the score is the same too."""
-    indices = range(count_samples(dataset))
-    if not indices:
-        raise RunError("There is nothing to evaluate: the dataset is empty.")
-    return [indices[start : start + size] for start in indices[::size]]
-
-
-def evaluation_batches(
-    reader: BatchReader, batches: Sequence[range], seed: int, workers: int
-) -> Iterator[tuple[range, Any]]:
-    """This rank's share of `batches`, on the device and with their indices."""
-    own = batches[world.rank :: world.size]
-    jobs = [(f"{seed} evaluate {indices}", 0, indices) for indices in own]
-    cut_short = False
-    for indices, batch in zip(own, make_loader(reader, jobs, workers)(), strict=True):
-        if cut_short := stop.wanted():
-            break
-        reseed(seed, "predict", indices.start)
-        yield indices, to_device(batch, world.device)
-    if any(world.gather(cut_short)):
-        raise Interrupted
-
-
-def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
-    """What all ranks have kept by sample index, as one list on rank 0."""
-    merged = {
-        index: entry for own in gather_on_main(kept) for index, entry in own.items()
-    }
-    return [merged[index] for index in sorted(merged)]
-
-
-class LossScaler(GradScaler):
-    """A GradScaler that counts the updates it skips, without waiting for the device."""
-
-    def __init__(self, fixed: float | None = None, **options: Any) -> None:
-        if fixed:
-            options["init_scale"] = fixed
-        super().__init__(world.device.type, **options)
-        self.fixed = fixed and float(fixed)
-        self.one = torch.ones((), device=world.device)
-        self.skipped = torch.zeros((), dtype=torch.long, device=world.device)
-
-    def update(self, new_scale: float | Tensor | None = None) -> None:
-        if not self._per_optimizer_states:  # No optimizer had its turn.
-            return
-        before = self.scale(self.one)
-        super().update(new_scale)
-        self.skipped += self.scale(self.one) < before  # Only an overflow lowers it.
-        if self.fixed:
-            super().update(self.fixed)
-
-    def save(self) -> State:
-        return {"scaler": self.state_dict() | {"skipped": int(self.skipped)}}
-
-    def restore(self, checkpoint: State) -> None:
-        saved = checkpoint.get("scaler")
-        if not saved:
-            log.warning(
-                "The checkpoint was not trained in fp16: the scale starts anew."
-            )
-            return
-        self.skipped += saved.get("skipped", 0)
-        learnt = {key: saved[key] for key in ("scale", "_growth_tracker")}
-        learnt["scale"] = self.fixed or learnt["scale"]
-        self.load_state_dict(self.state_dict() | learnt)
-
-
-class Console(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # A closed terminal must not cost the last save.
-            tqdm.write(self.format(record))
-            sys.stdout.flush()
-
-
-def lock(folder: Path, stack: ExitStack) -> None:
-    """The system frees this lock when the process dies, and workers never hold it."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = stack.enter_context((folder / ".lock").open("w"))
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise Refusal(f"A running job is using {folder}. Give --work-dir.") from None
-    except OSError as error:
-        raise Refusal(f"Cannot lock the work folder {folder}: {error}") from None
-
-
-@contextmanager
-def work_folder(folder: Path, log_name: str, level: str) -> Iterator[None]:
-    """Hold `folder` and log into it. A failure is recorded there, and ends the job."""
-    with ExitStack() as stack:
-        world.on_main(lambda: lock(folder, stack))
-        log.propagate = False
-        log.setLevel("ERROR" if world.rank else "INFO")
-        text_log = logging.FileHandler(folder / log_name, encoding="utf-8", delay=True)
-        for handler in (Console(), text_log):
-            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
-            handler.setLevel(level)
-            log.addHandler(handler)
-        try:
-            yield
-        except (RunError, Exception) as error:
-            if not isinstance(error, RunError):
-                log.exception(f"Rank {world.rank} failed:")
-            elif world.rank == 0:
-                log.error(f"Error: {error}")
-            if not isinstance(error, Refusal):
-                with suppress(RunError):
-                    write_json(folder / "status.json", {"state": "failed"})
-            sys.exit(1)
-        finally:
-            # Loader workers ignore the SIGTERM with which Python would end them.
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for child in multiprocessing.active_children():
-                child.kill()
-
-
-def smoke_folder(parent: str | None = None) -> Path:
-    folder = world.on_main(lambda: tempfile.mkdtemp(prefix="smoke_", dir=parent))
-    if world.rank == 0:
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
 
 
 if __name__ == "__main__":

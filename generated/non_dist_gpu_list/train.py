@@ -149,9 +149,7 @@ def train(folder: Path) -> None:
     run = Run(checkpoints, progress, parts, guarded_settings(samples))
     resumed = run.resume(args.resume_from, accept_changes=bool(args.resume_from))
     if args.load_from and not resumed:
-        weights = bare_weights(model, read_checkpoint(Path(args.load_from)))
-        load_weights(model, weights, args.load_from)
-        del weights
+        load_weights(model, read_checkpoint(Path(args.load_from)), args.load_from)
 
     if not run.begin(limit=3 if args.smoke else None):
         return
@@ -192,7 +190,7 @@ def main() -> None:
         train(folder)
 
 
-# Support code: processes, data order, logs, checkpoints and metrics.
+# Support code, from here to the end.
 
 
 def parse_args() -> None:
@@ -237,6 +235,13 @@ def guarded_settings(samples: int) -> dict[str, Any]:
     }
 
 
+# --- Processes, devices and seeds ---
+
+
+CPU = torch.device("cpu")
+T = TypeVar("T")
+State = dict[str, Any]
+Losses = dict[str, Any]
 log = logging.getLogger("train")
 
 
@@ -246,10 +251,6 @@ class RunError(SystemExit):
 
 class Refusal(RunError):
     """The run never began, so its folder keeps the status that it had."""
-
-
-T = TypeVar("T")
-CPU = torch.device("cpu")
 
 
 class World:
@@ -339,7 +340,43 @@ def seeded(build: Callable[[], T], seed: int) -> T:
     return build()
 
 
-State = dict[str, Any]
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+class Stop:
+    """A signal only sets a flag. The ranks compare flags about once a second."""
+
+    signalled = False
+    agreed = False
+    next_vote = voted_at = 0  # iterations
+    vote_time = -math.inf
+    parent = os.getppid()
+
+    def listen(self) -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: setattr(self, "signalled", True))
+
+    def wanted(self) -> bool:
+        # torchrun dies of a signal that it does not forward, such as SIGUSR1.
+        orphaned = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.parent
+        return self.signalled or orphaned
+
+    def vote(self, iteration: int) -> None:
+        if self.signalled and world.size == 1:
+            self.agreed = True
+        elif iteration >= self.next_vote:
+            steps, now = iteration - self.voted_at, time.monotonic()
+            per_second = int(steps / (now - self.vote_time))
+            self.voted_at, self.vote_time = iteration, now
+            wishes, paces = zip(*world.gather((self.wanted(), per_second)), strict=True)
+            self.agreed |= any(wishes)
+            self.next_vote = iteration + min(paces[0], 2 * steps)  # alike on all ranks
+
+
+stop = Stop()
+
+
+# --- The position in the run, and schedules ---
 
 
 class Progress:
@@ -416,106 +453,10 @@ def linear_warmup(iteration: int, length: int, ratio: float) -> float:
     return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
 
 
-Schedule = Callable[[float, Progress], float]
+# --- Data ---
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"]]
-
-
-def trained_by(optimizer: Optimizer) -> list[Tensor]:
-    return [p for p in parameters_of(optimizer) if p.requires_grad]
-
-
-def zero_grad(optimizer: Optimizer) -> None:
-    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
-
-
-def start_momentum_at_zero(optimizer: Optimizer) -> None:
-    """Fused SGD leaves a buffer unset if its parameter misses the first update."""
-    if any(map(nn.parameter.is_lazy, parameters_of(optimizer))):
-        return
-    for parameter in parameters_of(optimizer):
-        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-
-
-def set_lr(optimizer: Optimizer, schedule: Schedule, progress: Progress) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
-
-
-def rates(optimizer: Optimizer) -> dict[str, Any]:
-    group = optimizer.param_groups[0]
-    momentum = group.get("momentum", group.get("betas", [None])[0])
-    return {"lr": group.get("lr"), "momentum": momentum}
-
-
-@dataclass
-class OptimizerState:
-    """Restores by parameter name, and leaves rates and grouping to this script."""
-
-    model: nn.Module
-    optimizer: Optimizer
-
-    def names(self) -> list[str | None]:
-        names = {id(p): name for name, p in self.model.named_parameters()}
-        return [names.get(id(p)) for p in parameters_of(self.optimizer)]
-
-    def save(self) -> State:
-        labels = {"type": type(self.optimizer).__name__, "names": self.names()}
-        return {"optimizer": self.optimizer.state_dict() | labels}
-
-    def restore(self, checkpoint: State) -> None:
-        saved, state = checkpoint.get("optimizer", {}), self.optimizer.state_dict()
-        if saved.get("type") != type(self.optimizer).__name__:
-            log.warning(f"{type(self.optimizer).__name__} starts with a fresh state.")
-            return
-        places = {name or index: index for index, name in enumerate(saved["names"])}
-        for index, name in enumerate(self.names()):
-            if (place := places.get(name or index)) in saved["state"]:
-                state["state"][index] = saved["state"][place]
-        self.optimizer.load_state_dict(state)
-
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-
-
-class Stop:
-    """A signal only sets a flag. The ranks compare flags about once a second."""
-
-    signalled = False
-    agreed = False
-    next_vote = 0
-    last_vote = (0, -math.inf)
-    parent = os.getppid()
-
-    def listen(self) -> None:
-        for number in STOP_SIGNALS:
-            signal.signal(number, lambda *_: setattr(self, "signalled", True))
-
-    def wanted(self) -> bool:
-        # torchrun dies of a signal that it does not forward, such as SIGUSR1.
-        orphaned = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.parent
-        return self.signalled or orphaned
-
-    def vote(self, iteration: int) -> None:
-        if self.signalled and world.size == 1:
-            self.agreed = True
-        elif iteration >= self.next_vote:
-            steps, now = iteration - self.last_vote[0], time.monotonic()
-            per_second = int(steps / (now - self.last_vote[1]))
-            votes = world.gather((self.wanted(), per_second))
-            self.agreed |= any(wanted for wanted, _ in votes)
-            self.next_vote = iteration + min(votes[0][1], 2 * steps)
-            self.last_vote = (iteration, now)
-
-
-stop = Stop()
 Collate = Callable[[list[Any]], Any]
-Order = Callable[[int], Any]
 
 
 def count_samples(dataset: Any) -> int:
@@ -525,12 +466,6 @@ def count_samples(dataset: Any) -> int:
             "without `sampler`, `group_by` or an interval in epochs."
         )
     return len(dataset)
-
-
-def sample_order(samples: int, shuffle: bool, seed: int, epoch: int) -> Any:
-    if shuffle:
-        return np.random.RandomState([seed, epoch]).permutation(samples)
-    return np.arange(samples)
 
 
 @dataclass
@@ -591,6 +526,15 @@ def make_loader(
     return start
 
 
+Order = Callable[[int], Any]
+
+
+def sample_order(samples: int, shuffle: bool, seed: int, epoch: int) -> Any:
+    if shuffle:
+        return np.random.RandomState([seed, epoch]).permutation(samples)
+    return np.arange(samples)
+
+
 class Batches:
     """This rank's training batches, from wherever `progress` stands."""
 
@@ -613,16 +557,15 @@ class Batches:
         self.loaded: Iterator[Any] | None = None
 
     def share(self, start: int) -> int:
-        """Samples per rank in the batch at `start`; a short one wraps round."""
+        """Samples per rank in the batch at `start`."""
         return -(-min(self.progress.batch, self.progress.samples - start) // world.size)
 
     def __iter__(self) -> Iterator[tuple[str, int, list[int]]]:
         """The reader's jobs for the rest of this epoch."""
         now = self.progress
         epoch, iteration, first = now.epoch, now.iteration, now.sample
-        order = np.resize(
-            self.order(epoch), now.samples + world.size
-        )  # It wraps round.
+        # Repeats from its start fill up a last batch that the ranks cannot split.
+        order = np.resize(self.order(epoch), now.samples + world.size)
         for step in range(now.batches_from(first)):
             start = first + step * now.batch
             count = self.share(start)
@@ -640,41 +583,7 @@ class Batches:
         return batch
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` only once all of it is on the disk."""
-    unfinished = path.with_name(f".unfinished{world.rank}{path.suffix}.tmp")
-    try:
-        with unfinished.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    except (OSError, RuntimeError) as error:  # torch wraps the disk's own error.
-        cause = error.__context__ if isinstance(error, RuntimeError) else None
-        raise RunError(f"Cannot write {path}: {cause or error}") from error
-    finally:
-        unfinished.unlink(missing_ok=True)
-
-
-def write_json(path: Path, value: Any) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(value).encode() + b"\n")
-
-
-def append_line(path: Path, line: str) -> None:
-    try:
-        with path.open("a", encoding="utf-8") as file:
-            print(line, file=file)
-    except OSError as error:
-        raise RunError(f"Cannot write {path}: {error}") from error
-
-
-def write_status(folder: Path, state: str) -> None:
-    world.on_main(lambda: write_json(folder / "status.json", {"state": state}))
-
-
-Losses = dict[str, Any]
+# --- The training step ---
 
 
 def scalars(values: Mapping[str, Any]) -> Losses:
@@ -710,431 +619,6 @@ def step_losses(outputs: Any) -> Losses:
     if not isinstance(outputs, Mapping) or "log_vars" not in outputs:
         return sum_losses(outputs)
     return scalars(outputs["log_vars"]) | scalars(outputs)
-
-
-class Means:
-    """Weighted means by name. Not every batch or rank needs to give every name."""
-
-    def __init__(self) -> None:
-        self.totals: dict[str, tuple[float, float]] = {}
-
-    def add(self, values: Mapping[str, Any], weight: float) -> None:
-        weight = weight and float(values.get("num_samples", weight))
-        for name, value in values.items():
-            if name != "num_samples" and weight:
-                total, count = self.totals.get(name, (0.0, 0.0))
-                self.totals[name] = (total + float(value) * weight, count + weight)
-
-    def result(self) -> dict[str, float]:
-        return {name: total / count for name, (total, count) in self.totals.items()}
-
-
-LOG_FILES = ("train.log", "train.log.json", "eval.log")
-Step = tuple[int, int, int, Losses]  # iteration, rank, samples, values
-
-
-def describe(values: Mapping[str, Any]) -> str:
-    def show(value: Any) -> str:
-        if isinstance(value, Mapping):
-            return f"({describe(value)})"
-        return f"{value:.4g}" if isinstance(value, float) else str(value)
-
-    return "  ".join(f"{k} {show(v)}" for k, v in values.items() if v is not None)
-
-
-class History:
-    """Keeps losses on their device until a line is due, so no step waits for them."""
-
-    def __init__(
-        self, folder: Path, progress: Progress, batches: Any, rates: Callable[[], State]
-    ) -> None:
-        self.folder, self.progress, self.batches = folder, progress, batches
-        self.read_rates, self.rates = rates, rates()
-        self.trackers: list[Callable[[State], None]] = []
-        self.unlogged: list[Step] = []
-        self.sizes: dict[str, int] = {}
-
-    def start(self) -> None:
-        world.on_main(self.rewind)
-        self.bar = tqdm(
-            total=self.progress.last_iteration,
-            initial=self.progress.iteration,
-            leave=False,
-            disable=True if world.rank else None,  # None: shown on a terminal alone
-        )
-        self.timed_from = (self.progress.iteration, time.perf_counter())
-
-    def rewind(self) -> None:
-        """Drop the records that came after the checkpoint; they are about to repeat."""
-        for name in LOG_FILES:
-            if (self.folder / name).exists():
-                with (self.folder / name).open("r+b") as file:
-                    kept = file.seek(min(self.sizes.get(name, 0), file.seek(0, 2)))
-                    later = file.read() if name == "train.log" else b""
-                    file.seek(kept)
-                    file.write(re.sub(rb"(?m)^\S+ \S+ (train|val) .*\n", b"", later))
-                    file.truncate()
-        path = self.folder / "train.log.json"
-        if not path.exists() or not path.stat().st_size:
-            header = {"torch": str(torch.__version__), "world_size": world.size}
-            append_line(path, json.dumps(header))
-
-    def add(self, losses: Losses) -> None:
-        values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
-        step = self.progress.iteration + 1
-        self.unlogged.append((step, world.rank, self.batches.size, values))
-        self.rates = self.read_rates()
-        self.bar.update()
-
-    def checked_steps(self) -> list[Step]:
-        """The unlogged steps of all ranks. A loss that is not finite ends the run."""
-        for *_, values in self.unlogged:
-            values.update({name: float(value) for name, value in values.items()})
-        steps = sorted(step for own in world.gather(self.unlogged) for step in own)
-        for iteration, rank, _, values in steps:
-            for name, value in values.items():
-                if "loss" in name and not math.isfinite(value):
-                    place = f"iteration {iteration} on rank {rank}"
-                    raise RunError(f"Non-finite loss at {place}: {name} is {value}.")
-        stop.next_vote = 0  # The ranks are in step now, so a vote is cheap.
-        return steps
-
-    def write(self, **counts: int) -> None:
-        means, now = Means(), self.progress
-        for _, _, samples, values in self.checked_steps():
-            means.add({k: v for k, v in values.items() if math.isfinite(v)}, samples)
-        values = self.rates | means.result() | counts
-        steps = now.iteration - self.timed_from[0]
-        values["time"] = (time.perf_counter() - self.timed_from[1]) / steps
-        values["data_time"] = self.batches.waited / steps
-        if world.device.type == "cuda":
-            values["memory"] = torch.cuda.max_memory_allocated() // 2**20
-        self.unlogged, self.batches.waited = [], 0.0
-        self.timed_from = (now.iteration, time.perf_counter())
-        left = values["time"] * (now.last_iteration - now.iteration)
-        text = f"{describe(values)}  eta {tqdm.format_interval(left)}"
-        self.record("train", values, text)
-
-    def record(self, mode: str, values: State, text: str) -> None:
-        """Write one line to every log. As in mmcv, `epoch` and `iter` count from 1."""
-        now = self.progress
-        epoch = now.epoch + (now.sample > 0 or now.iteration == 0)
-        inner = now.inner_iter or min(now.iters_per_epoch, now.iteration)
-        place = {"epoch": epoch, "iter": inner if now.epochs else now.iteration}
-        if world.rank == 0:
-            log.info(f"{mode} {describe(place)}  {text}")
-            record = {"mode": mode, **place, "step": now.iteration}
-            record |= {k: v for k, v in values.items() if v is not None}
-            line = json.dumps(record, default=float)
-            append_line(self.folder / "train.log.json", line)
-            for tracker in self.trackers:
-                tracker(record)
-
-    def save(self) -> State:
-        paths = [self.folder / name for name in LOG_FILES]
-        sizes = {path.name: path.stat().st_size for path in paths if path.exists()}
-        saved = {"unlogged": self.checked_steps(), "rates": self.rates, "sizes": sizes}
-        return {"history": saved}
-
-    def restore(self, checkpoint: State) -> None:
-        vars(self).update(checkpoint.get("history", {}))
-        if world.rank:
-            self.unlogged = []
-
-
-def read_checkpoint(path: Path, mmap: bool = False) -> State:
-    try:
-        return dict(
-            torch.load(os.path.expanduser(path), "cpu", weights_only=True, mmap=mmap)
-        )
-    except Exception as error:
-        unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
-        hint = "If mmcv wrote it, name it under `load_from` in the spec."
-        cause = f"loading it would run {unsafe[1]}. {hint}" if unsafe else repr(error)
-        raise Refusal(f"Cannot read {path}: {cause}") from error
-
-
-def write_checkpoint(path: Path, checkpoint: State) -> None:
-    with replacing(path) as file:
-        torch.save(checkpoint, file)
-        file.flush()
-        if unsafe := get_unsafe_globals_in_checkpoint(file.name):
-            raise RunError(f"{path} would not load safely, since it holds {unsafe}.")
-
-
-class Checkpoints:
-    """The checkpoints of a folder. An old one goes only after a new one is safe."""
-
-    suffix = ".pth"
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-
-    def numbered(self, unit: str) -> list[Path]:
-        pattern = re.compile(rf"{unit}_\d+(\.pth|\{self.suffix})")
-        paths = [path for path in self.folder.iterdir() if pattern.fullmatch(path.name)]
-        return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
-
-    def peek(self, path: Path) -> State:
-        return read_checkpoint(path, mmap=True)
-
-    def read(self, path: Path) -> State:
-        return read_checkpoint(path)
-
-    def newest(self) -> tuple[Path, State] | None:
-        if self.suffix == ".pth" and (shards := next(self.folder.glob("*.dcp"), None)):
-            raise Refusal(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
-        latest = self.folder / "latest.pth"
-        copied = [latest] if latest.exists() and not latest.is_symlink() else []
-        series, whole = (self.numbered("epoch"), self.numbered("iter"), copied), []
-        for paths in series:
-            for path in paths:
-                try:
-                    whole.append((path, self.peek(path)))
-                    break
-                except Refusal as error:
-                    log.warning(f"{error}\nLooking for an earlier checkpoint.")
-        if any(series) and not whole:
-            raise Refusal(f"No checkpoint in {self.folder} can be read.")
-        whole.sort(key=lambda found: -found[1].get("meta", {}).get("iter", 0))
-        return whole[0] if whole else None
-
-    def write(self, path: Path, checkpoint: State, outdated: list[str]) -> None:
-        world.on_main(lambda: self.store(path, to_cpu(checkpoint), outdated))
-
-    def store(self, path: Path, checkpoint: State, outdated: list[str]) -> None:
-        write_checkpoint(path, checkpoint)
-        if path.name != "best.pth":
-            self.mark_latest(path)
-        for name in outdated:
-            (self.folder / name).unlink(missing_ok=True)
-
-    def mark_latest(self, path: Path) -> None:
-        if path.name != "latest.pth":
-            link = self.folder / ".latest.tmp"
-            link.unlink(missing_ok=True)
-            link.symlink_to(path.name)
-            link.replace(self.folder / "latest.pth")
-        descriptor = os.open(self.folder, os.O_RDONLY)
-        os.fsync(descriptor)  # The new name must outlast a power cut too.
-        os.close(descriptor)
-
-    def set_aside(self, keep: list[str], iteration: int) -> None:
-        """Move away what a run that starts at `iteration` would write over."""
-        numbered = self.numbered("epoch") + self.numbered("iter")
-        paths = [path for path in numbered if path.name not in keep]
-        for path in (self.folder / "best.pth", self.folder / "latest.pth"):
-            later = path.is_file() and not path.is_symlink() and path.name not in keep
-            if later and not (keep and self.peek(path)["meta"]["iter"] <= iteration):
-                paths.append(path)
-        if paths:
-            aside = Path(tempfile.mkdtemp(prefix="replaced_", dir=self.folder))
-            for path in filter(Path.exists, map(self.folder.joinpath, LOG_FILES)):
-                shutil.copy(path, aside)
-            for path in paths:
-                path.rename(aside / path.name)
-            log.warning(f"The checkpoints that this run replaces are now in {aside}.")
-
-
-SOURCE = Path(__file__).read_bytes()
-
-
-def call_in(builder: Callable[..., Any]) -> str:
-    """The first expression of a `build_` function, with its imports spelled out."""
-    paths: dict[str, str] = {}
-    for node in ast.parse(SOURCE.partition(b"\n# Support code")[0]).body:
-        if isinstance(node, ast.ImportFrom):
-            paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
-        elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
-            call = getattr(node.body[0], "value", node)
-    for name in ast.walk(call):
-        if isinstance(name, ast.Name):
-            name.id = paths.get(name.id, name.id)
-    return ast.unparse(call)
-
-
-def changed_settings(old: State, new: State) -> str:
-    keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
-    return "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
-
-
-def record_source(folder: Path, iteration: int) -> None:
-    path = folder / "train.py"
-    if path.exists() and path.read_bytes() != SOURCE:
-        earlier = folder / f"train.until_iter_{iteration}.py"
-        while earlier.exists():
-            earlier = earlier.with_suffix(".again.py")
-        path.rename(earlier)
-        log.warning(f"The script has changed. What {path} held is now {earlier}.")
-    with replacing(path) as file:
-        file.write(SOURCE)
-
-
-CHECKPOINT_FORMAT = 1
-
-
-class Part(Protocol):
-    """Something with state. All ranks call both methods together."""
-
-    def save(self) -> State: ...
-
-    def restore(self, checkpoint: State) -> None: ...
-
-
-@dataclass
-class Run:
-    """Saves the parts of a run as one checkpoint, and finds the one to go on from."""
-
-    checkpoints: Checkpoints
-    progress: Progress
-    parts: Sequence[Part]
-    settings: State
-    meta: State = field(default_factory=dict)
-    keep: int = 0  # 0: all
-    by_epoch: bool = True  # whether a save at an epoch's end is named after it
-    files: list[str] = field(default_factory=list)  # this run's own, oldest first
-    origins: list[str] = field(default_factory=list)  # named checkpoints it began at
-    evaluation_owed: bool = False
-    untouched: dict[int, State] = field(default_factory=dict)  # by iteration
-
-    def state(self) -> State:
-        now = self.progress
-        names = ("settings", "files", "origins", "evaluation_owed")
-        own = {name: getattr(self, name) for name in names}
-        meta = self.meta | {"epoch": now.epoch, "iter": now.iteration}
-        state = {"meta": meta, "run": own | {"format": CHECKPOINT_FORMAT}}
-        for part in (now, *self.parts):
-            state |= part.save()
-        return state | self.untouched.get(now.iteration, {})
-
-    def save(self, by_epoch: bool | None = None) -> None:
-        now = self.progress
-        by_epoch = self.by_epoch if by_epoch is None else by_epoch
-        ends_epoch = by_epoch and now.sample == 0 and now.epoch > 0
-        stem = f"epoch_{now.epoch}" if ends_epoch else f"iter_{now.iteration}"
-        path = self.checkpoints.folder / (stem + self.checkpoints.suffix)
-        self.files = [name for name in self.files if name != path.name] + [path.name]
-        outdated = self.files[: -self.keep] if self.keep > 0 else []
-        self.checkpoints.write(path, self.state(), outdated)
-        self.files, self.untouched = self.files[len(outdated) :], {}
-
-    def spellings(self, path: Path) -> list[str]:
-        """One of these stays the same when the project or the work folder is moved."""
-        return [os.path.abspath(path), os.path.relpath(path, self.checkpoints.folder)]
-
-    def choose(self, named: str | None, insists: bool) -> tuple[Path | None, bool]:
-        """The checkpoint to go on from, and whether it is a named starting point."""
-        path, newest = self.checkpoints.newest() or (None, {})
-        if not named:
-            return path, False
-        start, saved = Path(os.path.expanduser(named)), newest.get("run", {})
-        began_there = set(self.spellings(start)) & set(saved.get("origins", []))
-        if began_there and not (insists and saved["settings"] != self.settings):
-            return path, False
-        return start, True
-
-    def resume(
-        self,
-        named: str | None,
-        accept_changes: bool,
-        read_named: Callable[[Path], State] | None = None,
-    ) -> bool:
-        """Go on from this run's newest checkpoint, or else from the named one."""
-        path, is_start = world.on_main(lambda: self.choose(named, accept_changes))
-        if path is None:
-            world.on_main(lambda: self.checkpoints.set_aside([], 0))
-            return False
-        read = read_named if is_start and read_named else self.checkpoints.read
-        checkpoint = read(path)
-        saved = checkpoint.get("run", {})
-        if saved.get("format") != CHECKPOINT_FORMAT:
-            raise Refusal(
-                f"{path} holds no run that this script can resume. Use --load-from for "
-                "its weights, or `resume: {from: ..., format: mmcv}` if mmcv wrote it."
-            )
-        changes = changed_settings(saved.get("settings", self.settings), self.settings)
-        if changes and not (accept_changes or is_start):
-            raise Refusal(
-                f"These settings differ from the checkpoint's:{changes}\nGive another "
-                f"--work-dir, or --resume-from {path} to go on with the new values."
-            )
-        if changes:
-            log.warning(f"Going on with new settings:{changes}")
-        if path.resolve().parent == self.checkpoints.folder.resolve():
-            self.files = saved["files"] or [path.resolve().name]
-        else:
-            checkpoint.get("history", {}).pop("sizes", None)  # Its logs are not here.
-        for part in (self.progress, *self.parts):
-            part.restore(checkpoint)
-        self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
-        iteration = self.progress.iteration
-        if self.evaluation_owed:  # No schedule sets the rates before the next save.
-            self.untouched[iteration] = {"optimizer": checkpoint["optimizer"]}
-        if is_start:
-            self.origins += self.spellings(path)
-            self.progress.ended_early = False
-            keep = [*self.files, path.resolve().name] if self.files else []
-            world.on_main(lambda: self.checkpoints.set_aside(keep, iteration))
-        else:
-            world.on_main(lambda: self.checkpoints.mark_latest(path))
-        log.info(f"Resumed from {path} at iteration {iteration}.")
-        return True
-
-    def begin(self, limit: int | None) -> bool:
-        """Whether anything is left to do. `limit` cuts it down to a few iterations."""
-        folder, now = self.checkpoints.folder, self.progress
-        if now.finished and not self.evaluation_owed:
-            self.end()
-            return False
-        if limit:
-            now.last_iteration = min(now.last_iteration, now.iteration + limit)
-        world.on_main(lambda: record_source(folder, now.iteration))
-        write_status(folder, "running")
-        devices = f"{world.size} x {world.device.type}"
-        log.info("The model and the loader are ready.")
-        log.info(f"Training in {folder} on {devices}, global batch {now.batch}.")
-        return True
-
-    def end(self, reload: bool = False) -> None:
-        finished = self.progress.finished and not self.evaluation_owed
-        state = "finished" if finished else "stopped"
-        if reload:
-            self.resume(None, accept_changes=False)
-        write_status(self.checkpoints.folder, state)
-        log.info(f"The run has {state} at iteration {self.progress.iteration}.")
-
-
-def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
-    """Join the devices' outputs: scalars are averaged, and batches concatenated."""
-    first = outputs[0]
-    if isinstance(first, Tensor):
-        tensors = [output.to(device) for output in outputs]
-        return torch.cat(tensors) if first.dim() else torch.stack(tensors).mean()
-    if isinstance(first, Mapping):
-        merged = {
-            key: merge_outputs([o[key] for o in outputs], device) for key in first
-        }
-        if "num_samples" in first:
-            merged["num_samples"] *= len(outputs)
-        return merged
-    if isinstance(first, (list, tuple)):
-        return [
-            merge_outputs(members, device) for members in zip(*outputs, strict=True)
-        ]
-    return sum(outputs) / len(outputs) if isinstance(first, (int, float)) else first
-
-
-class MeanParallel(nn.DataParallel[nn.Module]):
-    """A DataParallel whose devices may return losses."""
-
-    def gather(self, outputs: Any, output_device: Any) -> Any:
-        return merge_outputs(outputs, torch.device(output_device))
-
-
-def spread(
-    model: nn.Module, wrapper: type[MeanParallel], ids: Sequence[int]
-) -> nn.Module:
-    return wrapper(model, list(ids)) if world.device.type == "cuda" else model
 
 
 NORM_LAYERS = (
@@ -1193,74 +677,41 @@ def apply_multipliers(optimizer: Optimizer) -> None:
             group["weight_decay"] *= decay_mult
 
 
-def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
-    state = model.state_dict()
-    return {name: buffer for name, buffer in model.named_buffers() if name in state}
+Schedule = Callable[[float, Progress], float]
 
 
-@dataclass
-class Weights:
-    """The model's state. Each rank also has buffers, such as BatchNorm's, of its own."""
-
-    model: nn.Module
-
-    def save(self) -> State:
-        bad = [
-            n
-            for n, p in self.model.named_parameters()
-            if p.requires_grad and not p.isfinite().all()
-        ]
-        if bad := max(world.gather(bad)):
-            raise RunError(f"Not saving: an update has made {bad[0]} non-finite.")
-        ranks = gather_on_main(to_cpu(saved_buffers(self.model)))
-        differing = [
-            {k: v for k, v in own.items() if not torch.equal(v, ranks[0][k])}
-            for own in ranks
-        ]
-        return {"state_dict": self.model.state_dict(), "rank_buffers": differing}
-
-    def restore(self, checkpoint: State) -> None:
-        state, ranks = checkpoint["state_dict"], checkpoint.get("rank_buffers") or [{}]
-        state.update(ranks[world.rank % len(ranks)])
-        try:
-            self.model.load_state_dict(state)
-        except RuntimeError as error:
-            raise Refusal(f"The checkpoint does not fit this model. {error}") from None
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
 
 
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
-    own, weights = model.state_dict(), {}
-    found = checkpoint.get("state_dict", checkpoint.get("model"))
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        while name not in own and name.startswith(("module.", "_orig_mod.")):
-            name = name.partition(".")[2]
-        weights[name] = value
-    return weights
+def trained_by(optimizer: Optimizer) -> list[Tensor]:
+    return [p for p in parameters_of(optimizer) if p.requires_grad]
 
 
-def load_weights(
-    model: nn.Module, weights: State, path: str, strict: bool = False
-) -> None:
-    own = model.state_dict()
-    if not own.keys() & weights.keys() and own:
-        raise Refusal(
-            f"No weight in {path} fits the model; it starts with {list(weights)[:3]}."
-        )
-    misfits = [
-        f"\n  {name}: {list(value.shape)} in the file, {list(own[name].shape)} in the model"
-        for name, value in weights.items()
-        if isinstance(own.get(name), Tensor) and value.shape != own[name].shape
-    ]
-    if misfits:
-        raise Refusal(
-            f"Shapes differ in {path}; `load_from.skip` leaves weights out:{''.join(misfits)}"
-        )
-    missing, unexpected = model.load_state_dict(weights, strict=False)
-    if missing and strict:
-        raise Refusal(f"{path} lacks the weights {missing}.")
-    report = log.warning if missing or unexpected else log.info
-    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
+def zero_grad(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
+def start_momentum_at_zero(optimizer: Optimizer) -> None:
+    """Fused SGD leaves a buffer unset if its parameter misses the first update."""
+    if any(map(nn.parameter.is_lazy, parameters_of(optimizer))):
+        return
+    for parameter in parameters_of(optimizer):
+        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def set_lr(optimizer: Optimizer, schedule: Schedule, progress: Progress) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
+
+
+def rates(optimizer: Optimizer) -> dict[str, Any]:
+    group = optimizer.param_groups[0]
+    momentum = group.get("momentum", group.get("betas", [None])[0])
+    return {"lr": group.get("lr"), "momentum": momentum}
 
 
 class Apply(nn.Module):
@@ -1272,6 +723,76 @@ class Apply(nn.Module):
 
     def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(self.model, *arguments)
+
+
+def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
+    """Join the devices' outputs: scalars are averaged, and batches concatenated."""
+    first = outputs[0]
+    if isinstance(first, Tensor):
+        tensors = [output.to(device) for output in outputs]
+        return torch.cat(tensors) if first.dim() else torch.stack(tensors).mean()
+    if isinstance(first, Mapping):
+        merged = {
+            key: merge_outputs([o[key] for o in outputs], device) for key in first
+        }
+        if "num_samples" in first:
+            merged["num_samples"] *= len(outputs)
+        return merged
+    if isinstance(first, (list, tuple)):
+        return [
+            merge_outputs(members, device) for members in zip(*outputs, strict=True)
+        ]
+    return sum(outputs) / len(outputs) if isinstance(first, (int, float)) else first
+
+
+class MeanParallel(nn.DataParallel[nn.Module]):
+    """A DataParallel whose devices may return losses."""
+
+    def gather(self, outputs: Any, output_device: Any) -> Any:
+        return merge_outputs(outputs, torch.device(output_device))
+
+
+def spread(
+    model: nn.Module, wrapper: type[MeanParallel], ids: Sequence[int]
+) -> nn.Module:
+    return wrapper(model, list(ids)) if world.device.type == "cuda" else model
+
+
+# --- The work folder and its logs ---
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the name `path` only once all of it is on the disk."""
+    unfinished = path.with_name(f".unfinished{world.rank}{path.suffix}.tmp")
+    try:
+        with unfinished.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    except (OSError, RuntimeError) as error:  # torch wraps the disk's own error.
+        cause = error.__context__ if isinstance(error, RuntimeError) else None
+        raise RunError(f"Cannot write {path}: {cause or error}") from error
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(value).encode() + b"\n")
+
+
+def append_line(path: Path, line: str) -> None:
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            print(line, file=file)
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error}") from error
+
+
+def write_status(folder: Path, state: str) -> None:
+    world.on_main(lambda: write_json(folder / "status.json", {"state": state}))
 
 
 class Console(logging.Handler):
@@ -1328,6 +849,508 @@ def smoke_folder(parent: str | None = None) -> Path:
     if world.rank == 0:
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
+
+
+LOG_FILES = ("train.log", "train.log.json", "eval.log")
+
+
+def logs_in(folder: Path) -> list[Path]:
+    return [folder / name for name in LOG_FILES if (folder / name).exists()]
+
+
+def rewind_logs(folder: Path, sizes: Mapping[str, int]) -> None:
+    """Drop the records that came after a checkpoint, since they are about to repeat."""
+    for path in logs_in(folder):
+        with path.open("r+b") as file:
+            size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
+            later = file.read() if path.name == "train.log" else b""  # Warnings stay.
+            file.seek(size)
+            file.write(re.sub(rb"(?m)^\S+ \S+ (train|val) .*\n", b"", later))
+            file.truncate()
+    path = folder / "train.log.json"
+    if not path.exists() or not path.stat().st_size:
+        header = {"torch": str(torch.__version__), "world_size": world.size}
+        append_line(path, json.dumps(header))
+
+
+class Means:
+    """Weighted means by name. Not every batch or rank needs to give every name."""
+
+    def __init__(self) -> None:
+        self.totals: dict[str, tuple[float, float]] = {}
+
+    def add(self, values: Mapping[str, Any], weight: float) -> None:
+        weight = weight and float(values.get("num_samples", weight))
+        for name, value in values.items():
+            if name != "num_samples" and weight:
+                total, count = self.totals.get(name, (0.0, 0.0))
+                self.totals[name] = (total + float(value) * weight, count + weight)
+
+    def result(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self.totals.items()}
+
+
+Step = tuple[int, int, int, Losses]  # iteration, rank, samples, values
+
+
+def describe(values: Mapping[str, Any]) -> str:
+    def show(value: Any) -> str:
+        if isinstance(value, Mapping):
+            return f"({describe(value)})"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    return "  ".join(f"{k} {show(v)}" for k, v in values.items() if v is not None)
+
+
+class History:
+    """Keeps losses on their device until a line is due, so no step waits for them."""
+
+    def __init__(
+        self, folder: Path, progress: Progress, batches: Any, rates: Callable[[], State]
+    ) -> None:
+        self.folder, self.progress, self.batches = folder, progress, batches
+        self.read_rates, self.rates = rates, rates()
+        self.trackers: list[Callable[[State], None]] = []
+        self.unlogged: list[Step] = []
+        self.sizes: dict[str, int] = {}  # of the logs, when the checkpoint was saved
+
+    def start(self) -> None:
+        world.on_main(lambda: rewind_logs(self.folder, self.sizes))
+        self.bar = tqdm(
+            total=self.progress.last_iteration,
+            initial=self.progress.iteration,
+            leave=False,
+            disable=True if world.rank else None,  # None: shown on a terminal alone
+        )
+        self.timed_from = (self.progress.iteration, time.perf_counter())
+
+    def add(self, losses: Losses) -> None:
+        values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
+        step = self.progress.iteration + 1
+        self.unlogged.append((step, world.rank, self.batches.size, values))
+        self.rates = self.read_rates()
+        self.bar.update()
+
+    def checked_steps(self) -> list[Step]:
+        """The unlogged steps of all ranks. A loss that is not finite ends the run."""
+        for *_, values in self.unlogged:
+            values.update({name: float(value) for name, value in values.items()})
+        steps = sorted(step for own in world.gather(self.unlogged) for step in own)
+        for iteration, rank, _, values in steps:
+            for name, value in values.items():
+                if "loss" in name and not math.isfinite(value):
+                    place = f"iteration {iteration} on rank {rank}"
+                    raise RunError(f"Non-finite loss at {place}: {name} is {value}.")
+        stop.next_vote = 0  # The ranks are in step now, so a vote is cheap.
+        return steps
+
+    def write(self, **counts: int) -> None:
+        means, now = Means(), self.progress
+        for _, _, samples, values in self.checked_steps():
+            means.add({k: v for k, v in values.items() if math.isfinite(v)}, samples)
+        values = self.rates | means.result() | counts
+        steps = now.iteration - self.timed_from[0]
+        values["time"] = (time.perf_counter() - self.timed_from[1]) / steps
+        values["data_time"] = self.batches.waited / steps
+        if world.device.type == "cuda":
+            values["memory"] = torch.cuda.max_memory_allocated() // 2**20
+        self.unlogged, self.batches.waited = [], 0.0
+        self.timed_from = (now.iteration, time.perf_counter())
+        left = values["time"] * (now.last_iteration - now.iteration)
+        text = f"{describe(values)}  eta {tqdm.format_interval(left)}"
+        self.record("train", values, text)
+
+    def record(self, mode: str, values: State, text: str) -> None:
+        """Write one line to every log. As in mmcv, `epoch` and `iter` count from 1."""
+        now = self.progress
+        epoch = now.epoch + (now.sample > 0 or now.iteration == 0)
+        inner = now.inner_iter or min(now.iters_per_epoch, now.iteration)
+        place = {"epoch": epoch, "iter": inner if now.epochs else now.iteration}
+        if world.rank == 0:
+            log.info(f"{mode} {describe(place)}  {text}")
+            record = {"mode": mode, **place, "step": now.iteration}
+            record |= {k: v for k, v in values.items() if v is not None}
+            line = json.dumps(record, default=float)
+            append_line(self.folder / "train.log.json", line)
+            for tracker in self.trackers:
+                tracker(record)
+
+    def save(self) -> State:
+        sizes = {path.name: path.stat().st_size for path in logs_in(self.folder)}
+        saved = {"unlogged": self.checked_steps(), "rates": self.rates, "sizes": sizes}
+        return {"history": saved}
+
+    def restore(self, checkpoint: State) -> None:
+        vars(self).update(checkpoint.get("history", {}))
+        if world.rank:  # Rank 0 takes over the unlogged steps of all.
+            self.unlogged = []
+
+
+# --- Checkpoints ---
+
+
+def read_checkpoint(path: Path, mmap: bool = False) -> State:
+    try:
+        file = os.path.expanduser(path)
+        return dict(torch.load(file, "cpu", weights_only=True, mmap=mmap))
+    except Exception as error:
+        unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
+        hint = "If mmcv wrote it, name it under `load_from` in the spec."
+        cause = f"loading it would run {unsafe[1]}. {hint}" if unsafe else repr(error)
+        raise Refusal(f"Cannot read {path}: {cause}") from error
+
+
+def write_checkpoint(path: Path, checkpoint: State) -> None:
+    with replacing(path) as file:
+        torch.save(checkpoint, file)
+        file.flush()
+        if unsafe := get_unsafe_globals_in_checkpoint(file.name):
+            raise RunError(f"{path} would not load safely, since it holds {unsafe}.")
+
+
+class Checkpoints:
+    """The checkpoints of a folder. An old one goes only after a new one is safe."""
+
+    suffix = ".pth"
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def numbered(self, unit: str) -> list[Path]:
+        """The newest comes first."""
+        pattern = re.compile(rf"{unit}_\d+(\.pth|\{self.suffix})")
+        paths = [path for path in self.folder.iterdir() if pattern.fullmatch(path.name)]
+        return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
+
+    def plain(self, *stems: str) -> list[Path]:
+        """Those of these checkpoints that are files, and not links."""
+        paths = [self.folder / f"{stem}.pth" for stem in stems]
+        return [path for path in paths if path.is_file() and not path.is_symlink()]
+
+    def peek(self, path: Path) -> State:
+        return read_checkpoint(path, mmap=True)
+
+    def read(self, path: Path) -> State:
+        return read_checkpoint(path)
+
+    def first_whole(self, paths: list[Path]) -> tuple[Path, State] | None:
+        for path in paths:
+            try:
+                return path, self.peek(path)
+            except Refusal as error:
+                log.warning(f"{error}\nLooking for an earlier checkpoint.")
+        return None
+
+    def newest(self) -> tuple[Path, State] | None:
+        if self.suffix == ".pth" and (shards := next(self.folder.glob("*.dcp"), None)):
+            raise Refusal(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
+        series = (self.numbered("epoch"), self.numbered("iter"), self.plain("latest"))
+        whole = [found for found in map(self.first_whole, series) if found]
+        if any(series) and not whole:
+            raise Refusal(f"No checkpoint in {self.folder} can be read.")
+        whole.sort(key=lambda found: -found[1].get("meta", {}).get("iter", 0))
+        return whole[0] if whole else None
+
+    def write(self, path: Path, checkpoint: State, outdated: list[str]) -> None:
+        world.on_main(lambda: self.store(path, to_cpu(checkpoint), outdated))
+
+    def store(self, path: Path, checkpoint: State, outdated: list[str]) -> None:
+        write_checkpoint(path, checkpoint)
+        if path.name != "best.pth":
+            self.mark_latest(path)
+        for name in outdated:
+            (self.folder / name).unlink(missing_ok=True)
+
+    def mark_latest(self, path: Path) -> None:
+        if path.name != "latest.pth":
+            link = self.folder / ".latest.tmp"
+            link.unlink(missing_ok=True)
+            link.symlink_to(path.name)
+            link.replace(self.folder / "latest.pth")
+        descriptor = os.open(self.folder, os.O_RDONLY)
+        os.fsync(descriptor)  # The new name must outlast a power cut too.
+        os.close(descriptor)
+
+    def set_aside(self, keep: list[str], iteration: int) -> None:
+        """Move away what a run that starts at `iteration` would write over."""
+        numbered = self.numbered("epoch") + self.numbered("iter")
+        paths = [path for path in numbered if path.name not in keep]
+        for path in self.plain("best", "latest"):
+            if path.name in keep:
+                continue
+            if not keep or self.peek(path)["meta"]["iter"] > iteration:
+                paths.append(path)
+        if paths:
+            aside = Path(tempfile.mkdtemp(prefix="replaced_", dir=self.folder))
+            for path in logs_in(self.folder):
+                shutil.copy(path, aside)
+            for path in paths:
+                path.rename(aside / path.name)
+            log.warning(f"The checkpoints that this run replaces are now in {aside}.")
+
+
+CHECKPOINT_FORMAT = 1
+SOURCE = Path(__file__).read_bytes()
+
+
+def call_in(builder: Callable[..., Any]) -> str:
+    """The first expression of a `build_` function, with its imports spelled out."""
+    paths: dict[str, str] = {}
+    for node in ast.parse(SOURCE.partition(b"\n# Support code")[0]).body:
+        if isinstance(node, ast.ImportFrom):
+            paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
+        elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
+            call = getattr(node.body[0], "value", node)
+    for name in ast.walk(call):
+        if isinstance(name, ast.Name):
+            name.id = paths.get(name.id, name.id)
+    return ast.unparse(call)
+
+
+def check_resumable(path: Path, checkpoint: State, new: State, accept: bool) -> None:
+    """Refuse another format, and other settings than the `new` ones unless accepted."""
+    if checkpoint.get("run", {}).get("format") != CHECKPOINT_FORMAT:
+        raise Refusal(
+            f"{path} holds no run that this script can resume. Use --load-from for "
+            "its weights, or `resume: {from: ..., format: mmcv}` if mmcv wrote it."
+        )
+    old = checkpoint["run"].get("settings", new)
+    keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
+    changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
+    if changes and not accept:
+        raise Refusal(
+            f"These settings differ from the checkpoint's:{changes}\nGive another "
+            f"--work-dir, or --resume-from {path} to go on with the new values."
+        )
+    if changes:
+        log.warning(f"Going on with new settings:{changes}")
+
+
+def record_source(folder: Path, iteration: int) -> None:
+    path = folder / "train.py"
+    if path.exists() and path.read_bytes() != SOURCE:
+        earlier = folder / f"train.until_iter_{iteration}.py"
+        while earlier.exists():
+            earlier = earlier.with_suffix(".again.py")
+        path.rename(earlier)
+        log.warning(f"The script has changed. What {path} held is now {earlier}.")
+    with replacing(path) as file:
+        file.write(SOURCE)
+
+
+class Part(Protocol):
+    """Something with state. All ranks call both methods together."""
+
+    def save(self) -> State: ...
+
+    def restore(self, checkpoint: State) -> None: ...
+
+
+@dataclass
+class Run:
+    """Saves the parts of a run as one checkpoint, and finds the one to go on from."""
+
+    checkpoints: Checkpoints
+    progress: Progress
+    parts: Sequence[Part]
+    settings: State
+    meta: State = field(default_factory=dict)
+    keep: int = 0  # 0: all
+    by_epoch: bool = True  # whether a save at an epoch's end is named after it
+    files: list[str] = field(default_factory=list)  # this run's own, oldest first
+    origins: list[str] = field(default_factory=list)  # named checkpoints it began at
+    evaluation_owed: bool = False
+    save_as_read: dict[int, State] = field(default_factory=dict)  # by iteration
+
+    def state(self) -> State:
+        now = self.progress
+        names = ("settings", "files", "origins", "evaluation_owed")
+        own = {name: getattr(self, name) for name in names}
+        meta = self.meta | {"epoch": now.epoch, "iter": now.iteration}
+        state = {"meta": meta, "run": own | {"format": CHECKPOINT_FORMAT}}
+        for part in (now, *self.parts):
+            state |= part.save()
+        return state | self.save_as_read.get(now.iteration, {})
+
+    def save(self, by_epoch: bool | None = None) -> None:
+        now = self.progress
+        by_epoch = self.by_epoch if by_epoch is None else by_epoch
+        ends_epoch = by_epoch and now.sample == 0 and now.epoch > 0
+        stem = f"epoch_{now.epoch}" if ends_epoch else f"iter_{now.iteration}"
+        path = self.checkpoints.folder / (stem + self.checkpoints.suffix)
+        self.files = [name for name in self.files if name != path.name] + [path.name]
+        outdated = self.files[: -self.keep] if self.keep > 0 else []
+        self.checkpoints.write(path, self.state(), outdated)
+        self.files, self.save_as_read = self.files[len(outdated) :], {}
+
+    def restore(self, path: Path, checkpoint: State) -> None:
+        saved = checkpoint["run"]
+        if path.resolve().parent == self.checkpoints.folder.resolve():
+            self.files = saved["files"] or [path.resolve().name]
+        else:
+            checkpoint.get("history", {}).pop("sizes", None)  # Its logs are not here.
+        for part in (self.progress, *self.parts):
+            part.restore(checkpoint)
+        self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
+        if self.evaluation_owed:  # No schedule sets the rates before the next save.
+            optimizer = {"optimizer": checkpoint["optimizer"]}
+            self.save_as_read[self.progress.iteration] = optimizer
+
+    def spellings(self, path: Path) -> list[str]:
+        """One of these stays the same when the project or the work folder is moved."""
+        return [os.path.abspath(path), os.path.relpath(path, self.checkpoints.folder)]
+
+    def choose(self, named: str | None, insists: bool) -> tuple[Path | None, bool]:
+        """The checkpoint to go on from, and whether it is a named starting point."""
+        path, newest = self.checkpoints.newest() or (None, {})
+        if not named:
+            return path, False
+        start, saved = Path(os.path.expanduser(named)), newest.get("run", {})
+        began_there = set(self.spellings(start)) & set(saved.get("origins", []))
+        if began_there and not (insists and saved["settings"] != self.settings):
+            return path, False
+        return start, True
+
+    def resume(
+        self,
+        named: str | None,
+        accept_changes: bool,
+        read_named: Callable[[Path], State] | None = None,
+    ) -> bool:
+        """Go on from this run's newest checkpoint, or else from the named one."""
+        path, is_start = world.on_main(lambda: self.choose(named, accept_changes))
+        if path is None:
+            world.on_main(lambda: self.checkpoints.set_aside([], 0))
+            return False
+        read = read_named if is_start and read_named else self.checkpoints.read
+        checkpoint = read(path)
+        check_resumable(path, checkpoint, self.settings, accept_changes or is_start)
+        self.restore(path, checkpoint)
+        iteration = self.progress.iteration
+        if is_start:
+            self.origins += self.spellings(path)
+            self.progress.ended_early = False
+            keep = [*self.files, path.resolve().name] if self.files else []
+            world.on_main(lambda: self.checkpoints.set_aside(keep, iteration))
+        else:
+            world.on_main(lambda: self.checkpoints.mark_latest(path))
+        log.info(f"Resumed from {path} at iteration {iteration}.")
+        return True
+
+    def begin(self, limit: int | None) -> bool:
+        """Whether anything is left to do. `limit` cuts it down to a few iterations."""
+        folder, now = self.checkpoints.folder, self.progress
+        if now.finished and not self.evaluation_owed:
+            self.end()
+            return False
+        if limit:
+            now.last_iteration = min(now.last_iteration, now.iteration + limit)
+        world.on_main(lambda: record_source(folder, now.iteration))
+        write_status(folder, "running")
+        devices = f"{world.size} x {world.device.type}"
+        log.info("The model and the loader are ready.")
+        log.info(f"Training in {folder} on {devices}, global batch {now.batch}.")
+        return True
+
+    def end(self, reload: bool = False) -> None:
+        finished = self.progress.finished and not self.evaluation_owed
+        state = "finished" if finished else "stopped"
+        if reload:
+            self.resume(None, accept_changes=False)
+        write_status(self.checkpoints.folder, state)
+        log.info(f"The run has {state} at iteration {self.progress.iteration}.")
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    state = model.state_dict()
+    return {name: buffer for name, buffer in model.named_buffers() if name in state}
+
+
+@dataclass
+class Weights:
+    """The model's state. Each rank also has buffers, such as BatchNorm's, of its own."""
+
+    model: nn.Module
+
+    def save(self) -> State:
+        named = self.model.named_parameters()
+        bad = [name for name, p in named if p.requires_grad and not p.isfinite().all()]
+        if bad := max(world.gather(bad)):
+            raise RunError(f"Not saving: an update has made {bad[0]} non-finite.")
+        ranks = gather_on_main(to_cpu(saved_buffers(self.model)))
+        differing = [
+            {k: v for k, v in own.items() if not torch.equal(v, ranks[0][k])}
+            for own in ranks
+        ]
+        return {"state_dict": self.model.state_dict(), "rank_buffers": differing}
+
+    def restore(self, checkpoint: State) -> None:
+        state, ranks = checkpoint["state_dict"], checkpoint.get("rank_buffers") or [{}]
+        state.update(ranks[world.rank % len(ranks)])
+        try:
+            self.model.load_state_dict(state)
+        except RuntimeError as error:
+            raise Refusal(f"The checkpoint does not fit this model. {error}") from None
+
+
+@dataclass
+class OptimizerState:
+    """Restores by parameter name, and leaves rates and grouping to this script."""
+
+    model: nn.Module
+    optimizer: Optimizer
+
+    def names(self) -> list[str | None]:
+        names = {id(p): name for name, p in self.model.named_parameters()}
+        return [names.get(id(p)) for p in parameters_of(self.optimizer)]
+
+    def save(self) -> State:
+        labels = {"type": type(self.optimizer).__name__, "names": self.names()}
+        return {"optimizer": self.optimizer.state_dict() | labels}
+
+    def restore(self, checkpoint: State) -> None:
+        saved, state = checkpoint.get("optimizer", {}), self.optimizer.state_dict()
+        if saved.get("type") != type(self.optimizer).__name__:
+            log.warning(f"{type(self.optimizer).__name__} starts with a fresh state.")
+            return
+        places = {name or index: index for index, name in enumerate(saved["names"])}
+        for index, name in enumerate(self.names()):
+            if (place := places.get(name or index)) in saved["state"]:
+                state["state"][index] = saved["state"][place]
+        self.optimizer.load_state_dict(state)
+
+
+def bare_weights(model: nn.Module, checkpoint: State) -> State:
+    """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
+    own, weights = model.state_dict(), {}
+    found = checkpoint.get("state_dict", checkpoint.get("model"))
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        while name not in own and name.startswith(("module.", "_orig_mod.")):
+            name = name.partition(".")[2]
+        weights[name] = value
+    return weights
+
+
+def load_weights(
+    model: nn.Module, checkpoint: State, path: str, strict: bool = False
+) -> None:
+    own, weights = model.state_dict(), bare_weights(model, checkpoint)
+    if own and not own.keys() & weights.keys():
+        first = list(weights)[:3]
+        raise Refusal(f"No weight in {path} fits the model; it starts with {first}.")
+    misfits = "".join(
+        f"\n  {k}: {list(v.shape)} in the file, {list(own[k].shape)} in the model"
+        for k, v in weights.items()
+        if isinstance(own.get(k), Tensor) and v.shape != own[k].shape
+    )
+    if misfits:
+        remedy = "`load_from.skip` leaves weights out"
+        raise Refusal(f"Shapes differ in {path}; {remedy}:{misfits}")
+    missing, unexpected = model.load_state_dict(weights, strict=False)
+    if missing and strict:
+        raise Refusal(f"{path} lacks the weights {missing}.")
+    report = log.warning if missing or unexpected else log.info
+    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
 
 
 if __name__ == "__main__":

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
+from runtime.aliases import State
 from runtime.checkpoints import Checkpoints
 from runtime.devices import to_cpu
-from runtime.progress import State
 from runtime.stopping import stop
 from runtime.world import world
 

@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from runtime.aliases import State
 from runtime.errors import RunError, log
-from runtime.progress import Progress, State
+from runtime.progress import Progress
 from runtime.run import Run
 
 
@@ -22,25 +23,19 @@ class Best:
 
     def improves(self, metrics: Mapping[str, float]) -> bool:
         if self.metric not in metrics:
-            raise RunError(
-                f"Evaluation gives no `{self.metric}`, only {list(metrics)}."
-            )
+            names = list(metrics)
+            raise RunError(f"Evaluation gives no `{self.metric}`, only {names}.")
         value, sign = metrics[self.metric], 1 if self.rule == "greater" else -1
         gain = math.inf if self.score is None else sign * (value - self.score)
-        better = math.isfinite(value) and gain > self.min_delta
-        self.score, self.waited = (
-            (value, 0) if better else (self.score, self.waited + 1)
-        )
-        return better
+        if math.isfinite(value) and gain > self.min_delta:
+            self.score, self.waited = value, 0
+        else:
+            self.waited += 1
+        return self.waited == 0
 
     def save(self) -> State:
-        return {
-            self.key: {
-                "metric": self.metric,
-                "score": self.score,
-                "waited": self.waited,
-            }
-        }
+        state = {"metric": self.metric, "score": self.score, "waited": self.waited}
+        return {self.key: state}
 
     def restore(self, checkpoint: State) -> None:
         if checkpoint.get(self.key, {}).get("metric") == self.metric:
@@ -57,7 +52,6 @@ def stop_if_stalled(
     watched: Best, metrics: Mapping[str, float], patience: int, progress: Progress
 ) -> None:
     if not watched.improves(metrics) and watched.waited >= patience:
-        log.info(
-            f"val {watched.metric} has not improved in {patience} evaluations: stopping early."
-        )
+        stalled = f"{watched.metric} has not improved in {patience} evaluations"
+        log.info(f"val {stalled}: stopping early.")
         progress.ended_early = True

@@ -9,19 +9,18 @@ from pathlib import Path
 import torch
 from torch.serialization import get_unsafe_globals_in_checkpoint
 
+from runtime.aliases import State
 from runtime.devices import to_cpu
 from runtime.errors import Refusal, RunError, log
 from runtime.files import replacing
-from runtime.history import LOG_FILES
-from runtime.progress import State
+from runtime.log_files import logs_in
 from runtime.world import world
 
 
 def read_checkpoint(path: Path, mmap: bool = False) -> State:
     try:
-        return dict(
-            torch.load(os.path.expanduser(path), "cpu", weights_only=True, mmap=mmap)
-        )
+        file = os.path.expanduser(path)
+        return dict(torch.load(file, "cpu", weights_only=True, mmap=mmap))
     except Exception as error:
         unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
         hint = "If mmcv wrote it, name it under `load_from` in the spec."
@@ -46,9 +45,15 @@ class Checkpoints:
         self.folder = folder
 
     def numbered(self, unit: str) -> list[Path]:
+        """The newest comes first."""
         pattern = re.compile(rf"{unit}_\d+(\.pth|\{self.suffix})")
         paths = [path for path in self.folder.iterdir() if pattern.fullmatch(path.name)]
         return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
+
+    def plain(self, *stems: str) -> list[Path]:
+        """Those of these checkpoints that are files, and not links."""
+        paths = [self.folder / f"{stem}.pth" for stem in stems]
+        return [path for path in paths if path.is_file() and not path.is_symlink()]
 
     def peek(self, path: Path) -> State:
         return read_checkpoint(path, mmap=True)
@@ -56,19 +61,19 @@ class Checkpoints:
     def read(self, path: Path) -> State:
         return read_checkpoint(path)
 
+    def first_whole(self, paths: list[Path]) -> tuple[Path, State] | None:
+        for path in paths:
+            try:
+                return path, self.peek(path)
+            except Refusal as error:
+                log.warning(f"{error}\nLooking for an earlier checkpoint.")
+        return None
+
     def newest(self) -> tuple[Path, State] | None:
         if self.suffix == ".pth" and (shards := next(self.folder.glob("*.dcp"), None)):
             raise Refusal(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
-        latest = self.folder / "latest.pth"
-        copied = [latest] if latest.exists() and not latest.is_symlink() else []
-        series, whole = (self.numbered("epoch"), self.numbered("iter"), copied), []
-        for paths in series:
-            for path in paths:
-                try:
-                    whole.append((path, self.peek(path)))
-                    break
-                except Refusal as error:
-                    log.warning(f"{error}\nLooking for an earlier checkpoint.")
+        series = (self.numbered("epoch"), self.numbered("iter"), self.plain("latest"))
+        whole = [found for found in map(self.first_whole, series) if found]
         if any(series) and not whole:
             raise Refusal(f"No checkpoint in {self.folder} can be read.")
         whole.sort(key=lambda found: -found[1].get("meta", {}).get("iter", 0))
@@ -98,13 +103,14 @@ class Checkpoints:
         """Move away what a run that starts at `iteration` would write over."""
         numbered = self.numbered("epoch") + self.numbered("iter")
         paths = [path for path in numbered if path.name not in keep]
-        for path in (self.folder / "best.pth", self.folder / "latest.pth"):
-            later = path.is_file() and not path.is_symlink() and path.name not in keep
-            if later and not (keep and self.peek(path)["meta"]["iter"] <= iteration):
+        for path in self.plain("best", "latest"):
+            if path.name in keep:
+                continue
+            if not keep or self.peek(path)["meta"]["iter"] > iteration:
                 paths.append(path)
         if paths:
             aside = Path(tempfile.mkdtemp(prefix="replaced_", dir=self.folder))
-            for path in filter(Path.exists, map(self.folder.joinpath, LOG_FILES)):
+            for path in logs_in(self.folder):
                 shutil.copy(path, aside)
             for path in paths:
                 path.rename(aside / path.name)

@@ -13,12 +13,10 @@ from runtime.world import world
 def batch_length(value: Any) -> int:
     if isinstance(value, list) or (isinstance(value, Tensor) and value.dim() > 0):
         return len(value)
-    members = value.values() if isinstance(value, Mapping) else value
-    return (
-        max(map(batch_length, members), default=0)
-        if isinstance(value, (Mapping, tuple))
-        else 0
-    )
+    if not isinstance(value, (Mapping, tuple)):
+        return 0
+    fields = value.values() if isinstance(value, Mapping) else value
+    return max(map(batch_length, fields), default=0)
 
 
 def slice_batch(value: Any, part: slice) -> Any:

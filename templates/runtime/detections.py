@@ -32,9 +32,8 @@ def detection_record(
 ) -> Record:
     target = target or {}
     image_id = target.get("image_id", index)
-    scores, labels = as_array(prediction["scores"], np.float32), prediction.get(
-        "labels"
-    )
+    scores = as_array(prediction["scores"], np.float32)
+    labels = prediction.get("labels")
     record = {
         "image_id": image_id.item() if hasattr(image_id, "item") else image_id,
         "boxes": original_boxes(prediction["boxes"], target),
@@ -69,9 +68,8 @@ def encode_masks(masks: Any, scale: Sequence[float]) -> list[Record]:
         size = [round(mask.shape[2] * scale[1]), round(mask.shape[3] * scale[0])]
         if size != list(mask.shape[2:]):
             mask = interpolate(mask.float(), size, mode="bilinear")
-        runs = coco_masks.encode(
-            np.asfortranarray(as_array(mask[0, 0] > 0.5, np.uint8))
-        )
+        pixels = as_array(mask[0, 0] > 0.5, np.uint8)
+        runs = coco_masks.encode(np.asfortranarray(pixels))
         encoded.append({"size": size, "counts": runs["counts"].decode()})
     return encoded
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from runtime.aliases import CPU
 from runtime.errors import RunError, log
-from runtime.world import CPU, world
+from runtime.world import world
 
 
 def pick_device(kind: str, ids: Sequence[int] = ()) -> torch.device:

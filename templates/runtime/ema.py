@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from runtime.progress import State
+from runtime.aliases import State
 
 
 class MovingAverage:
@@ -27,12 +27,9 @@ class MovingAverage:
     @torch.no_grad()
     def update(self) -> None:
         if self.updates % self.interval == 0:
-            rate = min(
-                self.momentum, (1 + self.updates) / max(self.warm_up + self.updates, 1)
-            )
-            torch._foreach_lerp_(
-                list(self.average.values()), list(self.raw.values()), rate
-            )
+            warming = (1 + self.updates) / max(self.warm_up + self.updates, 1)
+            averages, rate = list(self.average.values()), min(self.momentum, warming)
+            torch._foreach_lerp_(averages, list(self.raw.values()), rate)
         self.updates += 1
 
     @torch.no_grad()

@@ -1,20 +1,14 @@
-"""A pass over held-out data that leaves training as it was."""
+"""Calling the model on held-out data, so that training stays as it was."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
-from runtime.devices import to_device
-from runtime.errors import RunError
-from runtime.loading import BatchReader, count_samples, make_loader
 from runtime.losses import call_with_batch
-from runtime.randomness import reseed
-from runtime.stopping import Interrupted, stop
 from runtime.weights import saved_buffers
-from runtime.world import gather_on_main, world
 
 
 @contextmanager
@@ -63,44 +57,6 @@ def held_out_outputs(model: nn.Module, batch: Any) -> Any:
         return call_with_batch(model, batch)
 
 
-def split_into_batches(dataset: Any, size: int) -> list[range]:
-    """The same batches for any process count, so the score is the same too."""
-    indices = range(count_samples(dataset))
-    if not indices:
-        raise RunError("There is nothing to evaluate: the dataset is empty.")
-    return [indices[start : start + size] for start in indices[::size]]
-
-
-def evaluation_batches(
-    reader: BatchReader, batches: Sequence[range], seed: int, workers: int
-) -> Iterator[tuple[range, Any]]:
-    """This rank's share of `batches`, on the device and with their indices."""
-    own = batches[world.rank :: world.size]
-    jobs = [(f"{seed} evaluate {indices}", 0, indices) for indices in own]
-    cut_short = False
-    for indices, batch in zip(own, make_loader(reader, jobs, workers)(), strict=True):
-        if cut_short := stop.wanted():
-            break
-        reseed(seed, "predict", indices.start)
-        yield indices, to_device(batch, world.device)
-    if any(world.gather(cut_short)):
-        raise Interrupted
-
-
-def lockstep_batches(
-    reader: BatchReader, batches: Sequence[range], seed: int, workers: int
-) -> Iterator[tuple[range, Any]]:
-    """Equally many batches on each rank. One that only fills up has no indices."""
-    fillers = [range(0)] * (-len(batches) % world.size)
-    own = [*batches, *fillers][world.rank :: world.size]
-    jobs = [(f"{seed} evaluate {indices}", 0, indices or batches[0]) for indices in own]
-    for indices, batch in zip(own, make_loader(reader, jobs, workers)(), strict=True):
-        if any(world.gather(stop.wanted())):
-            raise Interrupted
-        reseed(seed, "predict", indices.start)
-        yield indices, to_device(batch, world.device)
-
-
 def split_batch(batch: Any) -> tuple[Any, Any]:
     """Inputs and targets. Unlabelled data has None for its targets."""
     if isinstance(batch, Mapping):
@@ -120,11 +76,3 @@ def require_one_each(predictions: Any, indices: range) -> None:
             f"Expected {len(indices)} predictions, one per sample, but got {found}: "
             "set `select.output` or `eval.predict`."
         )
-
-
-def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
-    """What all ranks have kept by sample index, as one list on rank 0."""
-    merged = {
-        index: entry for own in gather_on_main(kept) for index, entry in own.items()
-    }
-    return [merged[index] for index in sorted(merged)]

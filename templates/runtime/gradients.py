@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from runtime.aliases import State
 from runtime.devices import to_cpu
-from runtime.progress import State
 from runtime.world import gather_on_main, world
 
 
@@ -17,9 +17,8 @@ class PendingGradients:
     model: nn.Module
 
     def save(self) -> State:
-        own = {
-            n: p.grad for n, p in self.model.named_parameters() if p.grad is not None
-        }
+        named = self.model.named_parameters()
+        own = {name: p.grad for name, p in named if p.grad is not None}
         return {"gradients": gather_on_main(to_cpu(own))}
 
     def restore(self, checkpoint: State) -> None:

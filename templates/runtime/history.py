@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,15 +10,15 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from runtime.aliases import Losses, State
 from runtime.errors import RunError, log
 from runtime.files import append_line
-from runtime.losses import Losses
+from runtime.log_files import logs_in, rewind_logs
 from runtime.means import Means
-from runtime.progress import Progress, State
+from runtime.progress import Progress
 from runtime.stopping import stop
 from runtime.world import world
 
-LOG_FILES = ("train.log", "train.log.json", "eval.log")
 Step = tuple[int, int, int, Losses]  # iteration, rank, samples, values
 
 
@@ -42,10 +41,10 @@ class History:
         self.read_rates, self.rates = rates, rates()
         self.trackers: list[Callable[[State], None]] = []
         self.unlogged: list[Step] = []
-        self.sizes: dict[str, int] = {}
+        self.sizes: dict[str, int] = {}  # of the logs, when the checkpoint was saved
 
     def start(self) -> None:
-        world.on_main(self.rewind)
+        world.on_main(lambda: rewind_logs(self.folder, self.sizes))
         self.bar = tqdm(
             total=self.progress.last_iteration,
             initial=self.progress.iteration,
@@ -53,21 +52,6 @@ class History:
             disable=True if world.rank else None,  # None: shown on a terminal alone
         )
         self.timed_from = (self.progress.iteration, time.perf_counter())
-
-    def rewind(self) -> None:
-        """Drop the records that came after the checkpoint; they are about to repeat."""
-        for name in LOG_FILES:
-            if (self.folder / name).exists():
-                with (self.folder / name).open("r+b") as file:
-                    kept = file.seek(min(self.sizes.get(name, 0), file.seek(0, 2)))
-                    later = file.read() if name == "train.log" else b""
-                    file.seek(kept)
-                    file.write(re.sub(rb"(?m)^\S+ \S+ (train|val) .*\n", b"", later))
-                    file.truncate()
-        path = self.folder / "train.log.json"
-        if not path.exists() or not path.stat().st_size:
-            header = {"torch": str(torch.__version__), "world_size": world.size}
-            append_line(path, json.dumps(header))
 
     def add(self, losses: Losses) -> None:
         values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
@@ -121,12 +105,11 @@ class History:
                 tracker(record)
 
     def save(self) -> State:
-        paths = [self.folder / name for name in LOG_FILES]
-        sizes = {path.name: path.stat().st_size for path in paths if path.exists()}
+        sizes = {path.name: path.stat().st_size for path in logs_in(self.folder)}
         saved = {"unlogged": self.checked_steps(), "rates": self.rates, "sizes": sizes}
         return {"history": saved}
 
     def restore(self, checkpoint: State) -> None:
         vars(self).update(checkpoint.get("history", {}))
-        if world.rank:
+        if world.rank:  # Rank 0 takes over the unlogged steps of all.
             self.unlogged = []

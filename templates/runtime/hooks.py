@@ -13,11 +13,12 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from runtime.aliases import Losses, State
 from runtime.devices import to_cpu
 from runtime.errors import Refusal, RunError, log
 from runtime.loading import BatchReader
-from runtime.losses import Losses, scalars
-from runtime.progress import Progress, State
+from runtime.losses import scalars
+from runtime.progress import Progress
 from runtime.randomness import reseed
 from runtime.world import gather_on_main, world
 
@@ -67,12 +68,8 @@ class Hooks:
     def __init__(
         self, hooks: Sequence[Any], runner: Runner, progress: Progress, seed: int
     ) -> None:
-        self.hooks, self.runner, self.progress, self.seed = (
-            hooks,
-            runner,
-            progress,
-            seed,
-        )
+        self.hooks, self.runner = hooks, runner
+        self.progress, self.seed = progress, seed
         self.train_loader = runner.data_loader
         self.resumed: State = {}
         for group in self.groups():
@@ -132,9 +129,7 @@ class Hooks:
         if self.progress.epochs and self.progress.sample:
             opening = ["before_train_epoch"]
         model, saved = self.runner.model, self.resumed
-        weights = (
-            copy.deepcopy(model.state_dict()) | saved["own_weights"] if saved else {}
-        )
+        weights = saved and copy.deepcopy(model.state_dict()) | saved["own_weights"]
         for stage in ["before_run", *opening]:
             self.call(stage)
             self.load(saved.get("states", {}))

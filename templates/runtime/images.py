@@ -10,8 +10,8 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
-from runtime.classification import label_map
 from runtime.detections import class_names, detection_record
+from runtime.segmentation import label_map
 
 
 def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Image:

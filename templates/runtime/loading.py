@@ -1,24 +1,20 @@
-"""Batches that depend on the seed and the position alone."""
+"""From indices to a batch, in this process or in workers."""
 
 import signal
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 from torch import Generator
 from torch.utils.data import DataLoader, IterableDataset
 
 from runtime.errors import RunError
-from runtime.progress import Progress
 from runtime.randomness import reseed
 from runtime.stopping import STOP_SIGNALS
 from runtime.world import world
 
 Collate = Callable[[list[Any]], Any]
-Order = Callable[[int], Any]
 
 
 def count_samples(dataset: Any) -> int:
@@ -28,12 +24,6 @@ def count_samples(dataset: Any) -> int:
             "without `sampler`, `group_by` or an interval in epochs."
         )
     return len(dataset)
-
-
-def sample_order(samples: int, shuffle: bool, seed: int, epoch: int) -> Any:
-    if shuffle:
-        return np.random.RandomState([seed, epoch]).permutation(samples)
-    return np.arange(samples)
 
 
 @dataclass
@@ -92,55 +82,6 @@ def make_loader(
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     return start
-
-
-class Batches:
-    """This rank's training batches, from wherever `progress` stands."""
-
-    size = 0  # samples in the latest batch
-    waited = 0.0  # seconds spent waiting for batches
-
-    def __init__(
-        self,
-        reader: BatchReader,
-        order: Order,
-        progress: Progress,
-        seed: int,
-        workers: int,
-        persistent: bool = True,
-    ) -> None:
-        if len(set(sizes := world.gather(progress.samples))) > 1:
-            raise RunError(f"The ranks' data.train differ in length: {sizes}.")
-        self.order, self.progress, self.seed = order, progress, seed
-        self.start_epoch = make_loader(reader, self, workers, persistent)
-        self.loaded: Iterator[Any] | None = None
-
-    def share(self, start: int) -> int:
-        """Samples per rank in the batch at `start`; a short one wraps round."""
-        return -(-min(self.progress.batch, self.progress.samples - start) // world.size)
-
-    def __iter__(self) -> Iterator[tuple[str, int, list[int]]]:
-        """The reader's jobs for the rest of this epoch."""
-        now = self.progress
-        epoch, iteration, first = now.epoch, now.iteration, now.sample
-        order = np.resize(
-            self.order(epoch), now.samples + world.size
-        )  # It wraps round.
-        for step in range(now.batches_from(first)):
-            start = first + step * now.batch
-            count = self.share(start)
-            own = start + world.rank * count
-            seed = f"{self.seed} load {iteration + step} {world.rank}"
-            yield seed, epoch, order[own : own + count].tolist()
-
-    def take(self) -> Any:
-        started = time.perf_counter()
-        if self.loaded is None or self.progress.sample == 0:
-            self.loaded = self.start_epoch()
-        batch = next(self.loaded)
-        self.size = self.share(self.progress.sample)
-        self.waited += time.perf_counter() - started
-        return batch
 
 
 def collate_lists(samples: list[Any]) -> Any:

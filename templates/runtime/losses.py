@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-Losses = dict[str, Any]
+from runtime.aliases import Losses
 
 
 def scalars(values: Mapping[str, Any]) -> Losses:
@@ -59,8 +59,7 @@ def add_turn(losses: Losses, name: str, turn: Losses) -> None:
     """File one optimizer's loss as `loss_<name>`, and add it to the total."""
     loss = turn.pop("loss").detach()
     for key, value in turn.items():
-        losses[f"{name}_{key}" if key in losses and key != "num_samples" else key] = (
-            value
-        )
+        is_taken = key in losses and key != "num_samples"
+        losses[f"{name}_{key}" if is_taken else key] = value
     losses[f"loss_{name}"] = loss
     losses["loss"] = losses.get("loss", 0) + loss

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from runtime.batches import sample_order
 from runtime.errors import RunError
-from runtime.loading import sample_order
 from runtime.randomness import reseed
 
 

@@ -1,7 +1,11 @@
 """Training one model on several processes."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import (
+    AbstractContextManager,
+    contextmanager,
+    nullcontext,
+)
 from typing import Any
 
 import torch
@@ -111,3 +115,14 @@ def average_after_each_backward(model: nn.Module) -> None:
     if world.size > 1:
         for parameter in parameters:
             parameter.register_post_accumulate_grad_hook(on_gradient)
+
+
+@contextmanager
+def advising_on_ddp() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "find_unused_parameters" not in str(error):
+            raise
+        fix = "set `dist.find_unused_parameters: true` in the spec, or `freeze` them"
+        raise RuntimeError(f"Some parameters got no gradient: {fix}.") from error

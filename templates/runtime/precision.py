@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
+from runtime.aliases import State
 from runtime.errors import log
-from runtime.progress import State
 from runtime.world import world
 
 

@@ -7,7 +7,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from runtime.world import CPU, T, world
+from runtime.aliases import CPU, T
+from runtime.world import world
 
 
 def reseed(*position: int | str, gpu: bool = True) -> None:

@@ -7,15 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from runtime.aliases import State
 from runtime.checkpoints import Checkpoints
-from runtime.errors import Refusal, RunError, log
+from runtime.errors import RunError, log
 from runtime.files import write_status
-from runtime.progress import Progress, State
-from runtime.settings import changed_settings, record_source
+from runtime.progress import Progress
+from runtime.settings import CHECKPOINT_FORMAT, check_resumable, record_source
 from runtime.stopping import Interrupted, stop
 from runtime.world import world
-
-CHECKPOINT_FORMAT = 1
 
 
 class Part(Protocol):
@@ -40,7 +39,7 @@ class Run:
     files: list[str] = field(default_factory=list)  # this run's own, oldest first
     origins: list[str] = field(default_factory=list)  # named checkpoints it began at
     evaluation_owed: bool = False
-    untouched: dict[int, State] = field(default_factory=dict)  # by iteration
+    save_as_read: dict[int, State] = field(default_factory=dict)  # by iteration
 
     def state(self) -> State:
         now = self.progress
@@ -50,7 +49,7 @@ class Run:
         state = {"meta": meta, "run": own | {"format": CHECKPOINT_FORMAT}}
         for part in (now, *self.parts):
             state |= part.save()
-        return state | self.untouched.get(now.iteration, {})
+        return state | self.save_as_read.get(now.iteration, {})
 
     def save(self, by_epoch: bool | None = None) -> None:
         now = self.progress
@@ -61,7 +60,20 @@ class Run:
         self.files = [name for name in self.files if name != path.name] + [path.name]
         outdated = self.files[: -self.keep] if self.keep > 0 else []
         self.checkpoints.write(path, self.state(), outdated)
-        self.files, self.untouched = self.files[len(outdated) :], {}
+        self.files, self.save_as_read = self.files[len(outdated) :], {}
+
+    def restore(self, path: Path, checkpoint: State) -> None:
+        saved = checkpoint["run"]
+        if path.resolve().parent == self.checkpoints.folder.resolve():
+            self.files = saved["files"] or [path.resolve().name]
+        else:
+            checkpoint.get("history", {}).pop("sizes", None)  # Its logs are not here.
+        for part in (self.progress, *self.parts):
+            part.restore(checkpoint)
+        self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
+        if self.evaluation_owed:  # No schedule sets the rates before the next save.
+            optimizer = {"optimizer": checkpoint["optimizer"]}
+            self.save_as_read[self.progress.iteration] = optimizer
 
     def spellings(self, path: Path) -> list[str]:
         """One of these stays the same when the project or the work folder is moved."""
@@ -91,30 +103,9 @@ class Run:
             return False
         read = read_named if is_start and read_named else self.checkpoints.read
         checkpoint = read(path)
-        saved = checkpoint.get("run", {})
-        if saved.get("format") != CHECKPOINT_FORMAT:
-            raise Refusal(
-                f"{path} holds no run that this script can resume. Use --load-from for "
-                "its weights, or `resume: {from: ..., format: mmcv}` if mmcv wrote it."
-            )
-        changes = changed_settings(saved.get("settings", self.settings), self.settings)
-        if changes and not (accept_changes or is_start):
-            raise Refusal(
-                f"These settings differ from the checkpoint's:{changes}\nGive another "
-                f"--work-dir, or --resume-from {path} to go on with the new values."
-            )
-        if changes:
-            log.warning(f"Going on with new settings:{changes}")
-        if path.resolve().parent == self.checkpoints.folder.resolve():
-            self.files = saved["files"] or [path.resolve().name]
-        else:
-            checkpoint.get("history", {}).pop("sizes", None)  # Its logs are not here.
-        for part in (self.progress, *self.parts):
-            part.restore(checkpoint)
-        self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
+        check_resumable(path, checkpoint, self.settings, accept_changes or is_start)
+        self.restore(path, checkpoint)
         iteration = self.progress.iteration
-        if self.evaluation_owed:  # No schedule sets the rates before the next save.
-            self.untouched[iteration] = {"optimizer": checkpoint["optimizer"]}
         if is_start:
             self.origins += self.spellings(path)
             self.progress.ended_early = False

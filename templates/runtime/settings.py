@@ -5,10 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from runtime.errors import log
+from runtime.aliases import State
+from runtime.errors import Refusal, log
 from runtime.files import replacing
-from runtime.progress import State
 
+CHECKPOINT_FORMAT = 1
 SOURCE = Path(__file__).read_bytes()
 
 
@@ -26,9 +27,23 @@ def call_in(builder: Callable[..., Any]) -> str:
     return ast.unparse(call)
 
 
-def changed_settings(old: State, new: State) -> str:
+def check_resumable(path: Path, checkpoint: State, new: State, accept: bool) -> None:
+    """Refuse another format, and other settings than the `new` ones unless accepted."""
+    if checkpoint.get("run", {}).get("format") != CHECKPOINT_FORMAT:
+        raise Refusal(
+            f"{path} holds no run that this script can resume. Use --load-from for "
+            "its weights, or `resume: {from: ..., format: mmcv}` if mmcv wrote it."
+        )
+    old = checkpoint["run"].get("settings", new)
     keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
-    return "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
+    changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
+    if changes and not accept:
+        raise Refusal(
+            f"These settings differ from the checkpoint's:{changes}\nGive another "
+            f"--work-dir, or --resume-from {path} to go on with the new values."
+        )
+    if changes:
+        log.warning(f"Going on with new settings:{changes}")
 
 
 def record_source(folder: Path, iteration: int) -> None:

@@ -19,11 +19,12 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor import empty as empty_shards
 
+from runtime.aliases import State
 from runtime.background import BackgroundCheckpoints
 from runtime.checkpoints import Checkpoints, read_checkpoint, write_checkpoint
 from runtime.devices import to_cpu
 from runtime.errors import Refusal, RunError
-from runtime.progress import Progress, State
+from runtime.progress import Progress
 from runtime.sharding import shard_checkpoint
 from runtime.world import world
 

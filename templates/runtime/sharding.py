@@ -14,9 +14,9 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.checkpoint import checkpoint as recomputed
 
+from runtime.aliases import State
 from runtime.errors import RunError
 from runtime.parallel import Apply
-from runtime.progress import State
 from runtime.world import copy_from_main, world
 
 

@@ -15,8 +15,8 @@ class Stop:
 
     signalled = False
     agreed = False
-    next_vote = 0
-    last_vote = (0, -math.inf)
+    next_vote = voted_at = 0  # iterations
+    vote_time = -math.inf
     parent = os.getppid()
 
     def listen(self) -> None:
@@ -32,12 +32,12 @@ class Stop:
         if self.signalled and world.size == 1:
             self.agreed = True
         elif iteration >= self.next_vote:
-            steps, now = iteration - self.last_vote[0], time.monotonic()
-            per_second = int(steps / (now - self.last_vote[1]))
-            votes = world.gather((self.wanted(), per_second))
-            self.agreed |= any(wanted for wanted, _ in votes)
-            self.next_vote = iteration + min(votes[0][1], 2 * steps)
-            self.last_vote = (iteration, now)
+            steps, now = iteration - self.voted_at, time.monotonic()
+            per_second = int(steps / (now - self.vote_time))
+            self.voted_at, self.vote_time = iteration, now
+            wishes, paces = zip(*world.gather((self.wanted(), per_second)), strict=True)
+            self.agreed |= any(wishes)
+            self.next_vote = iteration + min(paces[0], 2 * steps)  # alike on all ranks
 
 
 stop = Stop()
@@ -55,7 +55,7 @@ class Timer:
         self.started = time.monotonic()
 
     def rings(self, iteration: int) -> bool:
-        if world.size > 1 and stop.last_vote[0] != iteration:
+        if world.size > 1 and stop.voted_at != iteration:
             return False
         rings = any(world.gather(time.monotonic() - self.started >= self.seconds))
         if rings:

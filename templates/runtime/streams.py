@@ -7,9 +7,10 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from runtime.aliases import State
 from runtime.errors import log
 from runtime.loading import BatchReader, make_loader
-from runtime.progress import Progress, State
+from runtime.progress import Progress
 from runtime.randomness import reseed
 from runtime.world import world
 

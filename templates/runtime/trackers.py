@@ -13,7 +13,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric
 from torch.utils.tensorboard import SummaryWriter
 
-from runtime.progress import State
+from runtime.aliases import State
 
 Tracker = Callable[[State], None]
 

@@ -10,6 +10,27 @@ from runtime.box_dataset import AnnotatedImage, Box, BoxDataset
 from runtime.errors import RunError
 
 
+def list_voc_images(root: Path, split: Path) -> list[AnnotatedImage]:
+    lines = split.read_text("utf-8-sig").splitlines()
+    names = [line.strip() for line in lines if line.strip()]
+    files = {
+        path.stem: path
+        for path in sorted((root / "JPEGImages").iterdir())
+        if path.suffix.lower() in (".jpg", ".jpeg", ".png", ".bmp")
+    }
+    numbers = [int(re.sub(r"\D", "", name) or -1) for name in names]
+    unique = len(set(numbers) - {-1}) == len(names)
+    return [
+        AnnotatedImage(
+            files.get(name, root / "JPEGImages" / f"{name}.jpg"),
+            number if unique else name,
+            root / "Annotations" / f"{name}.xml",
+            boxes=None,
+        )
+        for name, number in zip(names, numbers, strict=True)
+    ]
+
+
 def read_voc_boxes(image: AnnotatedImage) -> None:
     root, image.boxes = ElementTree.parse(image.source).getroot(), []
     width, height = (
@@ -41,29 +62,9 @@ class VocDataset(BoxDataset):
         transforms: Callable[..., Any] | None = None,
         training: bool = False,
     ) -> None:
-        source = listing = Path(root, "ImageSets", "Main", f"{split}.txt")
+        source = Path(root, "ImageSets", "Main", f"{split}.txt")
         try:
-            names = [
-                line.strip()
-                for line in listing.read_text("utf-8-sig").splitlines()
-                if line.strip()
-            ]
-            files = {
-                path.stem: path
-                for path in sorted(Path(root, "JPEGImages").iterdir())
-                if path.suffix.lower() in (".jpg", ".jpeg", ".png", ".bmp")
-            }
-            numbers = [int(re.sub(r"\D", "", name) or -1) for name in names]
-            unique = len(set(numbers) - {-1}) == len(names)
-            images = [
-                AnnotatedImage(
-                    files.get(name, Path(root, "JPEGImages", f"{name}.jpg")),
-                    number if unique else name,
-                    Path(root, "Annotations", f"{name}.xml"),
-                    boxes=None,
-                )
-                for name, number in zip(names, numbers, strict=True)
-            ]
+            images = list_voc_images(Path(root), source)
             if training or any(image.source.exists() for image in images):
                 for image in images:
                     source = image.source

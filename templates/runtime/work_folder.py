@@ -68,17 +68,6 @@ def work_folder(folder: Path, log_name: str, level: str) -> Iterator[None]:
                 child.kill()
 
 
-@contextmanager
-def advising_on_ddp() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if "find_unused_parameters" not in str(error):
-            raise
-        fix = "set `dist.find_unused_parameters: true` in the spec, or `freeze` them"
-        raise RuntimeError(f"Some parameters got no gradient: {fix}.") from error
-
-
 def smoke_folder(parent: str | None = None) -> Path:
     folder = world.on_main(lambda: tempfile.mkdtemp(prefix="smoke_", dir=parent))
     if world.rank == 0:

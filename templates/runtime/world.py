@@ -3,16 +3,14 @@
 import os
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from runtime.aliases import CPU, T
 from runtime.errors import RunError, log
-
-T = TypeVar("T")
-CPU = torch.device("cpu")
 
 
 def connect_store(timeout: timedelta) -> dist.Store:
@@ -38,20 +36,19 @@ class World:
         connect: Callable[[timedelta], dist.Store] = connect_store,
     ) -> None:
         self.device = device
-        if "RANK" in os.environ:
-            self.rank, self.size = int(os.environ["RANK"]), int(
-                os.environ["WORLD_SIZE"]
-            )
-            patience = timedelta(seconds=wait_timeout)
-            dist.init_process_group(
-                backend or dist.get_default_backend_for_device(device),
-                store=connect(patience),
-                rank=self.rank,
-                world_size=self.size,
-                timeout=timedelta(seconds=timeout),
-            )
-            # Waiting for one rank to score or save must not trip the training timeout.
-            self.group = dist.new_group(backend="gloo", timeout=patience)
+        if "RANK" not in os.environ:
+            return
+        self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        patience = timedelta(seconds=wait_timeout)
+        dist.init_process_group(
+            backend or dist.get_default_backend_for_device(device),
+            store=connect(patience),
+            rank=self.rank,
+            world_size=self.size,
+            timeout=timedelta(seconds=timeout),
+        )
+        # Waiting for one rank to score or save must not trip the training timeout.
+        self.group = dist.new_group(backend="gloo", timeout=patience)
 
     def leave(self) -> None:
         if self.group:

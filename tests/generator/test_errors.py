@@ -5,19 +5,11 @@ import pytest
 
 from lab import VAL, call, ref
 from options import ADAM, HEAD, SGD
+from projects import SPEC
 from specgen.diagnostics import SpecError
 from specgen.experiment import load_experiment
 
-CLEAN = """\
-model: {_target_: toys.models.Net}
-data:
-  train: {_target_: toys.data.Points}
-  batch_size: 4
-epochs: 2
-optimizer:
-  type: SGD
-  lr: 0.0001
-"""
+CLEAN = SPEC.replace(" {type: SGD, lr: 0.1}", "\n  type: SGD\n  lr: 0.0001")
 EVAL = {"data__val": VAL, "eval": {"type": "accuracy"}}
 STEPS_ITSELF = {"forward": "train_step", "optimizer": None, "optimizers": {"head": SGD}}
 

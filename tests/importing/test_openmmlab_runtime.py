@@ -9,7 +9,7 @@ from rate_checks import assert_real_rates
 
 from lab import assert_same, call
 from runtime.openmmlab import collate_containers, mmengine_groups
-from runtime.schedules import Phase, chain_phases, linear_phase
+from runtime.phases import Phase, chain_phases, linear_phase
 from toys.openmmlab import Container, EngineScenes
 
 SIZE = {"_tuple_": [4, 4]}

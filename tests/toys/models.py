@@ -201,3 +201,9 @@ class CountingLoss(nn.Module):
     def forward(self, scores, labels):
         self.counts += labels.bincount(minlength=3)
         return cross_entropy(scores, labels, 1 / self.counts)
+
+
+class CountingSgd(torch.optim.SGD):
+    def zero_grad(self):
+        trace("zero_grad")
+        super().zero_grad()

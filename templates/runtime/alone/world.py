@@ -2,14 +2,11 @@
 
 import os
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 
+from runtime.aliases import CPU, T
 from runtime.errors import RunError
-
-T = TypeVar("T")
-CPU = torch.device("cpu")
 
 
 class World:
