@@ -231,7 +231,7 @@ def train(folder: Path) -> None:
     resumed = run.resume(args.resume_from, accept_changes=bool(args.resume_from))
     if args.load_from and not resumed:
         load_weights(model, read_checkpoint(Path(args.load_from)), args.load_from)
-    mark_pending_as_used(parallel)
+    reopen_window(parallel)
 
     def validate() -> None:
         with owing_evaluation(run):
@@ -1061,12 +1061,17 @@ def empty_pass(
     """A pass that adds 0 to the gradients of `parameters`, and needs no batch."""
     model, parallel.module = parallel.module, nn.Module()
     parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
+    parallel.require_forward_param_sync = False  # It broadcasts no buffers either.
     parallel(None).backward()
     parallel.module = model
 
 
-def mark_pending_as_used(parallel: nn.Module) -> None:
-    """DDP would not average a restored gradient whose parameter now goes unused."""
+def reopen_window(parallel: nn.Module) -> None:
+    """Tell DDP that a resumed run stands inside an accumulation window.
+
+    Or it would broadcast buffers again, and not average a restored gradient whose
+    parameter now goes unused.
+    """
     pending = [p for p in parallel.parameters() if p.grad is not None]
     if pending and isinstance(parallel, DistributedDataParallel):
         with parallel.no_sync():

@@ -745,6 +745,7 @@ def empty_pass(
     """A pass that adds 0 to the gradients of `parameters`, and needs no batch."""
     model, parallel.module = parallel.module, nn.Module()
     parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
+    parallel.require_forward_param_sync = False  # It broadcasts no buffers either.
     parallel(None).backward()
     parallel.module = model
 

@@ -63,7 +63,7 @@ def test_every_pair_renders_compiles_and_lints(lab):
 )
 def test_pairs_train(lab, number):
     row = ROWS[number]
-    result = lab.script(combine(row)).run(ranks=ranks_for(row, 1 + number % 2))
+    result = lab.script(combine(row)).run(ranks=ranks_for(row, 1 + number % 3))
     assert result.status == "finished"
     assert all(weight.isfinite().all() for weight in result.weights.values())
     assert result.checkpoint()["meta"]["iter"] == result.column("step")[-1] > 0

@@ -239,3 +239,14 @@ def test_grouped_batches_resume_on_another_process_count(lab):
     assert script.run(ranks=2, env={"TRACE": "trace"}).status == "finished"
     seen = [line[1] for line in read_trace(lab.folder / "trace", "load 0")]
     assert set(seen) == set(range(22)) and len(seen) <= 24
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("unused", [False, True])
+def test_buffers_are_not_broadcast_again_inside_a_window(lab, ranks, unused):
+    """DDP broadcasts them at the first pass of an accumulation window only."""
+    options = {"broadcast_buffers": True, "find_unused_parameters": unused}
+    script = lab.script(NOISY, dist=options, accumulate=4, epochs=None, iters=4)
+    stopped = script.run(ranks=ranks, env={"TRIP": "step 2 SIGTERM"})
+    assert stopped.status == "stopped"
+    assert_same_run(script.run(ranks=ranks), script.run(ranks=ranks, work="unbroken"))

@@ -14,7 +14,7 @@ class Devices:
     wrapper: str  # what the step calls in place of the model
     applies_functions: bool  # whether that takes `(function, batch)`
     scaler: str
-    replays_pending: bool
+    reopens_window: bool
 
 
 def join_arguments(traits: Traits, code: Code) -> str:
@@ -88,11 +88,12 @@ def plan_devices(traits: Traits, code: Code, collate: str) -> Devices:
     applies = traits.sharded or not calls_model_only
     wrapped = wrapper(traits, code, "Apply(model)" if applies else "model", collate)
     finds_unused = is_on(traits.spec["dist.find_unused_parameters"])
+    minds_windows = finds_unused or traits.broadcasts_buffers
     return Devices(
         join=join_arguments(traits, code),
         planned_processes=planned_processes(traits, code),
         wrapper=wrapped,
         applies_functions=applies and bool(wrapped),
         scaler=scaler(traits, code),
-        replays_pending=traits.wraps_in_ddp and traits.accumulates and finds_unused,
+        reopens_window=traits.wraps_in_ddp and traits.accumulates and minds_windows,
     )
