@@ -42,11 +42,11 @@ def seconds(command: list[str], scratch: Path) -> float:
 
 
 def render(specs: Path, scratch: Path, check: bool = False) -> float:
-    """A render into an empty folder, or a check of what one has written."""
+    """A render into an empty folder, or a check of what one has written, on one core."""
     output = scratch / f"from_{specs.stem}"
     if output.exists() and not check:
         shutil.rmtree(output)
-    command = [str(TOOLS / "specgen"), "render", str(specs), "-o", str(output)]
+    command = [str(TOOLS / "specgen"), "render", str(specs), "-o", str(output), "-j1"]
     return seconds(command + ["--check"] * check, scratch)
 
 
@@ -90,6 +90,7 @@ def compare_counts(scratch: Path, few: int, rounds: int) -> None:
         readings = in_rounds(contestants | {CONTROL: contestants["1"]}, rounds)
         title = "Specs, `render --check`" if check else "Specs, `render`"
         print_table(title, "Seconds", readings)
+        print_table(title, "Seconds", {k: readings[k] for k in list(folders)[1:]})
 
 
 def main() -> None:

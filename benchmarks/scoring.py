@@ -2,13 +2,14 @@
 
     python -m benchmarks.scoring
 
-Each measurement runs in a process of its own. pycocotools starts from a detector's
+Each measurement runs in a process of its own, on one thread. pycocotools starts from a detector's
 tensors and a ready-made ground truth, and mmdet from ready-made arrays. The script is
 timed both from the tensors, ground truth included, and from its own arrays.
 """
 
 import argparse
 import multiprocessing
+import os
 import resource
 import runpy
 import sys
@@ -102,6 +103,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="a fifth for coco")
     parser.add_argument("--images", type=int, default=5000)
     args = parser.parse_args()
+    os.environ["RAYON_NUM_THREADS"] = "1"  # Or hotcoco would use all cores.
     rng = np.random.default_rng(0)
     images = [make_image(number, rng) for number in range(1, args.images + 1)]
     with tempfile.TemporaryDirectory() as folder:

@@ -52,6 +52,9 @@ def contest(
     readings = {name: [each[name] for each in rounds] for name in contestants}
     title = optimizer if ranks == 1 else f"{optimizer} on {ranks} gloo ranks"
     print_table(title, "µs per step", readings)
+    if "textbook" in readings:
+        pair = {name: readings[name] for name in ("textbook", "specgen")}
+        print_table(f"{title}, against the textbook loop", "µs per step", pair)
 
 
 def main() -> None:

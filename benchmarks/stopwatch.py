@@ -1,11 +1,18 @@
 """The part of a model that times whichever loop runs it. `players` is the other end."""
 
 import os
-import resource
+import re
 import socket
 import time
+from pathlib import Path
 
 import torch
+
+
+def peak_mib() -> float:
+    """Not from `getrusage`, whose peak includes that of the launching process."""
+    status = Path("/proc/self/status").read_text()
+    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
 
 
 class Stopwatch:
@@ -23,8 +30,7 @@ class Stopwatch:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             seconds = time.perf_counter() - self.started
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-            self.referee.sendall(f"{seconds} {peak}\n".encode())
+            self.referee.sendall(f"{seconds} {peak_mib()}\n".encode())
             self.referee.recv(1)
             self.started = time.perf_counter()
         self.steps += 1

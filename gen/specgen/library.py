@@ -17,16 +17,16 @@ SECTIONS = {
     "Processes, devices and seeds": "aliases errors world devices randomness stopping "
     "cluster",
     "The position in the run, and schedules": "progress intervals schedules phases",
-    "Data": "loading batches ordering streams set_epoch box_dataset coco_dataset "
-    "voc_dataset",
-    "The training step": "losses openmmlab parameters optimizers precision parallel "
-    "data_parallel sharding ema hooks profiling",
+    "Data": "loading batches ordering streams set_epoch class_names box_dataset "
+    "coco_dataset voc_dataset",
+    "The training step": "losses openmmlab parameters optimizers closures precision "
+    "parallel data_parallel sharding ema hooks profiling",
     "The work folder and its logs": "files work_folder log_files means history trackers",
-    "Checkpoints": "checkpoints settings run weights optimizer_state gradients "
+    "Checkpoints": "checkpoints source settings run weights optimizer_state gradients "
     "background sharded_checkpoints initial_weights foreign_weights mmcv_checkpoints",
     "Evaluation": "evaluation evaluation_batches reports best classification "
     "segmentation restoration detections coco_scores voc_scores proposal_recall "
-    "user_metrics openmmlab_scores mmdet_boxes images predictions",
+    "coco_results user_metrics openmmlab_scores mmdet_boxes images predictions",
 }
 
 

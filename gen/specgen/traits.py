@@ -96,9 +96,14 @@ class Traits:
         return self.spec["optimizers"].exists
 
     @property
+    def update_owners(self) -> list[Node]:
+        """Where schedules and `grad_clip` may stand: the top, and in `optimizers`."""
+        return [self.spec, *(node for _, node in self.spec["optimizers"].items())]
+
+    @property
     def schedules(self) -> Iterator[tuple[str, Node]]:
         """Each schedule with its kind, `lr` or `momentum`, wherever it is written."""
-        for owner in (self.spec, *(n for _, n in self.spec["optimizers"].items())):
+        for owner in self.update_owners:
             for kind in ("lr", "momentum"):
                 if node := owner[f"{kind}_schedule"]:
                     yield kind, node

@@ -48,7 +48,8 @@ def change_files(contents: Mapping[Path, bytes | None]) -> None:
                 copies.append(change(path, content, undo))
             except OSError as error:
                 message = f"cannot write `{path}`: {error.strerror}"
-                raise SpecError(Problem(message, help="nothing was changed")) from None
+                hint = "nothing was changed" if len(contents) > 1 else None
+                raise SpecError(Problem(message, help=hint)) from None
         undo.pop_all()
     for copy in copies:
         copy.unlink(missing_ok=True)

@@ -224,7 +224,7 @@ def train(folder: Path) -> None:
             run.save()
 
     history.bar.close()
-    run.end(reload=args.smoke)
+    run.end(try_resuming=args.smoke)
 
 
 def predict(model: Any, batch: Any) -> tuple[Any, Any]:
@@ -289,7 +289,11 @@ def parse_args() -> None:
     add("--work-dir", help="folder of the run")
     add("--seed", type=int, help="everything random follows from it")
     add("--device", choices=["auto", "cpu", "cuda", "mps"])
-    add("--resume-from", metavar="CHECKPOINT", help="also accepts changed settings")
+    add(
+        "--resume-from",
+        metavar="CHECKPOINT",
+        help="go on from it, even with changed settings",
+    )
     add("--load-from", metavar="WEIGHTS", help="initial weights")
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     add("--no-validate", action="store_true", help="train without evaluating")
@@ -559,7 +563,8 @@ class Progress:
         self.smallest_batch = batch if drop_last else 1
         self.iters_per_epoch = self.batches_from(0)
         if self.iters_per_epoch < 1:
-            raise RunError(f"data.train has {samples} samples: too few for a batch.")
+            needed = f"a batch of {batch} under `drop_last`" if drop_last else "a batch"
+            raise RunError(f"data.train has {samples} samples: too few for {needed}.")
         self.max_iters = self.last_iteration = iters or epochs * self.iters_per_epoch
         # The place among `max_iters`. Unlike `iteration`, it follows a new batch size.
         self.elapsed = 0
@@ -738,14 +743,16 @@ class Batches:
         """The reader's jobs for the rest of this epoch."""
         now = self.progress
         epoch, iteration, first = now.epoch, now.iteration, now.sample
-        # Repeats from its start fill up a last batch that the ranks cannot split.
-        order = np.resize(self.order(epoch), now.samples + world.size)
+        order = self.order(epoch)
         for step in range(now.batches_from(first)):
             start = first + step * now.batch
             count = self.share(start)
             own = start + world.rank * count
+            indices = order[own : own + count]
+            if len(indices) < count:  # The order wraps round, so that no rank is short.
+                indices = order.take(range(own, own + count), mode="wrap")
             seed = f"{self.seed} load {iteration + step} {world.rank}"
-            yield seed, epoch, order[own : own + count].tolist()
+            yield seed, epoch, indices.tolist()
 
     def take(self) -> Any:
         started = time.perf_counter()
@@ -800,6 +807,20 @@ def aspect_ratio_groups(dataset: Any) -> Any:
     if hasattr(dataset, "datasets"):
         return np.concatenate([aspect_ratio_groups(part) for part in dataset.datasets])
     raise RunError("`group_by: aspect_ratio` needs a dataset with a `flag` per sample.")
+
+
+def without_background(classes: Sequence[Any]) -> list[str]:
+    """A list that opens with the background counts from label 0."""
+    names = [str(name) for name in classes]
+    return names[1:] if names and names[0].strip("_").lower() == "background" else names
+
+
+def class_names(dataset: Any) -> list[str]:
+    """The names of labels 1, 2 ... of a dataset, or of the first one that it wraps."""
+    if hasattr(dataset, "classes"):
+        return without_background(dataset.classes)
+    inner = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])[0]
+    return [] if inner is None else class_names(inner)
 
 
 # --- The training step ---
@@ -1180,7 +1201,7 @@ class Checkpoints:
         paths = [path for path in self.folder.iterdir() if pattern.fullmatch(path.name)]
         return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
 
-    def plain(self, *stems: str) -> list[Path]:
+    def real_files(self, *stems: str) -> list[Path]:
         """Those of these checkpoints that are files, and not links."""
         paths = [self.folder / f"{stem}.pth" for stem in stems]
         return [path for path in paths if path.is_file() and not path.is_symlink()]
@@ -1202,7 +1223,7 @@ class Checkpoints:
     def newest(self) -> tuple[Path, State] | None:
         if self.suffix == ".pth" and (shards := next(self.folder.glob("*.dcp"), None)):
             raise Refusal(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
-        series = (self.numbered("epoch"), self.numbered("iter"), self.plain("latest"))
+        series = [*map(self.numbered, ("epoch", "iter")), self.real_files("latest")]
         whole = [found for found in map(self.first_whole, series) if found]
         if any(series) and not whole:
             raise Refusal(f"No checkpoint in {self.folder} can be read.")
@@ -1233,7 +1254,7 @@ class Checkpoints:
         """Move away what a run that starts at `iteration` would write over."""
         numbered = self.numbered("epoch") + self.numbered("iter")
         paths = [path for path in numbered if path.name not in keep]
-        for path in self.plain("best", "latest"):
+        for path in self.real_files("best", "latest"):
             if path.name in keep:
                 continue
             if not keep or self.peek(path)["meta"]["iter"] > iteration:
@@ -1247,7 +1268,6 @@ class Checkpoints:
             log.warning(f"The checkpoints that this run replaces are now in {aside}.")
 
 
-CHECKPOINT_FORMAT = 1
 SOURCE = Path(__file__).read_bytes()
 
 
@@ -1258,11 +1278,27 @@ def call_in(builder: Callable[..., Any]) -> str:
         if isinstance(node, ast.ImportFrom):
             paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
         elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
-            call = getattr(node.body[0], "value", node)
+            first = node.body[bool(ast.get_docstring(node))]
+            call = getattr(first, "value", node)
     for name in ast.walk(call):
         if isinstance(name, ast.Name):
             name.id = paths.get(name.id, name.id)
     return ast.unparse(call)
+
+
+def record_source(folder: Path, iteration: int) -> None:
+    path = folder / "train.py"
+    if path.exists() and path.read_bytes() != SOURCE:
+        earlier = folder / f"train.until_iter_{iteration}.py"
+        while earlier.exists():
+            earlier = earlier.with_suffix(".again.py")
+        path.rename(earlier)
+        log.warning(f"The script has changed. What {path} held is now {earlier}.")
+    with replacing(path) as file:
+        file.write(SOURCE)
+
+
+CHECKPOINT_FORMAT = 1
 
 
 def check_resumable(path: Path, checkpoint: State, new: State, accept: bool) -> None:
@@ -1282,18 +1318,6 @@ def check_resumable(path: Path, checkpoint: State, new: State, accept: bool) -> 
         )
     if changes:
         log.warning(f"Going on with new settings:{changes}")
-
-
-def record_source(folder: Path, iteration: int) -> None:
-    path = folder / "train.py"
-    if path.exists() and path.read_bytes() != SOURCE:
-        earlier = folder / f"train.until_iter_{iteration}.py"
-        while earlier.exists():
-            earlier = earlier.with_suffix(".again.py")
-        path.rename(earlier)
-        log.warning(f"The script has changed. What {path} held is now {earlier}.")
-    with replacing(path) as file:
-        file.write(SOURCE)
 
 
 class Part(Protocol):
@@ -1350,7 +1374,8 @@ class Run:
         for part in (self.progress, *self.parts):
             part.restore(checkpoint)
         self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
-        if self.evaluation_owed:  # No schedule sets the rates before the next save.
+        if self.evaluation_owed:
+            # A save follows before any step has set the rates, so it repeats these.
             optimizer = {"optimizer": checkpoint["optimizer"]}
             self.save_as_read[self.progress.iteration] = optimizer
 
@@ -1410,10 +1435,10 @@ class Run:
         log.info(f"Training in {folder} on {devices}, global batch {now.batch}.")
         return True
 
-    def end(self, reload: bool = False) -> None:
+    def end(self, try_resuming: bool = False) -> None:
         finished = self.progress.finished and not self.evaluation_owed
         state = "finished" if finished else "stopped"
-        if reload:
+        if try_resuming:
             self.resume(None, accept_changes=False)
         write_status(self.checkpoints.folder, state)
         log.info(f"The run has {state} at iteration {self.progress.iteration}.")
@@ -1517,8 +1542,8 @@ def load_weights(
         if isinstance(own.get(k), Tensor) and v.shape != own[k].shape
     )
     if misfits:
-        remedy = "`load_from.skip` leaves weights out"
-        raise Refusal(f"Shapes differ in {path}; {remedy}:{misfits}")
+        remedy = "" if strict else "; `load_from.skip` leaves weights out"
+        raise Refusal(f"Shapes differ in {path}{remedy}:{misfits}")
     missing, unexpected = model.load_state_dict(weights, strict=False)
     if missing and strict:
         raise Refusal(f"{path} lacks the weights {missing}.")
@@ -1589,7 +1614,7 @@ def batches_of_rank(
 def evaluation_batches(
     reader: BatchReader, batches: Sequence[range], seed: int, workers: int
 ) -> Iterator[tuple[range, Any]]:
-    """The same, but all ranks give up if a signal comes."""
+    """This rank's batches, until a signal makes all ranks give up."""
     cut_short = False
     for loaded in batches_of_rank(reader, batches, seed, workers):
         if cut_short := stop.wanted():
@@ -1610,6 +1635,7 @@ score_log = log.getChild("scores")
 
 def log_evaluations(path: Path) -> None:
     handler = logging.FileHandler(path, encoding="utf-8", delay=True)
+    # It takes the tables of scores, and the lines that `History` starts with "val".
     handler.addFilter(lambda r: r.name != log.name or r.getMessage()[:4] == "val ")
     log.addHandler(handler)
 
@@ -1698,20 +1724,6 @@ def detection_records(
     return {row[0]: detection_record(*row) for row in rows}
 
 
-def without_background(classes: Sequence[Any]) -> list[str]:
-    """A list that opens with the background counts from label 0."""
-    names = [str(name) for name in classes]
-    return names[1:] if names and names[0].strip("_").lower() == "background" else names
-
-
-def class_names(dataset: Any) -> list[str]:
-    """The names of labels 1, 2 ... of a dataset, or of the first one that it wraps."""
-    if hasattr(dataset, "classes"):
-        return without_background(dataset.classes)
-    inner = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])[0]
-    return [] if inner is None else class_names(inner)
-
-
 def names_by_label(records: Sequence[Record], dataset: Any) -> dict[int, str]:
     seen = {label for record in records for label in record["true_labels"].tolist()}
     numbers = {label: str(label) for label in sorted(seen)}
@@ -1739,29 +1751,6 @@ def box_iou(a: Any, b: Any, plus_one: bool) -> Any:
     shared = np.maximum(width, 0) * np.maximum(height, 0)
     area_a, area_b = ((c[2] - c[0] + extra) * (c[3] - c[1] + extra) for c in (a, b))
     return shared / np.maximum(area_a + area_b - shared, 1e-6)
-
-
-def coco_results(records: Sequence[Record], dataset: Any) -> list[Record]:
-    """The detections in COCO's results format, with the dataset's own ids."""
-    parts, results = getattr(dataset, "datasets", [dataset]), []
-    maps = [getattr(part, "category_by_label", None) for part in parts]
-    by_sample = (ids for ids, p in zip(maps, parts, strict=True) for _ in range(len(p)))
-    for record, ids in zip(records, by_sample, strict=False):
-        columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
-        rows = zip(*(column.tolist() for column in columns), strict=True)
-        for place, (label, box, score) in enumerate(rows):
-            if ids and label not in ids:
-                continue  # Any number for it could be taken for another category.
-            result = {
-                "image_id": record["image_id"],
-                "category_id": ids[label] if ids else label,
-                "bbox": box,
-                "score": score,
-            }
-            if "masks" in record:
-                result["segmentation"] = record["masks"][place]
-            results.append(result)
-    return results
 
 
 def judge_detections(record: Record, iou: float, plus_one: bool) -> tuple[Any, ...]:
@@ -1815,6 +1804,29 @@ def score_voc(
     convention = f"VOC: IoU {iou}, mode {mode}, plus_one {plus_one}"
     log_table(f"{convention}; difficult boxes do not count", "class", details)
     return {"mAP": float(np.mean(precisions)) if precisions else math.nan} | details
+
+
+def coco_results(records: Sequence[Record], dataset: Any) -> list[Record]:
+    """The detections in COCO's results format, with the dataset's own ids."""
+    parts, results = getattr(dataset, "datasets", [dataset]), []
+    maps = [getattr(part, "category_by_label", None) for part in parts]
+    by_sample = (ids for ids, p in zip(maps, parts, strict=True) for _ in range(len(p)))
+    for record, ids in zip(records, by_sample, strict=False):
+        columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        for place, (label, box, score) in enumerate(rows):
+            if ids and label not in ids:
+                continue  # Any number for it could be taken for another category.
+            result = {
+                "image_id": record["image_id"],
+                "category_id": ids[label] if ids else label,
+                "bbox": box,
+                "score": score,
+            }
+            if "masks" in record:
+                result["segmentation"] = record["masks"][place]
+            results.append(result)
+    return results
 
 
 if __name__ == "__main__":

@@ -212,7 +212,7 @@ def train(folder: Path) -> None:
             run.save()
 
     history.bar.close()
-    run.end(reload=args.smoke)
+    run.end(try_resuming=args.smoke)
 
 
 def predict(model: Any, batch: Any) -> tuple[Any, Any]:
@@ -281,7 +281,11 @@ def parse_args() -> None:
     add("--work-dir", help="folder of the run")
     add("--seed", type=int, help="everything random follows from it")
     add("--device", choices=["auto", "cpu", "cuda", "mps"])
-    add("--resume-from", metavar="CHECKPOINT", help="also accepts changed settings")
+    add(
+        "--resume-from",
+        metavar="CHECKPOINT",
+        help="go on from it, even with changed settings",
+    )
     add("--load-from", metavar="WEIGHTS", help="initial weights")
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     add("--no-validate", action="store_true", help="train without evaluating")
@@ -544,7 +548,8 @@ class Progress:
         self.smallest_batch = batch if drop_last else 1
         self.iters_per_epoch = self.batches_from(0)
         if self.iters_per_epoch < 1:
-            raise RunError(f"data.train has {samples} samples: too few for a batch.")
+            needed = f"a batch of {batch} under `drop_last`" if drop_last else "a batch"
+            raise RunError(f"data.train has {samples} samples: too few for {needed}.")
         self.max_iters = self.last_iteration = iters or epochs * self.iters_per_epoch
         # The place among `max_iters`. Unlike `iteration`, it follows a new batch size.
         self.elapsed = 0
@@ -710,14 +715,16 @@ class Batches:
         """The reader's jobs for the rest of this epoch."""
         now = self.progress
         epoch, iteration, first = now.epoch, now.iteration, now.sample
-        # Repeats from its start fill up a last batch that the ranks cannot split.
-        order = np.resize(self.order(epoch), now.samples + world.size)
+        order = self.order(epoch)
         for step in range(now.batches_from(first)):
             start = first + step * now.batch
             count = self.share(start)
             own = start + world.rank * count
+            indices = order[own : own + count]
+            if len(indices) < count:  # The order wraps round, so that no rank is short.
+                indices = order.take(range(own, own + count), mode="wrap")
             seed = f"{self.seed} load {iteration + step} {world.rank}"
-            yield seed, epoch, order[own : own + count].tolist()
+            yield seed, epoch, indices.tolist()
 
     def take(self) -> Any:
         started = time.perf_counter()
@@ -1113,7 +1120,7 @@ class Checkpoints:
         paths = [path for path in self.folder.iterdir() if pattern.fullmatch(path.name)]
         return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
 
-    def plain(self, *stems: str) -> list[Path]:
+    def real_files(self, *stems: str) -> list[Path]:
         """Those of these checkpoints that are files, and not links."""
         paths = [self.folder / f"{stem}.pth" for stem in stems]
         return [path for path in paths if path.is_file() and not path.is_symlink()]
@@ -1135,7 +1142,7 @@ class Checkpoints:
     def newest(self) -> tuple[Path, State] | None:
         if self.suffix == ".pth" and (shards := next(self.folder.glob("*.dcp"), None)):
             raise Refusal(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
-        series = (self.numbered("epoch"), self.numbered("iter"), self.plain("latest"))
+        series = [*map(self.numbered, ("epoch", "iter")), self.real_files("latest")]
         whole = [found for found in map(self.first_whole, series) if found]
         if any(series) and not whole:
             raise Refusal(f"No checkpoint in {self.folder} can be read.")
@@ -1166,7 +1173,7 @@ class Checkpoints:
         """Move away what a run that starts at `iteration` would write over."""
         numbered = self.numbered("epoch") + self.numbered("iter")
         paths = [path for path in numbered if path.name not in keep]
-        for path in self.plain("best", "latest"):
+        for path in self.real_files("best", "latest"):
             if path.name in keep:
                 continue
             if not keep or self.peek(path)["meta"]["iter"] > iteration:
@@ -1180,7 +1187,6 @@ class Checkpoints:
             log.warning(f"The checkpoints that this run replaces are now in {aside}.")
 
 
-CHECKPOINT_FORMAT = 1
 SOURCE = Path(__file__).read_bytes()
 
 
@@ -1191,11 +1197,27 @@ def call_in(builder: Callable[..., Any]) -> str:
         if isinstance(node, ast.ImportFrom):
             paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
         elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
-            call = getattr(node.body[0], "value", node)
+            first = node.body[bool(ast.get_docstring(node))]
+            call = getattr(first, "value", node)
     for name in ast.walk(call):
         if isinstance(name, ast.Name):
             name.id = paths.get(name.id, name.id)
     return ast.unparse(call)
+
+
+def record_source(folder: Path, iteration: int) -> None:
+    path = folder / "train.py"
+    if path.exists() and path.read_bytes() != SOURCE:
+        earlier = folder / f"train.until_iter_{iteration}.py"
+        while earlier.exists():
+            earlier = earlier.with_suffix(".again.py")
+        path.rename(earlier)
+        log.warning(f"The script has changed. What {path} held is now {earlier}.")
+    with replacing(path) as file:
+        file.write(SOURCE)
+
+
+CHECKPOINT_FORMAT = 1
 
 
 def check_resumable(path: Path, checkpoint: State, new: State, accept: bool) -> None:
@@ -1215,18 +1237,6 @@ def check_resumable(path: Path, checkpoint: State, new: State, accept: bool) -> 
         )
     if changes:
         log.warning(f"Going on with new settings:{changes}")
-
-
-def record_source(folder: Path, iteration: int) -> None:
-    path = folder / "train.py"
-    if path.exists() and path.read_bytes() != SOURCE:
-        earlier = folder / f"train.until_iter_{iteration}.py"
-        while earlier.exists():
-            earlier = earlier.with_suffix(".again.py")
-        path.rename(earlier)
-        log.warning(f"The script has changed. What {path} held is now {earlier}.")
-    with replacing(path) as file:
-        file.write(SOURCE)
 
 
 class Part(Protocol):
@@ -1283,7 +1293,8 @@ class Run:
         for part in (self.progress, *self.parts):
             part.restore(checkpoint)
         self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
-        if self.evaluation_owed:  # No schedule sets the rates before the next save.
+        if self.evaluation_owed:
+            # A save follows before any step has set the rates, so it repeats these.
             optimizer = {"optimizer": checkpoint["optimizer"]}
             self.save_as_read[self.progress.iteration] = optimizer
 
@@ -1343,10 +1354,10 @@ class Run:
         log.info(f"Training in {folder} on {devices}, global batch {now.batch}.")
         return True
 
-    def end(self, reload: bool = False) -> None:
+    def end(self, try_resuming: bool = False) -> None:
         finished = self.progress.finished and not self.evaluation_owed
         state = "finished" if finished else "stopped"
-        if reload:
+        if try_resuming:
             self.resume(None, accept_changes=False)
         write_status(self.checkpoints.folder, state)
         log.info(f"The run has {state} at iteration {self.progress.iteration}.")
@@ -1597,8 +1608,8 @@ def load_weights(
         if isinstance(own.get(k), Tensor) and v.shape != own[k].shape
     )
     if misfits:
-        remedy = "`load_from.skip` leaves weights out"
-        raise Refusal(f"Shapes differ in {path}; {remedy}:{misfits}")
+        remedy = "" if strict else "; `load_from.skip` leaves weights out"
+        raise Refusal(f"Shapes differ in {path}{remedy}:{misfits}")
     missing, unexpected = model.load_state_dict(weights, strict=False)
     if missing and strict:
         raise Refusal(f"{path} lacks the weights {missing}.")
@@ -1664,6 +1675,7 @@ def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
 
 def log_evaluations(path: Path) -> None:
     handler = logging.FileHandler(path, encoding="utf-8", delay=True)
+    # It takes the tables of scores, and the lines that `History` starts with "val".
     handler.addFilter(lambda r: r.name != log.name or r.getMessage()[:4] == "val ")
     log.addHandler(handler)
 

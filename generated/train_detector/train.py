@@ -50,7 +50,7 @@ from collections.abc import (
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from numbers import Real
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol, TypeVar
@@ -265,7 +265,7 @@ def train(folder: Path) -> None:
             trained_by(optimizer), GRAD_MAX_NORM, GRAD_NORM_TYPE
         )
         optimizer.step()
-        hooks.show(losses, batches.size)
+        runner.show(losses, batches.size)
         hooks.call("after_train_iter")
         zero_grad(optimizer)  # Hooks may look at the gradients first.
         history.add(scalars(losses))
@@ -285,7 +285,7 @@ def train(folder: Path) -> None:
     if progress.finished and not run.evaluation_owed:
         hooks.call("after_run")
     history.bar.close()
-    run.end(reload=args.smoke)
+    run.end(try_resuming=args.smoke)
 
 
 def predict(model: Any, batch: Any) -> tuple[Any, Any]:
@@ -350,7 +350,11 @@ def parse_args() -> None:
     add("--work-dir", help="folder of the run")
     add("--seed", type=int, help="everything random follows from it")
     add("--device", choices=["auto", "cpu", "cuda", "mps"])
-    add("--resume-from", metavar="CHECKPOINT", help="also accepts changed settings")
+    add(
+        "--resume-from",
+        metavar="CHECKPOINT",
+        help="go on from it, even with changed settings",
+    )
     add("--load-from", metavar="WEIGHTS", help="initial weights")
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     add("--no-validate", action="store_true", help="train without evaluating")
@@ -628,7 +632,8 @@ class Progress:
         self.smallest_batch = batch if drop_last else 1
         self.iters_per_epoch = self.batches_from(0)
         if self.iters_per_epoch < 1:
-            raise RunError(f"data.train has {samples} samples: too few for a batch.")
+            needed = f"a batch of {batch} under `drop_last`" if drop_last else "a batch"
+            raise RunError(f"data.train has {samples} samples: too few for {needed}.")
         self.max_iters = self.last_iteration = iters or epochs * self.iters_per_epoch
         # The place among `max_iters`. Unlike `iteration`, it follows a new batch size.
         self.elapsed = 0
@@ -839,14 +844,16 @@ class Batches:
         """The reader's jobs for the rest of this epoch."""
         now = self.progress
         epoch, iteration, first = now.epoch, now.iteration, now.sample
-        # Repeats from its start fill up a last batch that the ranks cannot split.
-        order = np.resize(self.order(epoch), now.samples + world.size)
+        order = self.order(epoch)
         for step in range(now.batches_from(first)):
             start = first + step * now.batch
             count = self.share(start)
             own = start + world.rank * count
+            indices = order[own : own + count]
+            if len(indices) < count:  # The order wraps round, so that no rank is short.
+                indices = order.take(range(own, own + count), mode="wrap")
             seed = f"{self.seed} load {iteration + step} {world.rank}"
-            yield seed, epoch, order[own : own + count].tolist()
+            yield seed, epoch, indices.tolist()
 
     def take(self) -> Any:
         started = time.perf_counter()
@@ -901,6 +908,20 @@ def aspect_ratio_groups(dataset: Any) -> Any:
     if hasattr(dataset, "datasets"):
         return np.concatenate([aspect_ratio_groups(part) for part in dataset.datasets])
     raise RunError("`group_by: aspect_ratio` needs a dataset with a `flag` per sample.")
+
+
+def without_background(classes: Sequence[Any]) -> list[str]:
+    """A list that opens with the background counts from label 0."""
+    names = [str(name) for name in classes]
+    return names[1:] if names and names[0].strip("_").lower() == "background" else names
+
+
+def class_names(dataset: Any) -> list[str]:
+    """The names of labels 1, 2 ... of a dataset, or of the first one that it wraps."""
+    if hasattr(dataset, "classes"):
+        return without_background(dataset.classes)
+    inner = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])[0]
+    return [] if inner is None else class_names(inner)
 
 
 # --- The training step ---
@@ -1121,7 +1142,7 @@ class Runner:
 
     mode: str | None = None
     epoch = iter = inner_iter = 0
-    outputs: Any = None
+    step: tuple[Losses, int] | None = None  # the latest results, and their samples
     should_stop = False
     logger = log
 
@@ -1139,6 +1160,21 @@ class Runner:
         self.max_epochs, self.max_iters = progress.epochs or None, progress.max_iters
         self.rank, self.world_size, self.work_dir = world.rank, world.size, str(folder)
         self.metrics: dict[str, float] = {}
+
+    def show(self, losses: Losses, samples: int) -> None:
+        """Offer a step's results as `outputs`."""
+        self.step = losses, samples
+        vars(self).pop("outputs", None)
+
+    @cached_property
+    def outputs(self) -> Any:
+        """Made when a hook asks, since reading a number waits for the device."""
+        if self.step is None:
+            return None
+        losses, samples = self.step
+        numbers = {k: torch.as_tensor(v).item() for k, v in scalars(losses).items()}
+        numbers.pop("num_samples", None)
+        return {"log_vars": numbers, "num_samples": samples} | losses
 
 
 class Hooks:
@@ -1189,15 +1225,6 @@ class Hooks:
             if method := getattr(hook, stage, None) or getattr(hook, general, None):
                 method(runner)
 
-    def show(self, losses: Losses, samples: int) -> None:
-        """Offer a step's results as `runner.outputs`."""
-        numbers = {
-            k: torch.as_tensor(v).item()
-            for k, v in scalars(losses).items()
-            if k != "num_samples"
-        }
-        self.runner.outputs = {"log_vars": numbers, "num_samples": samples} | losses
-
     def end_if_asked(self) -> None:
         if any(world.gather(bool(self.runner.should_stop))):
             self.progress.ended_early = True
@@ -1208,7 +1235,9 @@ class Hooks:
         if self.progress.epochs and self.progress.sample:
             opening = ["before_train_epoch"]
         model, saved = self.runner.model, self.resumed
-        weights = saved and copy.deepcopy(model.state_dict()) | saved["own_weights"]
+        weights = {}
+        if saved:
+            weights = copy.deepcopy(model.state_dict()) | saved["own_weights"]
         for stage in ["before_run", *opening]:
             self.call(stage)
             self.load(saved.get("states", {}))
@@ -1263,6 +1292,7 @@ class Hooks:
         saved = checkpoint.get("hooks", {"ranks": [{}], "metrics": {}})
         self.runner.metrics = saved["metrics"]
         # Buffers that a hook registers can be loaded only after `before_run`.
+        # They are taken out of the checkpoint before `Weights` restores the rest.
         state, ranks = checkpoint["state_dict"], checkpoint.get("rank_buffers") or [{}]
         own_rank, names = ranks[world.rank % len(ranks)], self.runner.model.state_dict()
         own = {k: own_rank.pop(k, state.pop(k)) for k in list(state) if k not in names}
@@ -1534,7 +1564,7 @@ class Checkpoints:
         paths = [path for path in self.folder.iterdir() if pattern.fullmatch(path.name)]
         return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
 
-    def plain(self, *stems: str) -> list[Path]:
+    def real_files(self, *stems: str) -> list[Path]:
         """Those of these checkpoints that are files, and not links."""
         paths = [self.folder / f"{stem}.pth" for stem in stems]
         return [path for path in paths if path.is_file() and not path.is_symlink()]
@@ -1556,7 +1586,7 @@ class Checkpoints:
     def newest(self) -> tuple[Path, State] | None:
         if self.suffix == ".pth" and (shards := next(self.folder.glob("*.dcp"), None)):
             raise Refusal(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
-        series = (self.numbered("epoch"), self.numbered("iter"), self.plain("latest"))
+        series = [*map(self.numbered, ("epoch", "iter")), self.real_files("latest")]
         whole = [found for found in map(self.first_whole, series) if found]
         if any(series) and not whole:
             raise Refusal(f"No checkpoint in {self.folder} can be read.")
@@ -1587,7 +1617,7 @@ class Checkpoints:
         """Move away what a run that starts at `iteration` would write over."""
         numbered = self.numbered("epoch") + self.numbered("iter")
         paths = [path for path in numbered if path.name not in keep]
-        for path in self.plain("best", "latest"):
+        for path in self.real_files("best", "latest"):
             if path.name in keep:
                 continue
             if not keep or self.peek(path)["meta"]["iter"] > iteration:
@@ -1601,7 +1631,6 @@ class Checkpoints:
             log.warning(f"The checkpoints that this run replaces are now in {aside}.")
 
 
-CHECKPOINT_FORMAT = 1
 SOURCE = Path(__file__).read_bytes()
 
 
@@ -1612,11 +1641,27 @@ def call_in(builder: Callable[..., Any]) -> str:
         if isinstance(node, ast.ImportFrom):
             paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
         elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
-            call = getattr(node.body[0], "value", node)
+            first = node.body[bool(ast.get_docstring(node))]
+            call = getattr(first, "value", node)
     for name in ast.walk(call):
         if isinstance(name, ast.Name):
             name.id = paths.get(name.id, name.id)
     return ast.unparse(call)
+
+
+def record_source(folder: Path, iteration: int) -> None:
+    path = folder / "train.py"
+    if path.exists() and path.read_bytes() != SOURCE:
+        earlier = folder / f"train.until_iter_{iteration}.py"
+        while earlier.exists():
+            earlier = earlier.with_suffix(".again.py")
+        path.rename(earlier)
+        log.warning(f"The script has changed. What {path} held is now {earlier}.")
+    with replacing(path) as file:
+        file.write(SOURCE)
+
+
+CHECKPOINT_FORMAT = 1
 
 
 def check_resumable(path: Path, checkpoint: State, new: State, accept: bool) -> None:
@@ -1636,18 +1681,6 @@ def check_resumable(path: Path, checkpoint: State, new: State, accept: bool) -> 
         )
     if changes:
         log.warning(f"Going on with new settings:{changes}")
-
-
-def record_source(folder: Path, iteration: int) -> None:
-    path = folder / "train.py"
-    if path.exists() and path.read_bytes() != SOURCE:
-        earlier = folder / f"train.until_iter_{iteration}.py"
-        while earlier.exists():
-            earlier = earlier.with_suffix(".again.py")
-        path.rename(earlier)
-        log.warning(f"The script has changed. What {path} held is now {earlier}.")
-    with replacing(path) as file:
-        file.write(SOURCE)
 
 
 class Part(Protocol):
@@ -1704,7 +1737,8 @@ class Run:
         for part in (self.progress, *self.parts):
             part.restore(checkpoint)
         self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
-        if self.evaluation_owed:  # No schedule sets the rates before the next save.
+        if self.evaluation_owed:
+            # A save follows before any step has set the rates, so it repeats these.
             optimizer = {"optimizer": checkpoint["optimizer"]}
             self.save_as_read[self.progress.iteration] = optimizer
 
@@ -1764,10 +1798,10 @@ class Run:
         log.info(f"Training in {folder} on {devices}, global batch {now.batch}.")
         return True
 
-    def end(self, reload: bool = False) -> None:
+    def end(self, try_resuming: bool = False) -> None:
         finished = self.progress.finished and not self.evaluation_owed
         state = "finished" if finished else "stopped"
-        if reload:
+        if try_resuming:
             self.resume(None, accept_changes=False)
         write_status(self.checkpoints.folder, state)
         log.info(f"The run has {state} at iteration {self.progress.iteration}.")
@@ -1871,8 +1905,8 @@ def load_weights(
         if isinstance(own.get(k), Tensor) and v.shape != own[k].shape
     )
     if misfits:
-        remedy = "`load_from.skip` leaves weights out"
-        raise Refusal(f"Shapes differ in {path}; {remedy}:{misfits}")
+        remedy = "" if strict else "; `load_from.skip` leaves weights out"
+        raise Refusal(f"Shapes differ in {path}{remedy}:{misfits}")
     missing, unexpected = model.load_state_dict(weights, strict=False)
     if missing and strict:
         raise Refusal(f"{path} lacks the weights {missing}.")
@@ -1943,7 +1977,7 @@ def batches_of_rank(
 def evaluation_batches(
     reader: BatchReader, batches: Sequence[range], seed: int, workers: int
 ) -> Iterator[tuple[range, Any]]:
-    """The same, but all ranks give up if a signal comes."""
+    """This rank's batches, until a signal makes all ranks give up."""
     cut_short = False
     for loaded in batches_of_rank(reader, batches, seed, workers):
         if cut_short := stop.wanted():
@@ -1964,6 +1998,7 @@ score_log = log.getChild("scores")
 
 def log_evaluations(path: Path) -> None:
     handler = logging.FileHandler(path, encoding="utf-8", delay=True)
+    # It takes the tables of scores, and the lines that `History` starts with "val".
     handler.addFilter(lambda r: r.name != log.name or r.getMessage()[:4] == "val ")
     log.addHandler(handler)
 
@@ -2052,20 +2087,6 @@ def detection_records(
     return {row[0]: detection_record(*row) for row in rows}
 
 
-def without_background(classes: Sequence[Any]) -> list[str]:
-    """A list that opens with the background counts from label 0."""
-    names = [str(name) for name in classes]
-    return names[1:] if names and names[0].strip("_").lower() == "background" else names
-
-
-def class_names(dataset: Any) -> list[str]:
-    """The names of labels 1, 2 ... of a dataset, or of the first one that it wraps."""
-    if hasattr(dataset, "classes"):
-        return without_background(dataset.classes)
-    inner = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])[0]
-    return [] if inner is None else class_names(inner)
-
-
 def names_by_label(records: Sequence[Record], dataset: Any) -> dict[int, str]:
     seen = {label for record in records for label in record["true_labels"].tolist()}
     numbers = {label: str(label) for label in sorted(seen)}
@@ -2087,29 +2108,6 @@ def joined(records: Sequence[Record], key: str) -> Any:
 def as_xywh(boxes: Any) -> Any:
     corners = boxes.astype(float)
     return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
-
-
-def coco_results(records: Sequence[Record], dataset: Any) -> list[Record]:
-    """The detections in COCO's results format, with the dataset's own ids."""
-    parts, results = getattr(dataset, "datasets", [dataset]), []
-    maps = [getattr(part, "category_by_label", None) for part in parts]
-    by_sample = (ids for ids, p in zip(maps, parts, strict=True) for _ in range(len(p)))
-    for record, ids in zip(records, by_sample, strict=False):
-        columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
-        rows = zip(*(column.tolist() for column in columns), strict=True)
-        for place, (label, box, score) in enumerate(rows):
-            if ids and label not in ids:
-                continue  # Any number for it could be taken for another category.
-            result = {
-                "image_id": record["image_id"],
-                "category_id": ids[label] if ids else label,
-                "bbox": box,
-                "score": score,
-            }
-            if "masks" in record:
-                result["segmentation"] = record["masks"][place]
-            results.append(result)
-    return results
 
 
 def coco_truth(records: Sequence[Record], names: dict[int, str]) -> Any:
@@ -2209,6 +2207,29 @@ def score_coco(
     cap = f"at most {max(max_dets)} detections per image and class"
     log_table(f"COCO: IoU 0.50 to 0.95, {cap}", "class", metrics)
     return metrics
+
+
+def coco_results(records: Sequence[Record], dataset: Any) -> list[Record]:
+    """The detections in COCO's results format, with the dataset's own ids."""
+    parts, results = getattr(dataset, "datasets", [dataset]), []
+    maps = [getattr(part, "category_by_label", None) for part in parts]
+    by_sample = (ids for ids, p in zip(maps, parts, strict=True) for _ in range(len(p)))
+    for record, ids in zip(records, by_sample, strict=False):
+        columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        for place, (label, box, score) in enumerate(rows):
+            if ids and label not in ids:
+                continue  # Any number for it could be taken for another category.
+            result = {
+                "image_id": record["image_id"],
+                "category_id": ids[label] if ids else label,
+                "bbox": box,
+                "score": score,
+            }
+            if "masks" in record:
+                result["segmentation"] = record["masks"][place]
+            results.append(result)
+    return results
 
 
 if __name__ == "__main__":

@@ -49,14 +49,16 @@ class Batches:
         """The reader's jobs for the rest of this epoch."""
         now = self.progress
         epoch, iteration, first = now.epoch, now.iteration, now.sample
-        # Repeats from its start fill up a last batch that the ranks cannot split.
-        order = np.resize(self.order(epoch), now.samples + world.size)
+        order = self.order(epoch)
         for step in range(now.batches_from(first)):
             start = first + step * now.batch
             count = self.share(start)
             own = start + world.rank * count
+            indices = order[own : own + count]
+            if len(indices) < count:  # The order wraps round, so that no rank is short.
+                indices = order.take(range(own, own + count), mode="wrap")
             seed = f"{self.seed} load {iteration + step} {world.rank}"
-            yield seed, epoch, order[own : own + count].tolist()
+            yield seed, epoch, indices.tolist()
 
     def take(self) -> Any:
         started = time.perf_counter()

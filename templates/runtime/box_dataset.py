@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from torchvision import tv_tensors
 from torchvision.transforms.v2.functional import pil_to_tensor
 
-from runtime.detections import without_background
+from runtime.class_names import without_background
 from runtime.errors import RunError, log
 
 

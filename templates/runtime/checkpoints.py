@@ -50,7 +50,7 @@ class Checkpoints:
         paths = [path for path in self.folder.iterdir() if pattern.fullmatch(path.name)]
         return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
 
-    def plain(self, *stems: str) -> list[Path]:
+    def real_files(self, *stems: str) -> list[Path]:
         """Those of these checkpoints that are files, and not links."""
         paths = [self.folder / f"{stem}.pth" for stem in stems]
         return [path for path in paths if path.is_file() and not path.is_symlink()]
@@ -72,7 +72,7 @@ class Checkpoints:
     def newest(self) -> tuple[Path, State] | None:
         if self.suffix == ".pth" and (shards := next(self.folder.glob("*.dcp"), None)):
             raise Refusal(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
-        series = (self.numbered("epoch"), self.numbered("iter"), self.plain("latest"))
+        series = [*map(self.numbered, ("epoch", "iter")), self.real_files("latest")]
         whole = [found for found in map(self.first_whole, series) if found]
         if any(series) and not whole:
             raise Refusal(f"No checkpoint in {self.folder} can be read.")
@@ -103,7 +103,7 @@ class Checkpoints:
         """Move away what a run that starts at `iteration` would write over."""
         numbered = self.numbered("epoch") + self.numbered("iter")
         paths = [path for path in numbered if path.name not in keep]
-        for path in self.plain("best", "latest"):
+        for path in self.real_files("best", "latest"):
             if path.name in keep:
                 continue
             if not keep or self.peek(path)["meta"]["iter"] > iteration:

@@ -1,6 +1,7 @@
 """`dist: dp`: one process over several devices."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,6 +51,16 @@ def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
 
 class MeanParallel(nn.DataParallel[nn.Module]):
     """A DataParallel whose devices may return losses."""
+
+    def parallel_apply(self, replicas: Any, inputs: Any, kwargs: Any) -> list[Any]:
+        half_type = torch.get_autocast_dtype("cuda")
+
+        def run(replica: nn.Module, /, *arguments: Any, **options: Any) -> Any:
+            torch.set_autocast_dtype("cuda", half_type)  # A new thread would use fp16.
+            return replica(*arguments, **options)
+
+        runs: Any = [partial(run, replica) for replica in replicas]
+        return super().parallel_apply(runs, inputs, kwargs)
 
     def gather(self, outputs: Any, output_device: Any) -> Any:
         return merge_outputs(outputs, torch.device(output_device))

@@ -8,6 +8,7 @@ from hotcoco import mask as coco_masks
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from runtime.class_names import class_names
 from runtime.errors import log
 
 Record = dict[str, Any]
@@ -90,20 +91,6 @@ def records_with_masks(
     return records
 
 
-def without_background(classes: Sequence[Any]) -> list[str]:
-    """A list that opens with the background counts from label 0."""
-    names = [str(name) for name in classes]
-    return names[1:] if names and names[0].strip("_").lower() == "background" else names
-
-
-def class_names(dataset: Any) -> list[str]:
-    """The names of labels 1, 2 ... of a dataset, or of the first one that it wraps."""
-    if hasattr(dataset, "classes"):
-        return without_background(dataset.classes)
-    inner = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])[0]
-    return [] if inner is None else class_names(inner)
-
-
 def names_by_label(records: Sequence[Record], dataset: Any) -> dict[int, str]:
     seen = {label for record in records for label in record["true_labels"].tolist()}
     numbers = {label: str(label) for label in sorted(seen)}
@@ -135,26 +122,3 @@ def box_iou(a: Any, b: Any, plus_one: bool) -> Any:
     shared = np.maximum(width, 0) * np.maximum(height, 0)
     area_a, area_b = ((c[2] - c[0] + extra) * (c[3] - c[1] + extra) for c in (a, b))
     return shared / np.maximum(area_a + area_b - shared, 1e-6)
-
-
-def coco_results(records: Sequence[Record], dataset: Any) -> list[Record]:
-    """The detections in COCO's results format, with the dataset's own ids."""
-    parts, results = getattr(dataset, "datasets", [dataset]), []
-    maps = [getattr(part, "category_by_label", None) for part in parts]
-    by_sample = (ids for ids, p in zip(maps, parts, strict=True) for _ in range(len(p)))
-    for record, ids in zip(records, by_sample, strict=False):
-        columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
-        rows = zip(*(column.tolist() for column in columns), strict=True)
-        for place, (label, box, score) in enumerate(rows):
-            if ids and label not in ids:
-                continue  # Any number for it could be taken for another category.
-            result = {
-                "image_id": record["image_id"],
-                "category_id": ids[label] if ids else label,
-                "bbox": box,
-                "score": score,
-            }
-            if "masks" in record:
-                result["segmentation"] = record["masks"][place]
-            results.append(result)
-    return results

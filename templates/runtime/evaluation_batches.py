@@ -33,7 +33,7 @@ def batches_of_rank(
 def evaluation_batches(
     reader: BatchReader, batches: Sequence[range], seed: int, workers: int
 ) -> Iterator[tuple[range, Any]]:
-    """The same, but all ranks give up if a signal comes."""
+    """This rank's batches, until a signal makes all ranks give up."""
     cut_short = False
     for loaded in batches_of_rank(reader, batches, seed, workers):
         if cut_short := stop.wanted():

@@ -6,6 +6,7 @@ import itertools
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ class Runner:
 
     mode: str | None = None
     epoch = iter = inner_iter = 0
-    outputs: Any = None
+    step: tuple[Losses, int] | None = None  # the latest results, and their samples
     should_stop = False
     logger = log
 
@@ -60,6 +61,21 @@ class Runner:
         self.max_epochs, self.max_iters = progress.epochs or None, progress.max_iters
         self.rank, self.world_size, self.work_dir = world.rank, world.size, str(folder)
         self.metrics: dict[str, float] = {}
+
+    def show(self, losses: Losses, samples: int) -> None:
+        """Offer a step's results as `outputs`."""
+        self.step = losses, samples
+        vars(self).pop("outputs", None)
+
+    @cached_property
+    def outputs(self) -> Any:
+        """Made when a hook asks, since reading a number waits for the device."""
+        if self.step is None:
+            return None
+        losses, samples = self.step
+        numbers = {k: torch.as_tensor(v).item() for k, v in scalars(losses).items()}
+        numbers.pop("num_samples", None)
+        return {"log_vars": numbers, "num_samples": samples} | losses
 
 
 class Hooks:
@@ -110,15 +126,6 @@ class Hooks:
             if method := getattr(hook, stage, None) or getattr(hook, general, None):
                 method(runner)
 
-    def show(self, losses: Losses, samples: int) -> None:
-        """Offer a step's results as `runner.outputs`."""
-        numbers = {
-            k: torch.as_tensor(v).item()
-            for k, v in scalars(losses).items()
-            if k != "num_samples"
-        }
-        self.runner.outputs = {"log_vars": numbers, "num_samples": samples} | losses
-
     def end_if_asked(self) -> None:
         if any(world.gather(bool(self.runner.should_stop))):
             self.progress.ended_early = True
@@ -129,7 +136,9 @@ class Hooks:
         if self.progress.epochs and self.progress.sample:
             opening = ["before_train_epoch"]
         model, saved = self.runner.model, self.resumed
-        weights = saved and copy.deepcopy(model.state_dict()) | saved["own_weights"]
+        weights = {}
+        if saved:
+            weights = copy.deepcopy(model.state_dict()) | saved["own_weights"]
         for stage in ["before_run", *opening]:
             self.call(stage)
             self.load(saved.get("states", {}))
@@ -184,6 +193,7 @@ class Hooks:
         saved = checkpoint.get("hooks", {"ranks": [{}], "metrics": {}})
         self.runner.metrics = saved["metrics"]
         # Buffers that a hook registers can be loaded only after `before_run`.
+        # They are taken out of the checkpoint before `Weights` restores the rest.
         state, ranks = checkpoint["state_dict"], checkpoint.get("rank_buffers") or [{}]
         own_rank, names = ranks[world.rank % len(ranks)], self.runner.model.state_dict()
         own = {k: own_rank.pop(k, state.pop(k)) for k in list(state) if k not in names}

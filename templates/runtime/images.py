@@ -10,7 +10,8 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
-from runtime.detections import class_names, detection_record
+from runtime.class_names import class_names
+from runtime.detections import detection_record
 from runtime.segmentation import label_map
 
 

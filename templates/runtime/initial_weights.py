@@ -37,8 +37,8 @@ def load_weights(
         if isinstance(own.get(k), Tensor) and v.shape != own[k].shape
     )
     if misfits:
-        remedy = "`load_from.skip` leaves weights out"
-        raise Refusal(f"Shapes differ in {path}; {remedy}:{misfits}")
+        remedy = "" if strict else "; `load_from.skip` leaves weights out"
+        raise Refusal(f"Shapes differ in {path}{remedy}:{misfits}")
     missing, unexpected = model.load_state_dict(weights, strict=False)
     if missing and strict:
         raise Refusal(f"{path} lacks the weights {missing}.")

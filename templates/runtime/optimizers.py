@@ -7,10 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from runtime.aliases import State
 from runtime.errors import RunError
 from runtime.progress import Progress
-from runtime.world import world
 
 Schedule = Callable[[float, Progress], float]
 
@@ -73,23 +71,3 @@ def rates(optimizer: Optimizer) -> dict[str, Any]:
 def rates_by_name(optimizers: dict[str, Optimizer]) -> dict[str, Any]:
     each = {name: rates(optimizer) for name, optimizer in optimizers.items()}
     return {key: {name: each[name][key] for name in each} for key in ("lr", "momentum")}
-
-
-def step_with_closure(
-    optimizer: Optimizer,
-    compute: Callable[[], State],
-    half_type: torch.dtype | None = None,
-) -> State:
-    """Let LBFGS compute the losses as often as it likes, and return the first ones."""
-    passes = []
-
-    def closure() -> float:
-        optimizer.zero_grad()
-        with torch.autocast(world.device.type, half_type, enabled=bool(half_type)):
-            passes.append(compute())
-        passes[-1]["loss"].backward()
-        # The ranks must search along the same line.
-        return float(sum(world.gather(passes[-1]["loss"].item())) / world.size)
-
-    optimizer.step(closure)
-    return passes[0]

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from runtime.detections import coco_results, detection_record
+from runtime.coco_results import coco_results
+from runtime.detections import detection_record
 from runtime.images import save_image
 
 

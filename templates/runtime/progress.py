@@ -19,7 +19,8 @@ class Progress:
         self.smallest_batch = batch if drop_last else 1
         self.iters_per_epoch = self.batches_from(0)
         if self.iters_per_epoch < 1:
-            raise RunError(f"data.train has {samples} samples: too few for a batch.")
+            needed = f"a batch of {batch} under `drop_last`" if drop_last else "a batch"
+            raise RunError(f"data.train has {samples} samples: too few for {needed}.")
         self.max_iters = self.last_iteration = iters or epochs * self.iters_per_epoch
         # The place among `max_iters`. Unlike `iteration`, it follows a new batch size.
         self.elapsed = 0

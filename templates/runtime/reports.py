@@ -15,6 +15,7 @@ score_log = log.getChild("scores")
 
 def log_evaluations(path: Path) -> None:
     handler = logging.FileHandler(path, encoding="utf-8", delay=True)
+    # It takes the tables of scores, and the lines that `History` starts with "val".
     handler.addFilter(lambda r: r.name != log.name or r.getMessage()[:4] == "val ")
     log.addHandler(handler)
 

@@ -12,7 +12,8 @@ from runtime.checkpoints import Checkpoints
 from runtime.errors import RunError, log
 from runtime.files import write_status
 from runtime.progress import Progress
-from runtime.settings import CHECKPOINT_FORMAT, check_resumable, record_source
+from runtime.settings import CHECKPOINT_FORMAT, check_resumable
+from runtime.source import record_source
 from runtime.stopping import Interrupted, stop
 from runtime.world import world
 
@@ -71,7 +72,8 @@ class Run:
         for part in (self.progress, *self.parts):
             part.restore(checkpoint)
         self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
-        if self.evaluation_owed:  # No schedule sets the rates before the next save.
+        if self.evaluation_owed:
+            # A save follows before any step has set the rates, so it repeats these.
             optimizer = {"optimizer": checkpoint["optimizer"]}
             self.save_as_read[self.progress.iteration] = optimizer
 
@@ -131,10 +133,10 @@ class Run:
         log.info(f"Training in {folder} on {devices}, global batch {now.batch}.")
         return True
 
-    def end(self, reload: bool = False) -> None:
+    def end(self, try_resuming: bool = False) -> None:
         finished = self.progress.finished and not self.evaluation_owed
         state = "finished" if finished else "stopped"
-        if reload:
+        if try_resuming:
             self.resume(None, accept_changes=False)
         write_status(self.checkpoints.folder, state)
         log.info(f"The run has {state} at iteration {self.progress.iteration}.")

@@ -23,7 +23,8 @@ from torch.utils.data import ConcatDataset
 from torchvision.ops import box_iou
 
 from lab import call
-from runtime.detections import coco_results, detection_record
+from runtime.coco_results import coco_results
+from runtime.detections import detection_record
 
 KINDS = ["coco", "voc", "recall"]
 BOX = {"bbox": [10, 20, 50, 40], "category_id": 1}

@@ -1,10 +1,11 @@
-"""The CUDA paths of the committed scripts. This needs only torch and pytest.
+"""The CUDA paths of the committed scripts. This needs pytest and what they import.
 
 SPECGEN_TEST_DEVICE=cpu rehearses it without a GPU, apart from the host syncs.
 """
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,9 @@ DEVICE = os.getenv("SPECGEN_TEST_DEVICE", "cuda")
 HAS_CUDA = DEVICE == "cuda" and torch.cuda.is_available()
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 needs_cuda = pytest.mark.skipif(not HAS_CUDA, reason="needs a CUDA device")
+needs_two = pytest.mark.skipif(
+    HAS_CUDA and torch.cuda.device_count() < 2, reason="needs two CUDA devices"
+)
 pytestmark = [pytest.mark.gpu] + [needs_cuda] * (DEVICE == "cuda")
 
 
@@ -66,16 +70,27 @@ def test_fp16_and_channels_last_under_dp(unbroken):
     assert checkpoint(unbroken)["scaler"]["scale"] == 1024
 
 
+@needs_two
 def test_dp_over_two_devices(tmp_path):
-    if HAS_CUDA and torch.cuda.device_count() < 2:
-        pytest.skip("needs two CUDA devices")
     assert "global batch 32" in train("gpu_fp16", tmp_path, "--gpus", "2")
     assert_learnt_in(torch.float16, tmp_path)
 
 
-def test_bf16_and_compile_on_one_nccl_rank(tmp_path):
-    output = train("gpu_bf16", tmp_path, launcher=TORCHRUN)
+@needs_cuda
+@needs_two
+def test_the_replicas_of_dp_keep_bf16():
+    wrapper = runpy.run_path(str(ROOT / "generated/gpu_fp16/train.py"))["MeanParallel"]
+    model = wrapper(torch.nn.Linear(4, 4).cuda(), [0, 1])
+    with torch.autocast("cuda", torch.bfloat16):
+        assert model(torch.ones(4, 4, device="cuda")).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=needs_two)])
+def test_bf16_and_compile_over_nccl(tmp_path, ranks):
+    launcher = [*TORCHRUN, f"--nproc-per-node={ranks}"]
+    output = train("gpu_bf16", tmp_path, launcher=launcher)
     assert f"watched: {DEVICE}, {'nccl' if HAS_CUDA else 'gloo'}" in output
+    assert f"reduced over {ranks}" in output
     assert_learnt_in(torch.bfloat16, tmp_path)
     assert checkpoint(tmp_path)["state_dict"]["compiled"] == 1
 

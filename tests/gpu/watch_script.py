@@ -22,6 +22,12 @@ def after_update(optimizer, *_):
         device = optimizer.param_groups[0]["params"][0].device.type
         backend = dist.get_backend() if dist.is_initialized() else "no backend"
         print(f"watched: {device}, {backend}")
+        if (
+            dist.is_initialized()
+        ):  # One rank skips collectives, so NCCL would not start.
+            ranks = torch.ones((), device=device)
+            dist.all_reduce(ranks)
+            print(f"reduced over {int(ranks)}")
     if str(updates) == os.getenv("STOP_AT"):
         signal.raise_signal(signal.SIGTERM)
     window = os.getenv("NO_SYNC", "").split()

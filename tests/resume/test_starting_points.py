@@ -265,3 +265,12 @@ def test_a_fresh_run_keeps_the_files_that_were_in_its_folder(lab):
     ]
     assert [path.read_text() for path in kept] == ["mine", "mine"]
     assert result.checkpoints == ["epoch_1.pth", "epoch_2.pth", "latest.pth"]
+
+
+def test_a_docstring_added_by_hand_hides_no_change(lab):
+    script = lab.script(model=call("toys.models.Net", width=8))
+    header = "def build_model() -> nn.Module:\n"
+    script.path.write_text(script.text.replace(header, f'{header}    """Mine."""\n'))
+    script.run(env=STOP)
+    script.path.write_text(script.text.replace("width=8", "width=9"))
+    assert "Net(width=8) -> toys.models.Net(width=9)" in script.fail().output

@@ -1,8 +1,10 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 from lab import call
-from runtime.data_parallel import ListParallel, merge_outputs
+from runtime.data_parallel import ListParallel, MeanParallel, merge_outputs
 from toys.faults import read_trace
 
 pytestmark = pytest.mark.skipif(
@@ -117,3 +119,24 @@ def test_a_compiled_model_trains_and_saves_bare_keys(lab):
         "head.weight",
         "head.bias",
     }
+
+
+def test_the_threads_of_dp_get_the_autocast_type(monkeypatch):
+    """torch's own `parallel_apply` needs GPUs. Like it, this runs each replica in a thread."""
+
+    def in_threads(_, replicas, inputs, kwargs):
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(lambda f, a, k: f(*a, **k), replicas, inputs, kwargs))
+
+    def replica(device, replica):
+        return torch.get_autocast_dtype(device), replica
+
+    monkeypatch.setattr(torch.nn.DataParallel, "parallel_apply", in_threads)
+    arguments = [replica] * 2, [("cuda",)] * 2, [{"replica": 0}, {"replica": 1}]
+    torch.set_autocast_dtype("cuda", torch.bfloat16)
+    try:
+        assert in_threads(None, *arguments)[0] == (torch.float16, 0)
+        seen = MeanParallel(torch.nn.Identity()).parallel_apply(*arguments)
+    finally:
+        torch.set_autocast_dtype("cuda", torch.float16)
+    assert seen == [(torch.bfloat16, 0), (torch.bfloat16, 1)]

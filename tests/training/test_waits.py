@@ -23,7 +23,12 @@ def steps_with(kind, lab, ranks, **changes):
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, {"bf16": True, "accumulate": 2, "hooks": ["ema"]}]
+    "changes",
+    [
+        {},
+        {"bf16": True, "accumulate": 2, "hooks": ["ema"]},
+        {"hooks": [call("toys.hooks.Recorder")]},
+    ],
 )
 def test_tensors_are_read_at_log_lines_only(lab, changes):
     assert steps_with("read", lab, 1, **changes) == set(range(50, 401, 50))

@@ -64,7 +64,7 @@ def around_the_update(spec: Node, traits: Traits) -> Iterator[tuple[str, Node]]:
         yield "fp16", spec["fp16"]
     if traits.accumulates:
         yield "accumulate", spec["accumulate"]
-    for owner in (spec, *(node for _, node in spec["optimizers"].items())):
+    for owner in traits.update_owners:
         if owner["grad_clip"]:
             yield "grad_clip", owner["grad_clip"]
 
