@@ -1706,9 +1706,9 @@ Record = dict[str, Any]
 
 
 def as_array(value: Any, dtype: Any) -> Any:
-    return np.array(
-        value.numpy(force=True) if isinstance(value, Tensor) else value, dtype
-    )
+    if isinstance(value, Tensor):  # Forcing is slow, even where it changes nothing.
+        value = value.numpy(force=value.requires_grad or not value.is_cpu)
+    return np.array(value, dtype)
 
 
 def original_boxes(boxes: Any, target: Mapping[str, Any]) -> Any:
