@@ -43,7 +43,7 @@ class Runner:
 
     mode: str | None = None
     epoch = iter = inner_iter = 0
-    step: tuple[Losses, int] | None = None  # the latest results, and their samples
+    _latest: tuple[Losses, int] | None = None  # private: hooks add names of their own
     should_stop = False
     logger = log
 
@@ -64,15 +64,15 @@ class Runner:
 
     def show(self, losses: Losses, samples: int) -> None:
         """Offer a step's results as `outputs`."""
-        self.step = losses, samples
+        self._latest = losses, samples
         vars(self).pop("outputs", None)
 
     @cached_property
     def outputs(self) -> Any:
         """Made when a hook asks, since reading a number waits for the device."""
-        if self.step is None:
+        if self._latest is None:
             return None
-        losses, samples = self.step
+        losses, samples = self._latest
         numbers = {k: torch.as_tensor(v).item() for k, v in scalars(losses).items()}
         numbers.pop("num_samples", None)
         return {"log_vars": numbers, "num_samples": samples} | losses

@@ -141,3 +141,14 @@ class Legacy:
 
 def nested_scores(predictions, targets):
     return {"val": {"acc": 0.25}}
+
+
+class Stepper:
+    """Keeps a count of its own on the runner, as mmcv's hooks often did."""
+
+    def before_run(self, runner):
+        runner.step = 0
+
+    def after_train_iter(self, runner):
+        runner.step += 1
+        trace("stepper", runner.step, runner.outputs["num_samples"])

@@ -174,3 +174,9 @@ def test_a_hook_without_a_stage_is_pointed_out(lab):
         "object has no method named"
         in lab.script(hooks=[call("builtins.object")]).run().output
     )
+
+
+def test_a_hook_may_keep_its_own_names_on_the_runner(lab):
+    lab.script(hooks=[call("toys.hooks.Stepper")], epochs=1).run(env={"TRACE": "trace"})
+    seen = read_trace(lab.folder / "trace", "stepper")
+    assert seen == [[1, 4], [2, 4], [3, 4], [4, 4], [5, 4], [6, 2]]
