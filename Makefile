@@ -16,7 +16,7 @@ test: $(VENV)/.dev
 test-all: $(VENV)/.dev
 	$(PYTEST) $(PYTEST_FLAGS)
 
-# Installs nothing: it needs only torch, pytest and the committed scripts.
+# Installs nothing: it needs pytest, and the committed scripts with their imports.
 test-gpu:
 	$(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu -rs
 	$(PYTHON) -m benchmarks.gpu
