@@ -257,11 +257,7 @@ def parse_args() -> None:
     add("--work-dir", help="folder of the run")
     add("--seed", type=int, help="everything random follows from it")
     add("--device", choices=["auto", "cpu", "cuda", "mps"])
-    add(
-        "--resume-from",
-        metavar="CHECKPOINT",
-        help="go on from it, even with changed settings",
-    )
+    add("--resume-from", metavar="CHECKPOINT", help="go on, even with new settings")
     add("--load-from", metavar="WEIGHTS", help="initial weights")
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     add("--no-validate", action="store_true", help="train without evaluating")

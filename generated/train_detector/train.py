@@ -265,9 +265,9 @@ def train(folder: Path) -> None:
             trained_by(optimizer), GRAD_MAX_NORM, GRAD_NORM_TYPE
         )
         optimizer.step()
-        runner.show(losses, batches.size)
+        hooks.show(losses, batches.size)
         hooks.call("after_train_iter")
-        zero_grad(optimizer)  # Hooks may look at the gradients first.
+        optimizer.zero_grad()  # Hooks may look at the gradients first.
         history.add(scalars(losses))
         progress.advance()
 
@@ -350,11 +350,7 @@ def parse_args() -> None:
     add("--work-dir", help="folder of the run")
     add("--seed", type=int, help="everything random follows from it")
     add("--device", choices=["auto", "cpu", "cuda", "mps"])
-    add(
-        "--resume-from",
-        metavar="CHECKPOINT",
-        help="go on from it, even with changed settings",
-    )
+    add("--resume-from", metavar="CHECKPOINT", help="go on, even with new settings")
     add("--load-from", metavar="WEIGHTS", help="initial weights")
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     add("--no-validate", action="store_true", help="train without evaluating")
@@ -1038,13 +1034,6 @@ def trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [p for p in parameters_of(optimizer) if p.requires_grad]
 
 
-def zero_grad(optimizer: Optimizer) -> None:
-    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
-
-
 def start_momentum_at_zero(optimizer: Optimizer) -> None:
     """Fused SGD leaves a buffer unset if its parameter misses the first update."""
     if any(map(nn.parameter.is_lazy, parameters_of(optimizer))):
@@ -1161,11 +1150,6 @@ class Runner:
         self.rank, self.world_size, self.work_dir = world.rank, world.size, str(folder)
         self.metrics: dict[str, float] = {}
 
-    def show(self, losses: Losses, samples: int) -> None:
-        """Offer a step's results as `outputs`."""
-        self._latest = losses, samples
-        vars(self).pop("outputs", None)
-
     @cached_property
     def outputs(self) -> Any:
         """Made when a hook asks, since reading a number waits for the device."""
@@ -1224,6 +1208,11 @@ class Hooks:
         for hook in self.hooks[among]:
             if method := getattr(hook, stage, None) or getattr(hook, general, None):
                 method(runner)
+
+    def show(self, losses: Losses, samples: int) -> None:
+        """Offer a step's results as `runner.outputs`."""
+        self.runner._latest = losses, samples
+        vars(self.runner).pop("outputs", None)
 
     def end_if_asked(self) -> None:
         if any(world.gather(bool(self.runner.should_stop))):

@@ -62,11 +62,6 @@ class Runner:
         self.rank, self.world_size, self.work_dir = world.rank, world.size, str(folder)
         self.metrics: dict[str, float] = {}
 
-    def show(self, losses: Losses, samples: int) -> None:
-        """Offer a step's results as `outputs`."""
-        self._latest = losses, samples
-        vars(self).pop("outputs", None)
-
     @cached_property
     def outputs(self) -> Any:
         """Made when a hook asks, since reading a number waits for the device."""
@@ -125,6 +120,11 @@ class Hooks:
         for hook in self.hooks[among]:
             if method := getattr(hook, stage, None) or getattr(hook, general, None):
                 method(runner)
+
+    def show(self, losses: Losses, samples: int) -> None:
+        """Offer a step's results as `runner.outputs`."""
+        self.runner._latest = losses, samples
+        vars(self.runner).pop("outputs", None)
 
     def end_if_asked(self) -> None:
         if any(world.gather(bool(self.runner.should_stop))):

@@ -147,7 +147,7 @@ class Stepper:
     """Keeps a count of its own on the runner, as mmcv's hooks often did."""
 
     def before_run(self, runner):
-        runner.step = 0
+        runner.step, runner.show = 0, False
 
     def after_train_iter(self, runner):
         runner.step += 1

@@ -141,13 +141,11 @@ def plan_optimizer(
         adjustments.append("start_momentum_at_zero(optimizer)")
     loss, every = entry.own("loss"), entry.own("every")
     variable = f"optimizers[{literal(entry.name)}]" if entry.stem else "optimizer"
+    is_users = node.is_call or traits.user_hooks  # Either may replace its methods.
     return Optimizer(
         name=literal(entry.name),
         variable=variable,
-        # The user's optimizer may do more there than drop the gradients.
-        zero_grad=(
-            f"{variable}.zero_grad()" if node.is_call else f"zero_grad({variable})"
-        ),
+        zero_grad=f"{variable}.zero_grad()" if is_users else f"zero_grad({variable})",
         builder=f"build_{entry.named('optimizer')}",
         construction=construction(entry, traits, code),
         adjustments=tuple(adjustments),
