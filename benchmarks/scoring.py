@@ -2,9 +2,9 @@
 
     python -m benchmarks.scoring
 
-Each measurement runs in a process of its own, on one thread. pycocotools starts from a detector's
-tensors and a ready-made ground truth, and mmdet from ready-made arrays. The script is
-timed both from the tensors, ground truth included, and from its own arrays.
+Each measurement runs in a process of its own, on one thread. pycocotools starts from a
+detector's tensors and a ready-made ground truth, and mmdet from ready-made arrays. The
+script is timed both from the tensors, ground truth included, and from its own arrays.
 """
 
 import argparse

@@ -39,7 +39,9 @@ def change(path: Path, content: bytes | None, undo: ExitStack) -> Path:
     return old
 
 
-def change_files(contents: Mapping[Path, bytes | None]) -> None:
+def change_files(
+    contents: Mapping[Path, bytes | None], hint: str | None = "nothing was changed"
+) -> None:
     """None removes a file. After an error or Ctrl-C, everything is as it was."""
     copies = []
     with ExitStack() as undo:
@@ -48,7 +50,6 @@ def change_files(contents: Mapping[Path, bytes | None]) -> None:
                 copies.append(change(path, content, undo))
             except OSError as error:
                 message = f"cannot write `{path}`: {error.strerror}"
-                hint = "nothing was changed" if len(contents) > 1 else None
                 raise SpecError(Problem(message, help=hint)) from None
         undo.pop_all()
     for copy in copies:

@@ -437,7 +437,7 @@ def reseed(*position: int | str, gpu: bool = True) -> None:
     random.seed(seed)
     np.random.seed(seed ^ 1)  # NumPy and torch would draw the same bits from one seed.
     torch.default_generator.manual_seed(seed)
-    if not gpu or world.device == CPU:
+    if not gpu or world.device == CPU:  # Quicker than asking for the device's type.
         return
     if world.device.type == "cuda":
         torch.cuda.manual_seed_all(seed)
@@ -712,9 +712,8 @@ def trained_by(optimizer: Optimizer) -> list[Tensor]:
 
 def zero_grad(optimizer: Optimizer) -> None:
     """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
+    for parameter in parameters_of(optimizer):
+        parameter.grad = None
 
 
 def rates(optimizer: Optimizer) -> dict[str, Any]:

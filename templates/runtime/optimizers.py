@@ -27,9 +27,8 @@ def trained_by(optimizer: Optimizer) -> list[Tensor]:
 
 def zero_grad(optimizer: Optimizer) -> None:
     """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
+    for parameter in parameters_of(optimizer):
+        parameter.grad = None
 
 
 def start_momentum_at_zero(optimizer: Optimizer) -> None:

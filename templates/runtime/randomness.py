@@ -17,7 +17,7 @@ def reseed(*position: int | str, gpu: bool = True) -> None:
     random.seed(seed)
     np.random.seed(seed ^ 1)  # NumPy and torch would draw the same bits from one seed.
     torch.default_generator.manual_seed(seed)
-    if not gpu or world.device == CPU:
+    if not gpu or world.device == CPU:  # Quicker than asking for the device's type.
         return
     if world.device.type == "cuda":
         torch.cuda.manual_seed_all(seed)

@@ -237,7 +237,7 @@ def own_part(spec):
         (
             {},
             {"accumulate": 4},
-            r"ACCUMULATE|updates|Pending|compute_losses|backward|optimizer",
+            r"ACCUMULATE|updates|Pending|compute_losses|backward|optimizer\.|zero_grad",
             16,
         ),
         ({}, {"grad_clip": 5}, r"GRAD_|grad_norm|^.\s*\)$", 5),

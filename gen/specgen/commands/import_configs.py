@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         try:
             check_free(spec, configs, args.force)
             imported = import_config(config, spec, choices)
-            change_files({spec: imported.text.encode()})
+            change_files({spec: imported.text.encode()}, hint=None)  # Others stay.
         except SpecError as error:
             if isinstance(error, NotForTraining) and config not in args.configs:
                 warn(f"skipped {config}: it trains nothing")

@@ -14,9 +14,9 @@ def configs_below(folder: Path, output: Path) -> list[Path]:
     home, results = folder.resolve(), output.resolve()
 
     def is_result(path: Path) -> bool:
-        if results == home:
-            return path.suffix == ".yaml" and results in path.resolve().parents
-        return results.is_relative_to(home) and results in path.resolve().parents
+        if not (results.is_relative_to(home) and results in path.resolve().parents):
+            return False
+        return results != home or path.suffix == ".yaml"
 
     found = [
         path

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from specgen.importer.draft import Draft, Section, brief, listed
+from specgen.importer.evaluation import USUAL_CAPS
 from specgen.metric_names import direction
 
 BEST_KEYS = ("save_best", "key_indicator", "rule", "greater_keys", "less_keys")
@@ -34,7 +35,7 @@ def built_in_name(name: str, block: dict[str, Any]) -> str:
             for part in block.get("iou_types", ["bbox"])
             for end in ("", "_50", "_75", "_s", "_m", "_l")
         ],
-        "recall": [f"AR@{count}" for count in block.get("proposals", (100, 300, 1000))],
+        "recall": [f"AR@{count}" for count in block.get("proposals", USUAL_CAPS)],
         "voc": ["mAP"],
         "miou": ["mIoU", "mAcc", "aAcc"],
     }
