@@ -1,0 +1,44 @@
+"""A run that a release left unfinished ends where that release would have ended it."""
+
+import shutil
+
+import pytest
+
+from lab import ROOT, Result, assert_same
+
+RECORDED = ROOT / "tests/data/format_1"
+# The ranks, and the iteration of the newest checkpoint.
+CASES = {
+    "mid_window": (3, 4),
+    "mid_evaluation": (1, 18),
+    "hook_state": (2, 6),
+    "optimizers": (2, 2),
+    "stream": (2, 4),
+    "fsdp": (2, 7),
+    "calls": (1, 5),
+}
+
+
+def outcome(result):
+    state = result.checkpoint()
+    records = [
+        {name: value for name, value in record.items() if "time" not in name}
+        for record in result.records(None)
+    ]
+    return {k: v for k, v in state.items() if k not in ("run", "history")}, records
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_recorded_folder_resumes(lab, case):
+    ranks, iteration = CASES[case]
+    shutil.copytree(RECORDED / case / "work", lab.folder / "work", symlinks=True)
+    resumed = lab.render(RECORDED / case / "exp.yaml").run(ranks=ranks)
+    assert f"at iteration {iteration}." in resumed.output
+    assert resumed.status == "finished"
+    released = Result([], "", RECORDED / case / "unbroken")
+    # Another processor may round differently. A stream's model is in float32.
+    assert_same(outcome(resumed), outcome(released), 1e-3 if case == "stream" else 1e-6)
+    assert (
+        resumed.checkpoint()["run"]["settings"]
+        == released.checkpoint()["run"]["settings"]
+    )
