@@ -25,6 +25,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/black --check --quiet .
 	$(BIN)/mypy
+	PYTHONPATH=templates $(BIN)/lint-imports --no-cache --no-logo
 
 goldens: $(VENV)/.dev
 	$(BIN)/specgen render spec/examples spec/variants -o generated/

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forking import fork, free_port
-from specgen.diagnostics import SpecError
-from specgen.experiment import load_experiment
-from specgen.rendering import render_files
+from specgen.checks.experiment import load_experiment
+from specgen.emit.rendering import render_files
+from specgen.language.diagnostics import SpecError
 
 ROOT = Path(__file__).resolve().parents[1]
 PATIENCE = 240  # seconds; only a hang should ever take this long

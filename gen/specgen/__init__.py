@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from specgen.api import check, json_schema, render, render_into, validate
-    from specgen.comparison import Comparison, diff
-    from specgen.diagnostics import Problem, SpecError
-    from specgen.drift import Drift, State
-    from specgen.explanation import Explanation, explain
-    from specgen.plotting import Plot, plot
-    from specgen.starters import init
-    from specgen.write import Outcome
+    from specgen.language.diagnostics import Problem, SpecError
+    from specgen.output.drift import Drift, State
+    from specgen.output.write import Outcome
+    from specgen.tools.comparison import Comparison, diff
+    from specgen.tools.explanation import Explanation, explain
+    from specgen.tools.plotting import Plot, plot
+    from specgen.tools.starters import init
 
 __all__ = [
     "Comparison",
@@ -37,13 +37,13 @@ __all__ = [
 ]
 _HOMES = {
     "api": ("check", "json_schema", "render", "render_into", "validate"),
-    "comparison": ("Comparison", "diff"),
-    "diagnostics": ("Problem", "SpecError"),
-    "drift": ("Drift", "State"),
-    "explanation": ("Explanation", "explain"),
-    "plotting": ("Plot", "plot"),
-    "starters": ("init",),
-    "write": ("Outcome",),
+    "tools.comparison": ("Comparison", "diff"),
+    "language.diagnostics": ("Problem", "SpecError"),
+    "output.drift": ("Drift", "State"),
+    "tools.explanation": ("Explanation", "explain"),
+    "tools.plotting": ("Plot", "plot"),
+    "tools.starters": ("init",),
+    "output.write": ("Outcome",),
 }
 
 

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from specgen.batch import render_all, render_spec
-from specgen.discover import AnyPath, Paths, all_or_errors, attempt, find_specs
-from specgen.drift import Drift, drift_of, orphans
-from specgen.experiment import load_experiment
-from specgen.schema import schema_text
-from specgen.write import Outcome, update_output
+from specgen.checks.experiment import load_experiment
+from specgen.language.schema import schema_text
+from specgen.output.batch import render_all, render_spec
+from specgen.output.discover import AnyPath, Paths, all_or_errors, attempt, find_specs
+from specgen.output.drift import Drift, drift_of, orphans
+from specgen.output.write import Outcome, update_output
 
 
 def render(spec: AnyPath) -> dict[str, str]:
@@ -44,7 +44,7 @@ def validate(specs: Paths, *, imports: bool = False) -> list[Path]:
     """The specs that were checked. With `imports`, this imports the user's modules."""
     results = [attempt(load_experiment, file) for file in find_specs(specs)]
     if imports:
-        from specgen.targets import check_targets
+        from specgen.tools.targets import check_targets
 
         results = check_targets(results)
     return [experiment.path for experiment in all_or_errors(results)]

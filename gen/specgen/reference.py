@@ -3,10 +3,10 @@
 import json
 from collections.abc import Iterator
 
-from specgen.diagnostics import listing
-from specgen.nodes import Node, from_plain
-from specgen.schema import Schema, kinds, resolve, root_schema
-from specgen.wording import expected, value_types
+from specgen.checks.wording import expected, value_types
+from specgen.language.diagnostics import listing
+from specgen.language.nodes import Node, from_plain
+from specgen.language.schema import Schema, kinds, resolve, root_schema
 
 OPENING = """# Spec reference
 

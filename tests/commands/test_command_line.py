@@ -95,7 +95,7 @@ def test_imports_come_late_and_no_module_hides_a_function(project):
 import sys, specgen, specgen.cli
 specgen.cli.make_parser()
 assert not {"black", "jinja2", "jsonschema", "mmengine"} & set(sys.modules)
-import specgen.validation, specgen.write
+import specgen.checks.validation, specgen.output.write
 assert all(callable(getattr(specgen, name)) for name in specgen.__all__)
 specgen.render("a.yaml"), specgen.explain("a.yaml")
 assert not {"torch", "numpy", "matplotlib", "toys"} & set(sys.modules)

@@ -3,8 +3,8 @@
 import pytest
 
 from options import combine, draw
-from specgen import rendering
-from specgen.format import SENTINEL, format_python
+from specgen.emit import rendering
+from specgen.emit.format import SENTINEL, format_python
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 
 import specgen
 from lab import Lab
-from specgen.starters import KINDS
+from specgen.tools.starters import KINDS
 
 HAS_LEARNT = {
     "classification": lambda metrics: metrics["top1"] > 0.95,

@@ -9,8 +9,8 @@ from allpairspy import AllPairs
 from scoring_cases import COCO_FILES
 
 from lab import BASE, VAL, call, changed, ref
-from specgen.diagnostics import SpecError
-from specgen.metric_names import direction
+from specgen.checks.metric_names import direction
+from specgen.language.diagnostics import SpecError
 
 EVALUATED = changed(BASE, {"data__val": VAL})
 VOC = {"type": "voc", "root": "voc", "split": "all", "classes": ["cat", "dog"]}

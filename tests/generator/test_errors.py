@@ -6,8 +6,8 @@ import pytest
 from lab import VAL, call, ref
 from options import ADAM, HEAD, SGD
 from projects import SPEC
-from specgen.diagnostics import SpecError
-from specgen.experiment import load_experiment
+from specgen.checks.experiment import load_experiment
+from specgen.language.diagnostics import SpecError
 
 CLEAN = SPEC.replace(" {type: SGD, lr: 0.1}", "\n  type: SGD\n  lr: 0.0001")
 EVAL = {"data__val": VAL, "eval": {"type": "accuracy"}}

@@ -9,10 +9,10 @@ import pytest
 from ruamel.yaml import YAML
 
 from lab import ROOT
-from specgen.experiment import load_experiment
+from specgen.checks.experiment import load_experiment
+from specgen.emit.rendering import render_files
+from specgen.language.schema import root_schema
 from specgen.reference import reference
-from specgen.rendering import render_files
-from specgen.schema import root_schema
 
 ALL_SPECS = sorted((ROOT / "spec").rglob("*.yaml"))
 SPECS = [path for path in ALL_SPECS if not path.name.startswith("_")]

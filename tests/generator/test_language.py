@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from lab import BASE, VAL, call, ref
-from specgen.calls import ImportPath, split_path
-from specgen.experiment import load_experiment
+from specgen.checks.experiment import load_experiment
+from specgen.language.calls import ImportPath, split_path
 
 
 def built(lab, model, flags=(), monkeypatch=None, **changes):

@@ -7,12 +7,12 @@ import re
 import pytest
 
 from lab import BASE, VAL, call, changed, ref
-from specgen.diagnostics import SpecError
-from specgen.experiment import load_experiment
-from specgen.nodes import Node, from_plain
-from specgen.rendering import render_files
-from specgen.schema import kinds, resolve, root_schema
-from specgen.wording import value_types
+from specgen.checks.experiment import load_experiment
+from specgen.checks.wording import value_types
+from specgen.emit.rendering import render_files
+from specgen.language.diagnostics import SpecError
+from specgen.language.nodes import Node, from_plain
+from specgen.language.schema import kinds, resolve, root_schema
 
 EVALUATED = changed(BASE, {"data__val": VAL, "eval": {"type": "accuracy"}})
 DEFS = root_schema()["$defs"]

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from lab import BASE, ROOT, call, changed
 from options import combine, draw
-from specgen.diagnostics import SpecError
-from specgen.experiment import load_experiment
-from specgen.rendering import render_files
+from specgen.checks.experiment import load_experiment
+from specgen.emit.rendering import render_files
+from specgen.language.diagnostics import SpecError
 
 NASTY = [
     '"',

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from lab import ROOT
-from specgen.imports import import_lines
-from specgen.library import SECTIONS, definitions, known_imports
-from specgen.link import join_definitions
+from specgen.emit.imports import import_lines
+from specgen.emit.library import SECTIONS, definitions, known_imports
+from specgen.emit.link import join_definitions
 
 
 def test_each_module_stands_in_one_section():

@@ -8,8 +8,8 @@ import pytest
 from import_support import run_import
 from ruamel.yaml import YAML
 
-from specgen.experiment import load_experiment
-from specgen.rendering import render_files
+from specgen.checks.experiment import load_experiment
+from specgen.emit.rendering import render_files
 
 PLAIN = ("--model", "toys.models.Net", "--dataset", "toys.data.Points")
 CLASSIFIER = """

@@ -12,13 +12,13 @@ from import_support import mmcv_path, opencv, release, run_import
 from PIL import Image
 from rate_checks import assert_real_rates
 
-from specgen.diagnostics import SpecError
-from specgen.experiment import load_experiment
-from specgen.importer.convert import convert, make_draft
-from specgen.importer.files import configs_below
-from specgen.importer.projects import Choices
-from specgen.importer.reading import read_config
-from specgen.rendering import render_files
+from specgen.checks.experiment import load_experiment
+from specgen.emit.rendering import render_files
+from specgen.language.diagnostics import SpecError
+from specgen.tools.importer.convert import convert, make_draft
+from specgen.tools.importer.files import configs_below
+from specgen.tools.importer.projects import Choices
+from specgen.tools.importer.reading import read_config
 
 pytestmark = pytest.mark.slow
 # With the least number of training configs, and the least share without a TODO.

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from lab import assert_same, call, ref
-from specgen.nodes import from_plain
-from specgen.schema import kinds, resolve, root_schema
+from specgen.language.nodes import from_plain
+from specgen.language.schema import kinds, resolve, root_schema
 from toys.faults import read_trace
 
 SCHEMA = root_schema()["$defs"]["optimizer"]

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from specgen.experiment import Experiment
-from specgen.nodes import Node
+from specgen.checks.experiment import Experiment
+from specgen.checks.traits import Traits
+from specgen.language.nodes import Node
 from specgen.plan.code import Builder, Code
 from specgen.plan.data import Data, plan_data
 from specgen.plan.devices import Devices, plan_devices
@@ -15,7 +16,6 @@ from specgen.plan.optimizers import Optimizer, plan_optimizers
 from specgen.plan.saving import Saving, plan_saving
 from specgen.plan.schedules import Schedule
 from specgen.plan.validating import Validation, plan_validation
-from specgen.traits import Traits
 
 
 @dataclass(frozen=True)

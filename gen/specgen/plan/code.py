@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from specgen.calls import ImportPath, arguments, is_name, split_path
-from specgen.nodes import Node, Variable, from_plain
+from specgen.checks.traits import unit_of
+from specgen.language.calls import ImportPath, arguments, is_name, split_path
+from specgen.language.nodes import Node, Variable, from_plain
+from specgen.language.schema import root_schema
 from specgen.plan.literals import interpolated, literal
-from specgen.schema import root_schema
-from specgen.traits import unit_of
 
 # A run stops when one of these differs from its checkpoint's.
 GUARDED = re.compile(

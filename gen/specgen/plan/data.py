@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from specgen.calls import arguments
-from specgen.nodes import Node
+from specgen.checks.traits import Traits, unit_of
+from specgen.language.calls import arguments
+from specgen.language.nodes import Node
 from specgen.plan.code import Builder, Code
-from specgen.traits import Traits, unit_of
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from specgen.checks.traits import Traits, is_on
 from specgen.plan.code import Code
 from specgen.plan.data import device_count
-from specgen.traits import Traits, is_on
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from specgen.metric_names import user_metric_names
+from specgen.checks.metric_names import user_metric_names
+from specgen.checks.traits import Traits, is_on
 from specgen.plan.code import Code
 from specgen.plan.literals import literal
-from specgen.traits import Traits, is_on
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from specgen.nodes import Node
+from specgen.language.nodes import Node
 from specgen.plan.code import Code
 
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from itertools import groupby
 
-from specgen import metric_names
-from specgen.nodes import Node
+from specgen.checks import metric_names
+from specgen.checks.traits import Traits
+from specgen.language.nodes import Node
 from specgen.plan.code import Builder, Code
 from specgen.plan.intervals import due
-from specgen.traits import Traits
 
 PRIORITIES = {
     "HIGHEST": 0,

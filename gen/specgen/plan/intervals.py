@@ -1,8 +1,8 @@
 """When the loop logs, evaluates and saves."""
 
-from specgen.nodes import Node
+from specgen.checks.traits import Traits
+from specgen.language.nodes import Node
 from specgen.plan.code import Code, Interval
-from specgen.traits import Traits
 
 
 def due(interval: Interval, start: str = "") -> str:

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from specgen.nodes import Variable
+from specgen.language.nodes import Variable
 
 
 def literal(value: Any) -> str:

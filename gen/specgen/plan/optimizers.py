@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from specgen.calls import arguments
-from specgen.nodes import Node
+from specgen.checks.traits import Traits, is_on
+from specgen.language.calls import arguments
+from specgen.language.nodes import Node
 from specgen.plan.code import Builder, Code
 from specgen.plan.literals import identifier, literal
 from specgen.plan.schedules import Schedule, plan_schedule
-from specgen.traits import Traits, is_on
 
 FUSED = ("SGD", "Adam", "AdamW", "Adagrad")
 FUSED_WHEN_SHARDED = ("Adam", "AdamW")

@@ -1,6 +1,6 @@
 """A schedule that is a list of phases, as mmengine's are."""
 
-from specgen.nodes import Node
+from specgen.language.nodes import Node
 from specgen.plan.code import Code
 from specgen.plan.terms import Terms
 

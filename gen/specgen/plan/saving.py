@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from specgen.checks.traits import Traits
 from specgen.plan.code import Code, Interval
 from specgen.plan.hooks import remark
 from specgen.plan.intervals import due, section_interval
-from specgen.traits import Traits
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from specgen.nodes import Node
+from specgen.language.nodes import Node
 from specgen.plan.code import Code
 from specgen.plan.phases import chained_phases
 from specgen.plan.terms import Terms

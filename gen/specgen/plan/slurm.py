@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from specgen.sbatch import further_options
-from specgen.traits import Traits
+from specgen.checks.sbatch import further_options
+from specgen.checks.traits import Traits
 
 
 def sbatch_quoted(value: object) -> str:

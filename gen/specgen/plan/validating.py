@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from specgen.nodes import Node
+from specgen.checks.traits import Traits
+from specgen.language.nodes import Node
 from specgen.plan.code import Code
 from specgen.plan.hooks import watcher
 from specgen.plan.intervals import due, section_interval
-from specgen.traits import Traits
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""From nodes to a valid experiment: the schema, then the rules between keys."""

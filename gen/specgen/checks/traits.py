@@ -1,0 +1,282 @@
+"""What kind of experiment a spec describes. Rules and templates both ask here."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from specgen.language.nodes import Node
+
+DETECTION_KINDS = frozenset({"coco", "voc", "recall"})
+IMAGE_KINDS = frozenset({"psnr", "ssim"})
+
+
+def unit_of(interval: Node) -> str:
+    """`epochs`, `iters` or `minutes`."""
+    text = str(interval.value)
+    return "epochs" if "epoch" in text else "minutes" if "minute" in text else "iters"
+
+
+def is_on(node: Node) -> bool:
+    """Whether a setting is on, or a flag could turn it on."""
+    return bool(node.value or node.parts)
+
+
+@dataclass(frozen=True)
+class Traits:
+    spec: Node
+
+    # The length of the run
+
+    @property
+    def trains(self) -> bool:
+        return self.spec["epochs"].exists or self.spec["iters"].exists
+
+    @property
+    def by_epoch(self) -> bool:
+        return self.spec["epochs"].exists
+
+    @property
+    def val_phases(self) -> bool:
+        return self.trains and any(
+            phase.value[0].value == "val" for phase in self.spec["workflow"]
+        )
+
+    # Devices
+
+    @property
+    def mode(self) -> str:
+        return str(self.spec["dist.mode"].value)
+
+    @property
+    def distributed(self) -> bool:
+        return self.mode in ("ddp", "fsdp")
+
+    @property
+    def sharded(self) -> bool:
+        return self.mode == "fsdp"
+
+    @property
+    def multi_node(self) -> bool:
+        return self.distributed and self.spec["dist.nodes"].value > 1
+
+    @property
+    def gpus_per_node(self) -> int:
+        gpus = self.spec["gpus"].value or 1
+        return len(gpus) if isinstance(gpus, list) else int(gpus)
+
+    @property
+    def under_srun(self) -> bool:
+        return self.distributed and self.spec["slurm"].exists
+
+    @property
+    def fp16(self) -> bool:
+        return self.trains and bool(self.spec["fp16.enabled"].value)
+
+    @property
+    def half_type(self) -> str | None:
+        bf16 = self.trains and self.spec["bf16"].value
+        return "torch.float16" if self.fp16 else "torch.bfloat16" if bf16 else None
+
+    # The step
+
+    @property
+    def forward(self) -> str:
+        return (
+            "function"
+            if self.spec["forward"].is_call
+            else str(self.spec["forward"].value)
+        )
+
+    @property
+    def optimizers(self) -> list[Node]:
+        named = [node for _, node in self.spec["optimizers"].items()]
+        return named or list(self.spec["optimizer"])
+
+    @property
+    def several_optimizers(self) -> bool:
+        return self.spec["optimizers"].exists
+
+    @property
+    def update_owners(self) -> list[Node]:
+        """Where schedules and `grad_clip` may stand: the top, and in `optimizers`."""
+        return [self.spec, *(node for _, node in self.spec["optimizers"].items())]
+
+    @property
+    def schedules(self) -> Iterator[tuple[str, Node]]:
+        """Each schedule with its kind, `lr` or `momentum`, wherever it is written."""
+        for owner in self.update_owners:
+            for kind in ("lr", "momentum"):
+                if node := owner[f"{kind}_schedule"]:
+                    yield kind, node
+
+    @property
+    def takes_turns(self) -> bool:
+        """Each optimizer has a forward and a backward pass of its own."""
+        entries = [node for _, node in self.spec["optimizers"].items()]
+        return any(node["loss"] or node["every"] for node in entries)
+
+    @property
+    def steps_itself(self) -> bool:
+        has_loss = any(node["loss"] for node in self.optimizers)
+        return self.several_optimizers and self.forward == "train_step" and not has_loss
+
+    @property
+    def uses_forward(self) -> bool:
+        """Whether anything computes a loss as `forward` says."""
+        if not self.trains:
+            return "loss" in self.kinds
+        return not (self.takes_turns and all(node["loss"] for node in self.optimizers))
+
+    @property
+    def own_loss(self) -> bool:
+        """Whether the spec's `loss` is in use."""
+        is_used = self.uses_forward and self.forward == "supervised"
+        return is_used and self.spec["loss"].exists
+
+    @property
+    def wraps_in_ddp(self) -> bool:
+        return (
+            self.trains
+            and self.mode == "ddp"
+            and not (self.takes_turns or self.steps_itself)
+        )
+
+    @property
+    def accumulates(self) -> bool:
+        return self.spec["accumulate"].value != 1 or bool(self.spec["accumulate"].parts)
+
+    @property
+    def needs_closure(self) -> bool:
+        return any(
+            not n.is_call and n["type"].value == "LBFGS" for n in self.optimizers
+        )
+
+    @property
+    def averages_by_hand(self) -> bool:
+        """Gradients are averaged by the script, where DDP's wrapper cannot follow."""
+        return self.trains and self.mode == "ddp" and not self.wraps_in_ddp
+
+    @property
+    def broadcasts_buffers(self) -> bool:
+        return is_on(self.spec["dist.broadcast_buffers"])
+
+    @property
+    def passes_optimizer(self) -> bool:
+        return self.uses_forward and self.forward == "train_step"
+
+    @property
+    def named_inputs(self) -> bool:
+        return isinstance(self.spec["select.inputs"].value, list)
+
+    @property
+    def defines_compute_losses(self) -> bool:
+        return self.uses_forward and (self.trains or self.forward == "supervised")
+
+    @property
+    def computes_val_loss(self) -> bool:
+        """Whether a held-out loss is wanted, and differs from the training step's."""
+        differs = (
+            self.forward != "supervised" or self.takes_turns or self.hooks("visual")
+        )
+        return bool(differs) and (
+            self.val_phases or (self.tests and "loss" in self.kinds)
+        )
+
+    @property
+    def cleans_up(self) -> bool:
+        return bool(self.hooks("profiler") or self.spec["log.to"].value)
+
+    # Hooks
+
+    def hooks(self, kind: str) -> list[Node]:
+        """The built-in hooks of one type."""
+        names = (kind, "EMAHook") if kind == "ema" else (kind,)
+        hooks = self.spec["hooks"] if self.trains else ()
+        return [
+            hook for hook in hooks if not hook.is_call and hook["type"].value in names
+        ]
+
+    @property
+    def user_hooks(self) -> bool:
+        return self.trains and any(hook.is_call for hook in self.spec["hooks"])
+
+    @property
+    def keeps_outputs(self) -> bool:
+        return self.user_hooks or bool(self.hooks("visual"))
+
+    # Evaluation
+
+    @property
+    def kinds(self) -> list[str]:
+        """The built-in kinds of evaluation."""
+        return [kind.value for kind in self.spec["eval.type"] if not kind.is_call]
+
+    @property
+    def user_metrics(self) -> list[Node]:
+        return [kind for kind in self.spec["eval.type"] if kind.is_call]
+
+    @property
+    def evaluates(self) -> bool:
+        """Whether training is interrupted by evaluations."""
+        return (
+            self.trains
+            and self.spec["eval.type"].exists
+            and self.spec["data.val"].exists
+        )
+
+    @property
+    def validates(self) -> bool:
+        return self.evaluates or self.val_phases
+
+    @property
+    def tests(self) -> bool:
+        return self.evaluates or self.spec["data.test"].exists
+
+    @property
+    def predicts(self) -> bool:
+        if self.kinds == ["loss"] and not self.user_metrics:
+            return self.tests and (
+                self.spec["eval.predict"].exists
+                or self.forward == "supervised"
+                and self.uses_forward
+            )
+        return self.tests
+
+    @property
+    def scores_boxes(self) -> bool:
+        return bool(DETECTION_KINDS.intersection(self.kinds))
+
+    @property
+    def scores_images(self) -> bool:
+        return bool(IMAGE_KINDS.intersection(self.kinds))
+
+    @property
+    def scores_masks(self) -> bool:
+        return "coco" in self.kinds and "segm" in self.spec["eval.iou_types"].plain()
+
+    @property
+    def built_in_datasets(self) -> bool:
+        roles = ("train", "val", "test")
+        return any(
+            not part.is_call for role in roles for part in self.spec[f"data.{role}"]
+        )
+
+    @property
+    def detects(self) -> bool:
+        return self.scores_boxes or self.built_in_datasets
+
+    @property
+    def prediction_kind(self) -> str:
+        """`boxes`, `label_map`, `image`, `scores`, `plain`, or `any` to look and see."""
+        options = self.spec["eval"]
+        is_adapted = options["type"] and options["predict"]
+        if self.scores_boxes or (self.detects and not is_adapted):
+            return "boxes"
+        if "miou" in self.kinds:
+            return "label_map"
+        if self.scores_images or options["ensemble"].value:
+            return "image"
+        if "accuracy" in self.kinds:
+            return "scores"
+        return (
+            "any" if is_on(options["save_images"]) or not options["type"] else "plain"
+        )

@@ -1,0 +1,31 @@
+"""Show the settings that differ between two experiments, then the code.
+Each side is a spec, a folder of specs, or REV:path of either in git.
+Two revisions of a base spec also stand for the specs that extend it.
+
+examples:
+  specgen diff baseline.yaml fp16.yaml
+  specgen diff HEAD:exp.yaml exp.yaml
+  specgen diff main:specs specs --format markdown   # for a pull request
+"""
+
+import argparse
+
+import specgen
+from specgen.cli.console import PATCHES, show
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("before", metavar="A", help="the old side")
+    parser.add_argument("after", metavar="B", help="the new side")
+    parser.add_argument("--format", choices=["text", "markdown"], default="text")
+
+
+def run(args: argparse.Namespace) -> int:
+    from specgen.tools.summaries import as_markdown, as_text
+
+    comparison = specgen.diff(args.before, args.after)
+    if args.format == "markdown":
+        show(as_markdown(comparison), {})
+    else:
+        show(as_text(comparison), PATCHES)
+    return 0

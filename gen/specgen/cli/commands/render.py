@@ -1,0 +1,79 @@
+"""Write DIR/<name>/train.py for each spec, and manifest.json beside it.
+A script that was changed by hand is never overwritten silently, and after
+any failure everything is as it was.
+
+examples:
+  specgen render exp.yaml -o generated
+  specgen render specs -o generated --check   # in CI: write nothing, fail on drift
+  specgen render specs -o generated --prune   # also drop scripts of deleted specs
+"""
+
+import argparse
+import os
+
+import specgen
+from specgen.cli.commands import count
+from specgen.cli.console import PATCHES, show, warn
+
+REMEDIES = {
+    "missing": "`specgen render` writes missing and stale files",
+    "stale": "`specgen render` writes missing and stale files",
+    "edited": "move an edit into the spec or a copy; `--force` then overwrites it, with a backup",
+    "orphaned": "`--prune` removes orphaned files, unless they were changed by hand",
+    "taken": "give one of two specs of the same name another `name`",
+}
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("specs", nargs="+", metavar="SPEC", help="a spec, or a folder of specs")
+    add("-o", "--output", default="generated", metavar="DIR", help="default: generated")
+    add("--check", action="store_true", help="write nothing; show the drift and fail")
+    add("--force", action="store_true", help="overwrite hand edits, keeping a backup")
+    add("--prune", action="store_true", help="remove unedited scripts without a spec")
+    add(
+        "-j",
+        "--jobs",
+        type=count,
+        default=usable_cores(),
+        metavar="N",
+        help="processes for many specs (default: all cores)",
+    )
+    parser.set_defaults(wrong_usage=parser.error)
+
+
+def check(args: argparse.Namespace) -> int:
+    drifts = specgen.check(args.specs, args.output, jobs=args.jobs)
+    for drift in drifts:
+        show(f"{drift.state.value} {drift.path}: {drift.reason}")
+        if drift.found is not None and drift.fresh is not None:
+            show(f"{drift.patch}\n", PATCHES)
+    for remedy in dict.fromkeys(REMEDIES[drift.state.value] for drift in drifts):
+        show(f"help: {remedy}")
+    if not drifts:
+        show(f"{args.output} is up to date")
+    return 1 if drifts else 0
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.check and (args.force or args.prune):
+        args.wrong_usage("--check writes nothing, so it takes no --force or --prune")
+    if args.check:
+        return check(args)
+    outcomes = specgen.render_into(
+        args.specs, args.output, force=args.force, prune=args.prune, jobs=args.jobs
+    )
+    for outcome in outcomes:
+        backup = f" (the old file is {outcome.backup})" if outcome.backup else ""
+        reason = f": {outcome.reason}" if outcome.reason else ""
+        show(f"{outcome.action} {outcome.path}{backup}{reason}")
+    if any(outcome.action == "kept" for outcome in outcomes):
+        warn(f"help: {REMEDIES['orphaned']}")
+        return 1 if args.prune else 0
+    return 0

@@ -1,0 +1,1 @@
+"""From YAML files to nodes that know their places: short forms, `extends` and vars."""

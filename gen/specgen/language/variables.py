@@ -1,0 +1,125 @@
+"""`vars`, and the `${name}` that stands for one."""
+
+import keyword
+import re
+from dataclasses import replace
+
+from specgen.language.diagnostics import Problem, did_you_mean
+from specgen.language.nodes import Node, Variable
+
+BUILT_IN_FLAGS = frozenset(
+    [
+        "work_dir",
+        "seed",
+        "device",
+        "resume_from",
+        "load_from",
+        "smoke",
+        "no_validate",
+        "test",
+        "help",
+    ]
+)
+REFERENCE = re.compile(r"\$\$\{|\$\{([^{}]*)\}|\$\{")
+
+
+def split_text(text: str) -> list[str | Variable]:
+    """The literal stretches and the vars of a string. An unclosed `${` has no name."""
+    parts: list[str | Variable] = []
+    literal, end = "", 0
+    for match in REFERENCE.finditer(text):
+        literal, end = literal + text[end : match.start()], match.end()
+        if match[0] == "$${":
+            literal += "${"
+        else:
+            parts += [literal, Variable(match[1] or "")]
+            literal = ""
+    return [part for part in [*parts, literal + text[end:]] if part]
+
+
+def check_variable(name: object, node: Node, names: list[str]) -> Problem | None:
+    if (
+        not isinstance(name, str)
+        or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name)
+        or keyword.iskeyword(name)
+    ):
+        hint = "use ASCII letters, digits and `_`, and no keyword of Python; `data_root` becomes `--data-root`"
+        return Problem(f"`{name}` cannot be the name of a var", node.where, hint)
+    if name in BUILT_IN_FLAGS:
+        return Problem(
+            f"every script has a `--{name.replace('_', '-')}` already",
+            node.where,
+            "give the var another name",
+        )
+    if isinstance(node.value, bool) and f"no_{name}" in [*names, *BUILT_IN_FLAGS]:
+        return Problem(
+            f"the switch `--no-{name}` is taken",
+            node.where,
+            "give the var another name",
+        )
+    types = {float if type(item.value) is int else type(item.value) for item in node}
+    if types & {dict, list, type(None)} or len(types) > 1:
+        return Problem(
+            f"the var `{name}` must be one value, or a list of values of one type",
+            node.place,
+        )
+    if any(
+        isinstance(p, Variable)
+        for item in node
+        if isinstance(item.value, str)
+        for p in split_text(item.value)
+    ):
+        return Problem(
+            "a var cannot use another var",
+            node.place,
+            "join them where they are used, or write `$${` for a literal `${`",
+        )
+    return None
+
+
+def substitute(node: Node, values: dict[str, Node], problems: list[Problem]) -> Node:
+    """Put in the defaults of vars, and note in `parts` where they went."""
+    if isinstance(node.value, dict):
+        return node.holding(
+            {k: substitute(v, values, problems) for k, v in node.items()}
+        )
+    if isinstance(node.value, list):
+        return node.holding([substitute(item, values, problems) for item in node])
+    if not isinstance(node.value, str) or "${" not in node.value:
+        return node
+    parts = split_text(node.value)
+    names = [part.name for part in parts if isinstance(part, Variable)]
+    if unknown := [name for name in names if name not in values]:
+        hint = (
+            did_you_mean(unknown[0], values)
+            or "declare it under `vars`, or write `$${` for a literal `${`"
+        )
+        if unknown[0] in BUILT_IN_FLAGS:
+            hint = f"declare a var of another name, and set `{unknown[0]}` to that too"
+        message = (
+            f"unknown var `{unknown[0]}`"
+            if unknown[0]
+            else "`${` is not followed by a var's name and `}`"
+        )
+        problems.append(Problem(message, node.place, hint))
+        return node
+    if len(parts) == len(names) == 1:
+        return replace(node, value=values[names[0]].value, parts=tuple(parts))
+    texts = [
+        part if isinstance(part, str) else str(values[part.name].plain())
+        for part in parts
+    ]
+    return replace(node, value="".join(texts), parts=tuple(parts) if names else ())
+
+
+def apply_variables(spec: Node, problems: list[Problem]) -> Node:
+    values, names = {}, [str(name) for name, _ in spec["vars"].items()]
+    for name, node in spec["vars"].items():
+        if problem := check_variable(name, node, names):
+            problems.append(problem)
+        values[str(name)] = substitute(node, {}, [])
+    result = substitute(
+        spec.holding({k: v for k, v in spec.items() if k != "vars"}), values, problems
+    )
+    declared = spec["vars"].holding(values) if values else spec["vars"]
+    return result.holding(result.value | ({"vars": declared} if declared else {}))

@@ -1,0 +1,1 @@
+"""What the commands besides `render` do: explain, diff, plot, init and import."""
