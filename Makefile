@@ -28,7 +28,7 @@ lint: $(VENV)/.dev
 	PYTHONPATH=templates $(BIN)/lint-imports --no-cache --no-logo
 
 goldens: $(VENV)/.dev
-	$(BIN)/specgen render spec/examples spec/variants -o generated/
+	$(BIN)/specgen render spec/examples spec/variants spec/full -o generated/
 	$(BIN)/python -m specgen.reference > docs/spec.md
 
 bench: .venv-bench/.peers

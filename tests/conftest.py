@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -5,9 +6,34 @@ import pytest
 from lab import Lab
 
 
+def pytest_generate_tests(metafunc):
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    if (
+        "both_forms" in marks
+        and "full_only" not in marks
+        and "form" in metafunc.fixturenames
+    ):
+        metafunc.parametrize("form", ["full", "lean"])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """CI installs all that the tests need but a GPU, so there any other skip is a fault."""
+    report = yield
+    is_excused = item.get_closest_marker("gpu") or hasattr(report, "wasxfail")
+    if report.skipped and os.getenv("SPECGEN_NO_SKIPS") and not is_excused:
+        report.outcome, report.longrepr = "failed", f"In CI: {report.longrepr[2]}"
+    return report
+
+
 @pytest.fixture
-def lab(tmp_path):
-    lab = Lab(tmp_path)
+def form():
+    """Without one, a spec's own `script` holds."""
+
+
+@pytest.fixture
+def lab(tmp_path, form):
+    lab = Lab(tmp_path, form)
     yield lab
     for job in lab.jobs:
         job.signal(signal.SIGKILL)

@@ -8,13 +8,14 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from forking import fork, free_port
 from specgen.checks.experiment import load_experiment
 from specgen.emit.rendering import render_files
 from specgen.language.diagnostics import SpecError
+from specgen.language.nodes import Node
 
 ROOT = Path(__file__).resolve().parents[1]
 PATIENCE = 240  # seconds; only a hang should ever take this long
@@ -89,6 +90,14 @@ class Result:
     @property
     def test_metrics(self):
         return json.loads((self.folder / "test" / "metrics.json").read_text())
+
+    def evaluation_log(self, lab):
+        """A lean script has no `eval.log`, so its evaluations are in `train.log` alone."""
+        if not lab.is_lean:
+            return (self.folder / "eval.log").read_text()
+        lines = (self.folder / "train.log").read_text().splitlines(keepends=True)
+        others = ("train ", "Training", "The ", "Resumed", "WARNING")
+        return "".join(line for line in lines if not line[20:].startswith(others))
 
     @property
     def checkpoints(self):
@@ -213,8 +222,20 @@ class Script:
 class Lab:
     """A scratch folder. Keyword arguments change the base spec; see `changed`."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, form=None):
         self.folder, self.numbers, self.jobs = folder, itertools.count(), []
+        self.form = form
+
+    @property
+    def is_lean(self):
+        return self.form == "lean"
+
+    def load(self, path):
+        """In this lab's form of script, if it has one."""
+        experiment = load_experiment(path)
+        form = {"script": Node(self.form)} if self.form else {}
+        spec = experiment.spec.holding(experiment.spec.value | form)
+        return replace(experiment, spec=spec)
 
     def new_file(self, stem):
         path = self.folder / f"{stem}_{next(self.numbers)}.txt"
@@ -233,11 +254,12 @@ class Lab:
         )
 
     def text(self, base=BASE, **changes):
-        return render_files(load_experiment(self.spec(base, **changes)))["train.py"]
+        return render_files(self.load(self.spec(base, **changes)))["train.py"]
 
     def render(self, path):
         folder = f"generated_{next(self.numbers)}"
-        for name, text in render_files(load_experiment(path)).items():
+        # Formatting changes no statement, and would take most of a test's time.
+        for name, text in render_files(self.load(path), str).items():
             self.write(f"{folder}/{name}", text)
         return Script(self.folder / folder / "train.py", self)
 

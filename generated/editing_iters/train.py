@@ -1,11 +1,6 @@
 # /// script
 # requires-python = ">=3.10"
-# dependencies = [
-#     "numpy",
-#     "pillow",
-#     "torch>=2.14",
-#     "tqdm",
-# ]
+# dependencies = ["numpy", "pillow", "torch>=2.14"]
 # ///
 """Train editing_iters.
 
@@ -21,7 +16,6 @@ import argparse
 import ast
 import atexit
 import copy
-import fcntl
 import itertools
 import json
 import logging
@@ -30,12 +24,11 @@ import multiprocessing
 import os
 import random
 import re
-import shutil
 import signal
 import sys
-import tempfile
 import time
 import zlib
+from collections import Counter
 from collections.abc import (
     Callable,
     Iterable,
@@ -44,24 +37,23 @@ from collections.abc import (
     MutableMapping,
     Sequence,
 )
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import partial
 from numbers import Real
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol, TypeVar
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Generator, Tensor, nn
+from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn.functional import conv2d, interpolate, pad
 from torch.optim import Optimizer
 from torch.serialization import get_unsafe_globals_in_checkpoint
 from torch.utils.data import DataLoader, IterableDataset, default_collate
-from tqdm import tqdm
 
 sys.path.insert(0, os.getcwd())  # Import from the launch folder, as `python -m` does.
 
@@ -69,16 +61,9 @@ from examples.shape_models import Restorer
 from examples.shapes import Blurred
 
 BATCH_SIZE = 4
-DROP_LAST = False
-SHUFFLE = True
-WORKERS = 0
-
 ITERS = 30
 DISCRIMINATOR_LR = 0.001
 GENERATOR_LR = 0.005
-
-TIMEOUT_SECONDS = 600
-WAIT_TIMEOUT_SECONDS = 7200
 
 EVAL_CHANNEL = "rgb"
 EVAL_CROP_BORDER = 0
@@ -87,7 +72,6 @@ EVAL_EVERY_ITERS = 10
 EVAL_QUANTIZE = True
 CHECKPOINT_EVERY_ITERS = 10
 LOG_EVERY_ITERS = 5
-LOG_LEVEL = "INFO"
 VISUAL_BGR = False
 VISUAL_DIR = "visuals"
 VISUAL_EVERY_ITERS = 10
@@ -95,16 +79,17 @@ VISUAL_NAMES = ["blurred", "output", "sharp"]
 VISUAL_RANGE = [0, 1]
 RESUME_OPTIMIZER = False
 
-
-class Args(argparse.Namespace):
-    """The defaults of flags. `parse_args` lists them all."""
-
-    work_dir: str = "work_dirs/editing_iters"
-    seed: int = 0
-    device: str = "auto"
-
-
-args = Args()
+parser = argparse.ArgumentParser(usage="%(prog)s [options]", allow_abbrev=False)
+add = parser.add_argument
+add("--work-dir", default="work_dirs/editing_iters", help="folder of the run")
+add("--seed", type=int, default=0, help="everything random follows from it")
+add("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
+add("--resume-from", metavar="CHECKPOINT", help="go on, even with new settings")
+add("--load-from", metavar="WEIGHTS", help="initial weights")
+add("--smoke", action="store_true", help="a short trial in a temporary folder")
+add("--no-validate", action="store_true", help="train without evaluating")
+add("--test", metavar="CHECKPOINT", help="score these weights, and train nothing")
+args = parser.parse_args([])  # The defaults, until `main` reads the command line.
 
 
 def build_model() -> nn.Module:
@@ -112,32 +97,21 @@ def build_model() -> nn.Module:
 
 
 def build_train_set() -> Any:
-    return Blurred(
-        count=48,
-    )
+    return Blurred(count=48)
 
 
 def build_val_set() -> Any:
-    return Blurred(
-        count=3,
-        seed=1,
-    )
+    return Blurred(count=3, seed=1)
 
 
 def build_discriminator_optimizer(model: nn.Module) -> Optimizer:
-    return torch.optim.Adam(
-        model.parameters(),
-        lr=DISCRIMINATOR_LR,
-        fused=True,
-    )
+    optimizer = torch.optim.Adam(model.parameters(), lr=DISCRIMINATOR_LR, fused=True)
+    return optimizer
 
 
 def build_generator_optimizer(model: nn.Module) -> Optimizer:
-    return torch.optim.Adam(
-        model.parameters(),
-        lr=GENERATOR_LR,
-        fused=True,
-    )
+    optimizer = torch.optim.Adam(model.parameters(), lr=GENERATOR_LR, fused=True)
+    return optimizer
 
 
 def compute_losses(model: Any, batch: Any, optimizer: Any) -> dict[str, Any]:
@@ -145,8 +119,9 @@ def compute_losses(model: Any, batch: Any, optimizer: Any) -> dict[str, Any]:
     return with_outputs(step_losses(outputs), outputs)
 
 
-def train(folder: Path) -> None:
-    model = seeded(build_model, args.seed).to(world.device)
+def train() -> None:
+    stop.listen()  # From here on, a signal makes the run save and stop.
+    model = seeded(build_model).to(world.device)
     optimizers = {
         "discriminator": build_discriminator_optimizer(
             model.get_submodule("discriminator")
@@ -155,81 +130,53 @@ def train(folder: Path) -> None:
     }
     copy_from_main([*model.parameters(), *model.buffers()])  # All ranks start alike.
     average_after_each_backward(model)
-
-    train_set = seeded(build_train_set, args.seed)
-    val_set = None if args.no_validate else seeded(build_val_set, args.seed)
+    train_set = seeded(build_train_set)
+    val_set = None if args.no_validate else seeded(build_val_set)
+    progress = Progress(epoch_length(train_set), BATCH_SIZE * world.size, ITERS)
+    loader = make_loader(Reader(train_set), Jobs(progress), 0)
     is_stream = isinstance(train_set, IterableDataset)
-    samples = ENDLESS if is_stream else len(train_set)
-    order = partial(sample_order, samples, SHUFFLE, args.seed)
-    progress = Progress(samples, BATCH_SIZE * world.size, DROP_LAST, iters=ITERS)
-    reader = BatchReader(train_set, default_collate)
-    if is_stream:
-        batches = StreamBatches(reader, progress, args.seed, WORKERS)
-    else:
-        batches = Batches(reader, order, progress, args.seed, WORKERS)
+    stream = Stream(train_set, progress, 0) if is_stream else None
+    run = Run(model, optimizers, progress, guarded_settings(train_set), val_set, stream)
+    resume(run)  # from the newest checkpoint, if there is one
 
-    history = History(folder, progress, batches, partial(rates_by_name, optimizers))
-    checkpoints = Checkpoints(folder)
-    # A checkpoint holds these, and a run resumes from its newest one by itself.
-    parts = [
-        history,
-        Weights(model),
-        OptimizerStates(model, optimizers),
-        PendingGradients(model),
-    ]
-    parts += [batches] if is_stream else []
-    run = Run(checkpoints, progress, parts, guarded_settings(samples), by_epoch=False)
-    resumed = run.resume(
-        args.resume_from,
-        accept_changes=bool(args.resume_from),
-        read_named=lambda path: keep_optimizer(
-            checkpoints.read(path), RESUME_OPTIMIZER
-        ),
-    )
-    if args.load_from and not resumed:
-        load_weights(model, read_checkpoint(Path(args.load_from)), args.load_from)
-
-    def validate() -> None:
-        with owing_evaluation(run):
-            if args.no_validate:  # Asked in here, so that no evaluation stays owed.
-                return
-            metrics = evaluate(model, val_set, folder)
-            record_evaluation(history, metrics)
-
-    if not run.begin(limit=3 if args.smoke else None):
-        return
-    history.start()
     model.train()
-    if run.evaluation_owed:  # The run was stopped in the middle of one.
-        validate()
-        run.save()
+    for epoch in epochs_left(run):
+        for batch in train_batches(stream or loader, epoch, progress):
+            losses = compute_losses(
+                model, batch, optimizers
+            )  # The model steps them itself.
 
-    while not (progress.finished or stop.agreed):
-        batch = to_device(batches.take(), world.device)
-        reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
-        losses = compute_losses(model, batch, optimizers)
-        history.add(scalars(losses))
-        progress.advance()
+            record_step(run, scalars(losses))
+            progress.advance()
+            if every_iters(progress, LOG_EVERY_ITERS):
+                log_losses(run)
+            if world.rank == 0 and every_iters(progress, VISUAL_EVERY_ITERS):
+                save_grid(
+                    args.work_dir / VISUAL_DIR,
+                    progress.iteration,
+                    losses,
+                    VISUAL_NAMES,
+                    VISUAL_RANGE,
+                    VISUAL_BGR,
+                )
+            if every_iters(progress, EVAL_EVERY_ITERS):
+                validate(run)
+            stop.vote(progress.iteration)  # Has a signal asked the run to stop?
+            if stop.agreed or every_iters(progress, CHECKPOINT_EVERY_ITERS):
+                save(run)
 
-        if every_iters(progress, LOG_EVERY_ITERS):
-            history.write()
-        if world.rank == 0 and every_iters(progress, VISUAL_EVERY_ITERS):
-            save_grid(
-                folder / VISUAL_DIR,
-                progress.iteration,
-                losses,
-                VISUAL_NAMES,
-                VISUAL_RANGE,
-                VISUAL_BGR,
-            )
-        if every_iters(progress, EVAL_EVERY_ITERS):
-            validate()
-        stop.vote(progress.iteration)  # Has a signal asked any rank to stop?
-        if stop.agreed or every_iters(progress, CHECKPOINT_EVERY_ITERS):
-            run.save()
 
-    history.bar.close()
-    run.end(try_resuming=args.smoke)
+def validate(run: "Run") -> None:
+    """If a signal cuts the evaluation short, it stays owed to the resumed run."""
+    run.evaluation_owed = not args.no_validate
+    if args.no_validate:
+        return
+    with suppress(InterruptedError):
+        metrics = evaluate(run.model, run.val_set)
+        reported = with_values(metrics)
+        write_json("metrics.json", reported)
+        log_record(run, "val", reported)
+        run.evaluation_owed = False
 
 
 def predict(model: Any, batch: Any) -> tuple[Any, Any]:
@@ -237,19 +184,15 @@ def predict(model: Any, batch: Any) -> tuple[Any, Any]:
     return model(inputs), targets
 
 
-def evaluate(model: nn.Module, dataset: Any, folder: Path) -> dict[str, float]:
-    reader = BatchReader(dataset, default_collate)
-    batches = split_into_batches(dataset, BATCH_SIZE)
-    if args.smoke:
-        batches = batches[:2]
+def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
+    batches = split_into_batches(dataset)
     means = Means()
     pixels = Pixels(EVAL_DATA_RANGE, EVAL_CROP_BORDER, EVAL_CHANNEL, EVAL_QUANTIZE)
-    pixels.log_convention()
     kept = {}
-    pictures = folder / ("images" if args.test else "eval_visuals")
+    pictures = args.work_dir / ("images" if args.test else "eval_visuals")
+    pixels.log_convention()
     with evaluation_mode(model):
-        copy_from_main(saved_buffers(model).values())  # Score what a checkpoint holds.
-        for indices, batch in evaluation_batches(reader, batches, args.seed, WORKERS):
+        for indices, batch in val_batches(dataset, batches):
             predictions, targets = predict(model, batch)
             require_one_each(predictions, indices)
             for pair in pixels.pairs(predictions, targets):
@@ -259,64 +202,46 @@ def evaluate(model: nn.Module, dataset: Any, folder: Path) -> dict[str, float]:
                     "index": index,
                     "file": save_image(pictures, index, prediction, EVAL_DATA_RANGE),
                 }
-    records = in_dataset_order(kept)
     if args.test:
-        path = folder / "predictions.json"
-        world.on_main(lambda: write_json(path, records))
-    return over_ranks(means)
+        write_json("predictions.json", in_dataset_order(kept))
+    return means.result()
 
 
-def test(folder: Path, path: str) -> None:
-    model = seeded(build_model, args.seed).to(world.device)
-    checkpoint = read_checkpoint(Path(path))
-    load_weights(model, checkpoint, path, strict=True)
-    dataset = seeded(build_val_set, args.seed)
-    world.on_main(lambda: remove_earlier_outputs(folder))
-    report_test(folder, evaluate(model, dataset, folder))
+def test() -> None:
+    model = seeded(build_model).to(world.device)
+    load_weights(model, args.test, strict=True)
+    write_status("running")
+    dataset = seeded(build_val_set)
+    on_main(remove_earlier_outputs)
+    metrics = with_values(evaluate(model, dataset))
+    write_json("metrics.json", metrics)
+    log.info(f"test {describe(metrics)}  (written to {args.work_dir})")
+    write_status("finished")
 
 
 def main() -> None:
-    parse_args()
-    if not args.test:
-        stop.listen()
-    world.join(pick_device(args.device), TIMEOUT_SECONDS, WAIT_TIMEOUT_SECONDS)
-    folder = smoke_folder() if args.smoke else Path(os.path.expanduser(args.work_dir))
+    parser.parse_args(namespace=args)
+    world.join()
+    open_work_folder()
     if args.test:
-        with work_folder(folder / "test", "test.log", LOG_LEVEL):
-            test(folder / "test", args.test)
+        test()
     else:
-        with work_folder(folder, "train.log", LOG_LEVEL):
-            log_evaluations(folder / "eval.log")
-            train(folder)
+        train()
     world.leave()
 
 
 # Support code, from here to the end.
 
 
-def parse_args() -> None:
-    parser = argparse.ArgumentParser(usage="%(prog)s [options]", allow_abbrev=False)
-    add = parser.add_argument
-    add("--work-dir", help="folder of the run")
-    add("--seed", type=int, help="everything random follows from it")
-    add("--device", choices=["auto", "cpu", "cuda", "mps"])
-    add("--resume-from", metavar="CHECKPOINT", help="go on, even with new settings")
-    add("--load-from", metavar="WEIGHTS", help="initial weights")
-    add("--smoke", action="store_true", help="a short trial in a temporary folder")
-    add("--no-validate", action="store_true", help="train without evaluating")
-    add("--test", metavar="CHECKPOINT", help="score these weights, and train nothing")
-    parser.parse_args(namespace=args)
-
-
-def guarded_settings(samples: int) -> dict[str, Any]:
+def guarded_settings(train_set: Any) -> dict[str, Any]:
     """A run resumes by itself only while these equal its checkpoint's."""
     return {
         "seed": args.seed,
-        "samples in data.train": samples,
+        "samples in data.train": epoch_length(train_set),
         "data.batch_size": BATCH_SIZE,
         "data.collate": "stack",
-        "data.drop_last": DROP_LAST,
-        "data.shuffle": SHUFFLE,
+        "data.drop_last": False,
+        "data.shuffle": True,
         "data.train": call_in(build_train_set),
         "data.val": call_in(build_val_set),
         "forward": "train_step",
@@ -329,94 +254,78 @@ def guarded_settings(samples: int) -> dict[str, Any]:
     }
 
 
-# --- Processes, devices and seeds ---
+# --- Processes, seeds and the position in the run ---
 
 
-CPU = torch.device("cpu")
-T = TypeVar("T")
+def to_device(value: Any, device: torch.device) -> Any:
+    """Move the tensors in any nesting of lists, tuples and mappings."""
+    if isinstance(value, (Tensor, nn.Module)):
+        return value.to(device, non_blocking=device.type == "cuda")
+    if isinstance(value, (list, tuple)):
+        items = [to_device(item, device) for item in value]
+        return getattr(value, "_make", type(value))(items)  # _make: a named tuple
+    if isinstance(value, Mapping):
+        value = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
+        value.update({key: to_device(item, device) for key, item in value.items()})
+    return value
+
+
+def to_cpu(value: Any) -> Any:
+    return to_device(value, torch.device("cpu"))
+
+
 State = dict[str, Any]
-Losses = dict[str, Any]
 log = logging.getLogger("train")
 
 
-class RunError(SystemExit):
-    """A failure that every rank raises, and whose message needs no traceback."""
-
-
-class Refusal(RunError):
-    """The run never began, so its folder keeps the status that it had."""
-
-
-def connect_store(timeout: timedelta) -> dist.Store:
-    store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
-    # A restarted group must not find the addresses that the dead one left.
-    return dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", "0"), store)
-
-
 class World:
-    """The processes of this run, and what they do together besides training."""
+    """The processes of this run, and the device of this one."""
 
-    rank = 0
-    size = 1
-    device = CPU
+    rank, size, device = 0, 1, torch.device("cpu")
     group: Any = None
 
-    def join(
-        self,
-        device: torch.device,
-        timeout: float,
-        wait_timeout: float,
-        backend: str | None = None,
-        connect: Callable[[timedelta], dist.Store] = connect_store,
-    ) -> None:
-        self.device = device
-        if "RANK" not in os.environ:
-            return
-        self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        patience = timedelta(seconds=wait_timeout)
-        dist.init_process_group(
-            backend or dist.get_default_backend_for_device(device),
-            store=connect(patience),
-            rank=self.rank,
-            world_size=self.size,
-            timeout=timedelta(seconds=timeout),
-        )
-        # Waiting for one rank to score or save must not trip the training timeout.
-        self.group = dist.new_group(backend="gloo", timeout=patience)
+    def join(self) -> None:
+        found = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        self.device = torch.device(found if args.device == "auto" else args.device)
+        if self.device.type != "cpu":
+            index = int(os.getenv("LOCAL_RANK", "0"))
+            torch.accelerator.set_device_index(index)
+        if "RANK" in os.environ:
+            # A rank that starts, scores or saves is awaited longer than a step.
+            patience = timedelta(seconds=7200)
+            store, self.rank, self.size = next(
+                dist.rendezvous("env://", timeout=patience)
+            )
+            # A restarted group must not find the addresses of the dead one.
+            store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
+            backend = dist.get_default_backend_for_device(self.device)
+            timeout = timedelta(seconds=600)
+            dist.init_process_group(backend, None, timeout, self.size, self.rank, store)
+            self.group = dist.new_group(backend="gloo", timeout=patience)
 
-    def leave(self) -> None:
-        if self.group:
-            self.gather(None)
-            dist.destroy_process_group()
-            self.group = None  # Its threads end now; at exit they could abort Python.
-
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self.group)
         return values
 
-    def on_main(self, action: Callable[[], T]) -> T:
-        """Run `action` on rank 0, and give all ranks its result or its failure."""
-        result: Any = None
-        try:
-            result = action() if self.rank == 0 else None
-        except RunError as error:
-            result = error
-        except Exception as error:
-            log.exception("Rank 0 failed:")
-            result = RunError(repr(error))
-        result = self.gather(result)[0]
-        if isinstance(result, RunError):
-            raise result
-        return result  # type: ignore[no-any-return]
+    def leave(self) -> None:
+        if "RANK" in os.environ:
+            self.gather(None)
+            dist.destroy_process_group()
+            self.group = None  # Its threads must end before Python does.
 
 
 world = World()
 
 
-def gather_on_main(value: T) -> list[T]:
+def on_main(action: Callable[[], Any]) -> Any:
+    """Run `action` on rank 0, and give every rank the outcome."""
+    return world.gather(action() if world.rank == 0 else None)[0]
+
+
+def gather_on_main(value: Any) -> list[Any]:
     """Every rank's `value` on rank 0, and an empty list elsewhere."""
     values = [value] * world.size if world.rank == 0 else []
     if world.size > 1:
@@ -433,158 +342,80 @@ def copy_from_main(tensors: Iterable[Tensor]) -> None:
             tensor.data.copy_(shared)
 
 
-def pick_device(kind: str, ids: Sequence[int] = ()) -> torch.device:
-    found = torch.accelerator.current_accelerator(check_available=True)
-    if kind == "cpu" or (kind == "auto" and not found):
-        return CPU
-    if not found or kind not in ("auto", found.type):
-        raise RunError(f"No {kind} device was found. Try --device cpu.")
-    index = int(os.getenv("LOCAL_RANK", "0"))
-    ids = ids or range(torch.accelerator.device_count())
-    if index >= len(ids) or max(ids) >= torch.accelerator.device_count():
-        raise RunError(f"This machine has too few GPUs for process {index}.")
-    torch.accelerator.set_device_index(ids[index])
-    return torch.device(found.type, ids[index])
+class Progress:
+    """How far the run has come. Data order, schedules and seeds follow from this."""
+
+    iteration = epoch = sample = 0  # done so far; `sample` counts within the epoch
+    ended_early = False
+    waited = 0.0  # seconds spent waiting for batches, since the last log line
+
+    def __init__(self, samples: int, batch: int, length: int) -> None:
+        self.samples, self.batch = samples, batch  # in an epoch, and in a step
+        self.iters_per_epoch = len(range(0, samples, batch))
+        if not self.iters_per_epoch:
+            sys.exit(f"data.train has {samples} samples: too few for a batch.")
+        if len(set(sizes := world.gather(samples))) > 1:
+            sys.exit(f"The ranks' data.train differ in length: {sizes}.")
+        self.max_iters = length
+        self.allowed = 3 if args.smoke else sys.maxsize  # further iterations
+        self.advance(0)
+
+    def advance(self, steps: int = 1) -> None:
+        self.iteration, self.allowed = self.iteration + steps, self.allowed - steps
+        self.sample += steps * self.batch
+        if self.sample >= self.samples:
+            self.epoch, self.sample = self.epoch + 1, 0
+        rest = range(self.sample, self.samples)
+        self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
+        self.share = math.ceil(
+            len(rest[: self.batch]) / world.size
+        )  # of the next batch
+        self.elapsed = self.iteration
+        self.iters_left = min(self.max_iters - self.elapsed, self.allowed)
+        self.finished = self.iters_left <= 0 or self.ended_early
 
 
-def to_device(value: Any, device: torch.device) -> Any:
-    """Move the tensors in any nesting of lists, tuples and mappings."""
-    if isinstance(value, (list, tuple)):
-        items = [to_device(item, device) for item in value]
-        return getattr(value, "_make", type(value))(items)  # _make: a named tuple
-    if isinstance(value, Tensor) and value.device == device:
-        return value
-    if isinstance(value, (Tensor, nn.Module)):
-        return value.to(device, non_blocking=device.type == "cuda")
-    if isinstance(value, Mapping):
-        moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
-        moved.update({key: to_device(item, device) for key, item in value.items()})
-        return moved
-    return value
-
-
-def to_cpu(value: Any) -> Any:
-    return to_device(value, CPU)
-
-
-def reseed(*position: int | str, gpu: bool = True) -> None:
+def reseed(*position: int | str) -> None:
     """Make what is drawn next depend on `position` alone, so no state needs saving."""
     seed = zlib.crc32(repr(position).encode())
     random.seed(seed)
     np.random.seed(seed ^ 1)  # NumPy and torch would draw the same bits from one seed.
-    torch.default_generator.manual_seed(seed)
-    if not gpu or world.device == CPU:  # Quicker than asking for the device's type.
-        return
-    if world.device.type == "cuda":
+    torch.default_generator.manual_seed(seed)  # far quicker than torch.manual_seed
+    if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
     elif world.device.type == "mps":
         torch.mps.manual_seed(seed)
 
 
-def seeded(build: Callable[[], T], seed: int) -> T:
+def seeded(build: Callable[[], Any]) -> Any:
     """Build the same thing on every rank, whatever was built before it."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(args.seed)
     return build()
 
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-
-
 class Stop:
-    """A signal only sets a flag. The ranks compare flags about once a second."""
+    """A signal only sets a flag, so that the loop can save before it ends."""
 
-    signalled = False
-    agreed = False
-    next_vote = voted_at = 0  # iterations
-    vote_time = -math.inf
-    parent = os.getppid()
+    signals = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+    signalled = agreed = False
+    next_vote, voted_at, vote_time = 0, 0, -math.inf
 
     def listen(self) -> None:
-        for number in STOP_SIGNALS:
+        for number in self.signals:
             signal.signal(number, lambda *_: setattr(self, "signalled", True))
 
-    def wanted(self) -> bool:
-        # torchrun dies of a signal that it does not forward, such as SIGUSR1.
-        orphaned = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.parent
-        return self.signalled or orphaned
-
     def vote(self, iteration: int) -> None:
-        if self.signalled and world.size == 1:
-            self.agreed = True
-        elif iteration >= self.next_vote:
+        # The ranks compare flags about once a second, since each step would be slow.
+        if iteration >= self.next_vote or (self.signalled and world.size == 1):
             steps, now = iteration - self.voted_at, time.monotonic()
-            per_second = int(steps / (now - self.vote_time))
+            stride = min(int(steps / (now - self.vote_time)), 2 * steps)
+            wishes, strides = zip(*world.gather((self.signalled, stride)))
+            self.agreed, self.next_vote = any(wishes), iteration + strides[0]
             self.voted_at, self.vote_time = iteration, now
-            wishes, paces = zip(*world.gather((self.wanted(), per_second)), strict=True)
-            self.agreed |= any(wishes)
-            self.next_vote = iteration + min(paces[0], 2 * steps)  # alike on all ranks
 
 
 stop = Stop()
-
-
-class Interrupted(Exception):
-    """All ranks have given up an evaluation in order to stop."""
-
-
-# --- The position in the run, and schedules ---
-
-
-class Progress:
-    """How far the run has come. Data order, schedules and seeds follow from this."""
-
-    iteration = 0  # completed iterations
-    epoch = 0  # completed epochs
-    sample = 0  # consumed samples of this epoch, on all ranks together
-    ended_early = False
-
-    def __init__(
-        self, samples: int, batch: int, drop_last: bool, epochs: int = 0, iters: int = 0
-    ) -> None:
-        self.samples, self.batch, self.epochs = samples, batch, epochs
-        self.smallest_batch = batch if drop_last else 1
-        self.iters_per_epoch = self.batches_from(0)
-        if self.iters_per_epoch < 1:
-            needed = f"a batch of {batch} under `drop_last`" if drop_last else "a batch"
-            raise RunError(f"data.train has {samples} samples: too few for {needed}.")
-        self.max_iters = self.last_iteration = iters or epochs * self.iters_per_epoch
-        # The place among `max_iters`. Unlike `iteration`, it follows a new batch size.
-        self.elapsed = 0
-
-    def batches_from(self, sample: int) -> int:
-        return (self.samples - sample - self.smallest_batch) // self.batch + 1
-
-    @property
-    def inner_iter(self) -> int:
-        return self.iters_per_epoch - self.batches_from(self.sample)
-
-    @property
-    def finished(self) -> bool:
-        return self.iteration >= self.last_iteration or self.ended_early
-
-    def advance(self) -> None:
-        self.iteration += 1
-        self.elapsed += 1
-        self.sample += self.batch
-        if self.batches_from(self.sample) < 1:
-            self.epoch, self.sample = self.epoch + 1, 0
-
-    def save(self) -> State:
-        names = ("iteration", "epoch", "sample", "batch", "ended_early")
-        return {"progress": {name: getattr(self, name) for name in names}}
-
-    def restore(self, checkpoint: State) -> None:
-        saved = dict(checkpoint["progress"])
-        if (batch := saved.pop("batch")) != self.batch:
-            log.warning(f"The global batch changes from {batch} to {self.batch}.")
-        vars(self).update(saved, elapsed=saved["iteration"])
-        if self.batches_from(self.sample) < 1:
-            self.epoch, self.sample = self.epoch + 1, 0
-        if self.epochs:
-            self.elapsed = self.epoch * self.iters_per_epoch + self.inner_iter
-        self.last_iteration = self.iteration + self.max_iters - self.elapsed
 
 
 def every_iters(progress: Progress, interval: int, start: int = 0) -> bool:
@@ -596,133 +427,90 @@ def every_iters(progress: Progress, interval: int, start: int = 0) -> bool:
 # --- Data ---
 
 
-Collate = Callable[[list[Any]], Any]
-
-
-def count_samples(dataset: Any) -> int:
-    if isinstance(dataset, IterableDataset):
-        raise RunError(
-            "An iterable dataset can only be the one `data.train` of an `iters` run "
-            "without `sampler`, `group_by` or an interval in epochs."
-        )
-    return len(dataset)
+def sample_order(samples: int, epoch: int) -> Any:
+    return np.random.RandomState([args.seed, epoch]).permutation(samples)
 
 
 @dataclass
-class BatchReader:
-    """Turns (seed, epoch, indices) into the same batch in whichever process runs it."""
+class Reader:
+    """A dataset whose keys are jobs: a seed, and the indices of a batch."""
 
     dataset: Any
-    collate: Collate
 
-    def __getitem__(self, job: tuple[str, int, Sequence[int]]) -> Any:
-        seed, _, indices = job
-        reseed(seed, gpu=False)
-        samples = []
-        for index in indices:
-            try:
-                samples.append(self.dataset[index])
-            except Exception as error:
-                source = f"sample {index} of {type(self.dataset).__name__}"
-                raise RuntimeError(f"Cannot load {source}: {error!r}") from error
-        return self.collate(samples)
+    def __getitem__(self, job: Any) -> list[Any]:
+        seed, indices = job
+        reseed(seed)  # Augmentations come out alike in whichever process loads them.
+        return [self.dataset[index] for index in indices]
 
 
 def ignore_stop_signals(_worker: int) -> None:
-    for number in STOP_SIGNALS:
+    for number in stop.signals:
         signal.signal(number, signal.SIG_IGN)
 
 
-def unchanged(batch: Any) -> Any:
-    return batch
+def kill_workers() -> None:
+    """They ignore the SIGTERM with which Python would end them."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for worker in multiprocessing.active_children():
+        worker.kill()
 
 
-def make_loader(
-    reader: Any, jobs: Any, workers: int, persistent: bool = False
-) -> Callable[[], Iterator[Any]]:
-    """A function that starts one pass over `jobs`."""
-    if workers == 0 and world.device.type != "cuda":
-        return partial(map, reader.__getitem__, jobs)
-    loader = DataLoader(
+def make_loader(reader: Any, jobs: Any, workers: int, persistent: bool = False) -> Any:
+    return DataLoader(
         reader,
         batch_size=None,
         sampler=jobs,
         num_workers=workers,
-        collate_fn=unchanged,
+        collate_fn=getattr(reader, "collate", default_collate),
         pin_memory=world.device.type == "cuda",
         worker_init_fn=ignore_stop_signals,
-        generator=Generator(),
+        generator=torch.Generator(),
         persistent_workers=persistent and workers > 0,
     )
 
-    def start() -> Iterator[Any]:
-        # New workers inherit the block, which covers them until they ignore signals.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            return iter(loader)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
-    return start
-
-
-Order = Callable[[int], Any]
+def start_loading(loader: Any) -> Iterator[Any]:
+    if getattr(loader, "num_workers", None) == 0:  # It would only add its own cost.
+        return (loader.collate_fn(loader.dataset[job]) for job in loader.sampler)
+    # New workers inherit the block, which covers them until they ignore signals.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
+    batches: Iterator[Any] = iter(loader)
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    atexit.register(kill_workers)
+    return batches
 
 
-def sample_order(samples: int, shuffle: bool, seed: int, epoch: int) -> Any:
-    if shuffle:
-        return np.random.RandomState([seed, epoch]).permutation(samples)
-    return np.arange(samples)
+@dataclass
+class Jobs:
+    """A seed and this rank's indices, for each batch in the rest of the epoch."""
+
+    progress: Progress
+
+    def __iter__(self) -> Iterator[Any]:
+        progress, epoch = self.progress, self.progress.epoch
+        order = sample_order(progress.samples, epoch)
+        starts = range(progress.sample, progress.samples, progress.batch)
+        for iteration, start in enumerate(starts, progress.iteration):
+            # The last batch wraps round, so that no rank is short.
+            share = math.ceil(
+                min(progress.batch, progress.samples - start) / world.size
+            )
+            own = np.arange(share) + start + world.rank * share
+            indices = order.take(own, mode="wrap").tolist()
+            seed = f"{args.seed} load {iteration} {world.rank}"
+            yield (seed, indices)
 
 
-class Batches:
-    """This rank's training batches, from wherever `progress` stands."""
-
-    size = 0  # samples in the latest batch
-    waited = 0.0  # seconds spent waiting for batches
-
-    def __init__(
-        self,
-        reader: BatchReader,
-        order: Order,
-        progress: Progress,
-        seed: int,
-        workers: int,
-        persistent: bool = True,
-    ) -> None:
-        if len(set(sizes := world.gather(progress.samples))) > 1:
-            raise RunError(f"The ranks' data.train differ in length: {sizes}.")
-        self.order, self.progress, self.seed = order, progress, seed
-        self.start_epoch = make_loader(reader, self, workers, persistent)
-        self.loaded: Iterator[Any] | None = None
-
-    def share(self, start: int) -> int:
-        """Samples per rank in the batch at `start`."""
-        return -(-min(self.progress.batch, self.progress.samples - start) // world.size)
-
-    def __iter__(self) -> Iterator[tuple[str, int, list[int]]]:
-        """The reader's jobs for the rest of this epoch."""
-        now = self.progress
-        epoch, iteration, first = now.epoch, now.iteration, now.sample
-        order = self.order(epoch)
-        for step in range(now.batches_from(first)):
-            start = first + step * now.batch
-            count = self.share(start)
-            own = start + world.rank * count
-            indices = order[own : own + count]
-            if len(indices) < count:  # The order wraps round, so that no rank is short.
-                indices = order.take(range(own, own + count), mode="wrap")
-            seed = f"{self.seed} load {iteration + step} {world.rank}"
-            yield seed, epoch, indices.tolist()
-
-    def take(self) -> Any:
-        started = time.perf_counter()
-        if self.loaded is None or self.progress.sample == 0:
-            self.loaded = self.start_epoch()
-        batch = next(self.loaded)
-        self.size = self.share(self.progress.sample)
-        self.waited += time.perf_counter() - started
-        return batch
+def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
+    """This rank's batches for the rest of the epoch, unless the run ends before."""
+    asked = time.perf_counter()
+    loaded = start_loading(data)
+    while progress.epoch == epoch and not (progress.finished or stop.agreed):
+        batch = next(loaded)
+        progress.waited += time.perf_counter() - asked
+        reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
+        yield to_device(batch, world.device)
+        asked = time.perf_counter()
 
 
 ENDLESS = sys.maxsize  # the samples in an epoch of an iterable dataset
@@ -731,9 +519,10 @@ ENDLESS = sys.maxsize  # the samples in an epoch of an iterable dataset
 class StreamReader:
     """Reads an iterable dataset round and round, and keeps this rank's share."""
 
-    def __init__(self, reader: BatchReader, seed: int, batch: int) -> None:
-        self.dataset, self.collate = reader.dataset, reader.collate
-        self.seed, self.batch = seed, batch
+    def __init__(self, dataset: Any, batch: int) -> None:
+        # A worker that is spawned knows neither the flags nor the world.
+        self.dataset, self.collate_samples = dataset, default_collate
+        self.seed, self.batch = args.seed, batch
         self.rank, self.ranks = world.rank, world.size
         self.place: State = {"read": 0, "passes": 0, "pass_start": 0, "state": None}
         self.samples: Iterator[Any] | None = None
@@ -741,13 +530,13 @@ class StreamReader:
     def read(self) -> Any:
         place = self.place
         if self.samples is None:
-            reseed(self.seed, "pass", place["passes"], gpu=False)
+            reseed(self.seed, "pass", place["passes"])
             if hasattr(self.dataset, "set_epoch"):
                 self.dataset.set_epoch(place["passes"])
             if place["state"] is not None:
                 self.dataset.load_state_dict(place["state"])
             self.samples = iter(self.dataset)
-        reseed(self.seed, "stream", place["read"], gpu=False)
+        reseed(self.seed, "stream", place["read"])
         try:
             sample = next(self.samples)
         except StopIteration:
@@ -764,7 +553,7 @@ class StreamReader:
         place["read"] += 1
         return sample
 
-    def __getitem__(self, start: int) -> tuple[Any, State]:
+    def __getitem__(self, start: int) -> list[Any]:
         if self.samples is None and self.place["state"] is None:
             # Without a saved state, the only way back is through this pass again.
             self.place["read"] = self.place["pass_start"]
@@ -774,47 +563,40 @@ class StreamReader:
         if hasattr(self.dataset, "state_dict"):
             self.place["state"] = copy.deepcopy(self.dataset.state_dict())
         share = self.batch // self.ranks
-        return self.collate(samples[self.rank * share :][:share]), dict(self.place)
+        return samples[self.rank * share :][:share]
+
+    def collate(self, samples: list[Any]) -> tuple[Any, State]:
+        return self.collate_samples(samples), dict(self.place)
 
 
-class StreamBatches:
+class Stream:
     """This rank's batches of an iterable dataset, from wherever `progress` stands."""
 
-    waited = 0.0
-
-    def __init__(
-        self, reader: BatchReader, progress: Progress, seed: int, workers: int
-    ) -> None:
+    def __init__(self, dataset: Any, progress: Progress, workers: int) -> None:
         if workers > 1:
             log.warning(
                 "One worker reads an iterable dataset, to keep its order fixed."
             )
-        self.reader = StreamReader(reader, seed, progress.batch)
+        self.reader = StreamReader(dataset, progress.batch)
         self.progress, self.workers = progress, min(workers, 1)
-        self.size = progress.batch // world.size
-        self.place = self.reader.place
-        self.loaded: Iterator[Any] | None = None
+        self.place = self.reader.place  # after the latest batch
 
-    def take(self) -> Any:
-        started = time.perf_counter()
-        if self.loaded is None:
-            starts = itertools.count(self.progress.sample, self.progress.batch)
-            self.loaded = make_loader(self.reader, starts, self.workers)()
-        batch, self.place = next(self.loaded)
-        self.waited += time.perf_counter() - started
-        return batch
+    def __iter__(self) -> Iterator[Any]:
+        starts = itertools.count(self.progress.sample, self.progress.batch)
+        loaded = start_loading(make_loader(self.reader, starts, self.workers))
+        while True:
+            batch, self.place = next(loaded)
+            yield batch
 
-    def save(self) -> State:
-        return {"stream": self.place}
 
-    def restore(self, checkpoint: State) -> None:
-        self.place.update(checkpoint.get("stream", {}))
+def epoch_length(dataset: Any) -> int:
+    return ENDLESS if isinstance(dataset, IterableDataset) else len(dataset)
 
 
 # --- The training step ---
 
 
-def scalars(values: Mapping[str, Any]) -> Losses:
+def scalars(values: Mapping[str, Any]) -> State:
     return {
         name: value
         for name, value in values.items()
@@ -828,7 +610,7 @@ def mean_loss(value: Any) -> Any:
     return value.mean() if isinstance(value, Tensor) else value
 
 
-def sum_losses(outputs: Any) -> Losses:
+def sum_losses(outputs: Any) -> State:
     """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
     if isinstance(outputs, Tensor):
         return {"loss": outputs.mean()}
@@ -842,14 +624,14 @@ def sum_losses(outputs: Any) -> Losses:
     return scalars(outputs) | terms
 
 
-def step_losses(outputs: Any) -> Losses:
+def step_losses(outputs: Any) -> State:
     """The scalars of mmcv's step result: `loss`, `log_vars` and `num_samples`."""
     if not isinstance(outputs, Mapping) or "log_vars" not in outputs:
         return sum_losses(outputs)
     return scalars(outputs["log_vars"]) | scalars(outputs)
 
 
-def with_outputs(losses: Losses, outputs: Any) -> Losses:
+def with_outputs(losses: State, outputs: Any) -> State:
     """The losses together with all else that the step returned, for hooks to see."""
     return {**outputs, **losses} if isinstance(outputs, Mapping) else losses
 
@@ -858,17 +640,13 @@ def trainable(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"]]
-
-
-def rates(optimizer: Optimizer) -> dict[str, Any]:
+def rates(optimizer: Optimizer) -> State:
     group = optimizer.param_groups[0]
     momentum = group.get("momentum", group.get("betas", [None])[0])
     return {"lr": group.get("lr"), "momentum": momentum}
 
 
-def rates_by_name(optimizers: dict[str, Optimizer]) -> dict[str, Any]:
+def rates_by_name(optimizers: dict[str, Optimizer]) -> State:
     each = {name: rates(optimizer) for name, optimizer in optimizers.items()}
     return {key: {name: each[name][key] for name in each} for key in ("lr", "momentum")}
 
@@ -913,693 +691,387 @@ def average_after_each_backward(model: nn.Module) -> None:
             parameter.register_post_accumulate_grad_hook(on_gradient)
 
 
-# --- The work folder and its logs ---
+# --- Logs and checkpoints ---
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` only once all of it is on the disk."""
+def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
+    """The file takes its name only once all of it is on the disk."""
+    path = args.work_dir / name
     unfinished = path.with_name(f".unfinished{world.rank}{path.suffix}.tmp")
-    try:
-        with unfinished.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    except (OSError, RuntimeError) as error:  # torch wraps the disk's own error.
-        cause = error.__context__ if isinstance(error, RuntimeError) else None
-        raise RunError(f"Cannot write {path}: {cause or error}") from error
-    finally:
-        unfinished.unlink(missing_ok=True)
+    with unfinished.open("wb") as file:
+        write(file)
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished.replace(path)
 
 
-def write_json(path: Path, value: Any) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(value).encode() + b"\n")
-
-
-def append_line(path: Path, line: str) -> None:
-    try:
-        with path.open("a", encoding="utf-8") as file:
-            print(line, file=file)
-    except OSError as error:
-        raise RunError(f"Cannot write {path}: {error}") from error
-
-
-def write_status(folder: Path, state: str) -> None:
-    world.on_main(lambda: write_json(folder / "status.json", {"state": state}))
-
-
-class Console(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # A closed terminal must not cost the last save.
-            tqdm.write(self.format(record))
-            sys.stdout.flush()
-
-
-def lock(folder: Path, stack: ExitStack) -> None:
-    """The system frees this lock when the process dies, and workers never hold it."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = stack.enter_context((folder / ".lock").open("w"))
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise Refusal(f"A running job is using {folder}. Give --work-dir.") from None
-    except OSError as error:
-        raise Refusal(f"Cannot lock the work folder {folder}: {error}") from None
-
-
-@contextmanager
-def work_folder(folder: Path, log_name: str, level: str) -> Iterator[None]:
-    """Hold `folder` and log into it. A failure is recorded there, and ends the job."""
-    with ExitStack() as stack:
-        world.on_main(lambda: lock(folder, stack))
-        log.propagate = False
-        log.setLevel("ERROR" if world.rank else "INFO")
-        text_log = logging.FileHandler(folder / log_name, encoding="utf-8", delay=True)
-        for handler in (Console(), text_log):
-            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
-            handler.setLevel(level)
-            log.addHandler(handler)
-        try:
-            yield
-        except (RunError, Exception) as error:
-            if not isinstance(error, RunError):
-                log.exception(f"Rank {world.rank} failed:")
-            elif world.rank == 0:
-                log.error(f"Error: {error}")
-            if not isinstance(error, Refusal):
-                with suppress(RunError):
-                    write_json(folder / "status.json", {"state": "failed"})
-            sys.exit(1)
-        finally:
-            # Loader workers ignore the SIGTERM with which Python would end them.
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for child in multiprocessing.active_children():
-                child.kill()
-
-
-def smoke_folder(parent: str | None = None) -> Path:
-    folder = world.on_main(lambda: tempfile.mkdtemp(prefix="smoke_", dir=parent))
+def write_json(name: str, value: Any) -> None:
     if world.rank == 0:
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
+        write_file(name, lambda file: file.write(f"{json.dumps(value)}\n".encode()))
 
 
-LOG_FILES = ("train.log", "train.log.json", "eval.log")
+def pending_gradients(model: nn.Module) -> list[State]:
+    """What each rank has accumulated and no update has used yet."""
+    own = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return gather_on_main(to_cpu(own))
 
 
-def logs_in(folder: Path) -> list[Path]:
-    return [folder / name for name in LOG_FILES if (folder / name).exists()]
+def restore_gradients(model: nn.Module, ranks: list[State]) -> None:
+    ranks = [ranks[world.rank]] if len(ranks) == world.size else ranks
+    for name, parameter in model.named_parameters():
+        if saved := [gradients[name] for gradients in ranks if name in gradients]:
+            mean = sum(saved[1:], saved[0]) / len(ranks)  # for another process count
+            parameter.grad = torch.empty_like(parameter).copy_(mean)
 
 
-def rewind_logs(folder: Path, sizes: Mapping[str, int]) -> None:
+def rewind_logs(sizes: State) -> None:
     """Drop the records that came after a checkpoint, since they are about to repeat."""
-    for path in logs_in(folder):
+    names = ("train.log", "train.log.json", "eval.log")
+    for path in filter(Path.exists, map(args.work_dir.joinpath, names)):
         with path.open("r+b") as file:
             size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
             later = file.read() if path.name == "train.log" else b""  # Warnings stay.
-            file.seek(size)
+            file.truncate(file.seek(size))
             file.write(re.sub(rb"(?m)^\S+ \S+ (train|val) .*\n", b"", later))
-            file.truncate()
-    path = folder / "train.log.json"
-    if not path.exists() or not path.stat().st_size:
-        header = {"torch": str(torch.__version__), "world_size": world.size}
-        append_line(path, json.dumps(header))
+    if not any(path.stat().st_size for path in args.work_dir.glob("train.log.json")):
+        append_json({"torch": str(torch.__version__), "world_size": world.size})
 
 
-class Means:
-    """Weighted means by name. Not every batch or rank needs to give every name."""
-
-    def __init__(self) -> None:
-        self.totals: dict[str, tuple[float, float]] = {}
-
-    def add(self, values: Mapping[str, Any], weight: float) -> None:
-        weight = weight and float(values.get("num_samples", weight))
-        for name, value in values.items():
-            if name != "num_samples" and weight:
-                total, count = self.totals.get(name, (0.0, 0.0))
-                self.totals[name] = (total + float(value) * weight, count + weight)
-
-    def result(self) -> dict[str, float]:
-        return {name: total / count for name, (total, count) in self.totals.items()}
+def append_json(record: State) -> None:
+    with (args.work_dir / "train.log.json").open("a") as file:
+        print(json.dumps(record, default=float), file=file)
 
 
-def over_ranks(means: Means) -> dict[str, float]:
-    merged = Means()
-    for totals in world.gather(means.totals):
-        for name, (total, count) in totals.items():
-            before = merged.totals.get(name, (0.0, 0.0))
-            merged.totals[name] = (before[0] + total, before[1] + count)
-    return merged.result()
+def describe(values: State) -> str:
 
-
-Step = tuple[int, int, int, Losses]  # iteration, rank, samples, values
-
-
-def describe(values: Mapping[str, Any]) -> str:
     def show(value: Any) -> str:
-        if isinstance(value, Mapping):
+        if isinstance(value, dict):
             return f"({describe(value)})"
         return f"{value:.4g}" if isinstance(value, float) else str(value)
 
     return "  ".join(f"{k} {show(v)}" for k, v in values.items() if v is not None)
 
 
-class History:
-    """Keeps losses on their device until a line is due, so no step waits for them."""
-
-    def __init__(
-        self, folder: Path, progress: Progress, batches: Any, rates: Callable[[], State]
-    ) -> None:
-        self.folder, self.progress, self.batches = folder, progress, batches
-        self.read_rates, self.rates = rates, rates()
-        self.trackers: list[Callable[[State], None]] = []
-        self.unlogged: list[Step] = []
-        self.sizes: dict[str, int] = {}  # of the logs, when the checkpoint was saved
-
-    def start(self) -> None:
-        world.on_main(lambda: rewind_logs(self.folder, self.sizes))
-        self.bar = tqdm(
-            total=self.progress.last_iteration,
-            initial=self.progress.iteration,
-            leave=False,
-            disable=True if world.rank else None,  # None: shown on a terminal alone
-        )
-        self.timed_from = (self.progress.iteration, time.perf_counter())
-
-    def add(self, losses: Losses) -> None:
-        values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
-        step = self.progress.iteration + 1
-        self.unlogged.append((step, world.rank, self.batches.size, values))
-        self.rates = self.read_rates()
-        self.bar.update()
-
-    def checked_steps(self) -> list[Step]:
-        """The unlogged steps of all ranks. A loss that is not finite ends the run."""
-        for *_, values in self.unlogged:
-            values.update({name: float(value) for name, value in values.items()})
-        steps = sorted(step for own in world.gather(self.unlogged) for step in own)
-        for iteration, rank, _, values in steps:
-            for name, value in values.items():
-                if "loss" in name and not math.isfinite(value):
-                    place = f"iteration {iteration} on rank {rank}"
-                    raise RunError(f"Non-finite loss at {place}: {name} is {value}.")
-        stop.next_vote = 0  # The ranks are in step now, so a vote is cheap.
-        return steps
-
-    def write(self, **counts: int) -> None:
-        means, now = Means(), self.progress
-        for _, _, samples, values in self.checked_steps():
-            means.add({k: v for k, v in values.items() if math.isfinite(v)}, samples)
-        values = self.rates | means.result() | counts
-        steps = now.iteration - self.timed_from[0]
-        values["time"] = (time.perf_counter() - self.timed_from[1]) / steps
-        values["data_time"] = self.batches.waited / steps
-        if world.device.type == "cuda":
-            values["memory"] = torch.cuda.max_memory_allocated() // 2**20
-        self.unlogged, self.batches.waited = [], 0.0
-        self.timed_from = (now.iteration, time.perf_counter())
-        left = values["time"] * (now.last_iteration - now.iteration)
-        text = f"{describe(values)}  eta {tqdm.format_interval(left)}"
-        self.record("train", values, text)
-
-    def record(self, mode: str, values: State, text: str) -> None:
-        """Write one line to every log. As in mmcv, `epoch` and `iter` count from 1."""
-        now = self.progress
-        epoch = now.epoch + (now.sample > 0 or now.iteration == 0)
-        inner = now.inner_iter or min(now.iters_per_epoch, now.iteration)
-        place = {"epoch": epoch, "iter": inner if now.epochs else now.iteration}
-        if world.rank == 0:
-            log.info(f"{mode} {describe(place)}  {text}")
-            record = {"mode": mode, **place, "step": now.iteration}
-            record |= {k: v for k, v in values.items() if v is not None}
-            line = json.dumps(record, default=float)
-            append_line(self.folder / "train.log.json", line)
-            for tracker in self.trackers:
-                tracker(record)
-
-    def save(self) -> State:
-        sizes = {path.name: path.stat().st_size for path in logs_in(self.folder)}
-        saved = {"unlogged": self.checked_steps(), "rates": self.rates, "sizes": sizes}
-        return {"history": saved}
-
-    def restore(self, checkpoint: State) -> None:
-        vars(self).update(checkpoint.get("history", {}))
-        if world.rank:  # Rank 0 takes over the unlogged steps of all.
-            self.unlogged = []
+def optimizer_state(model: nn.Module, optimizer: Optimizer) -> State:
+    known = {id(parameter): name for name, parameter in model.named_parameters()}
+    names = [known.get(id(p)) for g in optimizer.param_groups for p in g["params"]]
+    return optimizer.state_dict() | {"type": type(optimizer).__name__, "names": names}
 
 
-# --- Checkpoints ---
+def matched_by_name(own: State, saved: State) -> dict[int, Any]:
+    """The saved states of the parameters that `own` has too, under their new numbers."""
+    if saved.get("type") != own["type"]:
+        log.warning(f"{own['type']} starts with a fresh state.")
+        return {}
+    places = {name or index: index for index, name in enumerate(saved["names"])}
+    found = {i: places.get(name or i) for i, name in enumerate(own["names"])}
+    return {i: saved["state"][old] for i, old in found.items() if old in saved["state"]}
 
 
-def read_checkpoint(path: Path, mmap: bool = False) -> State:
+def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> None:
+    own = optimizer_state(model, optimizer)  # Rates and groups stay this script's.
+    own["state"] |= matched_by_name(own, saved)
+    optimizer.load_state_dict(own)
+
+
+def buffers_of(model: nn.Module) -> State:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
+    state = model.state_dict()
+    return {k: v.to("cpu", copy=True) for k, v in model.named_buffers() if k in state}
+
+
+def differing_buffers(model: nn.Module) -> list[State]:
+    """For each rank, the buffers in which it differs from rank 0."""
+    ranks = world.gather(buffers_of(model))
+    return [{k: v for k, v in own.items() if not v.equal(ranks[0][k])} for own in ranks]
+
+
+def read_checkpoint(path: str | Path, **options: Any) -> State:
     try:
-        file = os.path.expanduser(path)
-        return dict(torch.load(file, "cpu", weights_only=True, mmap=mmap))
-    except Exception as error:
-        unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
-        hint = "If mmcv wrote it, name it under `load_from` in the spec."
-        cause = f"loading it would run {unsafe[1]}. {hint}" if unsafe else repr(error)
-        raise Refusal(f"Cannot read {path}: {cause}") from error
+        path = Path(path).expanduser()
+        return dict(torch.load(path, "cpu", weights_only=True, **options))
+    except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
+        cause = type(error).__name__
+        sys.exit(f"Cannot read {path}: {cause}. `script: full` may get further.")
 
 
-def write_checkpoint(path: Path, checkpoint: State) -> None:
-    with replacing(path) as file:
+def write_checkpoint(name: str | Path, checkpoint: State) -> None:
+    """Refuses what `read_checkpoint` would refuse, while the run can still be mended."""
+
+    def write(file: Any) -> None:
         torch.save(checkpoint, file)
         file.flush()
         if unsafe := get_unsafe_globals_in_checkpoint(file.name):
-            raise RunError(f"{path} would not load safely, since it holds {unsafe}.")
+            sys.exit(f"{name} would not load safely, since it holds {unsafe}.")
+
+    write_file(name, write)
 
 
-class Checkpoints:
-    """The checkpoints of a folder. An old one goes only after a new one is safe."""
-
-    suffix = ".pth"
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-
-    def numbered(self, unit: str) -> list[Path]:
-        """The newest comes first."""
-        pattern = re.compile(rf"{unit}_\d+(\.pth|\{self.suffix})")
-        paths = [path for path in self.folder.iterdir() if pattern.fullmatch(path.name)]
-        return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
-
-    def real_files(self, *stems: str) -> list[Path]:
-        """Those of these checkpoints that are files, and not links."""
-        paths = [self.folder / f"{stem}.pth" for stem in stems]
-        return [path for path in paths if path.is_file() and not path.is_symlink()]
-
-    def peek(self, path: Path) -> State:
-        return read_checkpoint(path, mmap=True)
-
-    def read(self, path: Path) -> State:
-        return read_checkpoint(path)
-
-    def first_whole(self, paths: list[Path]) -> tuple[Path, State] | None:
-        for path in paths:
-            try:
-                return path, self.peek(path)
-            except Refusal as error:
-                log.warning(f"{error}\nLooking for an earlier checkpoint.")
-        return None
-
-    def newest(self) -> tuple[Path, State] | None:
-        if self.suffix == ".pth" and (shards := next(self.folder.glob("*.dcp"), None)):
-            raise Refusal(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
-        series = [*map(self.numbered, ("epoch", "iter")), self.real_files("latest")]
-        whole = [found for found in map(self.first_whole, series) if found]
-        if any(series) and not whole:
-            raise Refusal(f"No checkpoint in {self.folder} can be read.")
-        whole.sort(key=lambda found: -found[1].get("meta", {}).get("iter", 0))
-        return whole[0] if whole else None
-
-    def write(self, path: Path, checkpoint: State, outdated: list[str]) -> None:
-        world.on_main(lambda: self.store(path, to_cpu(checkpoint), outdated))
-
-    def store(self, path: Path, checkpoint: State, outdated: list[str]) -> None:
-        write_checkpoint(path, checkpoint)
-        if path.name != "best.pth":
-            self.mark_latest(path)
-        for name in outdated:
-            (self.folder / name).unlink(missing_ok=True)
-
-    def mark_latest(self, path: Path) -> None:
-        if path.name != "latest.pth":
-            link = self.folder / ".latest.tmp"
-            link.unlink(missing_ok=True)
-            link.symlink_to(path.name)
-            link.replace(self.folder / "latest.pth")
-        descriptor = os.open(self.folder, os.O_RDONLY)
-        os.fsync(descriptor)  # The new name must outlast a power cut too.
-        os.close(descriptor)
-
-    def set_aside(self, keep: list[str], iteration: int) -> None:
-        """Move away what a run that starts at `iteration` would write over."""
-        numbered = self.numbered("epoch") + self.numbered("iter")
-        paths = [path for path in numbered if path.name not in keep]
-        for path in self.real_files("best", "latest"):
-            if path.name in keep:
-                continue
-            if not keep or self.peek(path)["meta"]["iter"] > iteration:
-                paths.append(path)
-        if paths:
-            aside = Path(tempfile.mkdtemp(prefix="replaced_", dir=self.folder))
-            for path in logs_in(self.folder):
-                shutil.copy(path, aside)
-            for path in paths:
-                path.rename(aside / path.name)
-            log.warning(f"The checkpoints that this run replaces are now in {aside}.")
+def link_latest(name: str) -> None:
+    (args.work_dir / ".latest.tmp").unlink(missing_ok=True)
+    (args.work_dir / ".latest.tmp").symlink_to(name)
+    (args.work_dir / ".latest.tmp").replace(args.work_dir / "latest.pth")
 
 
-SOURCE = Path(__file__).read_bytes()
+def store(name: str, checkpoint: State) -> None:
+    write_checkpoint(name, checkpoint)
+    link_latest(name)
+
+
+@dataclass
+class Run:
+    """A run that is going on. Its checkpoints hold all that changes here."""
+
+    model: nn.Module
+    optimizer: Any
+    progress: Progress
+    settings: State
+    val_set: Any
+    stream: Any
+    unlogged: list[Any] = field(default_factory=list)  # steps since the last log line
+    rates: State = field(default_factory=dict)  # of the latest step
+    sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
+    files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
+    origins: list[str] = field(default_factory=list)  # named ones that it began at
+    logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
+    evaluation_owed: bool = False
+
+
+def open_work_folder() -> None:
+    if args.smoke:
+        scratch = TemporaryDirectory(prefix="smoke_")
+        atexit.register(scratch.cleanup)
+        args.work_dir = world.gather(scratch.name)[0]
+    args.work_dir = Path(args.work_dir, "test" if args.test else "").expanduser()
+    args.work_dir.mkdir(parents=True, exist_ok=True)
+    name = "test.log" if args.test else "train.log"
+    text_log = logging.FileHandler(args.work_dir / name, "a", "utf-8", delay=True)
+    for handler in (logging.StreamHandler(sys.stdout), text_log):
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
+        log.addHandler(handler)
+    log.setLevel("ERROR" if world.rank else "INFO")
+    log.propagate = False
+
+
+def write_status(state: str) -> None:
+    write_json("status.json", {"state": state})
+    atexit.unregister(write_json)
+    if state == "running":  # An exit before the next status is a failure.
+        atexit.register(write_json, "status.json", {"state": "failed"})
+
+
+def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
+    checkpoint = read_checkpoint(path)
+    weights = checkpoint.get("state_dict", checkpoint)
+    missing, unexpected = model.load_state_dict(weights, strict=False)
+    if missing and (strict or unexpected):
+        sys.exit(f"{path} lacks the weights {missing}. `script: full` tries harder.")
+    report = log.warning if missing or unexpected else log.info
+    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
+
+
+SCRIPT = ast.parse(Path(__file__).read_bytes())
 
 
 def call_in(builder: Callable[..., Any]) -> str:
     """The first expression of a `build_` function, with its imports spelled out."""
     paths: dict[str, str] = {}
-    for node in ast.parse(SOURCE.partition(b"\n# Support code")[0]).body:
+    for node in SCRIPT.body:
         if isinstance(node, ast.ImportFrom):
             paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
         elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
-            first = node.body[bool(ast.get_docstring(node))]
-            call = getattr(first, "value", node)
-    for name in ast.walk(call):
-        if isinstance(name, ast.Name):
-            name.id = paths.get(name.id, name.id)
+            call = getattr(node.body[bool(ast.get_docstring(node))], "value", node)
+    for name in [node for node in ast.walk(call) if isinstance(node, ast.Name)]:
+        name.id = paths.get(name.id, name.id)
     return ast.unparse(call)
 
 
-def record_source(folder: Path, iteration: int) -> None:
-    path = folder / "train.py"
-    if path.exists() and path.read_bytes() != SOURCE:
-        earlier = folder / f"train.until_iter_{iteration}.py"
-        while earlier.exists():
-            earlier = earlier.with_suffix(".again.py")
-        path.rename(earlier)
-        log.warning(f"The script has changed. What {path} held is now {earlier}.")
-    with replacing(path) as file:
-        file.write(SOURCE)
+def record_step(run: Run, losses: State) -> None:
+    """Losses stay on their device until a line is due, so no step waits for them."""
+    values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
+    now = run.progress
+    run.unlogged.append((now.iteration + 1, world.rank, now.share, values))
+    run.rates = rates_by_name(run.optimizer)
 
 
-CHECKPOINT_FORMAT = 1
+def checked_steps(run: Run) -> list[Any]:
+    """The steps that are not logged yet. A loss that is not finite ends the run."""
+    for *_, values in run.unlogged:
+        values.update({name: float(value) for name, value in values.items()})
+    steps = sorted(step for own in world.gather(run.unlogged) for step in own)
+    stop.next_vote = 0  # The ranks are in step now, so a vote is cheap.
+    for iteration, rank, _, values in steps:
+        for name, value in values.items():
+            if "loss" in name and not math.isfinite(value):
+                sys.exit(f"At iteration {iteration} on rank {rank}: {name} is {value}.")
+    return steps
 
 
-def check_resumable(path: Path, checkpoint: State, new: State, accept: bool) -> None:
-    """Refuse another format, and other settings than the `new` ones unless accepted."""
-    if checkpoint.get("run", {}).get("format") != CHECKPOINT_FORMAT:
-        raise Refusal(
-            f"{path} holds no run that this script can resume. Use --load-from for "
-            "its weights, or `resume: {from: ..., format: mmcv}` if mmcv wrote it."
-        )
-    old = checkpoint["run"].get("settings", new)
+def log_record(run: Run, mode: str, values: State) -> None:
+    """As in mmcv's logs, `epoch` and `iter` count from 1."""
+    now = run.progress
+    epoch, inner = now.epoch + (now.sample > 0), now.iteration
+    text = describe(values)
+    log.info(f"{mode} epoch {epoch}  iter {inner}  {text}")
+    if world.rank == 0:
+        place = {"mode": mode, "epoch": epoch, "iter": inner, "step": now.iteration}
+        record = place | {"lr": run.rates["lr"]} | values
+        append_json(record)
+
+
+def log_losses(run: Run) -> None:
+    """One line, with the means over the samples and ranks since the last one."""
+    totals, counts = Counter[str](), Counter[str]()
+    for _, _, samples, values in checked_steps(run):
+        samples = values.pop("num_samples", samples)
+        for name, value in values.items():
+            if math.isfinite(value) and samples:
+                totals[name] += value * samples
+                counts[name] += samples
+    values = run.rates | {name: totals[name] / counts[name] for name in totals}
+    before, run.logged_at = run.logged_at, (run.progress.iteration, time.perf_counter())
+    steps = run.progress.iteration - before[0]
+    values["time"], run.unlogged = (run.logged_at[1] - before[1]) / steps, []
+    values["data_time"], run.progress.waited = run.progress.waited / steps, 0.0
+    if world.device.type == "cuda":
+        values["memory"] = torch.cuda.max_memory_allocated() // 2**20
+    log_record(run, "train", values)
+
+
+def restore(run: Run, saved: State) -> None:
+    model, ranks = run.model, saved["rank_buffers"]
+    saved["state_dict"].update(ranks[world.rank % len(ranks)])
+    model.load_state_dict(saved["state_dict"])
+    for name, optimizer in run.optimizer.items():
+        restore_optimizer(model, optimizer, saved["optimizer"].get(name, {}))
+    vars(run.progress).update(saved["progress"], batch=run.progress.batch)
+    run.progress.advance(0)
+    vars(run).update(saved["history"] | saved["run"], settings=run.settings)
+    run.unlogged = [] if world.rank else run.unlogged  # Rank 0 takes them all over.
+    restore_gradients(model, saved.get("gradients", []))
+    if run.stream:
+        run.stream.place.update(saved.get("stream", {}))
+
+
+def resume(run: Run) -> None:
+    """Go on from this run's newest checkpoint, or else from the one that is named."""
+    start = args.resume_from and Path(args.resume_from).expanduser()
+    found = [*args.work_dir.glob("epoch_*"), *args.work_dir.glob("iter_*")]
+    path = max(found, key=os.path.getmtime, default=start)  # if the link is lost
+    path = next(args.work_dir.glob("latest.pth"), path)
+    path = world.gather(path)[0]
+    if not path:
+        if args.load_from:
+            load_weights(run.model, args.load_from, strict=False)
+        return
+    saved = read_checkpoint(path)
+    if saved.get("run", {}).get("format") != 1:
+        sys.exit(f"{path} holds no run to resume. Try --load-from, or `format: mmcv`.")
+    old, new = saved["run"].get("settings", run.settings), run.settings
     keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
     changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
-    if changes and not accept:
-        raise Refusal(
-            f"These settings differ from the checkpoint's:{changes}\nGive another "
-            f"--work-dir, or --resume-from {path} to go on with the new values."
-        )
-    if changes:
-        log.warning(f"Going on with new settings:{changes}")
+    # Where the run began at the named checkpoint, the same command goes on.
+    is_named = start and (keys or os.path.abspath(start) not in saved["run"]["origins"])
+    if is_named and path.resolve() != start.resolve():
+        sys.exit(f"{path} is in the way. `script: full` would move it aside.")
+    if changes and not is_named:
+        remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
+        sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
+    if is_named:
+        saved["run"]["origins"].append(os.path.abspath(start))
+        saved["progress"]["ended_early"] = False
+        saved["optimizer"] = saved["optimizer"] if RESUME_OPTIMIZER else {}
+    if path.resolve().parent != args.work_dir.resolve():  # Its files are not here.
+        saved["run"]["files"], saved["history"]["sizes"] = [], {}
+    restore(run, saved)
+    log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
 
 
-class Part(Protocol):
-    """Something with state. All ranks call both methods together."""
-
-    def save(self) -> State: ...
-
-    def restore(self, checkpoint: State) -> None: ...
-
-
-@dataclass
-class Run:
-    """Saves the parts of a run as one checkpoint, and finds the one to go on from."""
-
-    checkpoints: Checkpoints
-    progress: Progress
-    parts: Sequence[Part]
-    settings: State
-    meta: State = field(default_factory=dict)
-    keep: int = 0  # 0: all
-    by_epoch: bool = True  # whether a save at an epoch's end is named after it
-    files: list[str] = field(default_factory=list)  # this run's own, oldest first
-    origins: list[str] = field(default_factory=list)  # named checkpoints it began at
-    evaluation_owed: bool = False
-    save_as_read: dict[int, State] = field(default_factory=dict)  # by iteration
-
-    def state(self) -> State:
-        now = self.progress
-        names = ("settings", "files", "origins", "evaluation_owed")
-        own = {name: getattr(self, name) for name in names}
-        meta = self.meta | {"epoch": now.epoch, "iter": now.iteration}
-        state = {"meta": meta, "run": own | {"format": CHECKPOINT_FORMAT}}
-        for part in (now, *self.parts):
-            state |= part.save()
-        return state | self.save_as_read.get(now.iteration, {})
-
-    def save(self, by_epoch: bool | None = None) -> None:
-        now = self.progress
-        by_epoch = self.by_epoch if by_epoch is None else by_epoch
-        ends_epoch = by_epoch and now.sample == 0 and now.epoch > 0
-        stem = f"epoch_{now.epoch}" if ends_epoch else f"iter_{now.iteration}"
-        path = self.checkpoints.folder / (stem + self.checkpoints.suffix)
-        self.files = [name for name in self.files if name != path.name] + [path.name]
-        outdated = self.files[: -self.keep] if self.keep > 0 else []
-        self.checkpoints.write(path, self.state(), outdated)
-        self.files, self.save_as_read = self.files[len(outdated) :], {}
-
-    def restore(self, path: Path, checkpoint: State) -> None:
-        saved = checkpoint["run"]
-        if path.resolve().parent == self.checkpoints.folder.resolve():
-            self.files = saved["files"] or [path.resolve().name]
-        else:
-            checkpoint.get("history", {}).pop("sizes", None)  # Its logs are not here.
-        for part in (self.progress, *self.parts):
-            part.restore(checkpoint)
-        self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
-        if self.evaluation_owed:
-            # A save follows before any step has set the rates, so it repeats these.
-            optimizer = {"optimizer": checkpoint["optimizer"]}
-            self.save_as_read[self.progress.iteration] = optimizer
-
-    def spellings(self, path: Path) -> list[str]:
-        """One of these stays the same when the project or the work folder is moved."""
-        return [os.path.abspath(path), os.path.relpath(path, self.checkpoints.folder)]
-
-    def choose(self, named: str | None, insists: bool) -> tuple[Path | None, bool]:
-        """The checkpoint to go on from, and whether it is a named starting point."""
-        path, newest = self.checkpoints.newest() or (None, {})
-        if not named:
-            return path, False
-        start, saved = Path(os.path.expanduser(named)), newest.get("run", {})
-        began_there = set(self.spellings(start)) & set(saved.get("origins", []))
-        if began_there and not (insists and saved["settings"] != self.settings):
-            return path, False
-        return start, True
-
-    def resume(
-        self,
-        named: str | None,
-        accept_changes: bool,
-        read_named: Callable[[Path], State] | None = None,
-    ) -> bool:
-        """Go on from this run's newest checkpoint, or else from the named one."""
-        path, is_start = world.on_main(lambda: self.choose(named, accept_changes))
-        if path is None:
-            world.on_main(lambda: self.checkpoints.set_aside([], 0))
-            return False
-        read = read_named if is_start and read_named else self.checkpoints.read
-        checkpoint = read(path)
-        check_resumable(path, checkpoint, self.settings, accept_changes or is_start)
-        self.restore(path, checkpoint)
-        iteration = self.progress.iteration
-        if is_start:
-            self.origins += self.spellings(path)
-            self.progress.ended_early = False
-            keep = [*self.files, path.resolve().name] if self.files else []
-            world.on_main(lambda: self.checkpoints.set_aside(keep, iteration))
-        else:
-            world.on_main(lambda: self.checkpoints.mark_latest(path))
-        log.info(f"Resumed from {path} at iteration {iteration}.")
-        return True
-
-    def begin(self, limit: int | None) -> bool:
-        """Whether anything is left to do. `limit` cuts it down to a few iterations."""
-        folder, now = self.checkpoints.folder, self.progress
-        if now.finished and not self.evaluation_owed:
-            self.end()
-            return False
-        if limit:
-            now.last_iteration = min(now.last_iteration, now.iteration + limit)
-        world.on_main(lambda: record_source(folder, now.iteration))
-        write_status(folder, "running")
-        devices = f"{world.size} x {world.device.type}"
-        log.info("The model and the loader are ready.")
-        log.info(f"Training in {folder} on {devices}, global batch {now.batch}.")
-        return True
-
-    def end(self, try_resuming: bool = False) -> None:
-        finished = self.progress.finished and not self.evaluation_owed
-        state = "finished" if finished else "stopped"
-        if try_resuming:
-            self.resume(None, accept_changes=False)
-        write_status(self.checkpoints.folder, state)
-        log.info(f"The run has {state} at iteration {self.progress.iteration}.")
+def save(run: Run, name: str = "") -> None:
+    """Write a checkpoint. All ranks call this together."""
+    model, now, unlogged = run.model, run.progress, checked_steps(run)
+    named = model.named_parameters()
+    bad = [key for key, p in named if p.requires_grad and not p.isfinite().all()]
+    bad = max(world.gather(bad))
+    if bad:
+        sys.exit(f"Not saving: an update has made {bad[0]} non-finite.")
+    own = f"iter_{now.iteration}"
+    name = f"{name or own}.pth"
+    run.files = [file for file in run.files if file != name] + [name]
+    sizes = {path.name: path.stat().st_size for path in args.work_dir.glob("*.log*")}
+    place = ("iteration", "epoch", "sample", "batch", "ended_early")
+    notes = ("settings", "files", "origins", "evaluation_owed")
+    optimizers = {k: optimizer_state(model, v) for k, v in run.optimizer.items()}
+    checkpoint: State = {
+        "meta": {"epoch": now.epoch, "iter": now.iteration},
+        "state_dict": model.state_dict(),
+        "rank_buffers": differing_buffers(model),
+        "optimizer": optimizers,
+        "progress": {key: getattr(now, key) for key in place},
+        "history": {"unlogged": unlogged, "rates": run.rates, "sizes": sizes},
+        "run": {key: getattr(run, key) for key in notes} | {"format": 1},
+    }
+    checkpoint["gradients"] = pending_gradients(model)
+    if run.stream:
+        checkpoint["stream"] = run.stream.place
+    on_main(lambda: store(name, to_cpu(checkpoint)))
 
 
-@contextmanager
-def owing_evaluation(run: Run) -> Iterator[None]:
-    """If a signal or an error cuts the block short, the resumed run does it again."""
-    run.evaluation_owed = True
-    try:
-        yield
-        run.evaluation_owed = False
-    except Interrupted:
-        stop.agreed = True
-    except (RunError, Exception) as error:
-        if isinstance(error, RunError) or world.size == 1:  # Saving takes all ranks.
-            run.save()
-        raise
-
-
-def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
-    state = model.state_dict()
-    return {name: buffer for name, buffer in model.named_buffers() if name in state}
-
-
-@dataclass
-class Weights:
-    """The model's state. Each rank also has buffers, such as BatchNorm's, of its own."""
-
-    model: nn.Module
-
-    def save(self) -> State:
-        named = self.model.named_parameters()
-        bad = [name for name, p in named if p.requires_grad and not p.isfinite().all()]
-        if bad := max(world.gather(bad)):
-            raise RunError(f"Not saving: an update has made {bad[0]} non-finite.")
-        ranks = gather_on_main(to_cpu(saved_buffers(self.model)))
-        differing = [
-            {k: v for k, v in own.items() if not torch.equal(v, ranks[0][k])}
-            for own in ranks
-        ]
-        return {"state_dict": self.model.state_dict(), "rank_buffers": differing}
-
-    def restore(self, checkpoint: State) -> None:
-        state, ranks = checkpoint["state_dict"], checkpoint.get("rank_buffers") or [{}]
-        state.update(ranks[world.rank % len(ranks)])
-        try:
-            self.model.load_state_dict(state)
-        except RuntimeError as error:
-            raise Refusal(f"The checkpoint does not fit this model. {error}") from None
-
-
-@dataclass
-class OptimizerState:
-    """Restores by parameter name, and leaves rates and grouping to this script."""
-
-    model: nn.Module
-    optimizer: Optimizer
-
-    def names(self) -> list[str | None]:
-        names = {id(p): name for name, p in self.model.named_parameters()}
-        return [names.get(id(p)) for p in parameters_of(self.optimizer)]
-
-    def save(self) -> State:
-        labels = {"type": type(self.optimizer).__name__, "names": self.names()}
-        return {"optimizer": self.optimizer.state_dict() | labels}
-
-    def restore(self, checkpoint: State) -> None:
-        saved, state = checkpoint.get("optimizer", {}), self.optimizer.state_dict()
-        if saved.get("type") != type(self.optimizer).__name__:
-            log.warning(f"{type(self.optimizer).__name__} starts with a fresh state.")
-            return
-        places = {name or index: index for index, name in enumerate(saved["names"])}
-        for index, name in enumerate(self.names()):
-            if (place := places.get(name or index)) in saved["state"]:
-                state["state"][index] = saved["state"][place]
-        self.optimizer.load_state_dict(state)
-
-
-@dataclass
-class OptimizerStates:
-    """Several optimizers, saved by name."""
-
-    model: nn.Module
-    optimizers: dict[str, Optimizer]
-
-    def save(self) -> State:
-        states = {
-            name: OptimizerState(self.model, optimizer).save()["optimizer"]
-            for name, optimizer in self.optimizers.items()
-        }
-        return {"optimizer": states}
-
-    def restore(self, checkpoint: State) -> None:
-        for name, optimizer in self.optimizers.items():
-            saved = checkpoint.get("optimizer", {}).get(name, {})
-            OptimizerState(self.model, optimizer).restore({"optimizer": saved})
-
-
-def keep_optimizer(checkpoint: State, wanted: bool) -> State:
-    return checkpoint if wanted else checkpoint | {"optimizer": {}}
-
-
-@dataclass
-class PendingGradients:
-    """What each rank has accumulated and no update has used yet."""
-
-    model: nn.Module
-
-    def save(self) -> State:
-        named = self.model.named_parameters()
-        own = {name: p.grad for name, p in named if p.grad is not None}
-        return {"gradients": gather_on_main(to_cpu(own))}
-
-    def restore(self, checkpoint: State) -> None:
-        ranks = checkpoint.get("gradients", [])
-        if len(ranks) == world.size:
-            ranks = [ranks[world.rank]]
-        for name, parameter in self.model.named_parameters():
-            if saved := [gradients[name] for gradients in ranks if name in gradients]:
-                # On another process count, the mean gives the same update.
-                mean = sum(saved[1:], saved[0]) / len(ranks)
-                parameter.grad = torch.empty_like(parameter).copy_(mean)
-
-
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
-    own, weights = model.state_dict(), {}
-    found = checkpoint.get("state_dict", checkpoint.get("model"))
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        while name not in own and name.startswith(("module.", "_orig_mod.")):
-            name = name.partition(".")[2]
-        weights[name] = value
-    return weights
-
-
-def load_weights(
-    model: nn.Module, checkpoint: State, path: str, strict: bool = False
-) -> None:
-    own, weights = model.state_dict(), bare_weights(model, checkpoint)
-    if own and not own.keys() & weights.keys():
-        first = list(weights)[:3]
-        raise Refusal(f"No weight in {path} fits the model; it starts with {first}.")
-    misfits = "".join(
-        f"\n  {k}: {list(v.shape)} in the file, {list(own[k].shape)} in the model"
-        for k, v in weights.items()
-        if isinstance(own.get(k), Tensor) and v.shape != own[k].shape
-    )
-    if misfits:
-        remedy = "" if strict else "; `load_from.skip` leaves weights out"
-        raise Refusal(f"Shapes differ in {path}{remedy}:{misfits}")
-    missing, unexpected = model.load_state_dict(weights, strict=False)
-    if missing and strict:
-        raise Refusal(f"{path} lacks the weights {missing}.")
-    report = log.warning if missing or unexpected else log.info
-    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
+def epochs_left(run: Run) -> Iterator[int]:
+    """Goes on until the run has finished or must stop, and keeps status.json true."""
+    progress = run.progress
+    if world.rank == 0:
+        rewind_logs(run.sizes)
+    write_status("running")
+    devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
+    log.info(f"Training in {args.work_dir} on {devices}.")
+    run.logged_at = (progress.iteration, time.perf_counter())
+    if run.evaluation_owed:  # The run was stopped in the middle of one.
+        validate(run)
+        save(run)
+    while not (progress.finished or stop.agreed):
+        yield progress.epoch
+    finished = progress.finished and not run.evaluation_owed
+    if args.smoke:
+        resume(run)
+    write_status(state := "finished" if finished else "stopped")
+    log.info(f"The run has {state} at iteration {progress.iteration}.")
 
 
 # --- Evaluation ---
 
+score_log = log.getChild("scores")
+
+
+def with_values(metrics: State) -> State:
+    """A metric without ground truth has none."""
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+def remove_earlier_outputs() -> None:
+    """The files of another test must not pass for this one's."""
+    for name in ("images", "arrays"):
+        for path in args.work_dir.glob(f"{name}/{'[0-9]' * 6}*"):
+            path.unlink()
+
 
 @contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
-    """No gradients in the block; after it, modes and buffers are as they were."""
-    modes = [(module, module.training) for module in model.modules()]
-    buffers = {name: buffer.clone() for name, buffer in saved_buffers(model).items()}
-    with torch.no_grad():
-        try:
+    """No gradients in the block. After it, modes and buffers are as they were."""
+    modes, own = {part: part.training for part in model.modules()}, buffers_of(model)
+    # What is scored is what a checkpoint holds: the buffers of rank 0.
+    for name, buffer in world.gather(own)[0].items():
+        model.get_buffer(name).detach().copy_(buffer)
+    try:
+        with torch.no_grad():
             model.eval()
             yield
-        finally:
-            model.train(modes[0][1])
-            for module, training in modes:
-                module.training = training
-            for name, buffer in buffers.items():
-                model.get_buffer(name).copy_(buffer)
+    finally:
+        model.train(modes[model])
+        for part, training in modes.items():
+            part.training = training
+        for name, buffer in own.items():
+            model.get_buffer(name).detach().copy_(buffer)
 
 
 def split_batch(batch: Any) -> tuple[Any, Any]:
@@ -1623,78 +1095,53 @@ def require_one_each(predictions: Any, indices: range) -> None:
         )
 
 
-def split_into_batches(dataset: Any, size: int) -> list[range]:
+def split_into_batches(dataset: Any) -> list[range]:
     """The same batches for any process count, so the score is the same too."""
-    indices = range(count_samples(dataset))
+    indices = range(len(dataset))
     if not indices:
-        raise RunError("There is nothing to evaluate: the dataset is empty.")
-    return [indices[start : start + size] for start in indices[::size]]
+        sys.exit("There is nothing to evaluate: the dataset is empty.")
+    batches = [indices[start:][:BATCH_SIZE] for start in indices[::BATCH_SIZE]]
+    return batches[: 2 if args.smoke else None]
 
 
-def batches_of_rank(
-    reader: BatchReader, batches: Sequence[range], seed: int, workers: int
-) -> Iterator[tuple[range, Any]]:
-    """This rank's share of `batches`, on the device and with their indices."""
-    own = batches[world.rank :: world.size]
-    jobs = [(f"{seed} evaluate {indices}", 0, indices or batches[0]) for indices in own]
-    for indices, batch in zip(own, make_loader(reader, jobs, workers)(), strict=True):
-        reseed(seed, "predict", indices.start)
-        yield indices, to_device(batch, world.device)
-
-
-def evaluation_batches(
-    reader: BatchReader, batches: Sequence[range], seed: int, workers: int
-) -> Iterator[tuple[range, Any]]:
-    """This rank's batches, until a signal makes all ranks give up."""
-    cut_short = False
-    for loaded in batches_of_rank(reader, batches, seed, workers):
-        if cut_short := stop.wanted():
+def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
+    """This rank's share of `batches`, each with its indices."""
+    for indices in batches[world.rank :: world.size]:
+        if stop.signalled:
             break
-        yield loaded
-    if any(world.gather(cut_short)):
-        raise Interrupted
+        reseed(f"{args.seed} evaluate {indices}")
+        batch = default_collate([dataset[index] for index in indices])
+        reseed(args.seed, "predict", indices.start)
+        yield indices, to_device(batch, world.device)
+    if any(world.gather(stop.signalled)):
+        stop.agreed = True
+        raise InterruptedError
 
 
 def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
-    """What all ranks have kept by sample index, as one list on rank 0."""
-    merged = {k: v for own in gather_on_main(kept) for k, v in own.items()}
-    return [merged[index] for index in sorted(merged)]
+    kept = {k: v for own in world.gather(kept) for k, v in own.items()}
+    return [kept[index] for index in sorted(kept)]
 
 
-score_log = log.getChild("scores")
+class Means:
+    """Weighted means by name. Not every batch or rank needs to give every name."""
 
+    def __init__(self) -> None:
+        self.totals, self.counts = Counter[str](), Counter[str]()
 
-def log_evaluations(path: Path) -> None:
-    handler = logging.FileHandler(path, encoding="utf-8", delay=True)
-    # It takes the tables of scores, and the lines that `History` starts with "val".
-    handler.addFilter(lambda r: r.name != log.name or r.getMessage()[:4] == "val ")
-    log.addHandler(handler)
+    def add(self, values: Mapping[str, Any], weight: Any) -> None:
+        weight = weight and float(values.get("num_samples", weight))
+        for name, value in values.items():
+            if name != "num_samples" and weight:
+                self.totals[name] += float(value) * weight
+                self.counts[name] += weight
 
-
-def write_metrics(
-    folder: Path, metrics: Mapping[str, float]
-) -> tuple[dict[str, float], str]:
-    """Write and return the metrics that have a value, with a line of the main ones."""
-    numbers = {name: value for name, value in metrics.items() if math.isfinite(value)}
-    world.on_main(lambda: write_json(folder / "metrics.json", numbers))
-    return numbers, describe({k: v for k, v in numbers.items() if "/" not in k})
-
-
-def record_evaluation(history: History, metrics: Mapping[str, float]) -> None:
-    numbers, text = write_metrics(history.folder, metrics)
-    history.record("val", {"lr": history.rates["lr"]} | numbers, text)
-
-
-def remove_earlier_outputs(folder: Path) -> None:
-    """The files of another test must not pass for this one's."""
-    for name in ("images", "arrays"):
-        for path in folder.glob(f"{name}/{'[0-9]' * 6}*"):
-            path.unlink()
-
-
-def report_test(folder: Path, metrics: Mapping[str, float]) -> None:
-    log.info(f"test {write_metrics(folder, metrics)[1]}  (written to {folder})")
-    write_status(folder, "finished")
+    def result(self) -> dict[str, float]:
+        totals, counts = Counter[str](), Counter[str]()
+        for own_totals, own_counts in world.gather((self.totals, self.counts)):
+            totals.update(own_totals)
+            counts.update(own_counts)
+        return {name: totals[name] / counts[name] for name in totals}
 
 
 @dataclass

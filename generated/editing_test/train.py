@@ -1,11 +1,6 @@
 # /// script
 # requires-python = ">=3.10"
-# dependencies = [
-#     "numpy",
-#     "pillow",
-#     "torch>=2.14",
-#     "tqdm",
-# ]
+# dependencies = ["numpy", "pillow", "torch>=2.14"]
 # ///
 """Test editing_test.
 
@@ -19,41 +14,25 @@ Rendered from editing_test.yaml: edit that, and run `specgen render` again.
 import argparse
 import atexit
 import copy
-import fcntl
 import json
 import logging
 import math
-import multiprocessing
 import os
 import random
-import re
-import shutil
-import signal
 import sys
-import tempfile
 import zlib
-from collections.abc import (
-    Callable,
-    Iterable,
-    Iterator,
-    Mapping,
-    MutableMapping,
-    Sequence,
-)
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from datetime import timedelta
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Generator, Tensor, nn
+from torch import Tensor, nn
 from torch import distributed as dist
-from torch.utils.data import DataLoader, IterableDataset, default_collate
-from tqdm import tqdm
+from torch.utils.data import default_collate
 
 sys.path.insert(0, os.getcwd())  # Import from the launch folder, as `python -m` does.
 
@@ -61,23 +40,16 @@ from examples.shape_models import Restorer
 from examples.shapes import Blurred
 
 VAL_BATCH_SIZE = 1
-WORKERS = 0
 
-TIMEOUT_SECONDS = 600
-WAIT_TIMEOUT_SECONDS = 7200
-
-LOG_LEVEL = "INFO"
-
-
-class Args(argparse.Namespace):
-    """The defaults of flags. `parse_args` lists them all."""
-
-    work_dir: str = "work_dirs/editing_test"
-    seed: int = 0
-    device: str = "auto"
-
-
-args = Args()
+parser = argparse.ArgumentParser(usage="%(prog)s [options]", allow_abbrev=False)
+add = parser.add_argument
+add("--work-dir", default="work_dirs/editing_test", help="folder of the run")
+add("--seed", type=int, default=0, help="everything random follows from it")
+add("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
+add("--load-from", metavar="WEIGHTS", help="initial weights")
+add("--smoke", action="store_true", help="a short trial in a temporary folder")
+add("--test", metavar="CHECKPOINT", help="score these weights, and train nothing")
+args = parser.parse_args([])  # The defaults, until `main` reads the command line.
 
 
 def build_model() -> nn.Module:
@@ -85,10 +57,7 @@ def build_model() -> nn.Module:
 
 
 def build_test_set() -> Any:
-    return Blurred(
-        count=3,
-        seed=2,
-    )
+    return Blurred(count=3, seed=2)
 
 
 def predict(model: Any, batch: Any) -> tuple[Any, Any]:
@@ -96,16 +65,12 @@ def predict(model: Any, batch: Any) -> tuple[Any, Any]:
     return self_ensemble(model, inputs), targets
 
 
-def evaluate(model: nn.Module, dataset: Any, folder: Path) -> dict[str, float]:
-    reader = BatchReader(dataset, default_collate)
-    batches = split_into_batches(dataset, VAL_BATCH_SIZE)
-    if args.smoke:
-        batches = batches[:2]
+def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
+    batches = split_into_batches(dataset)
     kept = {}
-    pictures = folder / "images"
+    pictures = args.work_dir / "images"
     with evaluation_mode(model):
-        copy_from_main(saved_buffers(model).values())  # Score what a checkpoint holds.
-        for indices, batch in batches_of_rank(reader, batches, args.seed, WORKERS):
+        for indices, batch in val_batches(dataset, batches):
             predictions, _ = predict(model, batch)
             require_one_each(predictions, indices)
             for index, prediction in zip(indices, predictions, strict=True):
@@ -113,389 +78,173 @@ def evaluate(model: nn.Module, dataset: Any, folder: Path) -> dict[str, float]:
                     "index": index,
                     "file": save_image(pictures, index, prediction),
                 }
-    records = in_dataset_order(kept)
-    path = folder / "predictions.json"
-    world.on_main(lambda: write_json(path, records))
+    write_json("predictions.json", in_dataset_order(kept))
     return {}
 
 
-def test(folder: Path, path: str) -> None:
-    model = seeded(build_model, args.seed).to(world.device)
-    checkpoint = read_checkpoint(Path(path))
-    load_weights(model, checkpoint, path, strict=True)
-    dataset = seeded(build_test_set, args.seed)
-    world.on_main(lambda: remove_earlier_outputs(folder))
-    report_test(folder, evaluate(model, dataset, folder))
+def test() -> None:
+    model = seeded(build_model).to(world.device)
+    load_weights(model, args.test, strict=True)
+    write_status("running")
+    dataset = seeded(build_test_set)
+    on_main(remove_earlier_outputs)
+    metrics = with_values(evaluate(model, dataset))
+    write_json("metrics.json", metrics)
+    log.info(f"test {describe(metrics)}  (written to {args.work_dir})")
+    write_status("finished")
 
 
 def main() -> None:
-    parse_args()
-    if not (args.test or args.load_from):
-        raise RunError("There are no weights to test. Give --test CHECKPOINT.")
-    world.join(pick_device(args.device), TIMEOUT_SECONDS, WAIT_TIMEOUT_SECONDS)
-    folder = smoke_folder() if args.smoke else Path(os.path.expanduser(args.work_dir))
-    with work_folder(folder / "test", "test.log", LOG_LEVEL):
-        test(folder / "test", args.test or args.load_from)
+    parser.parse_args(namespace=args)
+    args.test = args.test or args.load_from
+    if not args.test:
+        sys.exit("There are no weights to test. Give --test CHECKPOINT.")
+    world.join()
+    open_work_folder()
+    test()
     world.leave()
 
 
 # Support code, from here to the end.
 
 
-def parse_args() -> None:
-    parser = argparse.ArgumentParser(usage="%(prog)s [options]", allow_abbrev=False)
-    add = parser.add_argument
-    add("--work-dir", help="folder of the run")
-    add("--seed", type=int, help="everything random follows from it")
-    add("--device", choices=["auto", "cpu", "cuda", "mps"])
-    add("--load-from", metavar="WEIGHTS", help="initial weights")
-    add("--smoke", action="store_true", help="a short trial in a temporary folder")
-    add("--test", metavar="CHECKPOINT", help="score these weights, and train nothing")
-    parser.parse_args(namespace=args)
+# --- Processes, seeds and the position in the run ---
 
 
-# --- Processes, devices and seeds ---
+def to_device(value: Any, device: torch.device) -> Any:
+    """Move the tensors in any nesting of lists, tuples and mappings."""
+    if isinstance(value, (Tensor, nn.Module)):
+        return value.to(device, non_blocking=device.type == "cuda")
+    if isinstance(value, (list, tuple)):
+        items = [to_device(item, device) for item in value]
+        return getattr(value, "_make", type(value))(items)  # _make: a named tuple
+    if isinstance(value, Mapping):
+        value = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
+        value.update({key: to_device(item, device) for key, item in value.items()})
+    return value
 
 
-CPU = torch.device("cpu")
-T = TypeVar("T")
 State = dict[str, Any]
 log = logging.getLogger("train")
 
 
-class RunError(SystemExit):
-    """A failure that every rank raises, and whose message needs no traceback."""
-
-
-class Refusal(RunError):
-    """The run never began, so its folder keeps the status that it had."""
-
-
-def connect_store(timeout: timedelta) -> dist.Store:
-    store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
-    # A restarted group must not find the addresses that the dead one left.
-    return dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", "0"), store)
-
-
 class World:
-    """The processes of this run, and what they do together besides training."""
+    """The processes of this run, and the device of this one."""
 
-    rank = 0
-    size = 1
-    device = CPU
-    group: Any = None
+    rank, size, device = 0, 1, torch.device("cpu")
 
-    def join(
-        self,
-        device: torch.device,
-        timeout: float,
-        wait_timeout: float,
-        backend: str | None = None,
-        connect: Callable[[timedelta], dist.Store] = connect_store,
-    ) -> None:
-        self.device = device
-        if "RANK" not in os.environ:
-            return
-        self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        patience = timedelta(seconds=wait_timeout)
-        dist.init_process_group(
-            backend or dist.get_default_backend_for_device(device),
-            store=connect(patience),
-            rank=self.rank,
-            world_size=self.size,
-            timeout=timedelta(seconds=timeout),
-        )
-        # Waiting for one rank to score or save must not trip the training timeout.
-        self.group = dist.new_group(backend="gloo", timeout=patience)
+    def join(self) -> None:
+        found = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        self.device = torch.device(found if args.device == "auto" else args.device)
+        if self.device.type != "cpu":
+            index = int(os.getenv("LOCAL_RANK", "0"))
+            torch.accelerator.set_device_index(index)
+        if "RANK" in os.environ:
+            store, self.rank, self.size = next(dist.rendezvous("env://"))
+            # A restarted group must not find the addresses of the dead one.
+            store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
+            backend = dist.get_default_backend_for_device(self.device)
+            dist.init_process_group(backend, None, None, self.size, self.rank, store)
 
-    def leave(self) -> None:
-        if self.group:
-            self.gather(None)
-            dist.destroy_process_group()
-            self.group = None  # Its threads end now; at exit they could abort Python.
-
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, self.group)
+            dist.all_gather_object(values, value)
         return values
 
-    def on_main(self, action: Callable[[], T]) -> T:
-        """Run `action` on rank 0, and give all ranks its result or its failure."""
-        result: Any = None
-        try:
-            result = action() if self.rank == 0 else None
-        except RunError as error:
-            result = error
-        except Exception as error:
-            log.exception("Rank 0 failed:")
-            result = RunError(repr(error))
-        result = self.gather(result)[0]
-        if isinstance(result, RunError):
-            raise result
-        return result  # type: ignore[no-any-return]
+    def leave(self) -> None:
+        if "RANK" in os.environ:
+            self.gather(None)
+            dist.destroy_process_group()
 
 
 world = World()
 
 
-def gather_on_main(value: T) -> list[T]:
-    """Every rank's `value` on rank 0, and an empty list elsewhere."""
-    values = [value] * world.size if world.rank == 0 else []
-    if world.size > 1:
-        dist.gather_object(value, values or None, dst=0, group=world.group)
-    return values
+def on_main(action: Callable[[], Any]) -> Any:
+    """Run `action` on rank 0, and give every rank the outcome."""
+    return world.gather(action() if world.rank == 0 else None)[0]
 
 
-def copy_from_main(tensors: Iterable[Tensor]) -> None:
-    if world.size > 1:
-        world.gather(None)  # Latecomers are awaited under the longer timeout.
-        for tensor in tensors:
-            shared = tensor.detach().contiguous()
-            dist.broadcast(shared, src=0, group=world.group if shared.is_cpu else None)
-            tensor.data.copy_(shared)
-
-
-def pick_device(kind: str, ids: Sequence[int] = ()) -> torch.device:
-    found = torch.accelerator.current_accelerator(check_available=True)
-    if kind == "cpu" or (kind == "auto" and not found):
-        return CPU
-    if not found or kind not in ("auto", found.type):
-        raise RunError(f"No {kind} device was found. Try --device cpu.")
-    index = int(os.getenv("LOCAL_RANK", "0"))
-    ids = ids or range(torch.accelerator.device_count())
-    if index >= len(ids) or max(ids) >= torch.accelerator.device_count():
-        raise RunError(f"This machine has too few GPUs for process {index}.")
-    torch.accelerator.set_device_index(ids[index])
-    return torch.device(found.type, ids[index])
-
-
-def to_device(value: Any, device: torch.device) -> Any:
-    """Move the tensors in any nesting of lists, tuples and mappings."""
-    if isinstance(value, (list, tuple)):
-        items = [to_device(item, device) for item in value]
-        return getattr(value, "_make", type(value))(items)  # _make: a named tuple
-    if isinstance(value, Tensor) and value.device == device:
-        return value
-    if isinstance(value, (Tensor, nn.Module)):
-        return value.to(device, non_blocking=device.type == "cuda")
-    if isinstance(value, Mapping):
-        moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
-        moved.update({key: to_device(item, device) for key, item in value.items()})
-        return moved
-    return value
-
-
-def reseed(*position: int | str, gpu: bool = True) -> None:
+def reseed(*position: int | str) -> None:
     """Make what is drawn next depend on `position` alone, so no state needs saving."""
     seed = zlib.crc32(repr(position).encode())
     random.seed(seed)
     np.random.seed(seed ^ 1)  # NumPy and torch would draw the same bits from one seed.
-    torch.default_generator.manual_seed(seed)
-    if not gpu or world.device == CPU:  # Quicker than asking for the device's type.
-        return
-    if world.device.type == "cuda":
+    torch.default_generator.manual_seed(seed)  # far quicker than torch.manual_seed
+    if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
     elif world.device.type == "mps":
         torch.mps.manual_seed(seed)
 
 
-def seeded(build: Callable[[], T], seed: int) -> T:
+def seeded(build: Callable[[], Any]) -> Any:
     """Build the same thing on every rank, whatever was built before it."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(args.seed)
     return build()
 
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+# --- Logs and checkpoints ---
 
 
-# --- Data ---
-
-
-Collate = Callable[[list[Any]], Any]
-
-
-def count_samples(dataset: Any) -> int:
-    if isinstance(dataset, IterableDataset):
-        raise RunError(
-            "An iterable dataset can only be the one `data.train` of an `iters` run "
-            "without `sampler`, `group_by` or an interval in epochs."
-        )
-    return len(dataset)
-
-
-@dataclass
-class BatchReader:
-    """Turns (seed, epoch, indices) into the same batch in whichever process runs it."""
-
-    dataset: Any
-    collate: Collate
-
-    def __getitem__(self, job: tuple[str, int, Sequence[int]]) -> Any:
-        seed, _, indices = job
-        reseed(seed, gpu=False)
-        samples = []
-        for index in indices:
-            try:
-                samples.append(self.dataset[index])
-            except Exception as error:
-                source = f"sample {index} of {type(self.dataset).__name__}"
-                raise RuntimeError(f"Cannot load {source}: {error!r}") from error
-        return self.collate(samples)
-
-
-def ignore_stop_signals(_worker: int) -> None:
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-
-
-def unchanged(batch: Any) -> Any:
-    return batch
-
-
-def make_loader(
-    reader: Any, jobs: Any, workers: int, persistent: bool = False
-) -> Callable[[], Iterator[Any]]:
-    """A function that starts one pass over `jobs`."""
-    if workers == 0 and world.device.type != "cuda":
-        return partial(map, reader.__getitem__, jobs)
-    loader = DataLoader(
-        reader,
-        batch_size=None,
-        sampler=jobs,
-        num_workers=workers,
-        collate_fn=unchanged,
-        pin_memory=world.device.type == "cuda",
-        worker_init_fn=ignore_stop_signals,
-        generator=Generator(),
-        persistent_workers=persistent and workers > 0,
-    )
-
-    def start() -> Iterator[Any]:
-        # New workers inherit the block, which covers them until they ignore signals.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            return iter(loader)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-    return start
-
-
-# --- The work folder and its logs ---
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` only once all of it is on the disk."""
+def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
+    """The file takes its name only once all of it is on the disk."""
+    path = args.work_dir / name
     unfinished = path.with_name(f".unfinished{world.rank}{path.suffix}.tmp")
-    try:
-        with unfinished.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    except (OSError, RuntimeError) as error:  # torch wraps the disk's own error.
-        cause = error.__context__ if isinstance(error, RuntimeError) else None
-        raise RunError(f"Cannot write {path}: {cause or error}") from error
-    finally:
-        unfinished.unlink(missing_ok=True)
+    with unfinished.open("wb") as file:
+        write(file)
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished.replace(path)
 
 
-def write_json(path: Path, value: Any) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(value).encode() + b"\n")
-
-
-def write_status(folder: Path, state: str) -> None:
-    world.on_main(lambda: write_json(folder / "status.json", {"state": state}))
-
-
-class Console(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # A closed terminal must not cost the last save.
-            tqdm.write(self.format(record))
-            sys.stdout.flush()
-
-
-def lock(folder: Path, stack: ExitStack) -> None:
-    """The system frees this lock when the process dies, and workers never hold it."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = stack.enter_context((folder / ".lock").open("w"))
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise Refusal(f"A running job is using {folder}. Give --work-dir.") from None
-    except OSError as error:
-        raise Refusal(f"Cannot lock the work folder {folder}: {error}") from None
-
-
-@contextmanager
-def work_folder(folder: Path, log_name: str, level: str) -> Iterator[None]:
-    """Hold `folder` and log into it. A failure is recorded there, and ends the job."""
-    with ExitStack() as stack:
-        world.on_main(lambda: lock(folder, stack))
-        log.propagate = False
-        log.setLevel("ERROR" if world.rank else "INFO")
-        text_log = logging.FileHandler(folder / log_name, encoding="utf-8", delay=True)
-        for handler in (Console(), text_log):
-            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
-            handler.setLevel(level)
-            log.addHandler(handler)
-        try:
-            yield
-        except (RunError, Exception) as error:
-            if not isinstance(error, RunError):
-                log.exception(f"Rank {world.rank} failed:")
-            elif world.rank == 0:
-                log.error(f"Error: {error}")
-            if not isinstance(error, Refusal):
-                with suppress(RunError):
-                    write_json(folder / "status.json", {"state": "failed"})
-            sys.exit(1)
-        finally:
-            # Loader workers ignore the SIGTERM with which Python would end them.
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for child in multiprocessing.active_children():
-                child.kill()
-
-
-def smoke_folder(parent: str | None = None) -> Path:
-    folder = world.on_main(lambda: tempfile.mkdtemp(prefix="smoke_", dir=parent))
+def write_json(name: str, value: Any) -> None:
     if world.rank == 0:
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
+        write_file(name, lambda file: file.write(f"{json.dumps(value)}\n".encode()))
 
 
-def describe(values: Mapping[str, Any]) -> str:
-    def show(value: Any) -> str:
-        if isinstance(value, Mapping):
-            return f"({describe(value)})"
-        return f"{value:.4g}" if isinstance(value, float) else str(value)
-
-    return "  ".join(f"{k} {show(v)}" for k, v in values.items() if v is not None)
+def describe(values: State) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in values.items())
 
 
-# --- Checkpoints ---
-
-
-def read_checkpoint(path: Path, mmap: bool = False) -> State:
-    try:
-        file = os.path.expanduser(path)
-        return dict(torch.load(file, "cpu", weights_only=True, mmap=mmap))
-    except Exception as error:
-        unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
-        hint = "If mmcv wrote it, name it under `load_from` in the spec."
-        cause = f"loading it would run {unsafe[1]}. {hint}" if unsafe else repr(error)
-        raise Refusal(f"Cannot read {path}: {cause}") from error
-
-
-def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+def buffers_of(model: nn.Module) -> State:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
     state = model.state_dict()
-    return {name: buffer for name, buffer in model.named_buffers() if name in state}
+    return {k: v.to("cpu", copy=True) for k, v in model.named_buffers() if k in state}
+
+
+def read_checkpoint(path: str | Path, **options: Any) -> State:
+    try:
+        path = Path(path).expanduser()
+        return dict(torch.load(path, "cpu", weights_only=True, **options))
+    except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
+        cause = type(error).__name__
+        sys.exit(f"Cannot read {path}: {cause}. `script: full` may get further.")
+
+
+def open_work_folder() -> None:
+    if args.smoke:
+        scratch = TemporaryDirectory(prefix="smoke_")
+        atexit.register(scratch.cleanup)
+        args.work_dir = world.gather(scratch.name)[0]
+    args.work_dir = Path(args.work_dir, "test").expanduser()
+    args.work_dir.mkdir(parents=True, exist_ok=True)
+    name = "test.log"
+    text_log = logging.FileHandler(args.work_dir / name, "a", "utf-8", delay=True)
+    for handler in (logging.StreamHandler(sys.stdout), text_log):
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
+        log.addHandler(handler)
+    log.setLevel("ERROR" if world.rank else "INFO")
+    log.propagate = False
+
+
+def write_status(state: str) -> None:
+    write_json("status.json", {"state": state})
+    atexit.unregister(write_json)
+    if state == "running":  # An exit before the next status is a failure.
+        atexit.register(write_json, "status.json", {"state": "failed"})
 
 
 def bare_weights(model: nn.Module, checkpoint: State) -> State:
@@ -509,24 +258,12 @@ def bare_weights(model: nn.Module, checkpoint: State) -> State:
     return weights
 
 
-def load_weights(
-    model: nn.Module, checkpoint: State, path: str, strict: bool = False
-) -> None:
-    own, weights = model.state_dict(), bare_weights(model, checkpoint)
-    if own and not own.keys() & weights.keys():
-        first = list(weights)[:3]
-        raise Refusal(f"No weight in {path} fits the model; it starts with {first}.")
-    misfits = "".join(
-        f"\n  {k}: {list(v.shape)} in the file, {list(own[k].shape)} in the model"
-        for k, v in weights.items()
-        if isinstance(own.get(k), Tensor) and v.shape != own[k].shape
-    )
-    if misfits:
-        remedy = "" if strict else "; `load_from.skip` leaves weights out"
-        raise Refusal(f"Shapes differ in {path}{remedy}:{misfits}")
+def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
+    checkpoint = read_checkpoint(path)
+    weights = bare_weights(model, checkpoint)
     missing, unexpected = model.load_state_dict(weights, strict=False)
-    if missing and strict:
-        raise Refusal(f"{path} lacks the weights {missing}.")
+    if missing and (strict or len(unexpected) == len(weights)):
+        sys.exit(f"{path} lacks the weights {missing}.")
     report = log.warning if missing or unexpected else log.info
     report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
 
@@ -534,21 +271,32 @@ def load_weights(
 # --- Evaluation ---
 
 
+def with_values(metrics: State) -> State:
+    """A metric without ground truth has none."""
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+def remove_earlier_outputs() -> None:
+    """The files of another test must not pass for this one's."""
+    for name in ("images", "arrays"):
+        for path in args.work_dir.glob(f"{name}/{'[0-9]' * 6}*"):
+            path.unlink()
+
+
 @contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
-    """No gradients in the block; after it, modes and buffers are as they were."""
-    modes = [(module, module.training) for module in model.modules()]
-    buffers = {name: buffer.clone() for name, buffer in saved_buffers(model).items()}
-    with torch.no_grad():
-        try:
+    """No gradients in the block. After it, modes and buffers are as they were."""
+    modes, own = {part: part.training for part in model.modules()}, buffers_of(model)
+    try:
+        with torch.no_grad():
             model.eval()
             yield
-        finally:
-            model.train(modes[0][1])
-            for module, training in modes:
-                module.training = training
-            for name, buffer in buffers.items():
-                model.get_buffer(name).copy_(buffer)
+    finally:
+        model.train(modes[model])
+        for part, training in modes.items():
+            part.training = training
+        for name, buffer in own.items():
+            model.get_buffer(name).detach().copy_(buffer)
 
 
 def split_batch(batch: Any) -> tuple[Any, Any]:
@@ -572,50 +320,27 @@ def require_one_each(predictions: Any, indices: range) -> None:
         )
 
 
-def split_into_batches(dataset: Any, size: int) -> list[range]:
+def split_into_batches(dataset: Any) -> list[range]:
     """The same batches for any process count, so the score is the same too."""
-    indices = range(count_samples(dataset))
+    indices = range(len(dataset))
     if not indices:
-        raise RunError("There is nothing to evaluate: the dataset is empty.")
-    return [indices[start : start + size] for start in indices[::size]]
+        sys.exit("There is nothing to evaluate: the dataset is empty.")
+    batches = [indices[start:][:VAL_BATCH_SIZE] for start in indices[::VAL_BATCH_SIZE]]
+    return batches[: 2 if args.smoke else None]
 
 
-def batches_of_rank(
-    reader: BatchReader, batches: Sequence[range], seed: int, workers: int
-) -> Iterator[tuple[range, Any]]:
-    """This rank's share of `batches`, on the device and with their indices."""
-    own = batches[world.rank :: world.size]
-    jobs = [(f"{seed} evaluate {indices}", 0, indices or batches[0]) for indices in own]
-    for indices, batch in zip(own, make_loader(reader, jobs, workers)(), strict=True):
-        reseed(seed, "predict", indices.start)
+def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
+    """This rank's share of `batches`, each with its indices."""
+    for indices in batches[world.rank :: world.size]:
+        reseed(f"{args.seed} evaluate {indices}")
+        batch = default_collate([dataset[index] for index in indices])
+        reseed(args.seed, "predict", indices.start)
         yield indices, to_device(batch, world.device)
 
 
 def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
-    """What all ranks have kept by sample index, as one list on rank 0."""
-    merged = {k: v for own in gather_on_main(kept) for k, v in own.items()}
-    return [merged[index] for index in sorted(merged)]
-
-
-def write_metrics(
-    folder: Path, metrics: Mapping[str, float]
-) -> tuple[dict[str, float], str]:
-    """Write and return the metrics that have a value, with a line of the main ones."""
-    numbers = {name: value for name, value in metrics.items() if math.isfinite(value)}
-    world.on_main(lambda: write_json(folder / "metrics.json", numbers))
-    return numbers, describe({k: v for k, v in numbers.items() if "/" not in k})
-
-
-def remove_earlier_outputs(folder: Path) -> None:
-    """The files of another test must not pass for this one's."""
-    for name in ("images", "arrays"):
-        for path in folder.glob(f"{name}/{'[0-9]' * 6}*"):
-            path.unlink()
-
-
-def report_test(folder: Path, metrics: Mapping[str, float]) -> None:
-    log.info(f"test {write_metrics(folder, metrics)[1]}  (written to {folder})")
-    write_status(folder, "finished")
+    kept = {k: v for own in world.gather(kept) for k, v in own.items()}
+    return [kept[index] for index in sorted(kept)]
 
 
 def self_ensemble(restore: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:

@@ -1,10 +1,6 @@
 # /// script
 # requires-python = ">=3.10"
-# dependencies = [
-#     "numpy",
-#     "torch>=2.14",
-#     "tqdm",
-# ]
+# dependencies = ["numpy", "torch>=2.14"]
 # ///
 """Train single_gpu.
 
@@ -18,9 +14,7 @@ Rendered from single_gpu.yaml: edit that, and run `specgen render` again.
 import argparse
 import ast
 import atexit
-import bisect
 import copy
-import fcntl
 import json
 import logging
 import math
@@ -28,28 +22,25 @@ import multiprocessing
 import os
 import random
 import re
-import shutil
 import signal
 import sys
-import tempfile
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol, TypeVar
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Generator, Tensor, nn
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
-from torch.serialization import get_unsafe_globals_in_checkpoint
-from torch.utils.data import DataLoader, IterableDataset
-from tqdm import tqdm
+from torch.utils.data import DataLoader
 
 sys.path.insert(0, os.getcwd())  # Import from the launch folder, as `python -m` does.
 
@@ -57,40 +48,28 @@ from examples.shape_models import Classifier
 from examples.shapes import EveryOther, Shapes, collate_mirrored
 
 BATCH_SIZE = 4
-DROP_LAST = False
-WORKERS = 0
-
 EPOCHS = 3
 LR = 0.05
 MOMENTUM = 0.9
-PARAMWISE = {
-    "bias_lr_mult": 2,
-    "norm_decay_mult": 0,
-}
+PARAMWISE = {"bias_lr_mult": 2, "norm_decay_mult": 0}
 WEIGHT_DECAY = 0.0001
 LR_GAMMA = 0.1
 LR_STEP_EPOCHS = [2]
 LR_WARMUP_ITERS = 5
 LR_WARMUP_RATIO = 0.1
 GRAD_MAX_NORM = 35
-GRAD_NORM_TYPE = 2
 
-GPUS = 1
-
-CHECKPOINT_EVERY_EPOCHS = 1
 LOG_EVERY_ITERS = 5
-LOG_LEVEL = "INFO"
 
-
-class Args(argparse.Namespace):
-    """The defaults of flags. `parse_args` lists them all."""
-
-    work_dir: str = "work_dirs/single_gpu"
-    seed: int = 0
-    device: str = "auto"
-
-
-args = Args()
+parser = argparse.ArgumentParser(usage="%(prog)s [options]", allow_abbrev=False)
+add = parser.add_argument
+add("--work-dir", default="work_dirs/single_gpu", help="folder of the run")
+add("--seed", type=int, default=0, help="everything random follows from it")
+add("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
+add("--resume-from", metavar="CHECKPOINT", help="go on, even with new settings")
+add("--load-from", metavar="WEIGHTS", help="initial weights")
+add("--smoke", action="store_true", help="a short trial in a temporary folder")
+args = parser.parse_args([])  # The defaults, until `main` reads the command line.
 
 
 def build_model() -> nn.Module:
@@ -98,9 +77,7 @@ def build_model() -> nn.Module:
 
 
 def build_train_set() -> Any:
-    return Shapes(
-        count=50,
-    )
+    return Shapes(count=50)
 
 
 def build_sampler(dataset: Any) -> Any:
@@ -109,7 +86,7 @@ def build_sampler(dataset: Any) -> Any:
 
 def build_optimizer(model: nn.Module) -> Optimizer:
     optimizer = torch.optim.SGD(
-        parameter_groups(model, **PARAMWISE),
+        parameter_groups(model, PARAMWISE),
         lr=LR,
         momentum=MOMENTUM,
         weight_decay=WEIGHT_DECAY,
@@ -121,107 +98,66 @@ def build_optimizer(model: nn.Module) -> Optimizer:
 
 
 def lr_at(base: float, progress: "Progress") -> float:
-    lr = base * LR_GAMMA ** steps_passed(progress.epoch, LR_STEP_EPOCHS)
+    lr = base * LR_GAMMA ** bisect_right(LR_STEP_EPOCHS, progress.epoch)
     return lr * linear_warmup(progress.iteration, LR_WARMUP_ITERS, LR_WARMUP_RATIO)
 
 
-def compute_losses(model: Any, batch: Any) -> dict[str, Any]:
-    inputs, targets = batch
-    return {"loss": cross_entropy(model(inputs), targets)}
-
-
-def train(folder: Path) -> None:
-    model = seeded(build_model, args.seed).to(world.device)
+def train() -> None:
+    stop.listen()  # From here on, a signal makes the run save and stop.
+    model = seeded(build_model).to(world.device)
     optimizer = build_optimizer(model)
+    train_set = seeded(build_train_set)
+    order = SampledOrder(build_sampler(train_set))
+    progress = Progress(order.samples, BATCH_SIZE, EPOCHS)
+    loader = make_loader(Reader(train_set), Jobs(progress, order), 0)
+    run = Run(model, optimizer, progress, guarded_settings(train_set))
+    resume(run)  # from the newest checkpoint, if there is one
 
-    train_set = seeded(build_train_set, args.seed)
-    samples = count_samples(train_set)
-    order = SampledOrder(build_sampler(train_set), args.seed)
-    progress = Progress(order.samples, BATCH_SIZE, DROP_LAST, epochs=EPOCHS)
-    reader = BatchReader(train_set, collate_mirrored)
-    batches = Batches(reader, order, progress, args.seed, WORKERS)
-
-    history = History(folder, progress, batches, partial(rates, optimizer))
-    checkpoints = Checkpoints(folder)
-    # A checkpoint holds these, and a run resumes from its newest one by itself.
-    parts = [
-        history,
-        Weights(model),
-        OptimizerState(model, optimizer),
-    ]
-    run = Run(checkpoints, progress, parts, guarded_settings(samples))
-    resumed = run.resume(args.resume_from, accept_changes=bool(args.resume_from))
-    if args.load_from and not resumed:
-        load_weights(model, read_checkpoint(Path(args.load_from)), args.load_from)
-
-    if not run.begin(limit=3 if args.smoke else None):
-        return
-    history.start()
     model.train()
+    for epoch in epochs_left(run):
+        for inputs, targets in train_batches(loader, epoch, progress):
+            set_lr(optimizer, lr_at, progress)
+            losses = {"loss": cross_entropy(model(inputs), targets)}
+            losses["loss"].backward()
+            grad_norm = clip_grad_norm_(trained_by(optimizer), GRAD_MAX_NORM)
+            losses["grad_norm"] = grad_norm
+            optimizer.step()
+            optimizer.zero_grad()
 
-    while not (progress.finished or stop.agreed):
-        batch = to_device(batches.take(), world.device)
-        reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
-        set_lr(optimizer, lr_at, progress)
-        losses = compute_losses(model, batch)
-        losses["loss"].backward()
-        losses["grad_norm"] = clip_grad_norm_(
-            trained_by(optimizer), GRAD_MAX_NORM, GRAD_NORM_TYPE
-        )
-        optimizer.step()
-        zero_grad(optimizer)
-        history.add(losses)
-        progress.advance()
-
-        if every_inner_iters(progress, LOG_EVERY_ITERS):
-            history.write()
-        stop.vote(progress.iteration)  # Has a signal asked any rank to stop?
-        if stop.agreed or every_epochs(progress, CHECKPOINT_EVERY_EPOCHS):
-            run.save()
-
-    history.bar.close()
-    run.end(try_resuming=args.smoke)
+            record_step(run, losses)
+            progress.advance()
+            if progress.inner_iter % LOG_EVERY_ITERS == 0 or progress.finished:
+                log_losses(run)
+            stop.vote(progress.iteration)  # Has a signal asked the run to stop?
+        save(run)
 
 
 def main() -> None:
-    parse_args()
-    stop.listen()
-    world.join(pick_device(args.device, range(GPUS)))
-    folder = smoke_folder() if args.smoke else Path(os.path.expanduser(args.work_dir))
-    with work_folder(folder, "train.log", LOG_LEVEL):
-        warn_without_gpu(args.device)
-        train(folder)
+    parser.parse_args(namespace=args)
+    world.join()
+    open_work_folder()
+    if args.device == "auto" and world.device.type == "cpu":
+        log.warning("WARNING: `gpus` is set but NO GPU WAS FOUND. Running on the CPU.")
+    train()
 
 
 # Support code, from here to the end.
 
 
-def parse_args() -> None:
-    parser = argparse.ArgumentParser(usage="%(prog)s [options]", allow_abbrev=False)
-    add = parser.add_argument
-    add("--work-dir", help="folder of the run")
-    add("--seed", type=int, help="everything random follows from it")
-    add("--device", choices=["auto", "cpu", "cuda", "mps"])
-    add("--resume-from", metavar="CHECKPOINT", help="go on, even with new settings")
-    add("--load-from", metavar="WEIGHTS", help="initial weights")
-    add("--smoke", action="store_true", help="a short trial in a temporary folder")
-    parser.parse_args(namespace=args)
-
-
-def guarded_settings(samples: int) -> dict[str, Any]:
+def guarded_settings(train_set: Any) -> dict[str, Any]:
     """A run resumes by itself only while these equal its checkpoint's."""
     return {
         "seed": args.seed,
-        "samples in data.train": samples,
+        "samples in data.train": len(train_set),
         "data.batch_size": BATCH_SIZE,
         "data.collate": "examples.shapes.collate_mirrored",
-        "data.drop_last": DROP_LAST,
+        "data.drop_last": False,
         "data.sampler": call_in(build_sampler),
         "data.train": call_in(build_train_set),
         "epochs": EPOCHS,
         "forward": "supervised",
         "grad_clip.max_norm": GRAD_MAX_NORM,
-        "grad_clip.norm_type": GRAD_NORM_TYPE,
+        "grad_clip.norm_type": 2,
         "lr_schedule.by_epoch": True,
         "lr_schedule.gamma": LR_GAMMA,
         "lr_schedule.policy": "step",
@@ -238,419 +174,262 @@ def guarded_settings(samples: int) -> dict[str, Any]:
     }
 
 
-# --- Processes, devices and seeds ---
-
-
-CPU = torch.device("cpu")
-T = TypeVar("T")
-State = dict[str, Any]
-Losses = dict[str, Any]
-log = logging.getLogger("train")
-
-
-class RunError(SystemExit):
-    """A failure that every rank raises, and whose message needs no traceback."""
-
-
-class Refusal(RunError):
-    """The run never began, so its folder keeps the status that it had."""
-
-
-class World:
-    """The one process of this run."""
-
-    rank = 0
-    size = 1
-    device = CPU
-
-    def join(self, device: torch.device) -> None:
-        self.device = device
-        if int(os.getenv("WORLD_SIZE", "1")) > 1:
-            raise RunError("This script is one process. For several, set `dist: ddp`.")
-
-    def gather(self, value: T) -> list[T]:
-        return [value]
-
-    def on_main(self, action: Callable[[], T]) -> T:
-        return action()
-
-
-world = World()
-
-
-def gather_on_main(value: T) -> list[T]:
-    return [value]
-
-
-def pick_device(kind: str, ids: Sequence[int] = ()) -> torch.device:
-    found = torch.accelerator.current_accelerator(check_available=True)
-    if kind == "cpu" or (kind == "auto" and not found):
-        return CPU
-    if not found or kind not in ("auto", found.type):
-        raise RunError(f"No {kind} device was found. Try --device cpu.")
-    index = int(os.getenv("LOCAL_RANK", "0"))
-    ids = ids or range(torch.accelerator.device_count())
-    if index >= len(ids) or max(ids) >= torch.accelerator.device_count():
-        raise RunError(f"This machine has too few GPUs for process {index}.")
-    torch.accelerator.set_device_index(ids[index])
-    return torch.device(found.type, ids[index])
-
-
-def warn_without_gpu(kind: str) -> None:
-    if kind == "auto" and world.device.type == "cpu":
-        log.warning("WARNING: `gpus` is set but NO GPU WAS FOUND. Running on the CPU.")
+# --- Processes, seeds and the position in the run ---
 
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples and mappings."""
+    if isinstance(value, (Tensor, nn.Module)):
+        return value.to(device, non_blocking=device.type == "cuda")
     if isinstance(value, (list, tuple)):
         items = [to_device(item, device) for item in value]
         return getattr(value, "_make", type(value))(items)  # _make: a named tuple
-    if isinstance(value, Tensor) and value.device == device:
-        return value
-    if isinstance(value, (Tensor, nn.Module)):
-        return value.to(device, non_blocking=device.type == "cuda")
     if isinstance(value, Mapping):
-        moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
-        moved.update({key: to_device(item, device) for key, item in value.items()})
-        return moved
+        value = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
+        value.update({key: to_device(item, device) for key, item in value.items()})
     return value
 
 
-def to_cpu(value: Any) -> Any:
-    return to_device(value, CPU)
-
-
-def reseed(*position: int | str, gpu: bool = True) -> None:
-    """Make what is drawn next depend on `position` alone, so no state needs saving."""
-    seed = zlib.crc32(repr(position).encode())
-    random.seed(seed)
-    np.random.seed(seed ^ 1)  # NumPy and torch would draw the same bits from one seed.
-    torch.default_generator.manual_seed(seed)
-    if not gpu or world.device == CPU:  # Quicker than asking for the device's type.
-        return
-    if world.device.type == "cuda":
-        torch.cuda.manual_seed_all(seed)
-    elif world.device.type == "mps":
-        torch.mps.manual_seed(seed)
-
-
-def seeded(build: Callable[[], T], seed: int) -> T:
-    """Build the same thing on every rank, whatever was built before it."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-    return build()
-
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-
-
-class Stop:
-    """A signal only sets a flag. The ranks compare flags about once a second."""
-
-    signalled = False
-    agreed = False
-    next_vote = voted_at = 0  # iterations
-    vote_time = -math.inf
-    parent = os.getppid()
-
-    def listen(self) -> None:
-        for number in STOP_SIGNALS:
-            signal.signal(number, lambda *_: setattr(self, "signalled", True))
-
-    def wanted(self) -> bool:
-        # torchrun dies of a signal that it does not forward, such as SIGUSR1.
-        orphaned = "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.parent
-        return self.signalled or orphaned
-
-    def vote(self, iteration: int) -> None:
-        if self.signalled and world.size == 1:
-            self.agreed = True
-        elif iteration >= self.next_vote:
-            steps, now = iteration - self.voted_at, time.monotonic()
-            per_second = int(steps / (now - self.vote_time))
-            self.voted_at, self.vote_time = iteration, now
-            wishes, paces = zip(*world.gather((self.wanted(), per_second)), strict=True)
-            self.agreed |= any(wishes)
-            self.next_vote = iteration + min(paces[0], 2 * steps)  # alike on all ranks
-
-
-stop = Stop()
-
-
-# --- The position in the run, and schedules ---
-
-
-class Progress:
-    """How far the run has come. Data order, schedules and seeds follow from this."""
-
-    iteration = 0  # completed iterations
-    epoch = 0  # completed epochs
-    sample = 0  # consumed samples of this epoch, on all ranks together
-    ended_early = False
-
-    def __init__(
-        self, samples: int, batch: int, drop_last: bool, epochs: int = 0, iters: int = 0
-    ) -> None:
-        self.samples, self.batch, self.epochs = samples, batch, epochs
-        self.smallest_batch = batch if drop_last else 1
-        self.iters_per_epoch = self.batches_from(0)
-        if self.iters_per_epoch < 1:
-            needed = f"a batch of {batch} under `drop_last`" if drop_last else "a batch"
-            raise RunError(f"data.train has {samples} samples: too few for {needed}.")
-        self.max_iters = self.last_iteration = iters or epochs * self.iters_per_epoch
-        # The place among `max_iters`. Unlike `iteration`, it follows a new batch size.
-        self.elapsed = 0
-
-    def batches_from(self, sample: int) -> int:
-        return (self.samples - sample - self.smallest_batch) // self.batch + 1
-
-    @property
-    def inner_iter(self) -> int:
-        return self.iters_per_epoch - self.batches_from(self.sample)
-
-    @property
-    def finished(self) -> bool:
-        return self.iteration >= self.last_iteration or self.ended_early
-
-    def advance(self) -> None:
-        self.iteration += 1
-        self.elapsed += 1
-        self.sample += self.batch
-        if self.batches_from(self.sample) < 1:
-            self.epoch, self.sample = self.epoch + 1, 0
-
-    def save(self) -> State:
-        names = ("iteration", "epoch", "sample", "batch", "ended_early")
-        return {"progress": {name: getattr(self, name) for name in names}}
-
-    def restore(self, checkpoint: State) -> None:
-        saved = dict(checkpoint["progress"])
-        if (batch := saved.pop("batch")) != self.batch:
-            log.warning(f"The global batch changes from {batch} to {self.batch}.")
-        vars(self).update(saved, elapsed=saved["iteration"])
-        if self.batches_from(self.sample) < 1:
-            self.epoch, self.sample = self.epoch + 1, 0
-        if self.epochs:
-            self.elapsed = self.epoch * self.iters_per_epoch + self.inner_iter
-        self.last_iteration = self.iteration + self.max_iters - self.elapsed
-
-
-def every_epochs(progress: Progress, interval: int, start: int = 0) -> bool:
-    """True after each `interval` epochs, and at the end of the run."""
-    since = progress.epoch - start
-    due = progress.sample == 0 and since >= 0 and since % interval == 0
-    return due or progress.finished
-
-
-def every_inner_iters(progress: Progress, interval: int) -> bool:
-    """True after each `interval` iterations of an epoch, and at the epoch's end."""
-    return progress.inner_iter % interval == 0 or progress.finished
-
-
-def steps_passed(position: int, milestones: Sequence[int]) -> int:
-    return bisect.bisect_right(milestones, position)
+State = dict[str, Any]
+log = logging.getLogger("train")
 
 
 def linear_warmup(iteration: int, length: int, ratio: float) -> float:
     return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
 
 
+class World:
+    """The processes of this run, and the device of this one."""
+
+    rank, size, device = 0, 1, torch.device("cpu")
+
+    def join(self) -> None:
+        found = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        self.device = torch.device(found if args.device == "auto" else args.device)
+        if self.device.type != "cpu":
+            index = int(os.getenv("LOCAL_RANK", "0"))
+            torch.accelerator.set_device_index(index)
+        if int(os.getenv("WORLD_SIZE", "1")) > 1:
+            sys.exit("This script is one process. For several, set `dist: ddp`.")
+
+
+world = World()
+
+
+class Progress:
+    """How far the run has come. Data order, schedules and seeds follow from this."""
+
+    iteration = epoch = sample = 0  # done so far; `sample` counts within the epoch
+    ended_early = False
+    waited = 0.0  # seconds spent waiting for batches, since the last log line
+
+    def __init__(self, samples: int, batch: int, length: int) -> None:
+        self.samples, self.batch = samples, batch  # in an epoch, and in a step
+        self.iters_per_epoch = len(range(0, samples, batch))
+        if not self.iters_per_epoch:
+            sys.exit(f"data.train has {samples} samples: too few for a batch.")
+        self.epochs, self.max_iters = length, length * self.iters_per_epoch
+        self.allowed = 3 if args.smoke else sys.maxsize  # further iterations
+        self.advance(0)
+
+    def advance(self, steps: int = 1) -> None:
+        self.iteration, self.allowed = self.iteration + steps, self.allowed - steps
+        self.sample += steps * self.batch
+        if self.sample >= self.samples:
+            self.epoch, self.sample = self.epoch + 1, 0
+        rest = range(self.sample, self.samples)
+        self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
+        self.share = len(rest[: self.batch])  # samples in the next batch
+        # Unlike `iteration`, this follows the data when the batch size changes.
+        self.elapsed = self.epoch * self.iters_per_epoch + self.inner_iter
+        self.iters_left = min(self.max_iters - self.elapsed, self.allowed)
+        self.finished = self.iters_left <= 0 or self.ended_early
+
+
+def reseed(*position: int | str) -> None:
+    """Make what is drawn next depend on `position` alone, so no state needs saving."""
+    seed = zlib.crc32(repr(position).encode())
+    random.seed(seed)
+    np.random.seed(seed ^ 1)  # NumPy and torch would draw the same bits from one seed.
+    torch.default_generator.manual_seed(seed)  # far quicker than torch.manual_seed
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    elif world.device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
+def seeded(build: Callable[[], Any]) -> Any:
+    """Build the same thing on every rank, whatever was built before it."""
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(args.seed)
+    return build()
+
+
+class Stop:
+    """A signal only sets a flag, so that the loop can save before it ends."""
+
+    signals = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+    signalled = agreed = False
+
+    def listen(self) -> None:
+        for number in self.signals:
+            signal.signal(number, lambda *_: setattr(self, "signalled", True))
+
+    def vote(self, iteration: int) -> None:
+        self.agreed = self.signalled
+
+
+stop = Stop()
+
+
 # --- Data ---
-
-
-Collate = Callable[[list[Any]], Any]
-
-
-def count_samples(dataset: Any) -> int:
-    if isinstance(dataset, IterableDataset):
-        raise RunError(
-            "An iterable dataset can only be the one `data.train` of an `iters` run "
-            "without `sampler`, `group_by` or an interval in epochs."
-        )
-    return len(dataset)
-
-
-@dataclass
-class BatchReader:
-    """Turns (seed, epoch, indices) into the same batch in whichever process runs it."""
-
-    dataset: Any
-    collate: Collate
-
-    def __getitem__(self, job: tuple[str, int, Sequence[int]]) -> Any:
-        seed, _, indices = job
-        reseed(seed, gpu=False)
-        samples = []
-        for index in indices:
-            try:
-                samples.append(self.dataset[index])
-            except Exception as error:
-                source = f"sample {index} of {type(self.dataset).__name__}"
-                raise RuntimeError(f"Cannot load {source}: {error!r}") from error
-        return self.collate(samples)
-
-
-def ignore_stop_signals(_worker: int) -> None:
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-
-
-def unchanged(batch: Any) -> Any:
-    return batch
-
-
-def make_loader(
-    reader: Any, jobs: Any, workers: int, persistent: bool = False
-) -> Callable[[], Iterator[Any]]:
-    """A function that starts one pass over `jobs`."""
-    if workers == 0 and world.device.type != "cuda":
-        return partial(map, reader.__getitem__, jobs)
-    loader = DataLoader(
-        reader,
-        batch_size=None,
-        sampler=jobs,
-        num_workers=workers,
-        collate_fn=unchanged,
-        pin_memory=world.device.type == "cuda",
-        worker_init_fn=ignore_stop_signals,
-        generator=Generator(),
-        persistent_workers=persistent and workers > 0,
-    )
-
-    def start() -> Iterator[Any]:
-        # New workers inherit the block, which covers them until they ignore signals.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            return iter(loader)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-    return start
-
-
-Order = Callable[[int], Any]
-
-
-class Batches:
-    """This rank's training batches, from wherever `progress` stands."""
-
-    size = 0  # samples in the latest batch
-    waited = 0.0  # seconds spent waiting for batches
-
-    def __init__(
-        self,
-        reader: BatchReader,
-        order: Order,
-        progress: Progress,
-        seed: int,
-        workers: int,
-        persistent: bool = True,
-    ) -> None:
-        if len(set(sizes := world.gather(progress.samples))) > 1:
-            raise RunError(f"The ranks' data.train differ in length: {sizes}.")
-        self.order, self.progress, self.seed = order, progress, seed
-        self.start_epoch = make_loader(reader, self, workers, persistent)
-        self.loaded: Iterator[Any] | None = None
-
-    def share(self, start: int) -> int:
-        """Samples per rank in the batch at `start`."""
-        return -(-min(self.progress.batch, self.progress.samples - start) // world.size)
-
-    def __iter__(self) -> Iterator[tuple[str, int, list[int]]]:
-        """The reader's jobs for the rest of this epoch."""
-        now = self.progress
-        epoch, iteration, first = now.epoch, now.iteration, now.sample
-        order = self.order(epoch)
-        for step in range(now.batches_from(first)):
-            start = first + step * now.batch
-            count = self.share(start)
-            own = start + world.rank * count
-            indices = order[own : own + count]
-            if len(indices) < count:  # The order wraps round, so that no rank is short.
-                indices = order.take(range(own, own + count), mode="wrap")
-            seed = f"{self.seed} load {iteration + step} {world.rank}"
-            yield seed, epoch, indices.tolist()
-
-    def take(self) -> Any:
-        started = time.perf_counter()
-        if self.loaded is None or self.progress.sample == 0:
-            self.loaded = self.start_epoch()
-        batch = next(self.loaded)
-        self.size = self.share(self.progress.sample)
-        self.waited += time.perf_counter() - started
-        return batch
 
 
 class SampledOrder:
     """The order that the user's sampler gives, drawn alike on every rank."""
 
-    def __init__(self, sampler: Any, seed: int) -> None:
+    def __init__(self, sampler: Any) -> None:
         if getattr(sampler, "num_replicas", 1) > 1:
-            raise RunError(
+            sys.exit(
                 "data.sampler must give the whole epoch, since the script splits it "
                 "among the ranks. Give it `num_replicas: 1` and `rank: 0`."
             )
-        self.sampler, self.seed, self.samples = sampler, seed, len(sampler)
+        self.sampler, self.samples = sampler, len(sampler)
 
     def __call__(self, epoch: int) -> Any:
-        reseed(self.seed, "sampler", epoch, gpu=False)
+        reseed(args.seed, "sampler", epoch)
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
         order = np.array(list(self.sampler))
         if order.shape != (self.samples,):
-            raise RunError(
+            sys.exit(
                 f"data.sampler must give {self.samples} single indices in each epoch, "
                 f"as its length says, but gave an array of shape {order.shape}."
             )
         return order
 
 
+@dataclass
+class Reader:
+    """A dataset whose keys are jobs: a seed, and the indices of a batch."""
+
+    dataset: Any
+
+    def __getitem__(self, job: Any) -> list[Any]:
+        seed, indices = job
+        reseed(seed)  # Augmentations come out alike in whichever process loads them.
+        return [self.dataset[index] for index in indices]
+
+
+def ignore_stop_signals(_worker: int) -> None:
+    for number in stop.signals:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def kill_workers() -> None:
+    """They ignore the SIGTERM with which Python would end them."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for worker in multiprocessing.active_children():
+        worker.kill()
+
+
+def make_loader(reader: Any, jobs: Any, workers: int, persistent: bool = False) -> Any:
+    return DataLoader(
+        reader,
+        batch_size=None,
+        sampler=jobs,
+        num_workers=workers,
+        collate_fn=collate_mirrored,
+        pin_memory=world.device.type == "cuda",
+        worker_init_fn=ignore_stop_signals,
+        generator=torch.Generator(),
+        persistent_workers=persistent and workers > 0,
+    )
+
+
+def start_loading(loader: Any) -> Iterator[Any]:
+    if getattr(loader, "num_workers", None) == 0:  # It would only add its own cost.
+        return (loader.collate_fn(loader.dataset[job]) for job in loader.sampler)
+    # New workers inherit the block, which covers them until they ignore signals.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
+    batches: Iterator[Any] = iter(loader)
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    atexit.register(kill_workers)
+    return batches
+
+
+@dataclass
+class Jobs:
+    """A seed and this rank's indices, for each batch in the rest of the epoch."""
+
+    progress: Progress
+    order: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        progress, epoch = self.progress, self.progress.epoch
+        order = self.order(epoch)
+        starts = range(progress.sample, progress.samples, progress.batch)
+        for iteration, start in enumerate(starts, progress.iteration):
+            indices = order[start : start + progress.batch].tolist()
+            seed = f"{args.seed} load {iteration} {world.rank}"
+            yield (seed, indices)
+
+
+def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
+    """This rank's batches for the rest of the epoch, unless the run ends before."""
+    asked = time.perf_counter()
+    loaded = start_loading(data)
+    while progress.epoch == epoch and not (progress.finished or stop.agreed):
+        batch = next(loaded)
+        progress.waited += time.perf_counter() - asked
+        reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
+        yield to_device(batch, world.device)
+        asked = time.perf_counter()
+
+
 # --- The training step ---
 
 
-NORM_LAYERS = (
-    nn.modules.batchnorm._NormBase,  # BatchNorm and InstanceNorm
-    nn.GroupNorm,
-    nn.LayerNorm,
-)
+def trained_by(optimizer: Optimizer) -> list[Tensor]:
+    return [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
 
 
-def parameter_groups(
-    model: nn.Module,
-    *,
-    custom_keys: Mapping[str, Mapping[str, float]] | None = None,
-    bias_lr_mult: float = 1.0,
-    bias_decay_mult: float = 1.0,
-    norm_decay_mult: float = 1.0,
-    dwconv_decay_mult: float = 1.0,
-    dcn_offset_lr_mult: float = 1.0,
-    bypass_duplicate: bool = True,
-) -> list[dict[str, Any]]:
+def start_momentum_at_zero(optimizer: Optimizer) -> None:
+    """Fused SGD leaves a buffer unset if its parameter misses the first update."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    if not any(map(nn.parameter.is_lazy, parameters)):
+        for parameter in parameters:
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def set_lr(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
+
+
+def rates(optimizer: Optimizer) -> State:
+    group = optimizer.param_groups[0]
+    momentum = group.get("momentum", group.get("betas", [None])[0])
+    return {"lr": group.get("lr"), "momentum": momentum}
+
+
+NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
+
+
+def parameter_groups(model: nn.Module, rules: State) -> list[State]:
     """One group for each pair of multipliers that the rules give."""
-    custom_keys = custom_keys or {}
-    longest_first = sorted(custom_keys, key=lambda key: (-len(key), key))
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    seen: dict[nn.Parameter, str] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=bypass_duplicate):
+    for name, parameter in model.named_parameters():
         owner, _, own_name = name.rpartition(".")
         module = model.get_submodule(owner)
         parent = model.get_submodule(owner.rpartition(".")[0])
         in_dcn = module is not parent and "DeformConv2d" in type(parent).__name__
-        is_bias = own_name == "bias" and not in_dcn
-        lr_mult, decay_mult = (bias_lr_mult, bias_decay_mult) if is_bias else (1.0, 1.0)
-        if keys := [key for key in longest_first if key in f"{owner}.{own_name}"]:
-            lr_mult = custom_keys[keys[0]].get("lr_mult", 1.0)
-            decay_mult = custom_keys[keys[0]].get("decay_mult", 1.0)
-        elif isinstance(module, NORM_LAYERS):
-            lr_mult, decay_mult = 1.0, norm_decay_mult
-        elif in_dcn and "conv_offset" in owner:
-            lr_mult = dcn_offset_lr_mult
-        elif isinstance(module, nn.Conv2d) and module.groups == module.in_channels > 1:
-            decay_mult = dwconv_decay_mult
-        if seen.setdefault(parameter, name) != name:
-            raise RunError(f"{name} is also {seen[parameter]}: see `bypass_duplicate`.")
+        lr_mult = decay_mult = 1.0
+        if isinstance(module, NORM_LAYERS):
+            decay_mult = rules.get("norm_decay_mult", 1.0)
+        elif own_name == "bias" and not in_dcn:
+            lr_mult = rules.get("bias_lr_mult", 1.0)
+            decay_mult = rules.get("bias_decay_mult", 1.0)
         if parameter.requires_grad:
             groups.setdefault((lr_mult, decay_mult), []).append(parameter)
     return [
@@ -666,639 +445,278 @@ def apply_multipliers(optimizer: Optimizer) -> None:
             group["weight_decay"] *= decay_mult
 
 
-Schedule = Callable[[float, Progress], float]
+# --- Logs and checkpoints ---
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"]]
-
-
-def trained_by(optimizer: Optimizer) -> list[Tensor]:
-    return [p for p in parameters_of(optimizer) if p.requires_grad]
-
-
-def zero_grad(optimizer: Optimizer) -> None:
-    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
-    for parameter in parameters_of(optimizer):
-        parameter.grad = None
-
-
-def start_momentum_at_zero(optimizer: Optimizer) -> None:
-    """Fused SGD leaves a buffer unset if its parameter misses the first update."""
-    if any(map(nn.parameter.is_lazy, parameters_of(optimizer))):
-        return
-    for parameter in parameters_of(optimizer):
-        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-
-
-def set_lr(optimizer: Optimizer, schedule: Schedule, progress: Progress) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
-
-
-def rates(optimizer: Optimizer) -> dict[str, Any]:
-    group = optimizer.param_groups[0]
-    momentum = group.get("momentum", group.get("betas", [None])[0])
-    return {"lr": group.get("lr"), "momentum": momentum}
-
-
-# --- The work folder and its logs ---
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` only once all of it is on the disk."""
+def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
+    """The file takes its name only once all of it is on the disk."""
+    path = args.work_dir / name
     unfinished = path.with_name(f".unfinished{world.rank}{path.suffix}.tmp")
-    try:
-        with unfinished.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    except (OSError, RuntimeError) as error:  # torch wraps the disk's own error.
-        cause = error.__context__ if isinstance(error, RuntimeError) else None
-        raise RunError(f"Cannot write {path}: {cause or error}") from error
-    finally:
-        unfinished.unlink(missing_ok=True)
+    with unfinished.open("wb") as file:
+        write(file)
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished.replace(path)
 
 
-def write_json(path: Path, value: Any) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(value).encode() + b"\n")
+def write_json(name: str, value: Any) -> None:
+    write_file(name, lambda file: file.write(f"{json.dumps(value)}\n".encode()))
 
 
-def append_line(path: Path, line: str) -> None:
-    try:
-        with path.open("a", encoding="utf-8") as file:
-            print(line, file=file)
-    except OSError as error:
-        raise RunError(f"Cannot write {path}: {error}") from error
-
-
-def write_status(folder: Path, state: str) -> None:
-    world.on_main(lambda: write_json(folder / "status.json", {"state": state}))
-
-
-class Console(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # A closed terminal must not cost the last save.
-            tqdm.write(self.format(record))
-            sys.stdout.flush()
-
-
-def lock(folder: Path, stack: ExitStack) -> None:
-    """The system frees this lock when the process dies, and workers never hold it."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = stack.enter_context((folder / ".lock").open("w"))
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise Refusal(f"A running job is using {folder}. Give --work-dir.") from None
-    except OSError as error:
-        raise Refusal(f"Cannot lock the work folder {folder}: {error}") from None
-
-
-@contextmanager
-def work_folder(folder: Path, log_name: str, level: str) -> Iterator[None]:
-    """Hold `folder` and log into it. A failure is recorded there, and ends the job."""
-    with ExitStack() as stack:
-        world.on_main(lambda: lock(folder, stack))
-        log.propagate = False
-        log.setLevel("ERROR" if world.rank else "INFO")
-        text_log = logging.FileHandler(folder / log_name, encoding="utf-8", delay=True)
-        for handler in (Console(), text_log):
-            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
-            handler.setLevel(level)
-            log.addHandler(handler)
-        try:
-            yield
-        except (RunError, Exception) as error:
-            if not isinstance(error, RunError):
-                log.exception(f"Rank {world.rank} failed:")
-            elif world.rank == 0:
-                log.error(f"Error: {error}")
-            if not isinstance(error, Refusal):
-                with suppress(RunError):
-                    write_json(folder / "status.json", {"state": "failed"})
-            sys.exit(1)
-        finally:
-            # Loader workers ignore the SIGTERM with which Python would end them.
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for child in multiprocessing.active_children():
-                child.kill()
-
-
-def smoke_folder(parent: str | None = None) -> Path:
-    folder = world.on_main(lambda: tempfile.mkdtemp(prefix="smoke_", dir=parent))
-    if world.rank == 0:
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
-
-
-LOG_FILES = ("train.log", "train.log.json", "eval.log")
-
-
-def logs_in(folder: Path) -> list[Path]:
-    return [folder / name for name in LOG_FILES if (folder / name).exists()]
-
-
-def rewind_logs(folder: Path, sizes: Mapping[str, int]) -> None:
+def rewind_logs(sizes: State) -> None:
     """Drop the records that came after a checkpoint, since they are about to repeat."""
-    for path in logs_in(folder):
+    names = ("train.log", "train.log.json", "eval.log")
+    for path in filter(Path.exists, map(args.work_dir.joinpath, names)):
         with path.open("r+b") as file:
             size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
             later = file.read() if path.name == "train.log" else b""  # Warnings stay.
-            file.seek(size)
+            file.truncate(file.seek(size))
             file.write(re.sub(rb"(?m)^\S+ \S+ (train|val) .*\n", b"", later))
-            file.truncate()
-    path = folder / "train.log.json"
-    if not path.exists() or not path.stat().st_size:
-        header = {"torch": str(torch.__version__), "world_size": world.size}
-        append_line(path, json.dumps(header))
+    if not any(path.stat().st_size for path in args.work_dir.glob("train.log.json")):
+        append_json({"torch": str(torch.__version__), "world_size": world.size})
 
 
-class Means:
-    """Weighted means by name. Not every batch or rank needs to give every name."""
-
-    def __init__(self) -> None:
-        self.totals: dict[str, tuple[float, float]] = {}
-
-    def add(self, values: Mapping[str, Any], weight: float) -> None:
-        weight = weight and float(values.get("num_samples", weight))
-        for name, value in values.items():
-            if name != "num_samples" and weight:
-                total, count = self.totals.get(name, (0.0, 0.0))
-                self.totals[name] = (total + float(value) * weight, count + weight)
-
-    def result(self) -> dict[str, float]:
-        return {name: total / count for name, (total, count) in self.totals.items()}
+def append_json(record: State) -> None:
+    with (args.work_dir / "train.log.json").open("a") as file:
+        print(json.dumps(record, default=float), file=file)
 
 
-Step = tuple[int, int, int, Losses]  # iteration, rank, samples, values
+def describe(values: State) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in values.items())
 
 
-def describe(values: Mapping[str, Any]) -> str:
-    def show(value: Any) -> str:
-        if isinstance(value, Mapping):
-            return f"({describe(value)})"
-        return f"{value:.4g}" if isinstance(value, float) else str(value)
-
-    return "  ".join(f"{k} {show(v)}" for k, v in values.items() if v is not None)
+def optimizer_state(model: nn.Module, optimizer: Optimizer) -> State:
+    known = {id(parameter): name for name, parameter in model.named_parameters()}
+    names = [known.get(id(p)) for g in optimizer.param_groups for p in g["params"]]
+    return optimizer.state_dict() | {"type": type(optimizer).__name__, "names": names}
 
 
-class History:
-    """Keeps losses on their device until a line is due, so no step waits for them."""
-
-    def __init__(
-        self, folder: Path, progress: Progress, batches: Any, rates: Callable[[], State]
-    ) -> None:
-        self.folder, self.progress, self.batches = folder, progress, batches
-        self.read_rates, self.rates = rates, rates()
-        self.trackers: list[Callable[[State], None]] = []
-        self.unlogged: list[Step] = []
-        self.sizes: dict[str, int] = {}  # of the logs, when the checkpoint was saved
-
-    def start(self) -> None:
-        world.on_main(lambda: rewind_logs(self.folder, self.sizes))
-        self.bar = tqdm(
-            total=self.progress.last_iteration,
-            initial=self.progress.iteration,
-            leave=False,
-            disable=True if world.rank else None,  # None: shown on a terminal alone
-        )
-        self.timed_from = (self.progress.iteration, time.perf_counter())
-
-    def add(self, losses: Losses) -> None:
-        values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
-        step = self.progress.iteration + 1
-        self.unlogged.append((step, world.rank, self.batches.size, values))
-        self.rates = self.read_rates()
-        self.bar.update()
-
-    def checked_steps(self) -> list[Step]:
-        """The unlogged steps of all ranks. A loss that is not finite ends the run."""
-        for *_, values in self.unlogged:
-            values.update({name: float(value) for name, value in values.items()})
-        steps = sorted(step for own in world.gather(self.unlogged) for step in own)
-        for iteration, rank, _, values in steps:
-            for name, value in values.items():
-                if "loss" in name and not math.isfinite(value):
-                    place = f"iteration {iteration} on rank {rank}"
-                    raise RunError(f"Non-finite loss at {place}: {name} is {value}.")
-        stop.next_vote = 0  # The ranks are in step now, so a vote is cheap.
-        return steps
-
-    def write(self, **counts: int) -> None:
-        means, now = Means(), self.progress
-        for _, _, samples, values in self.checked_steps():
-            means.add({k: v for k, v in values.items() if math.isfinite(v)}, samples)
-        values = self.rates | means.result() | counts
-        steps = now.iteration - self.timed_from[0]
-        values["time"] = (time.perf_counter() - self.timed_from[1]) / steps
-        values["data_time"] = self.batches.waited / steps
-        if world.device.type == "cuda":
-            values["memory"] = torch.cuda.max_memory_allocated() // 2**20
-        self.unlogged, self.batches.waited = [], 0.0
-        self.timed_from = (now.iteration, time.perf_counter())
-        left = values["time"] * (now.last_iteration - now.iteration)
-        text = f"{describe(values)}  eta {tqdm.format_interval(left)}"
-        self.record("train", values, text)
-
-    def record(self, mode: str, values: State, text: str) -> None:
-        """Write one line to every log. As in mmcv, `epoch` and `iter` count from 1."""
-        now = self.progress
-        epoch = now.epoch + (now.sample > 0 or now.iteration == 0)
-        inner = now.inner_iter or min(now.iters_per_epoch, now.iteration)
-        place = {"epoch": epoch, "iter": inner if now.epochs else now.iteration}
-        if world.rank == 0:
-            log.info(f"{mode} {describe(place)}  {text}")
-            record = {"mode": mode, **place, "step": now.iteration}
-            record |= {k: v for k, v in values.items() if v is not None}
-            line = json.dumps(record, default=float)
-            append_line(self.folder / "train.log.json", line)
-            for tracker in self.trackers:
-                tracker(record)
-
-    def save(self) -> State:
-        sizes = {path.name: path.stat().st_size for path in logs_in(self.folder)}
-        saved = {"unlogged": self.checked_steps(), "rates": self.rates, "sizes": sizes}
-        return {"history": saved}
-
-    def restore(self, checkpoint: State) -> None:
-        vars(self).update(checkpoint.get("history", {}))
-        if world.rank:  # Rank 0 takes over the unlogged steps of all.
-            self.unlogged = []
+def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> None:
+    own = optimizer_state(model, optimizer)  # Rates and groups stay this script's.
+    if (saved["type"], saved["names"]) != (own["type"], own["names"]):
+        sys.exit("With another optimizer or parameters, only `script: full` resumes.")
+    own["state"] |= saved["state"]
+    optimizer.load_state_dict(own)
 
 
-# --- Checkpoints ---
-
-
-def read_checkpoint(path: Path, mmap: bool = False) -> State:
+def read_checkpoint(path: str | Path, **options: Any) -> State:
     try:
-        file = os.path.expanduser(path)
-        return dict(torch.load(file, "cpu", weights_only=True, mmap=mmap))
-    except Exception as error:
-        unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
-        hint = "If mmcv wrote it, name it under `load_from` in the spec."
-        cause = f"loading it would run {unsafe[1]}. {hint}" if unsafe else repr(error)
-        raise Refusal(f"Cannot read {path}: {cause}") from error
+        path = Path(path).expanduser()
+        return dict(torch.load(path, "cpu", weights_only=True, **options))
+    except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
+        cause = type(error).__name__
+        sys.exit(f"Cannot read {path}: {cause}. `script: full` may get further.")
 
 
-def write_checkpoint(path: Path, checkpoint: State) -> None:
-    with replacing(path) as file:
-        torch.save(checkpoint, file)
-        file.flush()
-        if unsafe := get_unsafe_globals_in_checkpoint(file.name):
-            raise RunError(f"{path} would not load safely, since it holds {unsafe}.")
+def link_latest(name: str) -> None:
+    (args.work_dir / ".latest.tmp").unlink(missing_ok=True)
+    (args.work_dir / ".latest.tmp").symlink_to(name)
+    (args.work_dir / ".latest.tmp").replace(args.work_dir / "latest.pth")
 
 
-class Checkpoints:
-    """The checkpoints of a folder. An old one goes only after a new one is safe."""
-
-    suffix = ".pth"
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-
-    def numbered(self, unit: str) -> list[Path]:
-        """The newest comes first."""
-        pattern = re.compile(rf"{unit}_\d+(\.pth|\{self.suffix})")
-        paths = [path for path in self.folder.iterdir() if pattern.fullmatch(path.name)]
-        return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
-
-    def real_files(self, *stems: str) -> list[Path]:
-        """Those of these checkpoints that are files, and not links."""
-        paths = [self.folder / f"{stem}.pth" for stem in stems]
-        return [path for path in paths if path.is_file() and not path.is_symlink()]
-
-    def peek(self, path: Path) -> State:
-        return read_checkpoint(path, mmap=True)
-
-    def read(self, path: Path) -> State:
-        return read_checkpoint(path)
-
-    def first_whole(self, paths: list[Path]) -> tuple[Path, State] | None:
-        for path in paths:
-            try:
-                return path, self.peek(path)
-            except Refusal as error:
-                log.warning(f"{error}\nLooking for an earlier checkpoint.")
-        return None
-
-    def newest(self) -> tuple[Path, State] | None:
-        if self.suffix == ".pth" and (shards := next(self.folder.glob("*.dcp"), None)):
-            raise Refusal(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
-        series = [*map(self.numbered, ("epoch", "iter")), self.real_files("latest")]
-        whole = [found for found in map(self.first_whole, series) if found]
-        if any(series) and not whole:
-            raise Refusal(f"No checkpoint in {self.folder} can be read.")
-        whole.sort(key=lambda found: -found[1].get("meta", {}).get("iter", 0))
-        return whole[0] if whole else None
-
-    def write(self, path: Path, checkpoint: State, outdated: list[str]) -> None:
-        world.on_main(lambda: self.store(path, to_cpu(checkpoint), outdated))
-
-    def store(self, path: Path, checkpoint: State, outdated: list[str]) -> None:
-        write_checkpoint(path, checkpoint)
-        if path.name != "best.pth":
-            self.mark_latest(path)
-        for name in outdated:
-            (self.folder / name).unlink(missing_ok=True)
-
-    def mark_latest(self, path: Path) -> None:
-        if path.name != "latest.pth":
-            link = self.folder / ".latest.tmp"
-            link.unlink(missing_ok=True)
-            link.symlink_to(path.name)
-            link.replace(self.folder / "latest.pth")
-        descriptor = os.open(self.folder, os.O_RDONLY)
-        os.fsync(descriptor)  # The new name must outlast a power cut too.
-        os.close(descriptor)
-
-    def set_aside(self, keep: list[str], iteration: int) -> None:
-        """Move away what a run that starts at `iteration` would write over."""
-        numbered = self.numbered("epoch") + self.numbered("iter")
-        paths = [path for path in numbered if path.name not in keep]
-        for path in self.real_files("best", "latest"):
-            if path.name in keep:
-                continue
-            if not keep or self.peek(path)["meta"]["iter"] > iteration:
-                paths.append(path)
-        if paths:
-            aside = Path(tempfile.mkdtemp(prefix="replaced_", dir=self.folder))
-            for path in logs_in(self.folder):
-                shutil.copy(path, aside)
-            for path in paths:
-                path.rename(aside / path.name)
-            log.warning(f"The checkpoints that this run replaces are now in {aside}.")
+def store(name: str, checkpoint: State) -> None:
+    write_file(name, lambda file: torch.save(checkpoint, file))
+    link_latest(name)
 
 
-SOURCE = Path(__file__).read_bytes()
+@dataclass
+class Run:
+    """A run that is going on. Its checkpoints hold all that changes here."""
+
+    model: nn.Module
+    optimizer: Any
+    progress: Progress
+    settings: State
+    unlogged: list[Any] = field(default_factory=list)  # steps since the last log line
+    rates: State = field(default_factory=dict)  # of the latest step
+    sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
+    files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
+    origins: list[str] = field(default_factory=list)  # named ones that it began at
+    logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
+    evaluation_owed: bool = False
+
+
+def open_work_folder() -> None:
+    if args.smoke:
+        scratch = TemporaryDirectory(prefix="smoke_")
+        atexit.register(scratch.cleanup)
+        args.work_dir = scratch.name
+    args.work_dir = Path(args.work_dir).expanduser()
+    args.work_dir.mkdir(parents=True, exist_ok=True)
+    name = "train.log"
+    text_log = logging.FileHandler(args.work_dir / name, "a", "utf-8", delay=True)
+    for handler in (logging.StreamHandler(sys.stdout), text_log):
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
+        log.addHandler(handler)
+    log.setLevel("INFO")
+    log.propagate = False
+
+
+def write_status(state: str) -> None:
+    write_json("status.json", {"state": state})
+    atexit.unregister(write_json)
+    if state == "running":  # An exit before the next status is a failure.
+        atexit.register(write_json, "status.json", {"state": "failed"})
+
+
+def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
+    checkpoint = read_checkpoint(path)
+    weights = checkpoint.get("state_dict", checkpoint)
+    missing, unexpected = model.load_state_dict(weights, strict=False)
+    if missing and (strict or unexpected):
+        sys.exit(f"{path} lacks the weights {missing}. `script: full` tries harder.")
+    report = log.warning if missing or unexpected else log.info
+    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
+
+
+SCRIPT = ast.parse(Path(__file__).read_bytes())
 
 
 def call_in(builder: Callable[..., Any]) -> str:
     """The first expression of a `build_` function, with its imports spelled out."""
     paths: dict[str, str] = {}
-    for node in ast.parse(SOURCE.partition(b"\n# Support code")[0]).body:
+    for node in SCRIPT.body:
         if isinstance(node, ast.ImportFrom):
             paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
         elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
-            first = node.body[bool(ast.get_docstring(node))]
-            call = getattr(first, "value", node)
-    for name in ast.walk(call):
-        if isinstance(name, ast.Name):
-            name.id = paths.get(name.id, name.id)
+            call = getattr(node.body[bool(ast.get_docstring(node))], "value", node)
+    for name in [node for node in ast.walk(call) if isinstance(node, ast.Name)]:
+        name.id = paths.get(name.id, name.id)
     return ast.unparse(call)
 
 
-def record_source(folder: Path, iteration: int) -> None:
-    path = folder / "train.py"
-    if path.exists() and path.read_bytes() != SOURCE:
-        earlier = folder / f"train.until_iter_{iteration}.py"
-        while earlier.exists():
-            earlier = earlier.with_suffix(".again.py")
-        path.rename(earlier)
-        log.warning(f"The script has changed. What {path} held is now {earlier}.")
-    with replacing(path) as file:
-        file.write(SOURCE)
+def record_step(run: Run, losses: State) -> None:
+    """Losses stay on their device until a line is due, so no step waits for them."""
+    values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
+    now = run.progress
+    run.unlogged.append((now.iteration + 1, world.rank, now.share, values))
+    run.rates = rates(run.optimizer)
 
 
-CHECKPOINT_FORMAT = 1
+def checked_steps(run: Run) -> list[Any]:
+    """The steps that are not logged yet. A loss that is not finite ends the run."""
+    for *_, values in run.unlogged:
+        values.update({name: float(value) for name, value in values.items()})
+    steps = run.unlogged
+    for iteration, rank, _, values in steps:
+        for name, value in values.items():
+            if "loss" in name and not math.isfinite(value):
+                sys.exit(f"At iteration {iteration} on rank {rank}: {name} is {value}.")
+    return steps
 
 
-def check_resumable(path: Path, checkpoint: State, new: State, accept: bool) -> None:
-    """Refuse another format, and other settings than the `new` ones unless accepted."""
-    if checkpoint.get("run", {}).get("format") != CHECKPOINT_FORMAT:
-        raise Refusal(
-            f"{path} holds no run that this script can resume. Use --load-from for "
-            "its weights, or `resume: {from: ..., format: mmcv}` if mmcv wrote it."
-        )
-    old = checkpoint["run"].get("settings", new)
+def log_record(run: Run, mode: str, values: State) -> None:
+    """As in mmcv's logs, `epoch` and `iter` count from 1."""
+    now = run.progress
+    epoch = now.epoch + (now.sample > 0)
+    inner = now.inner_iter or now.iters_per_epoch
+    text = describe(values)
+    log.info(f"{mode} epoch {epoch}  iter {inner}  {text}")
+    place = {"mode": mode, "epoch": epoch, "iter": inner, "step": now.iteration}
+    record = place | {"lr": run.rates["lr"]} | values
+    append_json(record)
+
+
+def log_losses(run: Run) -> None:
+    """One line, with the means over the samples and ranks since the last one."""
+    totals, counts = Counter[str](), Counter[str]()
+    for _, _, samples, values in checked_steps(run):
+        for name, value in values.items():
+            if math.isfinite(value):
+                totals[name] += value * samples
+                counts[name] += samples
+    values = run.rates | {name: totals[name] / counts[name] for name in totals}
+    before, run.logged_at = run.logged_at, (run.progress.iteration, time.perf_counter())
+    steps = run.progress.iteration - before[0]
+    values["time"], run.unlogged = (run.logged_at[1] - before[1]) / steps, []
+    values["data_time"], run.progress.waited = run.progress.waited / steps, 0.0
+    if world.device.type == "cuda":
+        values["memory"] = torch.cuda.max_memory_allocated() // 2**20
+    log_record(run, "train", values)
+
+
+def restore(run: Run, saved: State) -> None:
+    model, ranks = run.model, saved["rank_buffers"]
+    saved["state_dict"].update(ranks[world.rank % len(ranks)])
+    model.load_state_dict(saved["state_dict"])
+    restore_optimizer(model, run.optimizer, saved["optimizer"])
+    vars(run.progress).update(saved["progress"], batch=run.progress.batch)
+    run.progress.advance(0)
+    vars(run).update(saved["history"] | saved["run"], settings=run.settings)
+
+
+def resume(run: Run) -> None:
+    """Go on from this run's newest checkpoint, or else from the one that is named."""
+    start = args.resume_from and Path(args.resume_from).expanduser()
+    found = [*args.work_dir.glob("epoch_*"), *args.work_dir.glob("iter_*")]
+    path = max(found, key=os.path.getmtime, default=start)  # if the link is lost
+    path = next(args.work_dir.glob("latest.pth"), path)
+    if not path:
+        if args.load_from:
+            load_weights(run.model, args.load_from, strict=False)
+        return
+    saved = read_checkpoint(path)
+    if saved.get("run", {}).get("format") != 1:
+        sys.exit(f"{path} holds no run to resume. Try --load-from, or `format: mmcv`.")
+    old, new = saved["run"].get("settings", run.settings), run.settings
     keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
     changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
-    if changes and not accept:
-        raise Refusal(
-            f"These settings differ from the checkpoint's:{changes}\nGive another "
-            f"--work-dir, or --resume-from {path} to go on with the new values."
-        )
-    if changes:
-        log.warning(f"Going on with new settings:{changes}")
+    # Where the run began at the named checkpoint, the same command goes on.
+    is_named = start and (keys or os.path.abspath(start) not in saved["run"]["origins"])
+    if is_named and path.resolve() != start.resolve():
+        sys.exit(f"{path} is in the way. `script: full` would move it aside.")
+    if changes and not is_named:
+        remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
+        sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
+    if is_named:
+        saved["run"]["origins"].append(os.path.abspath(start))
+        saved["progress"]["ended_early"] = False
+    if path.resolve().parent != args.work_dir.resolve():  # Its files are not here.
+        saved["run"]["files"], saved["history"]["sizes"] = [], {}
+    restore(run, saved)
+    log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
 
 
-class Part(Protocol):
-    """Something with state. All ranks call both methods together."""
-
-    def save(self) -> State: ...
-
-    def restore(self, checkpoint: State) -> None: ...
-
-
-@dataclass
-class Run:
-    """Saves the parts of a run as one checkpoint, and finds the one to go on from."""
-
-    checkpoints: Checkpoints
-    progress: Progress
-    parts: Sequence[Part]
-    settings: State
-    meta: State = field(default_factory=dict)
-    keep: int = 0  # 0: all
-    by_epoch: bool = True  # whether a save at an epoch's end is named after it
-    files: list[str] = field(default_factory=list)  # this run's own, oldest first
-    origins: list[str] = field(default_factory=list)  # named checkpoints it began at
-    evaluation_owed: bool = False
-    save_as_read: dict[int, State] = field(default_factory=dict)  # by iteration
-
-    def state(self) -> State:
-        now = self.progress
-        names = ("settings", "files", "origins", "evaluation_owed")
-        own = {name: getattr(self, name) for name in names}
-        meta = self.meta | {"epoch": now.epoch, "iter": now.iteration}
-        state = {"meta": meta, "run": own | {"format": CHECKPOINT_FORMAT}}
-        for part in (now, *self.parts):
-            state |= part.save()
-        return state | self.save_as_read.get(now.iteration, {})
-
-    def save(self, by_epoch: bool | None = None) -> None:
-        now = self.progress
-        by_epoch = self.by_epoch if by_epoch is None else by_epoch
-        ends_epoch = by_epoch and now.sample == 0 and now.epoch > 0
-        stem = f"epoch_{now.epoch}" if ends_epoch else f"iter_{now.iteration}"
-        path = self.checkpoints.folder / (stem + self.checkpoints.suffix)
-        self.files = [name for name in self.files if name != path.name] + [path.name]
-        outdated = self.files[: -self.keep] if self.keep > 0 else []
-        self.checkpoints.write(path, self.state(), outdated)
-        self.files, self.save_as_read = self.files[len(outdated) :], {}
-
-    def restore(self, path: Path, checkpoint: State) -> None:
-        saved = checkpoint["run"]
-        if path.resolve().parent == self.checkpoints.folder.resolve():
-            self.files = saved["files"] or [path.resolve().name]
-        else:
-            checkpoint.get("history", {}).pop("sizes", None)  # Its logs are not here.
-        for part in (self.progress, *self.parts):
-            part.restore(checkpoint)
-        self.evaluation_owed, self.origins = saved["evaluation_owed"], saved["origins"]
-        if self.evaluation_owed:
-            # A save follows before any step has set the rates, so it repeats these.
-            optimizer = {"optimizer": checkpoint["optimizer"]}
-            self.save_as_read[self.progress.iteration] = optimizer
-
-    def spellings(self, path: Path) -> list[str]:
-        """One of these stays the same when the project or the work folder is moved."""
-        return [os.path.abspath(path), os.path.relpath(path, self.checkpoints.folder)]
-
-    def choose(self, named: str | None, insists: bool) -> tuple[Path | None, bool]:
-        """The checkpoint to go on from, and whether it is a named starting point."""
-        path, newest = self.checkpoints.newest() or (None, {})
-        if not named:
-            return path, False
-        start, saved = Path(os.path.expanduser(named)), newest.get("run", {})
-        began_there = set(self.spellings(start)) & set(saved.get("origins", []))
-        if began_there and not (insists and saved["settings"] != self.settings):
-            return path, False
-        return start, True
-
-    def resume(
-        self,
-        named: str | None,
-        accept_changes: bool,
-        read_named: Callable[[Path], State] | None = None,
-    ) -> bool:
-        """Go on from this run's newest checkpoint, or else from the named one."""
-        path, is_start = world.on_main(lambda: self.choose(named, accept_changes))
-        if path is None:
-            world.on_main(lambda: self.checkpoints.set_aside([], 0))
-            return False
-        read = read_named if is_start and read_named else self.checkpoints.read
-        checkpoint = read(path)
-        check_resumable(path, checkpoint, self.settings, accept_changes or is_start)
-        self.restore(path, checkpoint)
-        iteration = self.progress.iteration
-        if is_start:
-            self.origins += self.spellings(path)
-            self.progress.ended_early = False
-            keep = [*self.files, path.resolve().name] if self.files else []
-            world.on_main(lambda: self.checkpoints.set_aside(keep, iteration))
-        else:
-            world.on_main(lambda: self.checkpoints.mark_latest(path))
-        log.info(f"Resumed from {path} at iteration {iteration}.")
-        return True
-
-    def begin(self, limit: int | None) -> bool:
-        """Whether anything is left to do. `limit` cuts it down to a few iterations."""
-        folder, now = self.checkpoints.folder, self.progress
-        if now.finished and not self.evaluation_owed:
-            self.end()
-            return False
-        if limit:
-            now.last_iteration = min(now.last_iteration, now.iteration + limit)
-        world.on_main(lambda: record_source(folder, now.iteration))
-        write_status(folder, "running")
-        devices = f"{world.size} x {world.device.type}"
-        log.info("The model and the loader are ready.")
-        log.info(f"Training in {folder} on {devices}, global batch {now.batch}.")
-        return True
-
-    def end(self, try_resuming: bool = False) -> None:
-        finished = self.progress.finished and not self.evaluation_owed
-        state = "finished" if finished else "stopped"
-        if try_resuming:
-            self.resume(None, accept_changes=False)
-        write_status(self.checkpoints.folder, state)
-        log.info(f"The run has {state} at iteration {self.progress.iteration}.")
+def save(run: Run, name: str = "") -> None:
+    """Write a checkpoint. All ranks call this together."""
+    model, now, unlogged = run.model, run.progress, checked_steps(run)
+    named = model.named_parameters()
+    bad = [key for key, p in named if p.requires_grad and not p.isfinite().all()]
+    if bad:
+        sys.exit(f"Not saving: an update has made {bad[0]} non-finite.")
+    own = f"iter_{now.iteration}" if now.sample else f"epoch_{now.epoch}"
+    name = f"{name or own}.pth"
+    run.files = [file for file in run.files if file != name] + [name]
+    sizes = {path.name: path.stat().st_size for path in args.work_dir.glob("*.log*")}
+    place = ("iteration", "epoch", "sample", "batch", "ended_early")
+    notes = ("settings", "files", "origins", "evaluation_owed")
+    checkpoint: State = {
+        "meta": {"epoch": now.epoch, "iter": now.iteration},
+        "state_dict": model.state_dict(),
+        "rank_buffers": [{}],
+        "optimizer": optimizer_state(model, run.optimizer),
+        "progress": {key: getattr(now, key) for key in place},
+        "history": {"unlogged": unlogged, "rates": run.rates, "sizes": sizes},
+        "run": {key: getattr(run, key) for key in notes} | {"format": 1},
+    }
+    store(name, to_device(checkpoint, torch.device("cpu")))
 
 
-def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
-    state = model.state_dict()
-    return {name: buffer for name, buffer in model.named_buffers() if name in state}
-
-
-@dataclass
-class Weights:
-    """The model's state. Each rank also has buffers, such as BatchNorm's, of its own."""
-
-    model: nn.Module
-
-    def save(self) -> State:
-        named = self.model.named_parameters()
-        bad = [name for name, p in named if p.requires_grad and not p.isfinite().all()]
-        if bad := max(world.gather(bad)):
-            raise RunError(f"Not saving: an update has made {bad[0]} non-finite.")
-        ranks = gather_on_main(to_cpu(saved_buffers(self.model)))
-        differing = [
-            {k: v for k, v in own.items() if not torch.equal(v, ranks[0][k])}
-            for own in ranks
-        ]
-        return {"state_dict": self.model.state_dict(), "rank_buffers": differing}
-
-    def restore(self, checkpoint: State) -> None:
-        state, ranks = checkpoint["state_dict"], checkpoint.get("rank_buffers") or [{}]
-        state.update(ranks[world.rank % len(ranks)])
-        try:
-            self.model.load_state_dict(state)
-        except RuntimeError as error:
-            raise Refusal(f"The checkpoint does not fit this model. {error}") from None
-
-
-@dataclass
-class OptimizerState:
-    """Restores by parameter name, and leaves rates and grouping to this script."""
-
-    model: nn.Module
-    optimizer: Optimizer
-
-    def names(self) -> list[str | None]:
-        names = {id(p): name for name, p in self.model.named_parameters()}
-        return [names.get(id(p)) for p in parameters_of(self.optimizer)]
-
-    def save(self) -> State:
-        labels = {"type": type(self.optimizer).__name__, "names": self.names()}
-        return {"optimizer": self.optimizer.state_dict() | labels}
-
-    def restore(self, checkpoint: State) -> None:
-        saved, state = checkpoint.get("optimizer", {}), self.optimizer.state_dict()
-        if saved.get("type") != type(self.optimizer).__name__:
-            log.warning(f"{type(self.optimizer).__name__} starts with a fresh state.")
-            return
-        places = {name or index: index for index, name in enumerate(saved["names"])}
-        for index, name in enumerate(self.names()):
-            if (place := places.get(name or index)) in saved["state"]:
-                state["state"][index] = saved["state"][place]
-        self.optimizer.load_state_dict(state)
-
-
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
-    own, weights = model.state_dict(), {}
-    found = checkpoint.get("state_dict", checkpoint.get("model"))
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        while name not in own and name.startswith(("module.", "_orig_mod.")):
-            name = name.partition(".")[2]
-        weights[name] = value
-    return weights
-
-
-def load_weights(
-    model: nn.Module, checkpoint: State, path: str, strict: bool = False
-) -> None:
-    own, weights = model.state_dict(), bare_weights(model, checkpoint)
-    if own and not own.keys() & weights.keys():
-        first = list(weights)[:3]
-        raise Refusal(f"No weight in {path} fits the model; it starts with {first}.")
-    misfits = "".join(
-        f"\n  {k}: {list(v.shape)} in the file, {list(own[k].shape)} in the model"
-        for k, v in weights.items()
-        if isinstance(own.get(k), Tensor) and v.shape != own[k].shape
-    )
-    if misfits:
-        remedy = "" if strict else "; `load_from.skip` leaves weights out"
-        raise Refusal(f"Shapes differ in {path}{remedy}:{misfits}")
-    missing, unexpected = model.load_state_dict(weights, strict=False)
-    if missing and strict:
-        raise Refusal(f"{path} lacks the weights {missing}.")
-    report = log.warning if missing or unexpected else log.info
-    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
+def epochs_left(run: Run) -> Iterator[int]:
+    """Goes on until the run has finished or must stop, and keeps status.json true."""
+    progress = run.progress
+    rewind_logs(run.sizes)
+    write_status("running")
+    devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
+    log.info(f"Training in {args.work_dir} on {devices}.")
+    run.logged_at = (progress.iteration, time.perf_counter())
+    while not (progress.finished or stop.agreed):
+        yield progress.epoch
+    finished = progress.finished
+    if args.smoke:
+        resume(run)
+    write_status(state := "finished" if finished else "stopped")
+    log.info(f"The run has {state} at iteration {progress.iteration}.")
 
 
 if __name__ == "__main__":

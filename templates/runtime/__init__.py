@@ -1,6 +1,6 @@
-"""Code that generated scripts hold word for word.
+"""The support code of scripts, as real Python.
 
-The linker copies a top-level definition into a script only when the script uses it.
-So names are unique across these modules, imports between them carry no alias, and
-nothing here reads a script's settings.
+The linker copies a top-level definition into a script only when the script uses it, and
+fills in its `slots`. So names are unique across these modules, and imports between them
+carry no alias. The docstring of each folder is its heading in a script.
 """

@@ -18,6 +18,8 @@ from toys.data import Points
 from toys.faults import read_trace
 from toys.scored import Lopsided
 
+pytestmark = pytest.mark.both_forms
+
 TRACED = {"env": {"TRACE": "trace"}}
 
 
@@ -232,14 +234,14 @@ def test_torchmetrics_objects_give_what_they_give_on_the_whole_set(lab):
 
 
 @pytest.mark.parametrize(
-    ("widths", "form"), [([2] * 4, "Tensor"), ([1, 2] * 2, "list")]
+    ("widths", "kind"), [([2] * 4, "Tensor"), ([1, 2] * 2, "list")]
 )
-def test_a_function_gets_the_whole_set_once_and_in_order(lab, widths, form):
+def test_a_function_gets_the_whole_set_once_and_in_order(lab, widths, kind):
     store(lab, [(torch.eye(1, width)[0] * n, 0) for n, width in enumerate(widths)])
     kinds = [ref("toys.scored.describe"), call("toys.scored.make_constant", value=3)]
     script = lab.script(IDENTITY, eval=kinds, data__val_batch_size=1)
     result = score(script, ranks=3, **TRACED)
-    assert read_trace(lab.folder / "trace", "metric") == [[form, [0, 1, 2, 3]]]
+    assert read_trace(lab.folder / "trace", "metric") == [[kind, [0, 1, 2, 3]]]
     nested = {"nested/pair/0": 1, "nested/pair/1": 2}
     assert result.test_metrics == {"count": 4, "make_constant": 3} | nested
 

@@ -10,7 +10,6 @@ from lab import BASE, VAL, call, changed, ref
 from specgen.checks.experiment import load_experiment
 from specgen.checks.wording import value_types
 from specgen.emit.rendering import render_files
-from specgen.language.diagnostics import SpecError
 from specgen.language.nodes import Node, from_plain
 from specgen.language.schema import kinds, resolve, root_schema
 
@@ -202,13 +201,7 @@ def test_each_key_changes_the_output_and_a_value_changes_one_line(
     if values[0] == values[1]:
         assert first != files(make(None))
         return
-    try:
-        lines = difference(first, files(make(values[1])))
-    except SpecError:
-        assert not rules.get(
-            "x-value"
-        )  # One of two forms may be refused, but no plain value.
-        return
+    lines = difference(first, files(make(values[1])))
     assert lines
     is_value = rules.get("x-value") or isinstance(values[0], dict)
     if (

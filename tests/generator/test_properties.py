@@ -73,11 +73,18 @@ def render(spec, file="exp.yaml"):
 
 
 def run_part(text, *names):
-    """Execute some of a script's definitions, without its imports."""
+    """Execute a script's flags and some of its definitions, without its imports."""
+    starts = (
+        "parser = ",
+        "add = ",
+        "add(",
+        "args = ",
+        *(f"{name} = " for name in names),
+    )
     nodes = [
         n
         for n in ast.parse(text).body
-        if getattr(n, "name", None) in names or ast.unparse(n).split(" = ")[0] in names
+        if getattr(n, "name", None) in names or ast.unparse(n).startswith(starts)
     ]
     scope = {"nn": type("nn", (), {"Module": None}), "argparse": __import__("argparse")}
     exec(compile(ast.Module(nodes, []), "train.py", "exec"), scope)  # noqa: S102
@@ -99,7 +106,7 @@ def test_values_and_keys_arrive_as_they_were_written(data, key, around, default)
         changed(BASE, {"vars": {"var": default}})
         | {"model": model, "checkpoint": {"meta": {"m": [data]}}}
     )
-    scope = run_part(text, "Args", "args", "build_model", "CHECKPOINT_META")
+    scope = run_part(text, "build_model", "CHECKPOINT_META")
     assert scope["build_model"]() == {
         "data": data,
         "joined": around + default + around,
@@ -142,7 +149,7 @@ def test_names_become_neither_code_nor_a_way_out_of_the_folder(name, other):
         experiment, text = render(with_names("safe", other), file)
     assert os.path.dirname(os.path.normpath(Path("/out", experiment.name))) == "/out"
     assert shape(text) == shape(render(with_names("plain", "plain"))[1])
-    assert run_part(text, "Args")["Args"].work_dir == other
+    assert run_part(text)["args"].work_dir == other
 
 
 def places(value):

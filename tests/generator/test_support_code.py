@@ -1,32 +1,96 @@
-"""The runtime as the linker sees it."""
+"""The runtime as the linker sees it, and names that must not pass unnoticed."""
 
-import subprocess
-import sys
+import dataclasses
+import re
+import shutil
+from types import SimpleNamespace
 
 import pytest
+from jinja2 import UndefinedError
 
 from lab import ROOT
-from specgen.emit.imports import import_lines
-from specgen.emit.library import SECTIONS, definitions, known_imports
-from specgen.emit.link import join_definitions
+from specgen.emit import library
+from specgen.emit.rendering import templates
+from specgen.emit.settling import specialized
+from specgen.plan import make_plan
+from specgen.plan.code import Code
+from specgen.plan.slots import Slots
+from specgen.plan.switches import Switches
+
+RUNTIME = ROOT / "templates/runtime"
+SOURCES = [*RUNTIME.rglob("*.py"), *(ROOT / "templates").rglob("*.j2")]
 
 
-def test_each_module_stands_in_one_section():
-    modules = [path.stem for path in (ROOT / "templates/runtime").glob("[!_]*.py")]
-    assert sorted(" ".join(SECTIONS.values()).split()) == sorted(modules)
+def names_after(owner, paths=SOURCES):
+    pattern = rf"(?<![\w`]){owner}\.(\w+)"
+    return {name for path in paths for name in re.findall(pattern, path.read_text())}
 
 
-@pytest.mark.parametrize("one_process", [False, True])
-def test_no_definition_needs_a_later_one(one_process):
-    support = join_definitions(list(definitions(one_process).values()))
-    linted = subprocess.run(
-        [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F821", "-"],
-        input=f"{import_lines(known_imports().values())}\n{support}\n",
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert linted.returncode == 0, linted.stdout
+def test_every_folder_has_its_place_in_a_script():
+    folders = {path.parent.name for path in RUNTIME.glob("*/__init__.py")}
+    assert folders == set(library.FOLDERS)
+
+
+def test_the_plan_has_every_switch_and_just_the_slots_that_are_used():
+    assert names_after("has") <= set(dir(Switches)) | {"spec"}
+    assert names_after("spec") == {field.name for field in dataclasses.fields(Slots)}
+
+
+def test_a_name_that_is_defined_twice_fails(tmp_path, monkeypatch):
+    shutil.copytree(RUNTIME, tmp_path / "runtime")
+    (tmp_path / "runtime/guards/again.py").write_text("def seeded(): ...\n")
+    monkeypatch.setattr(library, "asset_dir", lambda _: tmp_path)
+    monkeypatch.setattr(library, "runtime_modules", library.runtime_modules.__wrapped__)
+    with pytest.raises(LookupError, match="defines `seeded` twice"):
+        library.definitions.__wrapped__()
+
+
+def test_a_misspelt_name_fails(lab):
+    experiment = lab.load(lab.spec())
+    plan = make_plan(experiment)
+    for key in ("epoch", "data.batchsize", "dist.timout"):
+        with pytest.raises(KeyError, match=key):
+            Code(experiment.spec).value(key)
+    for text in ("{% if has.emma %}{% endif %}", "{{ data.wrokers }}"):
+        with pytest.raises(UndefinedError):
+            templates().from_string(text).render(vars(plan))
+    with pytest.raises(AttributeError):
+        specialized("x = 1 if has.emma else 2", plan.has, plan.spec)
+    with pytest.raises(LookupError, match="planned no `keep`"):
+        specialized("x = spec.keep", plan.has, plan.spec)
+
+
+SWITCHED = """\
+def f():
+    if has.a:
+        # é stays
+        x = 1
+    elif has.b:
+        x = spec.size if not has.a else 0
+    elif world.rank == 0:
+        x = "spec.size"
+    try:
+        g((1 if has.b else 2) * x)
+    except OSError:
+        if has.a:
+            h()
+        else:
+            raise"""
+
+
+@pytest.mark.parametrize(
+    ("on", "expected"),
+    [
+        ("a", "# é stays|x = 1|try:|    g(2 * x)|except OSError:|    h()"),
+        ("b", "x = SIZE|g(1 * x)"),
+        ("distributed", 'if world.rank == 0:|    x = "spec.size"|g(2 * x)'),
+        ("none", 'x = "spec.size"|g(2 * x)'),
+    ],
+)
+def test_settling_leaves_the_branch_that_applies(on, expected):
+    has = SimpleNamespace(**{name: name == on for name in ("a", "b", "distributed")})
+    lines = specialized(SWITCHED, has, SimpleNamespace(size="SIZE")).splitlines()
+    assert [line[4:] for line in lines[1:]] == expected.split("|")
 
 
 def test_a_script_that_only_tests_holds_nothing_of_training():

@@ -9,33 +9,48 @@ from collections import Counter
 import black
 import pytest
 
+from lab import assert_same_run
 from options import all_pairs, combine, ranks_for
 
 ROWS = all_pairs()
+ORDERS = [("lean", "full"), ("full", "lean")]
 SAMPLE = set(random.Random(0).sample(range(len(ROWS)), 10))
 
 
-def unused_definitions(text):
-    tree = ast.parse(text)
-    reads = Counter(
-        n.id
-        for n in ast.walk(tree)
-        if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)
-    )
-    names = [
+def top_level_names(tree):
+    return [
         n.name if hasattr(n, "name") else ast.unparse(n.targets[0])
         for n in tree.body
         if isinstance(n, (ast.FunctionDef, ast.ClassDef, ast.Assign))
     ]
-    assert len(names) == len(set(names))
-    return [name for name in names if not reads[name]]
 
 
+def unused_or_doubled(text):
+    tree = ast.parse(text)
+    reads = {
+        n.id
+        for n in ast.walk(tree)
+        if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)
+    }
+    counts = Counter(top_level_names(tree))
+    return [name for name, count in counts.items() if count > 1 or name not in reads]
+
+
+def test_a_planted_definition_is_noticed(lab):
+    text = lab.script().text
+    assert unused_or_doubled(f"{text}def spare(): ...\ndef seeded(): ...\n") == [
+        "seeded",
+        "spare",
+    ]
+
+
+@pytest.mark.parametrize("form", ["lean", pytest.param("full", marks=pytest.mark.slow)])
 def test_every_pair_renders_compiles_and_lints(lab):
     for number, row in enumerate(ROWS):
-        text = lab.script(combine(row)).text
+        text = lab.text(combine(row))
+        lab.write(f"{number}/train.py", text)
         compile(text, "train.py", "exec")
-        assert unused_definitions(text) == [], row
+        assert unused_or_doubled(text) == [], row
         if number in SAMPLE:
             assert black.format_str(text, mode=black.Mode()) == text, row
     command = [
@@ -61,9 +76,16 @@ def test_every_pair_renders_compiles_and_lints(lab):
         for n in range(len(ROWS))
     ],
 )
-def test_pairs_train(lab, number):
+def test_pairs_train_alike_in_both_forms_and_each_resumes_the_other(lab, number):
     row = ROWS[number]
-    result = lab.script(combine(row)).run(ranks=ranks_for(row, 1 + number % 3))
+    ranks = ranks_for(row, 1 + number % 3)
+    first, second = (
+        lab.script(combine(row), script=form) for form in ORDERS[number % 2]
+    )
+    result = first.run(ranks=ranks, work="unbroken")
+    second.run(ranks=ranks, env={"TRIP": "step 2 SIGTERM"})
+    first.run(ranks=ranks, env={"TRIP": "step 1 SIGTERM"})
+    assert_same_run(result, second.run(ranks=ranks))
     assert result.status == "finished"
     assert all(weight.isfinite().all() for weight in result.weights.values())
     assert result.checkpoint()["meta"]["iter"] == result.column("step")[-1] > 0

@@ -38,10 +38,10 @@ def scheduled(plan, kind, bases):
     if not schedule:
         return bases
     names, values = link_schedule(plan, schedule), []
-    length = {unit: plan.spec[unit].value or 0 for unit in ("epochs", "iters")}
-    progress = names["Progress"](ITERS_PER_EPOCH, 1, False, **length)
+    length = plan.has.spec["epochs"].value or plan.has.spec["iters"].value
+    progress = names["Progress"](ITERS_PER_EPOCH, 1, length)
     while not progress.finished:
-        values.append([names["at"](base, progress) for base in bases])
+        values.append([names[schedule.name](base, progress) for base in bases])
         progress.advance()
     return values
 

@@ -8,9 +8,11 @@ from import_support import opencv
 from rate_checks import assert_real_rates
 
 from lab import assert_same, call
-from runtime.openmmlab import collate_containers, mmengine_groups
-from runtime.phases import Phase, chain_phases, linear_phase
+from runtime.core.phases import Phase, chain_phases, linear_phase
+from runtime.openmmlab.training import collate_containers, mmengine_groups
 from toys.openmmlab import Container, EngineScenes
+
+pytestmark = pytest.mark.both_forms
 
 SIZE = {"_tuple_": [4, 4]}
 MMDET = {

@@ -14,15 +14,20 @@ import pytest
 from lab import Lab, assert_same_run, wait_until
 from options import combine, draw, ranks_for
 
+pytestmark = pytest.mark.both_forms
+
 
 def kill_until_finished(lab, seed):
     choices, generator, kills = draw(seed), random.Random(seed), Counter()
     spec, ranks = combine(choices), ranks_for(choices, generator.randint(1, 3))
     script = lab.script(spec, **({"epochs": 6} if "epochs" in spec else {"iters": 33}))
     unbroken = script.run(ranks=ranks, work="unbroken")
-    duration = (unbroken.folder / "status.json").stat().st_mtime - (
-        unbroken.folder / "train.py"
-    ).stat().st_mtime
+    duration = sum(
+        (record["step"] - before) * record["time"]
+        for before, record in zip(
+            [0, *unbroken.column("step")], unbroken.records(), strict=False
+        )
+    )
     while True:
         job = script.start(ranks=ranks)
         wait_until(
@@ -46,10 +51,10 @@ def kill_until_finished(lab, seed):
 
 
 @pytest.mark.slow
-def test_nothing_is_lost(tmp_path):
+def test_nothing_is_lost(tmp_path, form):
     wanted, kills, seed = int(os.getenv("SPECGEN_KILLS", "25")), Counter(), 0
     while kills["SIGKILL"] < wanted:
         print(f"seed {seed}: {draw(seed)}")
-        kills += kill_until_finished(Lab(tmp_path / str(seed)), seed)
+        kills += kill_until_finished(Lab(tmp_path / str(seed), form), seed)
         seed += 1
     print(f"{dict(kills)} in {seed} specs")

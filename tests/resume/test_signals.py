@@ -10,6 +10,8 @@ import pytest
 
 from lab import PATIENCE, VAL, Result, assert_same_run, call, environment, wait_until
 
+pytestmark = pytest.mark.both_forms
+
 SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
 SPEC = {
     "data__workers": 1,

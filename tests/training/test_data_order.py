@@ -6,6 +6,8 @@ import torch
 from lab import VAL, assert_same, call, ref
 from toys.faults import read_trace
 
+pytestmark = pytest.mark.both_forms
+
 NOISY = call("toys.data.Points", noisy=True)
 
 
@@ -120,10 +122,9 @@ def test_ranks_share_out_an_iterable_dataset(lab):
         lab.script(**common, data__workers=2).run(ranks=2, work="two").weights,
         1e-3,
     )
-    assert (
-        "of an `iters` run"
-        in lab.script(data__train=call("toys.data.Stream")).fail(work="epochs").output
-    )
+    assert ("has no len()" if lab.is_lean else "of an `iters` run") in lab.script(
+        data__train=call("toys.data.Stream")
+    ).fail(work="epochs").output
 
 
 @pytest.mark.parametrize("persistent", [True, False])
@@ -173,7 +174,7 @@ def test_a_val_phase_and_an_evaluation_share_a_line(lab):
 def test_batches_may_be_any_nesting():
     from collections import namedtuple
 
-    from runtime.devices import to_device
+    from runtime.core.devices import to_device
 
     pair, tensor = namedtuple("Pair", "left right"), torch.zeros(1)
     moved = to_device(

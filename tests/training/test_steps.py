@@ -10,6 +10,8 @@ from toys.data import Points
 from toys.faults import read_trace
 from toys.models import Net
 
+pytestmark = pytest.mark.both_forms
+
 TRACE = {"TRACE": "trace"}
 DATA = call("toys.data.Points", size=24, double=True)
 TURNS = {
@@ -136,7 +138,7 @@ def test_loss_terms_are_summed_and_other_scalars_logged(lab):
 
 
 def test_a_models_own_total_is_not_counted_twice():
-    from runtime.losses import sum_losses
+    from runtime.step.losses import sum_losses
 
     one, two = torch.tensor(1.0), torch.tensor(2.0)
     assert sum_losses({"loss_a": one, "loss_b": two, "loss": one + two})["loss"] == 3

@@ -11,6 +11,8 @@ from PIL import Image
 from lab import ROOT, assert_same
 from toys.faults import read_trace
 
+pytestmark = pytest.mark.both_forms
+
 FOLDER = ROOT / "spec/variants"
 GUARD = 'if __name__ == "__main__":\n'
 TRACED = {"env": {"TRACE": "trace"}}
@@ -113,7 +115,7 @@ def test_non_dist_fp16(lab):
 def test_non_dist_gpu_list(lab):
     result = run(lab, "non_dist_gpu_list")
     assert batch_sizes(lab) == ([12] * 4 + [2]) * 3
-    assert "The model and the loader are ready" in result.output
+    assert lab.is_lean or "The model and the loader are ready" in result.output
 
 
 def test_non_dist_drop_last(lab):
@@ -131,7 +133,7 @@ def test_non_dist_workflow(lab):
 
 
 def test_non_dist_extra_checkpoint(lab):
-    assert "extra_every: int = 500" in render(lab, "non_dist_extra_checkpoint").text
+    assert "default=500" in render(lab, "non_dist_extra_checkpoint").text
     result = run(lab, "non_dist_extra_checkpoint", "--extra-every", 10)
     stems = ["epoch_1", "epoch_2", "epoch_3", "iter_10", "iter_20", "iter_21", "latest"]
     assert result.checkpoints == [f"{stem}.pth" for stem in stems]
@@ -197,7 +199,7 @@ def test_editing_iters(lab):
 
 def test_editing_epochs(lab):
     result = run(lab, "editing_epochs", ranks=2)
-    lines = (result.folder / "eval.log").read_text().splitlines()
+    lines = result.evaluation_log(lab).splitlines()
     assert result.column("step", "val") == [10, 18]
     assert len([line for line in lines if "psnr" in line]) == 2
     assert not [line for line in lines if "loss_g" in line]

@@ -9,6 +9,7 @@ from specgen.checks.validation import validate
 from specgen.language.diagnostics import Problem, SpecError
 from specgen.language.inherit import ReadText, inherit
 from specgen.language.nodes import MISTAKE, Node
+from specgen.language.schema import Spec
 from specgen.language.sources import read_text
 from specgen.language.variables import apply_variables
 
@@ -44,6 +45,8 @@ def load_experiment(
     spec = validate(spec, problems)
     if has_bad_vars:
         spec = spec.holding(spec.value | {"vars": MISTAKE})
+    if spec is not MISTAKE:
+        spec = Spec(**vars(spec))
     problems += check_rules(spec)
     if problems:
         raise SpecError(*problems)

@@ -168,10 +168,6 @@ class Traits:
         return isinstance(self.spec["select.inputs"].value, list)
 
     @property
-    def defines_compute_losses(self) -> bool:
-        return self.uses_forward and (self.trains or self.forward == "supervised")
-
-    @property
     def computes_val_loss(self) -> bool:
         """Whether a held-out loss is wanted, and differs from the training step's."""
         differs = (

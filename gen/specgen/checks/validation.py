@@ -1,6 +1,7 @@
 """Holding a merged spec against the schema, and filling in its defaults."""
 
 import math
+from dataclasses import replace
 
 from jsonschema import Draft202012Validator
 
@@ -51,6 +52,14 @@ def failed_keywords(node: Node, rules: Schema) -> list[str]:
     if node.value is None or (is_endless and not may_be_endless):
         failed.append("type")
     return failed
+
+
+def is_default(node: Node, rules: Schema) -> bool:
+    return (
+        node is not MISTAKE
+        and not node.variables()
+        and node.plain() == rules.get("default")
+    )
 
 
 class Validation:
@@ -175,6 +184,8 @@ class Validation:
             if key not in children and "default" in inner:
                 default = from_plain(inner["default"])
                 children[key] = self.check(default, inner, f"{path}.{key}".lstrip("."))
+            if "x-since" in inner and is_default(children.get(key, MISTAKE), inner):
+                children[key] = replace(children[key], changes_nothing=True)
         return node.holding(children)
 
     def names_its_kind(self, node: Node, rules: Schema, path: str) -> bool:

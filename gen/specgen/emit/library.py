@@ -4,30 +4,26 @@ import ast
 import builtins
 import symtable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, lru_cache
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 from specgen.language.assets import asset_dir
 
 BUILTINS = frozenset(dir(builtins)) | {"__file__"}
-# The support code in the order of a script. What a module needs while its definitions
-# are read, such as a base class or an annotation, comes before it.
-SECTIONS = {
-    "": "flags",
-    "Processes, devices and seeds": "aliases errors world devices randomness stopping "
-    "cluster",
-    "The position in the run, and schedules": "progress intervals schedules phases",
-    "Data": "loading batches ordering streams set_epoch class_names box_dataset "
-    "coco_dataset voc_dataset",
-    "The training step": "losses openmmlab parameters optimizers closures precision "
-    "parallel data_parallel sharding ema hooks profiling",
-    "The work folder and its logs": "files work_folder log_files means history trackers",
-    "Checkpoints": "checkpoints source settings run weights optimizer_state gradients "
-    "background sharded_checkpoints initial_weights foreign_weights mmcv_checkpoints",
-    "Evaluation": "evaluation evaluation_batches reports best classification "
-    "segmentation restoration detections coco_scores voc_scores proposal_recall "
-    "coco_results user_metrics openmmlab_scores mmdet_boxes images predictions",
-}
+# In the order of a script. A folder imports from earlier ones only, but for the guards,
+# which stand last so that a full script is a lean one with more at its end.
+FOLDERS = (
+    "core",
+    "data",
+    "step",
+    "scale",
+    "storage",
+    "run",
+    "scoring",
+    "openmmlab",
+    "guards",
+)
 
 
 @dataclass(frozen=True, order=True)
@@ -51,12 +47,7 @@ class Import:
 class Definition:
     name: str
     text: str
-    is_block: bool  # a function or a class, which black sets off by two blank lines
-    section: str = ""
-
-    @cached_property
-    def needs(self) -> frozenset[str]:
-        return free_names(self.text)
+    heading: str = ""
 
 
 @dataclass(frozen=True)
@@ -65,6 +56,14 @@ class Module:
     imports: list[Import]
 
 
+def top_level_names(source: str) -> frozenset[str]:
+    symbols = symtable.symtable(source, "train.py", "exec").get_symbols()
+    return frozenset(
+        s.get_name() for s in symbols if s.is_assigned() or s.is_imported()
+    )
+
+
+@lru_cache(maxsize=4096)
 def free_names(source: str) -> frozenset[str]:
     """The global names that `source` reads and does not define."""
     top = symtable.symtable(source, "train.py", "exec")
@@ -77,9 +76,7 @@ def free_names(source: str) -> frozenset[str]:
             for s in table.get_symbols()
             if s.is_referenced() and s.is_global()
         }
-    defined = {
-        s.get_name() for s in top.get_symbols() if s.is_assigned() or s.is_imported()
-    }
+    defined = top_level_names(source)
     return frozenset(
         name for name in names - defined - BUILTINS if not name.startswith("__")
     )
@@ -100,41 +97,49 @@ def read_module(path: Path) -> Module:
         elif isinstance(node, (ast.FunctionDef, ast.ClassDef)):
             first = min(item.lineno for item in [node, *node.decorator_list])
             module.definitions.append(
-                Definition(
-                    node.name, "\n".join(lines[first - 1 : node.end_lineno]), True
-                )
+                Definition(node.name, "\n".join(lines[first - 1 : node.end_lineno]))
             )
         elif isinstance(node, ast.Assign):
             text = "\n".join(lines[node.lineno - 1 : node.end_lineno])
-            module.definitions.append(
-                Definition(ast.unparse(node.targets[0]), text, False)
-            )
+            module.definitions.append(Definition(ast.unparse(node.targets[0]), text))
     return module
+
+
+def read_folder(folder: Path) -> list[Module]:
+    """By name, but each after those that it imports: a base class must come first."""
+    modules = {path.stem: read_module(path) for path in sorted(folder.glob("[!_]*.py"))}
+    prefix = f"runtime.{folder.name}."
+    needs = {
+        name: [
+            i.module.removeprefix(prefix)
+            for i in module.imports
+            if i.module.startswith(prefix)
+        ]
+        for name, module in modules.items()
+    }
+    return [modules[name] for name in TopologicalSorter(needs).static_order()]
 
 
 @cache
 def runtime_modules() -> list[tuple[str, Module]]:
-    """Each module with the heading that it stands under."""
-    folder = asset_dir("templates") / "runtime"
+    """Each module with the heading that it stands under: its folder's docstring."""
+    folders = [asset_dir("templates") / "runtime" / name for name in FOLDERS]
     return [
-        (section, read_module(folder / f"{name}.py"))
-        for section, names in SECTIONS.items()
-        for name in names.split()
+        ((folder / "__init__.py").read_text("utf-8").strip('"\n'), module)
+        for folder in folders
+        for module in read_folder(folder)
     ]
 
 
 @cache
-def definitions(one_process: bool) -> dict[str, Definition]:
+def definitions() -> dict[str, Definition]:
     """All definitions by name, in the order in which a script holds them."""
-    found = {
-        definition.name: replace(definition, section=section)
-        for section, module in runtime_modules()
-        for definition in module.definitions
-    }
-    if one_process:
-        alone = read_module(asset_dir("templates") / "runtime/alone/world.py")
-        for own in alone.definitions:
-            found[own.name] = replace(own, section=found[own.name].section)
+    found: dict[str, Definition] = {}
+    for heading, module in runtime_modules():
+        for definition in module.definitions:
+            if definition.name in found:
+                raise LookupError(f"The runtime defines `{definition.name}` twice.")
+            found[definition.name] = replace(definition, heading=heading)
     return found
 
 

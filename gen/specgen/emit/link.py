@@ -2,11 +2,10 @@
 
 import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from itertools import groupby
 
-from specgen.emit.blocks import blocks_of
 from specgen.emit.library import (
     BUILTINS,
     Definition,
@@ -14,8 +13,12 @@ from specgen.emit.library import (
     definitions,
     free_names,
     known_imports,
+    top_level_names,
 )
+from specgen.emit.settling import specialized
 from specgen.language.calls import ImportPath
+from specgen.plan import Plan
+from specgen.plan.code import Constant
 
 PLACEHOLDER = re.compile(r"\0(\d+)\0")
 PYCOCOTOOLS = {
@@ -27,31 +30,45 @@ PYCOCOTOOLS = {
 
 @dataclass(frozen=True)
 class Linked:
-    body: str
-    support: str
-    imports: list[Import]
+    """All that a body needs."""
+
+    constants: list[Constant]
+    support: list[Definition]
+    imports: set[Import]
 
 
-def gather(
-    needs: frozenset[str], one_process: bool
-) -> tuple[list[Definition], set[Import]]:
+def needs_of(source: str) -> frozenset[str]:
+    return free_names(PLACEHOLDER.sub("print", source))
+
+
+def gather(needs: Iterable[str], plan: Plan, defined: frozenset[str]) -> Linked:
     """Follow names through the runtime until nothing new appears."""
-    available, importable = definitions(one_process), known_imports()
-    found: set[str] = set()
-    pending = list(needs)
+    available, importable = definitions(), known_imports()
+    constants = {constant.name: constant for constant in plan.constants}
+    texts: dict[str, str] = {}
+    found, pending = set(defined), list(needs)
     while pending:
-        if (name := pending.pop()) not in found:
-            found.add(name)
-            pending += available[name].needs if name in available else ()
-    if unknown := found - available.keys() - importable.keys():
-        raise LookupError(
-            f"specgen rendered names that nothing defines: {sorted(unknown)}"
-        )
-    imports = {importable[name] for name in found - available.keys()}
-    return [d for name, d in available.items() if name in found], imports
+        if (name := pending.pop()) in found:
+            continue
+        found.add(name)
+        if name in constants:
+            pending += needs_of(constants[name].expression)
+        elif name in available:
+            texts[name] = specialized(available[name].text, plan.has, plan.spec)
+            pending += needs_of(texts[name])
+        elif name not in importable:
+            raise LookupError(f"specgen rendered a name that nothing defines: {name}")
+    return Linked(
+        [constant for name, constant in constants.items() if name in found],
+        [
+            replace(d, text=texts[name])
+            for name, d in available.items()
+            if name in texts
+        ],
+        {importable[n] for n in found - defined - texts.keys() - constants.keys()},
+    )
 
 
-@lru_cache(maxsize=4096)
 def names_in(source: str) -> frozenset[str]:
     """Every name that `source` binds or reads, local ones too."""
     names = set()
@@ -93,40 +110,32 @@ def from_pycocotools(item: Import) -> Import:
 
 
 def join_definitions(found: Sequence[Definition]) -> str:
-    """The runtime is formatted already, so only the gaps have to be black's."""
-    text, before = "", None
-    for definition in found:
-        if before:
-            is_apart = before.is_block or definition.is_block
-            is_apart |= before.section != definition.section
-            text += "\n\n\n" if is_apart else "\n"
-        if definition.section != (before.section if before else ""):
-            text += f"# --- {definition.section} ---\n\n\n"
-        text += definition.text
-        before = definition
-    return text
-
-
-def link(
-    body: str,
-    wanted: Sequence[ImportPath],
-    one_process: bool,
-    coco_library: str = "hotcoco",
-) -> Linked:
-    """`body` holds a placeholder wherever it uses one of the `wanted` imports."""
-    blank = PLACEHOLDER.sub("print", body)
-    support, imports = gather(free_names(blank), one_process)
-    if coco_library == "pycocotools":
-        imports = set(map(from_pycocotools, imports))
-    taken = (
-        {name for block in blocks_of(blank) for name in names_in(block)}
-        | BUILTINS
-        | {d.name for d in support}
-        | {i.binds for i in imports}
+    """black sets the gaps."""
+    sections = groupby(found, lambda definition: definition.heading)
+    return "".join(
+        f"\n\n# --- {heading} ---\n\n" + "".join(f"{d.text}\n" for d in section)
+        for heading, section in sections
     )
-    taken |= {"os", "sys"}  # The header puts the launch folder on the path with them.
-    used = [wanted[number] for number in {int(n) for n in PLACEHOLDER.findall(body)}]
+
+
+def link(body: str, plan: Plan) -> tuple[str, Linked]:
+    """`body` with its support code. It holds a placeholder for each of the plan's imports."""
+    blank = PLACEHOLDER.sub("print", body)
+    defined = top_level_names(blank)
+    linked = gather(free_names(blank) | {"os", "sys"}, plan, defined)  # for the header
+    if twice := defined & definitions().keys():
+        raise LookupError(f"A template and the runtime both define {sorted(twice)}.")
+    imports = linked.imports
+    if plan.has.uses_pycocotools:
+        imports = set(map(from_pycocotools, imports))
+    text = body + join_definitions(linked.support)
+    taken = {*names_in(blank), *BUILTINS, *(item.binds for item in imports)}
+    taken |= {d.name for d in linked.support} | {c.name for c in linked.constants}
+    for definition in linked.support:  # Its local names must not hide the user's.
+        if PLACEHOLDER.search(definition.text):
+            taken |= names_in(PLACEHOLDER.sub("print", definition.text))
+    used = [plan.imports[n] for n in set(map(int, PLACEHOLDER.findall(text)))]
     named = name_imports(used, imports, taken)
     imports |= {item for item in named.values() if not item.is_builtin}
-    body = PLACEHOLDER.sub(lambda match: named[wanted[int(match[1])]].binds, body)
-    return Linked(body, join_definitions(support), sorted(imports))
+    text = PLACEHOLDER.sub(lambda match: named[plan.imports[int(match[1])]].binds, text)
+    return text, replace(linked, imports=imports)

@@ -1,21 +1,39 @@
 """From an experiment to the text of its files. Nothing here writes to the disk."""
 
+import json
+import re
+from collections.abc import Callable
 from functools import cache
+from itertools import groupby
 from typing import Any
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+import black
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, pass_context
+from jinja2.runtime import Context
 
 from specgen.checks.experiment import Experiment
 from specgen.emit import imports
-from specgen.emit.format import format_blocks
-from specgen.emit.library import Import
 from specgen.emit.link import link
 from specgen.language.assets import asset_dir
-from specgen.plan import make_plan
-from specgen.plan.literals import in_docstring, literal
-from specgen.plan.slurm import sbatch_options
+from specgen.plan import Plan, make_plan
 
-ENDING = '\n\n\nif __name__ == "__main__":\n    main()\n'
+ENDING = 'if __name__ == "__main__":\n    main()\n'
+MODE = black.Mode(target_versions={black.TargetVersion.PY310})
+
+
+@pass_context
+def part(context: Context, name: str, **variables: Any) -> str:
+    """Another template, for one line of this one. Its text starts at column 0."""
+    text = fill(f"parts/{name}.py.j2", **context.get_all() | variables)
+    return re.sub(r"(?m)^ +\n", "", text).rstrip() or " "
+
+
+def header_if(block: str, condition: object) -> str:
+    """A compound statement or, if the condition is false, only its body."""
+    lines = block.splitlines(keepends=True)
+    return (
+        block if condition else "".join(line.removeprefix("    ") for line in lines[1:])
+    )
 
 
 @cache
@@ -29,33 +47,41 @@ def templates() -> Environment:
         auto_reload=False,
         optimized=False,  # Folding constants costs more than a render gains from it.
     )
-    environment.filters |= {"literal": literal, "in_docstring": in_docstring}
+    environment.filters["header_if"] = header_if
+    environment.globals["part"] = part
     return environment
 
 
-def fill(template: str, **variables: Any) -> str:
+def fill(template: str, /, **variables: Any) -> str:
     return templates().get_template(template).render(variables)
 
 
-def render_files(experiment: Experiment) -> dict[str, str]:
-    """`train.py` and, for a spec with `slurm`, `train.sbatch`."""
-    plan = make_plan(experiment)
-    spec, traits = plan.spec, plan.has
-    body = fill("train.py.j2", **vars(plan), value=plan.code.value)
-    library = spec["eval.library"].value if "coco" in traits.kinds else "hotcoco"
-    linked = link(body, plan.code.imports, not traits.distributed, library)
-    needed = {*linked.imports, Import("os"), Import("sys")}
-    context = {"spec": spec, "has": traits, "source": experiment.path.name}
+def unformatted_script(plan: Plan) -> str:
+    # A line of spaces is where a part had nothing to say.
+    body = re.sub(r"(?m)^ +\n", "", fill("train.py.j2", **vars(plan)))
+    body, linked = link(body, plan)
+    paragraphs = groupby(linked.constants, lambda constant: constant.paragraph)
     header = fill(
         "header.py.j2",
-        **context,
-        requirements=imports.requirements(needed),
-        library_imports=imports.library_imports(needed),
-        user_imports=imports.user_imports(needed),
+        **vars(plan),
+        settings=[list(constants) for _, constants in paragraphs],
+        requirements=json.dumps(imports.requirements(linked.imports)),
+        library_imports=imports.library_imports(linked.imports),
+        user_imports=imports.user_imports(linked.imports),
     )
-    top = format_blocks(header + linked.body + "\n\n")
-    files = {"train.py": top + linked.support + ENDING}
-    if spec["slurm"]:
-        options = sbatch_options(traits)
-        files["train.sbatch"] = fill("train.sbatch.j2", **context, options=options)
+    return f"{header}{body}\n\n{ENDING}"
+
+
+def formatted(source: str) -> str:
+    return black.format_str(source, mode=MODE)
+
+
+def render_files(
+    experiment: Experiment, finish: Callable[[str], str] = formatted
+) -> dict[str, str]:
+    """`train.py` and, for a spec with `slurm`, `train.sbatch`."""
+    plan = make_plan(experiment)
+    files = {"train.py": finish(unformatted_script(plan))}
+    if plan.job:
+        files["train.sbatch"] = fill("train.sbatch.j2", **vars(plan))
     return files

@@ -28,6 +28,7 @@ class Node:
     quoted: bool = False
     inherited: bool = False
     parts: tuple[str | Variable, ...] = ()
+    changes_nothing: bool = False  # the default of a key that older releases lacked
 
     def __getitem__(self, path: str) -> "Node":
         """The node at a dotted path of keys, or an empty node."""

@@ -4,6 +4,7 @@ Keywords that start with `x-` are ours; docs/architecture.md lists them.
 """
 
 import json
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -81,3 +82,30 @@ def kinds(schema: Schema) -> list[str]:
 def section(name: str) -> Schema:
     """The keys of a top-level section."""
     return dict(resolve(root_schema()["properties"][name], Node({}))["properties"])
+
+
+@cache
+def is_key(path: str) -> bool:
+    """Whether a spec can have this dotted path. Below a call or a kind, any may be."""
+    schema = root_schema()
+    for key in path.split("."):
+        rules = resolve(schema, Node({}))
+        if rules.get("additionalProperties") is not False or "x-kind" in rules:
+            return True
+        if key not in rules["properties"]:
+            return False
+        schema = rules["properties"][key]
+    return True
+
+
+class Spec(Node):
+    """The top of a checked spec. Here a misspelt key is a bug, and not an empty node."""
+
+    def __getitem__(self, path: str) -> Node:
+        if not is_key(path):
+            raise KeyError(f"The schema has no `{path}`.")
+        return super().__getitem__(path)
+
+    def walk(self) -> Iterator[Node]:
+        """A walk asks every node for the same keys, so it meets a plain one here."""
+        return Node(**vars(self)).walk()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from specgen.checks.traits import unit_of
 from specgen.language.calls import ImportPath, arguments, is_name, split_path
-from specgen.language.nodes import Node, Variable, from_plain
+from specgen.language.nodes import NOTHING, Node, Variable, from_plain
 from specgen.language.schema import root_schema
 from specgen.plan.literals import interpolated, literal
 
@@ -17,7 +17,7 @@ GUARDED = re.compile(
     r"|data\.(train|val|batch_size|shuffle|drop_last|collate|group_by|sampler)$"
 )
 # The settings are laid out in paragraphs, which begin at these keys.
-PARAGRAPHS = ("name", "data", "epochs", "dist", "eval")
+PARAGRAPHS = ("name", "dist", "eval")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,20 @@ class Builder:
     returns: str
     parameters: str = ""
     cached: bool = False
+    moves: bool = False  # to the device
+
+
+@dataclass(frozen=True)
+class Constant:
+    name: str
+    expression: str
+    paragraph: int
+
+
+@dataclass(frozen=True)
+class Guarded:
+    key: str  # as a Python literal
+    expression: str
 
 
 @dataclass(frozen=True)
@@ -38,8 +52,14 @@ class Interval:
     count: str
 
 
+def is_short(values: Sequence[Node]) -> bool:
+    """Any others end in a comma, which makes black give each a line of its own."""
+    is_flat = not any(inner.items() for value in values for inner in value.walk())
+    return is_flat and len(values) <= 3
+
+
 class Code:
-    """Only what an expression has asked for ends up in the script."""
+    """Collects, while the plan is made, what its expressions need."""
 
     def __init__(self, spec: Node) -> None:
         self.spec = spec
@@ -74,10 +94,9 @@ class Code:
             entries = sorted(
                 node.items(), key=lambda entry: (type(entry[0]).__name__, entry[0])
             )
+            text = ", ".join(f"{literal(k)}: {self.expression(v)}" for k, v in entries)
             return (
-                "{"
-                + "".join(f"{literal(k)}: {self.expression(v)}, " for k, v in entries)
-                + "}"
+                f"{{{text}}}" if is_short([v for _, v in entries]) else f"{{{text},}}"
             )
         if isinstance(node.value, list):
             return f"[{self.sequence(list(node))}]"
@@ -105,10 +124,13 @@ class Code:
             callee, positional = "partial", [callee]
         positional += filter(None, [self.sequence(list(node["_args_"]))])
         text, named = ", ".join(positional), self.keywords(arguments(node, own_keys))
+        if is_short([value for _, value in arguments(node, own_keys)]):
+            named = named.removesuffix(", ")
         return f"{callee}({text.rstrip(',') + ', ' if text and named else text}{named})"
 
-    def guard(self, key: str, expression: str) -> str:
-        if GUARDED.match(key):
+    def guard(self, key: str, expression: str, node: Node = NOTHING) -> str:
+        """A checkpoint from before a key existed must go on fitting at its default."""
+        if GUARDED.match(key) and not node.changes_nothing:
             self.guarded[key] = expression
         return expression
 
@@ -116,7 +138,7 @@ class Code:
         """Guard a choice that shapes the script, and so has no constant."""
         node = self.spec[key] if node is None else node
         if node and not node.is_call:
-            self.guard(key, self.expression(node))
+            self.guard(key, self.expression(node), node)
 
     def constant(self, name: str, key: str, expression: str) -> str:
         while self.constants.setdefault(name, (key, expression))[0] != key:
@@ -132,7 +154,19 @@ class Code:
         if not node.variables() and not any(inner.is_call for inner in node.walk()):
             name = name or key.removeprefix("data.").replace(".", "_").upper()
             expression = self.constant(name, key, expression)
-        return self.guard(key, expression)
+        return self.guard(key, expression, node)
+
+    def setting(
+        self, key: str, name: str = "", node: Node | None = None, default: object = None
+    ) -> str:
+        """Like `value`, but a default that nobody set needs no constant."""
+        node = (self.spec[key] if node is None else node) or from_plain(default)
+        if node.written:
+            return self.value(key, name, node)
+        return self.guard(key, self.expression(node), node)
+
+    def hook_option(self, hook: Node, stem: str, name: str) -> str:
+        return self.value(f"hooks.{stem}.{name}", f"{stem}_{name}".upper(), hook[name])
 
     def interval(self, key: str, stem: str, node: Node) -> Interval:
         unit = unit_of(node)
@@ -160,18 +194,22 @@ class Code:
         builder = Builder(f"build_{stem}", key, self.call(node), "Any", cached=True)
         return f"{self.builder(builder, node)}()"
 
-    def settings(self) -> list[list[str]]:
-        """The constants in the schema's order of keys, in paragraphs."""
+    def ordered_constants(self) -> list[Constant]:
+        """In the schema's order of keys."""
         order = list(root_schema()["properties"])
-        paragraphs: dict[int, list[str]] = {}
-        ranked = [
+        ranked = sorted(
             (order.index(key.split(".")[0]), key, name, text)
             for name, (key, text) in self.constants.items()
+        )
+        return [
+            Constant(name, text, sum(order.index(key) <= rank for key in PARAGRAPHS))
+            for rank, _, name, text in ranked
         ]
-        for rank, _, name, text in sorted(ranked):
-            paragraph = sum(order.index(key) <= rank for key in PARAGRAPHS)
-            paragraphs.setdefault(paragraph, []).append(f"{name} = {text}")
-        return list(paragraphs.values())
+
+    def ordered_guarded(self) -> list[Guarded]:
+        return [
+            Guarded(literal(key), self.guarded[key]) for key in sorted(self.guarded)
+        ]
 
     def ordered_builders(self) -> list[Builder]:
         order = list(root_schema()["properties"])

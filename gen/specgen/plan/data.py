@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from specgen.checks.traits import Traits, unit_of
 from specgen.language.calls import arguments
 from specgen.language.nodes import Node
 from specgen.plan.code import Builder, Code
+from specgen.plan.switches import Switches
 
 
 @dataclass(frozen=True)
@@ -15,25 +15,27 @@ class Data:
     val_batch_size: str
     test_builder: str
     global_batch: str = ""
+    samples: str = ""  # in the dataset
+    epoch_length: str = ""
+    run_length: str = ""
     order: str = ""
-    has_own_order: bool = False
-    may_stream: bool = False
-    persistent: str = ""
+    loader_arguments: str = ""
+    source: str = ""  # of the loop's batches
 
 
-def dataset_call(node: Node, role: str, traits: Traits, code: Code) -> str:
+def dataset_call(node: Node, role: str, has: Switches, code: Code) -> str:
     if node.is_call:
         return code.call(node)
-    has_masks = node["masks"].value if node["masks"] else traits.scores_masks
+    has_masks = node["masks"].value if node["masks"] else has.scores_masks
     coco = "CocoMaskDataset" if has_masks else "CocoDataset"
     name = "VocDataset" if node["type"].value == "voc" else coco
     purpose = "training=True," if role == "train" else ""
     return f"{name}({code.keywords(arguments(node, ('type', 'masks')))}{purpose})"
 
 
-def plan_dataset(role: str, traits: Traits, code: Code) -> str:
-    node = traits.spec[f"data.{role}"]
-    calls = [dataset_call(part, role, traits, code) for part in node]
+def plan_dataset(role: str, has: Switches, code: Code) -> str:
+    node = has.spec[f"data.{role}"]
+    calls = [dataset_call(part, role, has, code) for part in node]
     expression = (
         calls[0] if len(calls) == 1 else f"ConcatDataset([{', '.join(calls)},])"
     )
@@ -42,26 +44,20 @@ def plan_dataset(role: str, traits: Traits, code: Code) -> str:
     )
 
 
-def device_count(traits: Traits, code: Code) -> str:
+def device_count(has: Switches, code: Code) -> str:
     """Devices per process under `dp`, and per node elsewhere."""
     gpus = code.value("gpus")
-    return f"len({gpus})" if isinstance(traits.spec["gpus"].value, list) else gpus
+    return f"len({gpus})" if isinstance(has.spec["gpus"].value, list) else gpus
 
 
-def counts_epochs(spec: Node) -> bool:
-    intervals = [spec[f"{key}.every"] for key in ("eval", "checkpoint", "log")]
-    intervals += [hook["every"] for hook in spec["hooks"] if not hook.is_call]
-    warm_ups = any(node["warmup_by_epoch"].value for node in spec.walk())
-    warm_ups |= any(
-        phase["smooth"].value
-        for key in ("lr", "momentum")
-        for phase in spec[f"{key}_schedule"]
-    )
-    return warm_ups or any(unit_of(node) == "epochs" for node in intervals)
+def count_samples(has: Switches) -> str:
+    if has.may_stream:
+        return "epoch_length(train_set)"
+    return "count_samples(train_set)" if has.full else "len(train_set)"
 
 
-def plan_order(traits: Traits, code: Code, devices: str) -> str:
-    spec = traits.spec
+def plan_order(has: Switches, code: Code, devices: str) -> str:
+    spec = has.spec
     if sampler := spec["data.sampler"]:
         builder = Builder(
             "build_sampler",
@@ -70,10 +66,9 @@ def plan_order(traits: Traits, code: Code, devices: str) -> str:
             "Any",
             "dataset: Any",
         )
-        return f"SampledOrder({code.builder(builder, sampler)}(train_set), args.seed)"
-    shuffle = code.value("data.shuffle")
+        return f"SampledOrder({code.builder(builder, sampler)}(train_set))"
     if not spec["data.group_by"]:
-        return f"partial(sample_order, samples, {shuffle}, args.seed)"
+        return ""
     code.note("data.group_by")
     groups = (
         code.function("data.group_by", "group_by")
@@ -81,14 +76,16 @@ def plan_order(traits: Traits, code: Code, devices: str) -> str:
         else f"{spec['data.group_by'].value}_groups"
     )
     batch = code.value("data.batch_size")
-    return f"GroupedOrder({groups}(train_set), samples, {batch}, {devices}, {shuffle}, args.seed)"
+    return (
+        f"GroupedOrder({groups}(train_set), {count_samples(has)}, {batch}, {devices})"
+    )
 
 
-def plan_collate(traits: Traits, code: Code) -> str:
-    node = traits.spec["data.collate"]
+def plan_collate(has: Switches, code: Code) -> str:
+    node = has.spec["data.collate"]
     if node.is_call:
         return code.function("data.collate", "collate")
-    name = node.value or ("list" if traits.detects else "stack")
+    name = has.collate_name
     code.note("data.collate", Node(name))
     return {
         "list": "collate_lists",
@@ -97,47 +94,52 @@ def plan_collate(traits: Traits, code: Code) -> str:
     }[name]
 
 
-def plan_val_batch_size(traits: Traits, code: Code) -> str:
-    if not (traits.validates or traits.tests):
+def plan_val_batch_size(has: Switches, code: Code) -> str:
+    if not (has.validates or has.tests):
         return ""
-    if traits.spec["data.batch_size"] and not traits.spec["data.val_batch_size"]:
+    if has.spec["data.batch_size"] and not has.spec["data.val_batch_size"]:
         return code.value("data.batch_size")
     return code.value("data.val_batch_size", default=1)
 
 
-def plan_persistence(traits: Traits, code: Code) -> str:
+def plan_persistence(has: Switches, code: Code) -> str:
     """Workers that stayed would not see what a hook does to the dataset."""
-    if traits.spec["data.persistent_workers"]:
+    if has.spec["data.persistent_workers"]:
         return code.value("data.persistent_workers")
-    return "False" if traits.user_hooks else ""
+    return str(not has.user_hooks)
 
 
-def plan_data(traits: Traits, code: Code) -> Data:
-    spec = traits.spec
-    used = {"train": traits.trains, "val": traits.validates, "test": spec["data.test"]}
-    builders = {role: plan_dataset(role, traits, code) for role in used if used[role]}
+def plan_data(has: Switches, code: Code) -> Data:
+    spec = has.spec
+    used = {"train": has.trains, "val": has.validates, "test": spec["data.test"]}
+    builders = {role: plan_dataset(role, has, code) for role in used if used[role]}
     for_any_run = Data(
-        workers=code.value("data.workers"),
-        val_batch_size=plan_val_batch_size(traits, code),
-        collate=plan_collate(traits, code),
+        workers=code.value("data.workers") if has.workers else "0",
+        val_batch_size=plan_val_batch_size(has, code),
+        collate=plan_collate(has, code),
         test_builder=builders.get("test", "build_val_set"),
     )
-    if not traits.trains:
+    if not has.trains:
         return for_any_run
-    workers, devices = for_any_run.workers, "world.size" if traits.distributed else "1"
-    if traits.mode == "dp":
-        devices = device_count(traits, code)
-        workers += f" * {devices}"
-    has_own_order = spec["data.sampler"].exists or spec["data.group_by"].exists
-    train = list(spec["data.train"])
-    may_be_iterable = len(train) == 1 and train[0].is_call and not has_own_order
+    workers, devices = for_any_run.workers, "world.size" if has.distributed else "1"
+    if has.mode == "dp":
+        devices = device_count(has, code)
+        workers += f" * {devices}" * has.workers
     global_batch = f"{code.value('data.batch_size')} * {devices}"
+    reader = "EpochReader" if has.tells_epoch else "Reader"
+    jobs = "Jobs(progress, order)" if has.own_order else "Jobs(progress)"
+    loading = f"{reader}(train_set), {jobs}, {workers}"
+    if has.workers:
+        loading += f", persistent={plan_persistence(has, code)}"
+    source = "loader" if has.loader else "train_set"
     return replace(
         for_any_run,
         workers=workers,
         global_batch=global_batch.removesuffix(" * 1"),
-        order=plan_order(traits, code, devices),
-        has_own_order=has_own_order,
-        may_stream=may_be_iterable and not traits.by_epoch and not counts_epochs(spec),
-        persistent=plan_persistence(traits, code),
+        samples=count_samples(has),
+        epoch_length="order.samples" if has.own_order else count_samples(has),
+        run_length=code.value("epochs" if has.by_epoch else "iters"),
+        order=plan_order(has, code, devices),
+        loader_arguments=loading,
+        source=f"stream or {source}" if has.may_stream else source,
     )

@@ -1,127 +1,221 @@
 """One evaluation: what it predicts, accumulates and scores."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from specgen.checks.metric_names import user_metric_names
-from specgen.checks.traits import Traits, is_on
 from specgen.plan.code import Code
 from specgen.plan.literals import literal
+from specgen.plan.records import Records, draws, plan_records
+from specgen.plan.step import in_evaluation, inputs_and_targets, model_output, plan_step
+from specgen.plan.switches import Switches
+from specgen.plan.validating import held_out_contexts
 
 
-@dataclass
-class Scoring:
-    """Lines of `evaluate`: before the pass, for each batch, and the results after it."""
+@dataclass(frozen=True)
+class Scorer:
+    """A variable of `evaluate`. If it `takes` something, each batch adds that to it."""
 
-    before: list[str] = field(default_factory=list)
-    each_batch: list[str] = field(default_factory=list)
-    results: list[str] = field(default_factory=list)
+    name: str
+    start: str
+    takes: str = ""
+    result: str = ""
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """The script's own `predict`, or the `own` function that it wraps in an ensemble."""
+
+    own: str
+    tries_mmcv: bool = False
+    inputs_and_targets: str = ""
+    output: str = ""
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    scoring: Scoring
-    user_metrics: list[str]
+    predictor: Predictor | None
+    optimizer_parameter: str
+    scorers: list[Scorer]
+    contexts: list[str]
+    batch: str  # what the loop calls it
+    prediction: str
     predict: str
-    in_lockstep: bool
-    has_means: bool
-    is_proven: bool  # training has shown that batches and outputs have the right form
+    predicts_always: bool  # and not only in a test
+    checks_always: bool
     labelled: str  # tells a batch with targets, where one may lack them
-    pictures: str  # whether the sample `index` is drawn
+    losses: str
+    loss_on_all_ranks: str
+    image_scores: str
+    user_metrics: list[str]
+    metric_targets: str
+    records: Records | None
+    writes_files: bool
+    predictions: str
+    results: list[str]
 
 
 def options(names: str, code: Code) -> str:
     return ", ".join(code.value(f"eval.{name}") for name in names.split())
 
 
-def plan_scoring(traits: Traits, code: Code) -> Scoring:
-    scoring, kinds = Scoring(), traits.kinds
-    if "accuracy" in kinds:
-        scoring.before.append(f"hits = Hits({options('topk', code)})")
-        scoring.each_batch.append("hits.add(predictions, targets)")
-        scoring.results.append("hits.result()")
-    if traits.scores_images:
-        scoring.before.append(
-            f"pixels = Pixels({options('data_range crop_border channel quantize', code)})"
-        )
-        scores = ", ".join(
-            f'"{kind}": {kind}(*pair)' for kind in kinds if kind in ("psnr", "ssim")
-        )
-        scoring.before.append("pixels.log_convention()")
-        scoring.each_batch += [
-            "for pair in pixels.pairs(predictions, targets):",
-            f"    means.add({{{scores}}}, 1)",
-        ]
+def batch_scorers(has: Switches, code: Code) -> list[Scorer]:
+    scorers, kinds, pair = [], has.kinds, "predictions, targets"
+    if has.scores_images or "loss" in kinds:
+        scorers.append(Scorer("means", "Means()", result="means.result()"))
+    if has.counts_top1:
+        hits = "sum(world.gather(hits))" if has.distributed else "hits"
+        result = f'{{"top1": {hits} / sum(map(len, batches))}}'
+        scorers.append(Scorer("hits", "0", result=result))
+    elif "accuracy" in kinds:
+        start = f"Hits({options('topk', code)})"
+        scorers.append(Scorer("hits", start, pair, "hits.result()"))
+    if has.scores_images:
+        chosen = options("data_range crop_border channel quantize", code)
+        scorers.append(Scorer("pixels", f"Pixels({chosen})"))
     if "miou" in kinds:
-        scoring.before.append(
-            f"counts = PixelCounts({options('num_classes ignore_index', code)})"
-        )
-        scoring.each_batch.append("counts.add(predictions, targets)")
-        scoring.results.append("counts.result(dataset)")
+        start = f"PixelCounts({options('num_classes ignore_index', code)})"
+        scorers.append(Scorer("counts", start, pair, "counts.result(dataset)"))
     if "evaluator" in kinds:
-        evaluator = code.function("eval.evaluator", "evaluator")
-        scoring.before.append(f"scores = EvaluatorScores({evaluator}, dataset)")
-        scoring.each_batch.append("scores.add(indices, predictions, batch)")
-        scoring.results.append("scores.result()")
-    on_main = {
-        "coco": lambda: f"score_coco(records, dataset, {options('iou_types max_dets', code)})",
-        "voc": lambda: f"score_voc(records, dataset, {options('iou mode plus_one', code)})",
-        "recall": lambda: f"score_recall(records, {options('proposals plus_one', code)})",
-        "dataset": lambda: f'named_numbers(dataset.evaluate(results{dataset_options(traits, code)}), "score")',
-    }
-    scoring.results += [
-        f"world.on_main(lambda: {on_main[kind]()})" for kind in kinds if kind in on_main
-    ]
-    return scoring
+        start = (
+            f"EvaluatorScores({code.function('eval.evaluator', 'evaluator')}, dataset)"
+        )
+        scorers.append(
+            Scorer("scores", start, "indices, predictions, batch", "scores.result()")
+        )
+    return scorers
 
 
-def dataset_options(traits: Traits, code: Code) -> str:
-    return f", **{code.value('eval.options')}" if traits.spec["eval.options"] else ""
+def whole_set_result(kind: str, has: Switches, code: Code) -> str:
+    """What rank 0 computes from all the predictions."""
+    if kind == "coco":
+        return f"score_coco(records, dataset, {options('iou_types max_dets', code)})"
+    if kind == "voc":
+        return f"score_voc(records, dataset, {options('iou mode plus_one', code)})"
+    if kind == "recall":
+        return f"score_recall(records, {options('proposals plus_one', code)})"
+    if kind == "dataset":
+        given = f", **{code.value('eval.options')}" if has.spec["eval.options"] else ""
+        return f'named_numbers(dataset.evaluate(results{given}), "score")'
+    return ""
 
 
-def is_proven(traits: Traits) -> bool:
-    keys = ("loss", "eval.predict", "data.test")
-    is_plain = traits.uses_forward and traits.forward == "supervised"
-    return traits.trains and is_plain and not any(traits.spec[key] for key in keys)
+def user_scorers(has: Switches, code: Code) -> list[Scorer]:
+    scorers = []
+    named = zip(has.user_metrics, user_metric_names(has), strict=True)
+    for number, (node, name) in enumerate(named, 1):
+        stem = "metric" if number == 1 else f"metric_{number}"
+        start = f"UserMetric({code.function('eval.type', stem, node)}, {literal(name)})"
+        scorers.append(Scorer(stem, start, result=f"{stem}.result()"))
+    return scorers
 
 
-def predictor(traits: Traits, code: Code) -> str:
-    node = traits.spec["eval.predict"]
+def own_predict(has: Switches, code: Code) -> str:
+    node = has.spec["eval.predict"]
     if node.is_call or not node:
         return code.function("eval.predict", "predict") if node else ""
-    if traits.scores_boxes:
-        return f"partial(detect_{node.value}, dataset, indices, {traits.scores_masks})"
+    if has.scores_boxes:
+        return f"partial(detect_{node.value}, dataset, indices, {has.scores_masks})"
     return f"predict_{node.value}"
 
 
-def plan_evaluation(traits: Traits, code: Code) -> Evaluation:
-    spec, metrics, names = traits.spec, [], user_metric_names(traits)
-    for number, node in enumerate(traits.user_metrics, 1):
-        metric = code.function(
-            "eval.type", "metric" if number == 1 else f"metric_{number}", node
+def plan_predictor(has: Switches, code: Code, own: str) -> Predictor | None:
+    ensemble = has.spec["eval.ensemble"].value
+    if own or not has.predicts:
+        return Predictor(own) if own and ensemble else None
+    output = model_output(has, code)
+    if ensemble:
+        selects = has.spec["select.output"].exists
+        restore = (
+            f"lambda view: {model_output(has, code, 'view')}" if selects else "model"
         )
-        metrics.append(f"UserMetric({metric}, {literal(names[number - 1])})")
-    labelled = ""
-    if spec["data.test"] and traits.predicts:
-        labelled = (
-            'targets and "boxes" in targets[0]'
-            if traits.detects
-            else "targets is not None"
-        )
-    images, pictures = spec["eval.save_images"], ""
-    if is_on(images) and traits.predicts and traits.prediction_kind != "scores":
-        limit = (
-            code.value("eval.save_images")
-            if images.parts or images.value is not True
-            else "True"
-        )
-        pictures = limit if isinstance(images.value, bool) else f"index < {limit}"
+        output = f"self_ensemble({restore}, inputs)"
+    return Predictor(
+        own="",
+        tries_mmcv=has.scores_whole_set and not has.spec["select.inputs"],
+        inputs_and_targets=inputs_and_targets(has, code, not has.proven_outputs),
+        output=output,
+    )
+
+
+def labelled(has: Switches) -> str:
+    if not (has.spec["data.test"] and has.predicts):
+        return ""
+    return 'targets and "boxes" in targets[0]' if has.detects else "targets is not None"
+
+
+def outputs(has: Switches) -> list[Scorer]:
+    """Where the predictions go."""
+    kind = has.prediction_kind if has.predicts else ""
+    scorers = [Scorer("kept", "{}")] * bool(kind)
+    scorers += [Scorer("outputs", "{}")] * has.scores_whole_set
+    if draws(has) and has.trains:
+        folder = '("images" if args.test else "eval_visuals")'
+        return [*scorers, Scorer("pictures", f"args.work_dir / {folder}")]
+    if draws(has) or kind in ("image", "label_map", "any"):
+        return [*scorers, Scorer("pictures", 'args.work_dir / "images"')]
+    return scorers
+
+
+def plan_evaluation(has: Switches, code: Code) -> Evaluation:
+    kind, has_loss = has.prediction_kind if has.predicts else "", "loss" in has.kinds
+    scorers, users = batch_scorers(has, code), user_scorers(has, code)
+    scores_predictions = any(scorer.name != "means" for scorer in scorers)
+    has_targets = labelled(has)
+    reads_targets = bool(scores_predictions or users or (has_loss and has_targets))
+    reads_targets |= kind in ("boxes", "any")
+    is_needed = reads_targets or draws(has) or has.sharded or has.scores_whole_set
+    always = bool(kind) and (is_needed or not has.trains)
+
+    own = own_predict(has, code)
+    predictor = plan_predictor(has, code, own)
+    batch, prediction = "batch", (
+        "predictions, targets" if reads_targets else "predictions, _"
+    )
+    predict = in_evaluation(has, "predict" if predictor else own, "batch")
+    is_plain = predictor == Predictor("", False, "batch", "model(inputs)")
+    if (
+        is_plain
+        and has.inlines_loss
+        and "evaluator" not in has.kinds
+        and kind != "boxes"
+    ):
+        predictor, prediction, predict = None, "predictions", "model(inputs)"
+        batch = "(inputs, targets)" if reads_targets else "(inputs, _)"
+
+    losses = plan_step(has, code).held_out_call if has_loss else ""
+    on_all_ranks = ""
+    if has.sharded and has_loss:
+        on_all_ranks = f"{losses} if {has_targets} else {{}}" if has_targets else losses
+        losses = "losses"
+    image_scores = [f'"{k}": {k}(*pair)' for k in has.kinds if k in ("psnr", "ssim")]
+    records = "records" if has.scores_boxes else "in_dataset_order(kept)"
+    converter = {"boxes": "coco_results", "any": "any_results"}.get(kind)
+    results = [scorer.result for scorer in scorers if scorer.result]
+    on_main = filter(None, [whole_set_result(k, has, code) for k in has.kinds])
+    results += [f"on_main(lambda: {result})" for result in on_main]
     return Evaluation(
-        scoring=plan_scoring(traits, code),
-        user_metrics=metrics,
-        predict=predictor(traits, code),
-        in_lockstep=traits.sharded or bool(metrics),
-        has_means=bool({"loss", "psnr", "ssim"}.intersection(traits.kinds)),
-        is_proven=is_proven(traits),
-        labelled=labelled,
-        pictures=pictures,
+        predictor=predictor,
+        optimizer_parameter=", optimizer: Any = None"
+        * (has_loss and has.passes_optimizer),
+        scorers=scorers + users + outputs(has),
+        contexts=held_out_contexts(has, has_loss),
+        batch=batch,
+        prediction=prediction,
+        predict=predict,
+        predicts_always=always,
+        checks_always=always and not has.proven_outputs,
+        labelled=has_targets if scorers else "",
+        losses=losses,
+        loss_on_all_ranks=on_all_ranks,
+        image_scores=f"{{{', '.join(image_scores)}}}" if image_scores else "",
+        user_metrics=[scorer.name for scorer in users],
+        metric_targets=(
+            f"targets if {has_targets} else None"
+            if has_targets and has.detects
+            else "targets"
+        ),
+        records=plan_records(has, code) if kind else None,
+        writes_files=bool(kind) and (draws(has) or kind not in ("boxes", "scores")),
+        predictions=f"{converter}({records}, dataset)" if converter else records,
+        results=results + [scorer.result for scorer in users] or ["{}"],
     )

@@ -4,39 +4,66 @@ from dataclasses import dataclass
 
 from specgen.language.nodes import Node
 from specgen.plan.code import Code
+from specgen.plan.literals import literal
+
+# The built-in flags that replace a value of the spec.
+KEYS = {
+    "work_dir": "work_dir",
+    "seed": "seed",
+    "device": "device",
+    "load_from": "load_from.path",
+}
 
 
 @dataclass(frozen=True)
 class Flag:
-    """A var as an attribute of `Args` and an argument of the parser."""
-
     name: str
-    option: str
-    annotation: str
     default: str
-    parser_type: str
-    is_list: bool
+    reading: str = ""  # the arguments of `add_argument` that parse it
 
     @property
-    def is_switch(self) -> bool:
-        return self.annotation == "bool"
+    def option(self) -> str:
+        return self.name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Flags:
+    values: list[Flag]
+    switches: list[Flag]
+    derived: list[Flag]  # built-in flags whose defaults use vars
+    # `default=..., ` where the built-in flag has a fixed one:
+    work_dir: str
+    seed: str
+    device: str
+    load_from: str
 
 
 def plan_flag(name: str, node: Node, code: Code) -> Flag:
     types = {type(item.value).__name__ for item in node} or {"str"}
-    kind, is_list = min(types), isinstance(node.value, list)  # `float` before `int`
-    annotation = f"Sequence[{kind}]" if is_list else kind if node else "str | None"
-    parser_type = "truth" if kind == "bool" else kind
-    return Flag(
-        name,
-        name.replace("_", "-"),
-        annotation,
-        code.expression(node),
-        parser_type,
-        is_list,
+    kind = min(types).replace("bool", "truth")  # `float` comes before `int`.
+    reading = (
+        f'type={kind}, nargs="*"' if isinstance(node.value, list) else f"type={kind}"
     )
+    if isinstance(node.value, bool):
+        reading += ', nargs="?", const=True'
+    return Flag(name, code.expression(node), reading)
 
 
-def plan_flags(spec: Node, code: Code) -> list[Flag]:
-    used = spec.variables()
-    return [plan_flag(name, spec["vars"][name], code) for name in sorted(used)]
+def plan_flags(spec: Node, code: Code) -> Flags:
+    values: list[Flag] = []
+    switches: list[Flag] = []
+    for name in sorted(spec.variables()):
+        node = spec["vars"][name]
+        group = switches if isinstance(node.value, bool) else values
+        group.append(plan_flag(name, node, code))
+    nodes = {name: spec[key] for name, key in KEYS.items()}
+    if not (nodes["work_dir"].value or nodes["work_dir"].parts):
+        nodes["work_dir"] = Node(f"work_dirs/{spec['name'].value}")
+    derived = [
+        Flag(k, code.expression(node)) for k, node in nodes.items() if node.parts
+    ]
+    defaults = {
+        name: f"default={literal(node.value)}, " if node and not node.parts else ""
+        for name, node in nodes.items()
+    }
+    return Flags(values, switches, derived, **defaults)

@@ -6,7 +6,7 @@ from itertools import groupby
 from specgen.checks import metric_names
 from specgen.checks.traits import Traits
 from specgen.language.nodes import Node
-from specgen.plan.code import Builder, Code
+from specgen.plan.code import Code
 from specgen.plan.intervals import due
 
 PRIORITIES = {
@@ -29,13 +29,29 @@ STAGES = [
 
 
 @dataclass(frozen=True)
+class Hook:
+    """One line of the loop, which the template of its `kind` in `hooks/` writes."""
+
+    kind: str
+    arguments: str = ""
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class Visual:
+    due: str
+    folder: str
+    arguments: str
+    remark: str
+
+
+@dataclass(frozen=True)
 class Hooks:
-    stages: dict[str, list[str]]
-    ema: str = ""
-    profiler: str = ""
-    early_stopping: str = ""
-    patience: str = ""
-    tells_epoch: bool = False
+    users: list[Hook]  # the calls that build them
+    stages: dict[str, list[Hook]]
+    visuals: list[Visual]
+    stalling: Hook | None
+    patience: str
 
 
 def priority(hook: Node) -> int:
@@ -48,56 +64,44 @@ def remark(hook: Node) -> str:
 
 
 def options(hook: Node, stem: str, names: str, code: Code) -> list[str]:
-    return [
-        code.value(f"hooks.{stem}.{name}", f"{stem}_{name}".upper(), hook[name])
-        for name in names.split()
-    ]
+    return [code.hook_option(hook, stem, name) for name in names.split()]
 
 
-def built_in_lines(hook: Node, stage: str, traits: Traits, code: Code) -> list[str]:
+def built_in_kind(hook: Node, stage: str, traits: Traits) -> str:
+    """Empty if the hook does nothing at this stage."""
     if hook in traits.hooks("empty_cache"):
         general = stage.replace("_train", "").replace("_val", "")
-        return [f"torch.cuda.empty_cache(){remark(hook)}"] * (
-            general in hook["at"].plain()
-        )
-    if hook in traits.hooks("set_epoch") and stage == "before_train_epoch":
-        return [f"tell_epoch(progress.epoch, model, train_set){remark(hook)}"]
-    if stage != "after_train_iter":
-        return []
-    if hook in traits.hooks("ema"):
-        update = f"ema.update(){remark(hook)}"
-        return ["if updates:", f"    {update}"] if traits.accumulates else [update]
-    if hook in traits.hooks("profiler"):
-        return [f"trace.step(){remark(hook)}"]
-    return []
+        return "empty_cache" if general in hook["at"].plain() else ""
+    kinds = {
+        "before_train_epoch": ["set_epoch"],
+        "after_train_iter": ["ema", "profiler"],
+    }
+    return next((k for k in kinds.get(stage, []) if hook in traits.hooks(k)), "")
 
 
-def visual_lines(traits: Traits, code: Code) -> list[str]:
+def plan_visuals(traits: Traits, code: Code) -> list[Visual]:
     """These follow the iteration's count, so they stand beside logging and saving."""
-    lines = []
+    visuals = []
     for number, hook in enumerate(traits.hooks("visual"), 1):
         stem = "visual" if number == 1 else f"visual_{number}"
-        condition = due(
-            code.interval(f"hooks.{stem}.every", f"{stem}_every".upper(), hook["every"])
+        every = code.interval(
+            f"hooks.{stem}.every", f"{stem}_every".upper(), hook["every"]
         )
         folder, *rest = options(hook, stem, "dir names range bgr", code)
-        lines.append(f"if world.rank == 0 and {condition}:{remark(hook)}")
-        lines.append(
-            f"    save_grid(folder / {folder}, progress.iteration, losses, {', '.join(rest)})"
-        )
-    return lines
+        visuals.append(Visual(due(every), folder, ", ".join(rest), remark(hook)))
+    return visuals
 
 
-def stage_lines(
-    stage: str, ranked: list[Node], traits: Traits, code: Code
-) -> list[str]:
-    """Built-in lines and calls of the user's hooks, in order of priority."""
+def plan_stage(stage: str, ranked: list[Node], traits: Traits) -> list[Hook]:
+    """Built-in hooks and runs of the user's, in order of priority."""
     # mmcv's iteration runner tells a user's hook of no epochs.
     calls_users = traits.by_epoch or stage.endswith("iter")
+    if "_val_" in stage and not calls_users:
+        return []
     active = [
         h
         for h in ranked
-        if (calls_users if h.is_call else built_in_lines(h, stage, traits, code))
+        if (calls_users if h.is_call else built_in_kind(h, stage, traits))
     ]
     lines, called = [], 0
     for is_users, group in groupby(active, key=lambda hook: hook.is_call):
@@ -105,13 +109,11 @@ def stage_lines(
         if is_users:
             is_all = len(hooks) == sum(hook.is_call for hook in ranked)
             among = "" if is_all else f", slice({called}, {called + len(hooks)})"
-            lines.append(f'hooks.call("{stage}"{among})')
+            lines.append(Hook("user", f'"{stage}"{among}'))
             called += len(hooks)
         else:
             lines += [
-                line
-                for hook in hooks
-                for line in built_in_lines(hook, stage, traits, code)
+                Hook(built_in_kind(h, stage, traits), "", remark(h)) for h in hooks
             ]
     return lines
 
@@ -139,23 +141,20 @@ def in_order_of_priority(traits: Traits) -> list[Node]:
 
 def plan_hooks(traits: Traits, code: Code) -> Hooks:
     ranked = in_order_of_priority(traits)
-    if users := [hook for hook in ranked if hook.is_call]:
-        calls = [f"{code.call(hook, ('priority',))},{remark(hook)}" for hook in users]
-        expression = "\n".join(["[", *calls, "]"])
-        code.builder(Builder("build_hooks", "hooks", expression, "list[Any]"), Node())
-    stages = {stage: stage_lines(stage, ranked, traits, code) for stage in STAGES}
-    ema = profiler = early_stopping = patience = ""
-    for hook in traits.hooks("ema"):
-        given = options(hook, "ema", "momentum warm_up interval", code)
-        ema = f"MovingAverage(model, {', '.join(given)})"
-    for hook in traits.hooks("profiler"):
-        given = options(hook, "profiler", "wait warmup active", code)
-        profiler = f"make_profiler(folder, {', '.join(given)})"
+    stalling, patience = None, ""
     for hook in traits.hooks("early_stopping"):
         choices = [hook["metric"], traits.spec["eval.save_best"]]
         watched = watcher("hooks.stopping", "STOPPING", hook, choices, traits, code)
         delta, patience = options(hook, "stopping", "min_delta patience", code)
-        early_stopping = f'Best("early_stopping", {watched}, {delta}){remark(hook)}'
-    stages["visuals"] = visual_lines(traits, code)
-    tells_epoch = bool(traits.hooks("set_epoch"))
-    return Hooks(stages, ema, profiler, early_stopping, patience, tells_epoch)
+        stalling = Hook("early_stopping", f"{watched}, {delta}", remark(hook))
+    return Hooks(
+        users=[
+            Hook("user", code.call(h, ("priority",)), remark(h))
+            for h in ranked
+            if h.is_call
+        ],
+        stages={stage: plan_stage(stage, ranked, traits) for stage in STAGES},
+        visuals=plan_visuals(traits, code),
+        stalling=stalling,
+        patience=patience,
+    )

@@ -3,12 +3,14 @@
 import math
 from dataclasses import dataclass
 
-from specgen.checks.traits import Traits, is_on
+from specgen.checks.traits import is_on
 from specgen.language.calls import arguments
 from specgen.language.nodes import Node
 from specgen.plan.code import Builder, Code
 from specgen.plan.literals import identifier, literal
 from specgen.plan.schedules import Schedule, plan_schedule
+from specgen.plan.step import in_training, scaled
+from specgen.plan.switches import Switches
 
 FUSED = ("SGD", "Adam", "AdamW", "Adagrad")
 FUSED_WHEN_SHARDED = ("Adam", "AdamW")
@@ -16,19 +18,33 @@ ENTRY_KEYS = ("loss", "every", "lr_schedule", "momentum_schedule", "grad_clip")
 
 
 @dataclass(frozen=True)
+class Turn:
+    """An optimizer's own forward and backward pass."""
+
+    every: str
+    outputs: str
+    keeps_outputs: bool
+    losses: str
+    scaled_loss: str
+    updates: str
+
+
+@dataclass(frozen=True)
 class Optimizer:
     name: str  # as a Python literal
     variable: str
-    zero_grad: str
-    builder: str
+    creation: str  # in `train`: the construction, or the call of the builder
+    builder: str  # empty where the construction is all there is to it
     construction: str
-    adjustments: tuple[str, ...]  # lines that follow the construction
+    has_multipliers: bool
+    lr_factors: list[str]
+    zeroes_momentum: bool
     lr: Schedule | None
     momentum: Schedule | None
-    clip: str  # the arguments of clip_grad_norm_ after the parameters
+    clipping: str  # the arguments of clip_grad_norm_ after the parameters
     norm_name: str
-    loss: str
-    every: str
+    turn: Turn
+    held_out_losses: str
 
 
 @dataclass(frozen=True)
@@ -51,25 +67,25 @@ class Entry:
         return self.node[option] if self.stem else Node()
 
 
-def parameters(entry: Entry, traits: Traits, code: Code) -> str:
+def parameters(entry: Entry, has: Switches, code: Code) -> str:
     rules, key = entry.node["paramwise"], entry.key("paramwise")
     if rules.is_call:
         return f"{code.function(key, entry.named('parameter_groups'), rules)}(model)"
     if rules:
-        return f"parameter_groups(model, **{code.value(key, entry.named('paramwise').upper(), rules)})"
-    stays_frozen = traits.spec["freeze"] and not traits.user_hooks
+        return f"parameter_groups(model, {code.value(key, entry.named('paramwise').upper(), rules)})"
+    stays_frozen = has.spec["freeze"] and not has.user_hooks
     return "trainable(model)" if stays_frozen else "model.parameters()"
 
 
-def is_fused(node: Node, traits: Traits) -> bool:
-    offered = FUSED_WHEN_SHARDED if traits.sharded else FUSED
+def is_fused(node: Node, has: Switches) -> bool:
+    offered = FUSED_WHEN_SHARDED if has.sharded else FUSED
     if node["fused"] or node.is_call or node["type"].value not in offered:
         return is_on(node["fused"]) and not node.is_call
     return not (node["foreach"] or node["differentiable"] or is_on(node["dampening"]))
 
 
-def construction(entry: Entry, traits: Traits, code: Code) -> str:
-    node, groups = entry.node, parameters(entry, traits, code)
+def construction(entry: Entry, has: Switches, code: Code) -> str:
+    node, groups = entry.node, parameters(entry, has, code)
     own_keys = ("paramwise", *(ENTRY_KEYS if entry.stem else ()))
     if node.is_call:
         call = code.call(node, own_keys, first="parameters")
@@ -91,20 +107,16 @@ def construction(entry: Entry, traits: Traits, code: Code) -> str:
             if isinstance(value.value, list)
             else f"{option}={text}"
         )
-    named += ["fused=True"] * (is_fused(node, traits) and not node["fused"])
-    return f"torch.optim.{node['type'].value}({groups}, {', '.join(named)},)"
+    named += ["fused=True"] * (is_fused(node, has) and not node["fused"])
+    return f"torch.optim.{node['type'].value}({groups}, {', '.join(named)})"
 
 
-def schedule(entry: Entry, kind: str, traits: Traits, code: Code) -> Schedule | None:
+def schedule(entry: Entry, kind: str, has: Switches, code: Code) -> Schedule | None:
     key = f"{kind}_schedule"
     if own := entry.own(key):
-        return plan_schedule(
-            own, entry.key(key), kind, entry.stem, traits.by_epoch, code
-        )
-    shared = traits.spec[key]
-    return (
-        plan_schedule(shared, key, kind, "", traits.by_epoch, code) if shared else None
-    )
+        return plan_schedule(own, entry.key(key), kind, entry.stem, has.by_epoch, code)
+    shared = has.spec[key]
+    return plan_schedule(shared, key, kind, "", has.by_epoch, code) if shared else None
 
 
 def clipping(entry: Entry, spec: Node, code: Code) -> str:
@@ -113,69 +125,88 @@ def clipping(entry: Entry, spec: Node, code: Code) -> str:
         node, key, stem = own, entry.key("grad_clip"), entry.named("grad").upper()
     if not node:
         return ""
-    order = Node(math.inf) if node["norm_type"].value == "inf" else node["norm_type"]
+    order = node["norm_type"]
+    order = Node(math.inf, order.place) if order.value == "inf" else order
     limit = code.value(f"{key}.max_norm", f"{stem}_MAX_NORM", node["max_norm"])
-    return f"{limit}, {code.value(f'{key}.norm_type', f'{stem}_NORM_TYPE', order)}"
+    norm = code.setting(f"{key}.norm_type", f"{stem}_NORM_TYPE", order)
+    passed = [limit, norm] if order.written else [limit]
+    return ", ".join(passed)
+
+
+def plan_turn(entry: Entry, loss: str, has: Switches, code: Code) -> Turn:
+    every, turns, updates = "", "window", "updates"
+    if node := entry.own("every"):
+        every = code.interval(
+            entry.key("every"), entry.named("every").upper(), node
+        ).count
+        if has.accumulates:
+            turns = f"turns_in_window(progress, {code.value('accumulate')}, {every})"
+            updates += f" and {turns}"
+    outputs = in_training(has, loss or "compute_losses", "batch")
+    return Turn(
+        every=every,
+        outputs=outputs,
+        keeps_outputs=bool(loss) and has.keeps_outputs,
+        losses=f"step_losses({outputs})" if loss else outputs,
+        scaled_loss=scaled(has, 'turn["loss"]', turns),
+        updates=updates,
+    )
 
 
 def plan_optimizer(
-    entry: Entry, traits: Traits, code: Code, global_batch: str
+    entry: Entry, has: Switches, code: Code, global_batch: str
 ) -> Optimizer:
-    node, spec = entry.node, traits.spec
-    lr, momentum = (schedule(entry, kind, traits, code) for kind in ("lr", "momentum"))
-    adjustments = []
-    if node["paramwise"] and not node["paramwise"].is_call:
-        adjustments.append("apply_multipliers(optimizer)")
-    if lr and lr.peak:
-        adjustments.append(f'scale_lr(optimizer, {lr.peak} / optimizer.defaults["lr"])')
+    node, spec = entry.node, has.spec
+    lr, momentum = (schedule(entry, kind, has, code) for kind in ("lr", "momentum"))
+    factors = [f'{lr.peak} / optimizer.defaults["lr"]'] if lr and lr.peak else []
     if spec["auto_scale_lr"]:
         base = code.value("auto_scale_lr.base_batch_size", "BASE_BATCH_SIZE")
-        adjustments.append(f"scale_lr(optimizer, {global_batch} / {base})")
-    has_momentum = node["momentum"] or momentum
-    if (
-        node["type"].value == "SGD"
-        and is_fused(node, traits)
-        and has_momentum
-        and not is_on(node["dampening"])
-    ):
-        adjustments.append("start_momentum_at_zero(optimizer)")
-    loss, every = entry.own("loss"), entry.own("every")
-    variable = f"optimizers[{literal(entry.name)}]" if entry.stem else "optimizer"
-    is_users = node.is_call or traits.user_hooks  # Either may replace its methods.
+        factors.append(f"{global_batch} / {base}")
+    has_multipliers = node["paramwise"].exists and not node["paramwise"].is_call
+    zeroes_momentum = node["type"].value == "SGD" and is_fused(node, has)
+    zeroes_momentum &= bool(node["momentum"] or momentum) and not is_on(
+        node["dampening"]
+    )
+    built, builder = construction(entry, has, code), ""
+    if entry.stem or factors or has_multipliers or zeroes_momentum:
+        builder = f"build_{entry.named('optimizer')}"
+    module = f"model.get_submodule({literal(entry.name)})" if entry.stem else "model"
+    own = entry.own("loss")
+    loss = code.function(entry.key("loss"), entry.named("loss"), own) if own else ""
     return Optimizer(
         name=literal(entry.name),
-        variable=variable,
-        zero_grad=f"{variable}.zero_grad()" if is_users else f"zero_grad({variable})",
-        builder=f"build_{entry.named('optimizer')}",
-        construction=construction(entry, traits, code),
-        adjustments=tuple(adjustments),
+        variable=f"optimizers[{literal(entry.name)}]" if entry.stem else "optimizer",
+        creation=f"{builder}({module})" if builder else built,
+        builder=builder,
+        construction=built,
+        has_multipliers=has_multipliers,
+        lr_factors=factors,
+        zeroes_momentum=zeroes_momentum,
         lr=lr,
         momentum=momentum,
-        clip=clipping(entry, spec, code),
+        clipping=clipping(entry, spec, code),
         norm_name=literal(f"grad_norm_{entry.name}" if entry.stem else "grad_norm"),
-        loss=(
-            code.function(entry.key("loss"), entry.named("loss"), loss) if loss else ""
-        ),
-        every=(
-            code.interval(entry.key("every"), entry.named("every").upper(), every).count
-            if every
-            else ""
+        turn=plan_turn(entry, loss, has, code),
+        held_out_losses=(
+            f"step_losses({loss}(model, batch))"
+            if loss
+            else "compute_losses(model, batch)"
         ),
     )
 
 
-def plan_optimizers(traits: Traits, code: Code, global_batch: str) -> list[Optimizer]:
-    if not traits.trains:
+def plan_optimizers(has: Switches, code: Code, global_batch: str) -> list[Optimizer]:
+    if not has.trains:
         return []
-    named = traits.spec["optimizers"].items()
-    if traits.takes_turns:
+    named = has.spec["optimizers"].items()
+    if has.takes_turns:
         code.guard("optimizers", literal([name for name, _ in named]))
     else:
         named = sorted(named, key=lambda entry: entry[0])  # The order decides nothing.
-    entries: list[Entry] = [] if named else [Entry(traits.spec["optimizer"])]
+    entries: list[Entry] = [] if named else [Entry(has.spec["optimizer"])]
     for name, node in named:
         stem = identifier(name)
         while stem in [entry.stem for entry in entries]:
             stem += "_"
         entries.append(Entry(node, name, stem))
-    return [plan_optimizer(entry, traits, code, global_batch) for entry in entries]
+    return [plan_optimizer(entry, has, code, global_batch) for entry in entries]

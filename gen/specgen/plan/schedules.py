@@ -19,22 +19,31 @@ SHAPING_OPTIONS = (
 
 @dataclass(frozen=True)
 class Schedule:
-    """The function `name(base, progress)`, and the lines of its body."""
+    """The function `name(base, progress)`."""
 
     name: str
-    lines: tuple[str, ...]
+    kind: str
+    formula: str
+    fraction: str = ""  # the share of the run that is over, where the formula uses it
+    warm_up: str = ""  # what follows the formula's value
     peak: str = ""  # OneCycle's `max_lr`, which replaces the optimizer's rate
 
 
 def step(t: Terms) -> str:
     has_milestones = isinstance(t.node["step"].value, list)
     passed = (
-        f"steps_passed({t.count}, {t['step']})"
+        f"bisect_right({t['step']}, {t.count})"
         if has_milestones
         else f"({t.count} // {t['step']})"
     )
     value = f"base * {t['gamma']} ** {passed}"
     return f"max({value}, {t.end})" if t.node[f"min_{t.kind}"] else value
+
+
+def annealed_cosine(t: Terms) -> str:
+    if t.end == "0.0":
+        return "base * (1 + math.cos(math.pi * fraction)) / 2"
+    return f"cosine(base, {t.end}, fraction)"
 
 
 def cyclic(t: Terms) -> str:
@@ -63,10 +72,10 @@ POLICIES: dict[str, Callable[[Terms], str]] = {
     "fixed": lambda _: "base",
     "step": step,
     "exp": lambda t: f"base * {t['gamma']} ** {t.count}",
-    "poly": lambda t: f"{t.end} + (base - {t.end}) * (1 - {t.share}) ** {t['power']}",
+    "poly": lambda t: f"{t.end} + (base - {t.end}) * (1 - fraction) ** {t['power']}",
     "inv": lambda t: f"base / (1 + {t['gamma']} * {t.count}) ** {t['power']}",
-    "CosineAnnealing": lambda t: f"cosine(base, {t.end}, {t.share})",
-    "LinearAnnealing": lambda t: f"linear(base, {t.end}, {t.share})",
+    "CosineAnnealing": annealed_cosine,
+    "LinearAnnealing": lambda t: f"linear(base, {t.end}, fraction)",
     "FlatCosineAnnealing": lambda t: f"flat_cosine(base, {t.end}, {t.place}, {t['start_percent']})",
     "CosineRestart": lambda t: f"cosine_restart(base, {t.end}, {t.place}, {t['periods']}, {t['restart_weights']},)",
     "cyclic": cyclic,
@@ -86,16 +95,15 @@ def plan_schedule(
 ) -> Schedule | None:
     """`owner` is the stem of an optimizer's names, or empty for the top-level schedule."""
     stem = f"{owner}_{kind}".lstrip("_")
-
-    def returning(expression: str, peak: str = "") -> Schedule:
-        return Schedule(f"{stem}_at", (f"return {expression}",), peak)
-
+    name = f"{stem}_at"
     if isinstance(node.value, list):
-        return returning(chained_phases(node, key, kind, stem, by_epoch, code))
+        return Schedule(
+            name, kind, chained_phases(node, key, kind, stem, by_epoch, code)
+        )
     if node.is_call:
         factor = code.function(key, f"{stem}_schedule", node)
-        return returning(
-            f"base * float({factor}(progress.elapsed, progress.max_iters))"
+        return Schedule(
+            name, kind, f"base * float({factor}(progress.elapsed, progress.max_iters))"
         )
     policy = node["policy"].value
     if node["by_epoch"].value is False or policy in ("cyclic", "OneCycle"):
@@ -105,10 +113,10 @@ def plan_schedule(
     code.note(f"{key}.by_epoch", Node(by_epoch))
     terms = Terms(node, key, stem, kind, by_epoch, code)
     formula, peak = POLICIES[policy](terms), terms["max_lr"] if node["max_lr"] else ""
-    if not node["warmup"]:
-        return None if policy == "fixed" else returning(formula, peak)
-    warmed = f"{'*' if kind == 'lr' else '/'} {warm_up(terms)}"
+    warmed = (
+        f"{'*' if kind == 'lr' else '/'} {warm_up(terms)}" if node["warmup"] else ""
+    )
     if policy == "fixed":
-        return returning(f"base {warmed}")
-    lines = (f"{kind} = {formula}", f"return {kind} {warmed}")
-    return Schedule(f"{stem}_at", lines, peak)
+        return Schedule(name, kind, f"base {warmed}") if warmed else None
+    stretches = policy in ("poly", "CosineAnnealing", "LinearAnnealing")
+    return Schedule(name, kind, formula, terms.share * stretches, warmed, peak)

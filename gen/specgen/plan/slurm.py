@@ -1,10 +1,18 @@
 """The `#SBATCH` lines of a job."""
 
 import re
+from dataclasses import dataclass
 from typing import Any
 
 from specgen.checks.sbatch import further_options
 from specgen.checks.traits import Traits
+
+
+@dataclass(frozen=True)
+class Job:
+    options: list[str]
+    setup: list[str]  # shell lines, as written
+    requeues: bool
 
 
 def sbatch_quoted(value: object) -> str:
@@ -46,3 +54,9 @@ def sbatch_options(traits: Traits) -> list[str]:
         for name, value in options.items()
         if value is not None and value is not False
     ]
+
+
+def plan_job(traits: Traits) -> Job:
+    options = sbatch_options(traits)
+    setup = [line.value for line in traits.spec["slurm.setup"]]
+    return Job(options, setup, "--requeue" in options)

@@ -27,9 +27,8 @@ class Terms:
             name += "_EPOCHS" if self.by_epoch else "_ITERS"
         if option == "warmup_iters" and self.node["warmup_by_epoch"].value:
             name = name.removesuffix("ITERS") + "EPOCHS"
-        return self.code.value(
-            f"{self.key}.{option}", name, self.node[option], default=0.0
-        )
+        spell = self.code.setting if option.startswith("min_") else self.code.value
+        return spell(f"{self.key}.{option}", name, self.node[option], default=0.0)
 
     @property
     def count(self) -> str:

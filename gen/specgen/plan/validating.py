@@ -2,45 +2,69 @@
 
 from dataclasses import dataclass
 
-from specgen.checks.traits import Traits
 from specgen.language.nodes import Node
 from specgen.plan.code import Code
 from specgen.plan.hooks import watcher
-from specgen.plan.intervals import due, section_interval
+from specgen.plan.intervals import due, section_due, section_interval
+from specgen.plan.switches import Switches
 
 
 @dataclass(frozen=True)
 class Validation:
+    due: str
     evaluation_due: str
+    evaluation: str
     best: str  # the metric and the rule of `best.pth`
-    workflow: str
-    comes_first: bool  # before any training
+    logged: str
+    reported: str
+    contexts: list[str]
+    unit: str  # of a `val` phase, in words
+    phase_parameters: str
+    phase_arguments: str
+    phase_contexts: list[str]
 
 
-def start_count(start: Node) -> str:
-    """`eval.start` without its unit, which is that of `eval.every`."""
-    return str(start.value).split()[0]
-
-
-def evaluation_due(traits: Traits, code: Code) -> str:
-    every, start = section_interval("eval", traits, code), traits.spec["eval.start"]
+def evaluation_due(has: Switches, code: Code) -> str:
+    every, start = section_interval("eval", has, code), has.spec["eval.start"]
     if not start:
-        return due(every)
-    counted = Node(f"{start_count(start)} {every.unit}", parts=start.parts)
+        return section_due(every)
+    counted = Node(f"{str(start.value).split()[0]} {every.unit}", parts=start.parts)
     return due(every, code.interval("eval.start", "EVAL_START", counted).count)
 
 
-def plan_validation(traits: Traits, code: Code) -> Validation:
-    spec, condition, best, comes_first = traits.spec, "", "", False
-    if traits.evaluates:
-        condition = evaluation_due(traits, code)
-        comes_first = start_count(spec["eval.start"]) == "0"
-        if metric := spec["eval.save_best"]:
-            best = watcher(
-                "eval.save_best", "BEST", spec["eval"], [metric], traits, code
-            )
-    if not traits.val_phases:
-        return Validation(condition, best, "", comes_first)
-    opens_with_val = spec["workflow"].plain()[0][0] == "val"
-    workflow = code.value("workflow")
-    return Validation(condition, best, workflow, comes_first or opens_with_val)
+def held_out_contexts(has: Switches, computes_loss: bool) -> list[str]:
+    has_criterion = has.own_loss and computes_loss
+    return ["evaluation_mode(model)"] + ["loss_in_eval(build_loss())"] * has_criterion
+
+
+def plan_validation(has: Switches, code: Code) -> Validation:
+    spec, best = has.spec, ""
+    if has.best:
+        choices = [spec["eval.save_best"]]
+        best = watcher("eval.save_best", "BEST", spec["eval"], choices, has, code)
+    evaluates = evaluation_due(has, code) if has.evaluates else ""
+    scored = f"{'run.parallel' if has.sharded else 'run.model'}, run.val_set"
+    passes_optimizer = has.passes_optimizer and "loss" in has.kinds
+    phase = {  # parameters, and their arguments
+        "model: nn.Module, dataset: Any": scored,
+        "units: range": "val_units(run.progress)",
+        "optimizer: Any": "run.optimizer" * has.passes_optimizer,
+        'hooks: "Hooks"': "run.hooks" * has.user_hooks,
+    }
+    return Validation(
+        due=" or ".join(
+            filter(None, [evaluates, "val_units(progress)" * has.val_phases])
+        ),
+        evaluation_due=evaluates,
+        evaluation=f"evaluate({scored}{', run.optimizer' * passes_optimizer})",
+        best=best,
+        logged=" | ".join(["losses"] * has.val_phases + ["metrics"] * has.evaluates),
+        reported="reported" if has.missing_metrics else "metrics",
+        contexts=["saving_on_failure(lambda: save(run))"] * has.full
+        + ["suppress(InterruptedError)"],
+        unit="a pass over it" if has.by_epoch else "one batch per rank",
+        phase_parameters=", ".join(name for name in phase if phase[name]),
+        phase_arguments=", ".join(filter(None, phase.values())),
+        phase_contexts=held_out_contexts(has, True)
+        + ["val_stages(hooks, loader)"] * has.user_hooks,
+    )

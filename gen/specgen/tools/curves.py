@@ -7,6 +7,7 @@ from typing import Any
 from specgen.emit.imports import import_lines
 from specgen.emit.library import free_names
 from specgen.emit.link import gather, join_definitions
+from specgen.emit.rendering import fill
 from specgen.language.diagnostics import Problem, SpecError
 from specgen.language.nodes import Node
 from specgen.plan import Plan
@@ -33,14 +34,18 @@ def sampled(length: int) -> tuple[int, ...]:
 
 
 def link_schedule(plan: Plan, schedule: Schedule) -> dict[str, Any]:
-    """The script's settings, `Progress`, and `schedule` with all that it calls."""
-    lines = [line for paragraph in plan.code.settings() for line in paragraph]
-    lines += ["def at(base, progress):", *(f"    {line}" for line in schedule.lines)]
-    body = "\n".join(lines)
-    support, imports = gather(free_names(body) - {"args"} | {"Progress"}, True)
-    flags = {name: node.plain() for name, node in plan.spec["vars"].items()}
-    names = {"__name__": __name__, "args": SimpleNamespace(**flags)}
-    source = "\n".join([import_lines(imports), join_definitions(support), body])
+    """`Progress` for one process, and `schedule` with all that it uses."""
+    body = fill("parts/schedule.py.j2", schedule=schedule)
+    flags = {name: node.plain() for name, node in plan.has.spec["vars"].items()}
+    names = {
+        "__name__": __name__,
+        "args": SimpleNamespace(**flags, smoke=False),
+        "world": SimpleNamespace(size=1, gather=lambda value: [value]),
+    }
+    linked = gather(free_names(body) | {"Progress"}, plan, frozenset(names))
+    constants = [f"{c.name} = {c.expression}" for c in linked.constants]
+    imports, support = import_lines(linked.imports), join_definitions(linked.support)
+    source = "\n".join([imports, *constants, support, body])
     exec(source, names)  # noqa: S102 - our own runtime, and the spec's literals
     return names
 
@@ -49,13 +54,14 @@ def follow(
     plan: Plan, schedule: Schedule, base: float, iters_per_epoch: int
 ) -> tuple[tuple[int, ...], tuple[float, ...]]:
     names = link_schedule(plan, schedule)
-    length = {key: plan.spec[key].value or 0 for key in ("epochs", "iters")}
-    progress = names["Progress"](iters_per_epoch, 1, False, **length)
+    length = plan.has.spec["epochs"].value or plan.has.spec["iters"].value
+    progress = names["Progress"](iters_per_epoch, 1, length)
     iterations, values = sampled(progress.max_iters), []
     for iteration in iterations:
-        progress.iteration = progress.elapsed = iteration
+        progress.iteration = iteration
         progress.epoch, progress.sample = divmod(iteration, iters_per_epoch)
-        values.append(float(names["at"](base, progress)))
+        progress.advance(0)
+        values.append(float(names[schedule.name](base, progress)))
     return iterations, tuple(values)
 
 
@@ -75,7 +81,7 @@ def base_value(kind: str, optimizer: Node, schedule: Node) -> float | None:
 
 
 def curves_of(plan: Plan, iters_per_epoch: int, global_batch: int) -> list[Curve]:
-    spec, curves = plan.spec, []
+    spec, curves = plan.has.spec, []
     planned = {optimizer.name: optimizer for optimizer in plan.optimizers}
     scaled_from = spec["auto_scale_lr.base_batch_size"].value
     for owner, node in spec["optimizers"].items() or [
@@ -99,7 +105,10 @@ def curves_of(plan: Plan, iters_per_epoch: int, global_batch: int) -> list[Curve
                     points = follow(
                         plan, schedule, 1.0 if base is None else base, iters_per_epoch
                     )
-                except (SystemExit, ArithmeticError) as error:  # the script's RunError
+                except (
+                    SystemExit,
+                    ArithmeticError,
+                ) as error:  # the script's own refusal
                     message = f"the script would stop: {error}"
                     raise SpecError(Problem(message, written.where)) from None
                 curves.append(Curve(name, *points, remark))

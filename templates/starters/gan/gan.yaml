@@ -1,6 +1,9 @@
 # yaml-language-server: $schema=specgen.schema.json
 # The line above lets an editor complete these keys and describe them.
 
+# `full` adds a lock on the work folder, repairs and advice.
+script: lean
+
 # `_target_` names any importable Python, and the other keys are its arguments.
 model: {_target_: model.Gan, latent: 16, width: 128}
 

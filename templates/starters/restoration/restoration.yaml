@@ -1,6 +1,9 @@
 # yaml-language-server: $schema=specgen.schema.json
 # The line above lets an editor complete these keys and describe them.
 
+# `full` adds a lock on the work folder, repairs and advice.
+script: lean
+
 # Each var becomes a flag of the script: --noise.
 vars: {noise: 0.1}
 

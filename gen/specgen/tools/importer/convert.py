@@ -139,6 +139,7 @@ def make_draft(config: Mapping[str, Any], choices: Choices) -> Draft:
             Problem(f"the config trains nothing: it has no {' and no '.join(missing)}")
         )
     rest, draft = Section("", config), Draft()
+    draft.spec["script"] = "lean"
     project = tell_project(config, is_engine, choices)
     (carry_engine if is_engine else carry_mmcv)(rest, project, draft)
     carry_training(config, project, draft)

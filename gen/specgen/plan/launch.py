@@ -1,0 +1,30 @@
+"""How a script is started: its docstring, and what surrounds its work."""
+
+from dataclasses import dataclass
+
+from specgen.plan.literals import in_docstring, literal
+from specgen.plan.switches import Switches
+
+
+@dataclass(frozen=True)
+class Launch:
+    title: str
+    source: str
+    flags: str  # those without which the script cannot run
+    nodes: int
+    python_path: list[str]
+    contexts: list[str]  # what `main` runs in
+
+
+def plan_launch(has: Switches, source: str) -> Launch:
+    spec = has.spec
+    name = in_docstring(str(spec["name"].value))
+    contexts = {"recording_failures()": has.full, "cleanup": has.cleans_up}
+    return Launch(
+        title=f"{'Train' if has.trains else 'Test'} {name}.",
+        source=in_docstring(source),
+        flags="" if has.trains or spec["load_from.path"] else " --test CHECKPOINT",
+        nodes=spec["dist.nodes"].value,
+        python_path=[literal(folder.value) for folder in spec["python_path"]],
+        contexts=[context for context, is_used in contexts.items() if is_used],
+    )

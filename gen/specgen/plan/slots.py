@@ -1,0 +1,114 @@
+"""The script's expression for each `spec.` name of the runtime and the templates."""
+
+from dataclasses import dataclass
+
+from specgen.language.nodes import Node
+from specgen.plan.code import Code
+from specgen.plan.data import Data
+from specgen.plan.switches import Switches
+
+
+@dataclass(frozen=True)
+class Slots:
+    """An empty slot is one that this script has no use for."""
+
+    backend: str
+    batch_size: str
+    broadcast_buffers: str
+    collate: str
+    device_ids: str
+    drop_last: str
+    ema_interval: str
+    ema_momentum: str
+    ema_warm_up: str
+    find_unused_parameters: str
+    folder: str
+    keep: str
+    keeps_optimizer: str
+    log_level: str
+    log_name: str
+    loss_scale: str
+    meta: str
+    named_start: str
+    profiler_active: str
+    profiler_wait: str
+    profiler_warmup: str
+    rates: str
+    read_weights: str
+    shuffle: str
+    skip: str
+    timeout: str
+    trackers: str
+    unit: str
+    val_batch_size: str
+    val_workers: str
+    wait_timeout: str
+    workflow: str
+    # Functions that the runtime calls, and must not import.
+    connect_nodes: str = "connect_nodes"
+    from_mmcv: str = "from_mmcv"
+    loss: str = "build_loss()"
+    validate: str = "validate"
+
+
+def weights_reader(spec: Node) -> str:
+    if str(spec["load_from.path"].value).endswith(".safetensors"):
+        return "read_safetensors"
+    return "read_foreign_checkpoint" if spec["load_from"] else "read_checkpoint"
+
+
+def plan_slots(has: Switches, code: Code, data: Data) -> Slots:
+    spec = has.spec
+
+    def given(key: str, name: str = "") -> str:
+        return code.value(key, name) if spec[key] else ""
+
+    def hook_option(kind: str, name: str) -> str:
+        hooks = has.hooks(kind)
+        return code.hook_option(hooks[0], kind, name) if hooks else ""
+
+    def in_tests(testing: str, training: str) -> str:
+        if has.trains_and_tests:
+            return f"{testing} if args.test else {training}"
+        return training if has.trains else testing
+
+    subfolder = in_tests('"test"', '""')
+    trackers = "".join(
+        f"{name}_tracker, " for name in sorted(spec["log.to"].plain() or ())
+    )
+    return Slots(
+        backend=given("dist.backend", "BACKEND"),
+        batch_size=given("data.batch_size"),
+        broadcast_buffers=code.setting("dist.broadcast_buffers", "BROADCAST_BUFFERS"),
+        collate=data.collate,
+        device_ids=given("gpus") if has.listed_gpus else f"range({given('gpus')})",
+        drop_last=code.setting("data.drop_last") if has.trains else "",
+        ema_interval=hook_option("ema", "interval"),
+        ema_momentum=hook_option("ema", "momentum"),
+        ema_warm_up=hook_option("ema", "warm_up"),
+        find_unused_parameters=given(
+            "dist.find_unused_parameters", "FIND_UNUSED_PARAMETERS"
+        ),
+        folder=f"args.work_dir, {subfolder}" if has.tests else "args.work_dir",
+        keep=given("checkpoint.keep"),
+        keeps_optimizer=given("resume.optimizer"),
+        log_level=given("log.level"),
+        log_name=in_tests('"test.log"', '"train.log"'),
+        loss_scale=given("fp16.loss_scale", "LOSS_SCALE"),
+        meta=given("checkpoint.meta"),
+        named_start=given("resume.from"),
+        profiler_active=hook_option("profiler", "active"),
+        profiler_wait=hook_option("profiler", "wait"),
+        profiler_warmup=hook_option("profiler", "warmup"),
+        rates="rates_by_name" if has.several_optimizers else "rates",
+        read_weights=weights_reader(spec),
+        shuffle="" if spec["data.sampler"] else code.setting("data.shuffle"),
+        skip=given("load_from.skip"),
+        timeout=code.setting("dist.timeout", "TIMEOUT_SECONDS"),
+        trackers=f"[{trackers.removesuffix(', ')}]",
+        unit='"epoch"' if has.by_epoch else '"iter"',
+        val_batch_size=data.val_batch_size,
+        val_workers=data.workers,
+        wait_timeout=code.setting("dist.wait_timeout", "WAIT_TIMEOUT_SECONDS"),
+        workflow=given("workflow"),
+    )

@@ -1,0 +1,475 @@
+"""What a script holds: the names that `has.` stands before, in templates and runtime."""
+
+from dataclasses import dataclass
+
+from specgen.checks.traits import Traits, is_on, unit_of
+from specgen.language.nodes import Node
+
+
+def counts_epochs(spec: Node) -> bool:
+    intervals = [spec[f"{key}.every"] for key in ("eval", "checkpoint", "log")]
+    intervals += [hook["every"] for hook in spec["hooks"] if not hook.is_call]
+    warm_ups = any(node["warmup_by_epoch"].value for node in spec.walk())
+    warm_ups |= any(
+        phase["smooth"].value
+        for key in ("lr", "momentum")
+        for phase in spec[f"{key}_schedule"]
+    )
+    return warm_ups or any(unit_of(node) == "epochs" for node in intervals)
+
+
+class Written:
+    """Whether a file sets this key, so that the script has a constant or flag for it."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+
+    def __get__(self, traits: Traits, _: type) -> bool:
+        return traits.spec[self.key].written
+
+
+class On(Written):
+    """Whether this key is on, or a flag could turn it on."""
+
+    def __get__(self, traits: Traits, _: type) -> bool:
+        return is_on(traits.spec[self.key])
+
+
+@dataclass(frozen=True)
+class Switches(Traits):
+    # The form, and the launch
+
+    @property
+    def full(self) -> bool:
+        return bool(self.spec["script"].value == "full")
+
+    slurm = Written("slurm")
+    deterministic = On("deterministic")
+    log_level = Written("log.level")
+
+    @property
+    def resumes(self) -> bool:
+        return self.trains and not self.never_resumes
+
+    @property
+    def requeues(self) -> bool:
+        return self.slurm and self.trains
+
+    @property
+    def trains_and_tests(self) -> bool:
+        return self.trains and self.tests
+
+    # Devices
+
+    gpus = Written("gpus")
+    own_backend = Written("dist.backend")
+    unused_parameters_set = Written("dist.find_unused_parameters")
+
+    @property
+    def listed_gpus(self) -> bool:
+        return isinstance(self.spec["gpus"].value, list)
+
+    @property
+    def device_ids(self) -> bool:
+        """Whether the spec says which devices one process uses."""
+        return self.listed_gpus or (self.gpus and not self.distributed)
+
+    @property
+    def spans_nodes(self) -> bool:
+        return self.multi_node or self.under_srun
+
+    @property
+    def timeouts(self) -> bool:
+        """Whether waits get a process group of their own. Else torch's timeout holds."""
+        is_set = any(
+            self.spec[f"dist.{k}"].written for k in ("timeout", "wait_timeout")
+        )
+        waits = self.many_ranks or self.lockstep or self.averages_by_hand
+        gathers = self.user_hooks or self.pending_gradients or self.own_loss
+        return self.distributed and (is_set or waits or gathers)
+
+    @property
+    def gathers(self) -> bool:
+        """A script for one process gathers only in code that it shares with the others."""
+        gathering = {"accuracy", "miou"}.intersection(
+            self.kinds
+        ) and not self.counts_top1
+        timed = "minutes" in [unit_of(node) for node in self.save_intervals]
+        return bool(
+            self.distributed
+            or gathering
+            or timed
+            or self.user_hooks
+            or self.needs_closure
+        )
+
+    @property
+    def many_ranks(self) -> bool:
+        """Whether what rank 0 alone needs may be too large to send to every rank."""
+        is_large = self.prediction_kind in ("boxes", "any") or self.scores_whole_set
+        is_large = self.predicts and (is_large or "evaluator" in self.kinds)
+        return self.distributed and (
+            self.full or is_large or self.spans_nodes or self.sharded
+        )
+
+    @property
+    def wraps_model(self) -> bool:
+        """Whether the step calls DDP or DataParallel in place of the model."""
+        return self.wraps_in_ddp or (self.trains and self.mode == "dp")
+
+    @property
+    def applies_functions(self) -> bool:
+        """Whether the wrapper takes a function of the model, and its arguments."""
+        calls_model = (
+            self.forward in ("supervised", "loss_dict") and not self.takes_turns
+        )
+        return self.sharded or (self.wraps_model and not calls_model)
+
+    @property
+    def sync_bn(self) -> bool:
+        return self.distributed and is_on(self.spec["dist.sync_bn"])
+
+    @property
+    def skips_syncs(self) -> bool:
+        return self.wraps_in_ddp and self.accumulates
+
+    @property
+    def reopens_window(self) -> bool:
+        finds_unused = is_on(self.spec["dist.find_unused_parameters"])
+        return self.skips_syncs and (finds_unused or self.broadcasts_buffers)
+
+    @property
+    def keeps_wrapper(self) -> bool:
+        return self.reopens_window or (self.sharded and self.validates)
+
+    @property
+    def broadcasts_by_hand(self) -> bool:
+        return self.averages_by_hand and self.broadcasts_buffers
+
+    @property
+    def ranks_may_differ(self) -> bool:
+        """Whether one rank's parameters can be non-finite while another's are not."""
+        return self.distributed and (
+            self.full or self.user_hooks or not self.wraps_in_ddp
+        )
+
+    # The model and the step
+
+    imports = On("imports")
+    init_weights = On("init_weights")
+    channels_last = On("channels_last")
+    compile = On("compile")
+    freeze = Written("freeze")
+    bf16 = On("bf16")
+
+    @property
+    def fixed_scale(self) -> bool:
+        return isinstance(self.spec["fp16.loss_scale"].value, (int, float))
+
+    @property
+    def supervised(self) -> bool:
+        return self.forward == "supervised"
+
+    @property
+    def inlines_loss(self) -> bool:
+        """Whether the loop can show the loss itself, since nothing else computes it."""
+        is_shared = self.val_phases or (self.tests and "loss" in self.kinds)
+        is_plain = not (self.takes_turns or self.needs_closure or self.sharded)
+        is_plain &= not (self.spec["select"] or self.own_loss or self.visuals)
+        return self.trains and self.supervised and is_plain and not is_shared
+
+    @property
+    def defines_compute_losses(self) -> bool:
+        is_used = self.uses_forward and (self.trains or self.supervised)
+        return is_used and not self.inlines_loss
+
+    @property
+    def detection_losses(self) -> bool:
+        return self.forward == "loss_dict" and self.detects
+
+    @property
+    def models_losses(self) -> bool:
+        """Whether the user's code names the logged values, and may count the samples."""
+        return not self.supervised or self.takes_turns
+
+    @property
+    def zeroes_late(self) -> bool:
+        return self.user_hooks and not self.steps_itself
+
+    @property
+    def pending_gradients(self) -> bool:
+        return self.accumulates or self.steps_itself
+
+    def has_rule(self, *names: str) -> bool:
+        return any(
+            node["paramwise"][name] for node in self.optimizers for name in names
+        )
+
+    @property
+    def custom_keys(self) -> bool:
+        return self.has_rule("custom_keys")
+
+    @property
+    def bypass_duplicate(self) -> bool:
+        return self.has_rule("bypass_duplicate")
+
+    @property
+    def convolution_rules(self) -> bool:
+        """A depthwise convolution's bias does not take `bias_decay_mult`."""
+        return self.has_rule(
+            "dwconv_decay_mult", "dcn_offset_lr_mult", "bias_decay_mult"
+        )
+
+    # Data
+
+    drop_last = Written("data.drop_last")
+    shuffle_set = Written("data.shuffle")
+    groups = Written("data.group_by")
+    workers = On("data.workers")
+
+    @property
+    def own_order(self) -> bool:
+        return self.groups or self.spec["data.sampler"].exists
+
+    @property
+    def may_stream(self) -> bool:
+        train = list(self.spec["data.train"])
+        may_be_iterable = len(train) == 1 and train[0].is_call and not self.own_order
+        return may_be_iterable and not self.by_epoch and not counts_epochs(self.spec)
+
+    @property
+    def loader(self) -> bool:
+        return self.workers or self.own_order or self.may_stream
+
+    @property
+    def may_lack_workers(self) -> bool:
+        return not self.workers
+
+    @property
+    def collate_name(self) -> str:
+        """Empty for a function of the user's."""
+        node = self.spec["data.collate"]
+        return (
+            "" if node.is_call else node.value or ("list" if self.detects else "stack")
+        )
+
+    @property
+    def stacks_samples(self) -> bool:
+        return self.collate_name == "stack"
+
+    @property
+    def masks(self) -> bool:
+        parts = [
+            p for role in ("train", "val", "test") for p in self.spec[f"data.{role}"]
+        ]
+        return self.scores_masks or any(part["masks"].value for part in parts)
+
+    # Hooks and logs
+
+    trackers = On("log.to")
+
+    @property
+    def ema(self) -> bool:
+        return bool(self.hooks("ema"))
+
+    @property
+    def early_stopping(self) -> bool:
+        return bool(self.hooks("early_stopping"))
+
+    @property
+    def profiler(self) -> bool:
+        return bool(self.hooks("profiler"))
+
+    @property
+    def visuals(self) -> bool:
+        return bool(self.hooks("visual"))
+
+    @property
+    def tells_epoch(self) -> bool:
+        return bool(self.hooks("set_epoch"))
+
+    @property
+    def costly_start(self) -> bool:
+        """Whether a finished run must not go through the start once more."""
+        return self.full or self.user_hooks or self.trackers or self.profiler
+
+    @property
+    def optional_rates(self) -> bool:
+        """Whether the optimizer may lack a rate or a momentum."""
+        usual = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop")
+        return any(n.is_call or n["type"].value not in usual for n in self.optimizers)
+
+    @property
+    def plain_values(self) -> bool:
+        """Whether all that is logged is a number that four digits show well."""
+        is_nested = self.several_optimizers or self.optional_rates
+        return not (self.full or is_nested)
+
+    @property
+    def evaluation_log(self) -> bool:
+        return self.full and self.validates
+
+    # Checkpoints
+
+    keep = Written("checkpoint.keep")
+    meta = Written("checkpoint.meta")
+    saves_in_background = On("checkpoint.async")
+    skips_weights = Written("load_from.skip")
+
+    @property
+    def best(self) -> bool:
+        return self.evaluates and self.spec["eval.save_best"].exists
+
+    @property
+    def save_intervals(self) -> list[Node]:
+        extras = [hook["every"] for hook in self.hooks("checkpoint")]
+        return [self.spec["checkpoint.every"], *extras]
+
+    @property
+    def own_optimizer(self) -> bool:
+        return any(node.is_call for node in self.optimizers)
+
+    @property
+    def matches_by_name(self) -> bool:
+        """Whether a saved optimizer may have other parameters than this script's."""
+        return self.full or self.resumes_mmcv or self.drops_optimizer or self.user_hooks
+
+    @property
+    def foreign_weights(self) -> bool:
+        """Whether weights are looked for under other tools' keys and prefixes."""
+        return self.full or self.spec["load_from"].exists or not self.trains
+
+    @property
+    def saves_by_epoch(self) -> bool:
+        """Whether a save at an epoch's end is named after the epoch."""
+        every = self.spec["checkpoint.every"]
+        return unit_of(every) == "epochs" or (
+            self.by_epoch and (not every or unit_of(every) == "minutes")
+        )
+
+    @property
+    def saves_between_epochs(self) -> bool:
+        """Whether no evaluation or save is ever due inside an epoch."""
+        intervals = [self.spec["eval.every"], *self.save_intervals]
+        by_epoch = all(unit_of(node) == "epochs" for node in intervals if node)
+        return self.by_epoch and by_epoch
+
+    @property
+    def unnumbered_saves(self) -> bool:
+        return self.best or self.sharded
+
+    @property
+    def checks_saves(self) -> bool:
+        """Whether the user's objects put values of their own into a checkpoint."""
+        is_users = self.own_optimizer or self.user_hooks
+        return self.full or is_users or self.may_stream or self.sharded
+
+    @property
+    def awaits_saves(self) -> bool:
+        """Whether the other ranks wait for rank 0's write, under the longer timeout."""
+        return self.timeouts
+
+    @property
+    def syncs_folder(self) -> bool:
+        return self.full or self.keep
+
+    @property
+    def searches(self) -> bool:
+        """Whether the newest checkpoint is looked for, and not taken from `latest.pth`."""
+        return self.full or self.sharded or self.named_start or self.resumes_mmcv
+
+    @property
+    def relinks(self) -> bool:
+        return self.full and not self.sharded
+
+    @property
+    def tracks_files(self) -> bool:
+        return self.full or self.resumes_mmcv
+
+    @property
+    def never_resumes(self) -> bool:
+        return bool(self.spec["resume.from"].value == "never")
+
+    @property
+    def named_start(self) -> bool:
+        return self.spec["resume.from"].value not in ("auto", "never")
+
+    @property
+    def resumes_mmcv(self) -> bool:
+        return bool(self.spec["resume.format"].value == "mmcv")
+
+    @property
+    def drops_optimizer(self) -> bool:
+        wanted = self.spec["resume.optimizer"]
+        return bool(wanted.parts) or not wanted.value
+
+    @property
+    def repeats_rates(self) -> bool:
+        """Whether the optimizer's settings in a checkpoint differ from its first ones."""
+        return self.validates and (any(self.schedules) or self.user_hooks)
+
+    # Evaluation
+
+    @property
+    def validates_first(self) -> bool:
+        """Before any training."""
+        at_zero = str(self.spec["eval.start"].value).split()[0] == "0"
+        opens_with_val = (
+            self.val_phases and self.spec["workflow"].plain()[0][0] == "val"
+        )
+        return (self.evaluates and at_zero) or opens_with_val
+
+    @property
+    def evaluates_in_workflow(self) -> bool:
+        return self.evaluates and self.val_phases
+
+    @property
+    def watches_in_workflow(self) -> bool:
+        return self.val_phases and (self.best or self.early_stopping)
+
+    @property
+    def shows_metrics(self) -> bool:
+        return self.user_hooks and self.evaluates
+
+    @property
+    def shares_buffers(self) -> bool:
+        return self.distributed and self.trains
+
+    @property
+    def lockstep(self) -> bool:
+        """Whether the ranks meet at each batch of an evaluation."""
+        return self.sharded or (self.distributed and bool(self.user_metrics))
+
+    @property
+    def scores_whole_set(self) -> bool:
+        return "dataset" in self.kinds
+
+    @property
+    def proven_outputs(self) -> bool:
+        """Whether training has shown that batches and outputs have the right form."""
+        is_plain = self.trains and self.uses_forward and self.supervised
+        keys = ("loss", "eval.predict", "data.test")
+        return is_plain and not any(self.spec[key] for key in keys)
+
+    @property
+    def counts_top1(self) -> bool:
+        is_top1 = "accuracy" in self.kinds and not self.spec["eval.topk"].written
+        return is_top1 and self.proven_outputs and self.stacks_samples
+
+    @property
+    def missing_metrics(self) -> bool:
+        """Whether a metric can be left without a value."""
+        return self.val_phases or self.kinds != ["accuracy"] or bool(self.user_metrics)
+
+    @property
+    def metric_tables(self) -> bool:
+        plain = {"loss", "accuracy", "psnr", "ssim"}
+        return bool(self.full or set(self.kinds) - plain or self.user_metrics)
+
+    @property
+    def uses_pycocotools(self) -> bool:
+        return "coco" in self.kinds and self.spec["eval.library"].value == "pycocotools"
+
+    @property
+    def tests_strictly(self) -> bool:
+        return self.trains or not self.skips_weights

@@ -1,0 +1,2 @@
+extends: ../examples/cluster.yaml
+script: full

@@ -1,0 +1,2 @@
+extends: ../examples/fsdp.yaml
+script: full

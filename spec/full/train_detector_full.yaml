@@ -1,0 +1,2 @@
+extends: ../variants/train_detector.yaml
+script: full

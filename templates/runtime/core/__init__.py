@@ -1,0 +1,1 @@
+"""Processes, seeds and the position in the run"""

@@ -1,0 +1,7 @@
+"""Short names that most parts use."""
+
+import logging
+from typing import Any
+
+State = dict[str, Any]
+log = logging.getLogger("train")

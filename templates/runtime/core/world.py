@@ -1,0 +1,141 @@
+"""The processes of a run, and what they do together besides training."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from runtime.core.names import log
+from runtime.slots import args, has, spec
+
+
+class World:
+    """The processes of this run, and the device of this one."""
+
+    rank, size, device = 0, 1, torch.device("cpu")
+    if has.timeouts:
+        group: Any = None
+
+    def join(self) -> None:
+        found = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        self.device = torch.device(found if args.device == "auto" else args.device)
+        if has.full:
+            if self.device.type not in ("cpu", str(found)):
+                sys.exit(f"No {args.device} device was found. Try --device cpu.")
+        if self.device.type != "cpu":
+            index = int(os.getenv("LOCAL_RANK", "0"))
+            if has.full:
+                count = torch.accelerator.device_count()
+                ids = spec.device_ids if has.device_ids else range(count)
+                if index >= len(ids) or max(ids) >= count:
+                    sys.exit(f"This machine has too few GPUs for process {index}.")
+            torch.accelerator.set_device_index(
+                spec.device_ids[index] if has.listed_gpus else index
+            )
+        if has.distributed:
+            if "RANK" in os.environ:
+                if has.timeouts:
+                    # A rank that starts, scores or saves is awaited longer than a step.
+                    patience = timedelta(seconds=spec.wait_timeout)
+                if has.multi_node:
+                    store, self.rank, self.size = spec.connect_nodes(patience)
+                else:
+                    store, self.rank, self.size = next(
+                        dist.rendezvous("env://", timeout=patience)
+                        if has.timeouts
+                        else dist.rendezvous("env://")
+                    )
+                    # A restarted group must not find the addresses of the dead one.
+                    store = dist.PrefixStore(
+                        os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store
+                    )
+                backend = (
+                    spec.backend
+                    if has.own_backend
+                    else dist.get_default_backend_for_device(self.device)
+                )
+                if has.timeouts:
+                    timeout = timedelta(seconds=spec.timeout)
+                    dist.init_process_group(
+                        backend, None, timeout, self.size, self.rank, store
+                    )
+                    self.group = dist.new_group(backend="gloo", timeout=patience)
+                else:
+                    dist.init_process_group(
+                        backend, None, None, self.size, self.rank, store
+                    )
+        else:
+            if int(os.getenv("WORLD_SIZE", "1")) > 1:
+                sys.exit("This script is one process. For several, set `dist: ddp`.")
+
+    if has.gathers:
+
+        def gather(self, value: Any) -> list[Any]:
+            """Every rank's `value`, on every rank."""
+            values = [value] * self.size
+            if has.distributed:
+                if self.size > 1:
+                    if has.timeouts:
+                        dist.all_gather_object(values, value, self.group)
+                    else:
+                        dist.all_gather_object(values, value)
+            return values
+
+    if has.distributed:
+
+        def leave(self) -> None:
+            if "RANK" in os.environ:
+                self.gather(None)
+                dist.destroy_process_group()
+                if has.timeouts:
+                    self.group = None  # Its threads must end before Python does.
+
+
+world = World()
+
+
+def outcome_of(action: Callable[[], Any]) -> Any:
+    """A failure is returned, so that it can be sent to the other ranks."""
+    try:
+        return action()
+    except SystemExit as error:
+        return error
+    except Exception as error:
+        log.exception("Rank 0 failed:")
+        return SystemExit(repr(error))
+
+
+def on_main(action: Callable[[], Any]) -> Any:
+    """Run `action` on rank 0, and give every rank the outcome."""
+    if not has.distributed:
+        return action()
+    elif has.full:
+        outcome = world.gather(outcome_of(action) if world.rank == 0 else None)[0]
+        if isinstance(outcome, SystemExit):
+            raise outcome
+        return outcome
+    else:
+        return world.gather(action() if world.rank == 0 else None)[0]
+
+
+def gather_on_main(value: Any) -> list[Any]:
+    """Every rank's `value` on rank 0, and an empty list elsewhere."""
+    values = [value] * world.size if world.rank == 0 else []
+    if has.distributed:
+        if world.size > 1:
+            dist.gather_object(value, values or None, dst=0, group=world.group)
+    return values
+
+
+def copy_from_main(tensors: Iterable[Tensor]) -> None:
+    if world.size > 1:
+        world.gather(None)  # Latecomers are awaited under the longer timeout.
+        for tensor in tensors:
+            shared = tensor.detach().contiguous()
+            dist.broadcast(shared, src=0, group=world.group if shared.is_cpu else None)
+            tensor.data.copy_(shared)

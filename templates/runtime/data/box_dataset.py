@@ -1,0 +1,150 @@
+"""What the built-in detection datasets share."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import Dataset
+from torchvision import tv_tensors
+from torchvision.transforms.v2.functional import pil_to_tensor
+
+from runtime.core.names import log
+from runtime.data.class_names import without_background
+from runtime.slots import has
+
+
+@dataclass
+class Box:
+    name: str
+    corners: list[float]
+    area: float
+    iscrowd: bool = False
+    difficult: bool = False
+    if has.masks:
+        outline: Any = None
+
+    def has_size(self) -> bool:
+        return self.corners[2] > self.corners[0] and self.corners[3] > self.corners[1]
+
+
+@dataclass
+class AnnotatedImage:
+    path: Path
+    image_id: int | str
+    source: Path  # the file that lists the boxes
+    boxes: list[Box] | None = field(default_factory=list)  # None: not labelled
+    if has.groups:
+        is_wide: bool = True
+
+
+def keep_trainable(target: dict[str, Any]) -> dict[str, Any]:
+    """Without the boxes that torchvision's detectors cannot learn from."""
+    boxes = target["boxes"]
+    wanted = (boxes[:, 2:] > boxes[:, :2]).all(1)
+    for flag in {"iscrowd", "difficult"} & target.keys():
+        wanted &= target[flag] == 0
+    return target | {
+        key: target[key][wanted] for key in {"boxes", "labels", "masks"} & target.keys()
+    }
+
+
+def read_rgb(path: Path) -> torch.Tensor:
+    """Three channels from 0 to 1."""
+    try:
+        with Image.open(path) as file:
+            if file.mode.startswith("I;16"):  # Converting would cut it off at 255.
+                return torch.tensor(np.array(file, np.float32)).repeat(3, 1, 1) / 65535
+            return torch.as_tensor(pil_to_tensor(file.convert("RGB")) / 255)
+    except OSError as error:
+        raise OSError(f"{path}: {error}") from error
+
+
+class BoxDataset(Dataset[Any]):
+    """Gives (image, target) as torchvision's detectors take them."""
+
+    def __init__(
+        self,
+        images: list[AnnotatedImage],
+        classes: Sequence[str],
+        transforms: Callable[..., Any] | None,
+        training: bool,
+    ) -> None:
+        self.images, self.transforms, self.training = images, transforms, training
+        if has.groups:
+            self.flag = np.array([image.is_wide for image in images])
+        self.use_classes(classes)
+        for image in images:
+            if not image.path.is_file():
+                sys.exit(f"{image.source} names a missing image: {image.path}")
+            if training and image.boxes is None:
+                sys.exit(f"{image.source} has no annotations to train on.")
+        flawed = [
+            i.path.name for i in images if not all(b.has_size() for b in i.boxes or [])
+        ]
+        if flawed and training:
+            log.warning(
+                f"Training leaves out the boxes of no size in {len(flawed)} images, "
+                f"such as {', '.join(flawed[:5])}."
+            )
+
+    def use_classes(self, classes: Sequence[str]) -> None:
+        self.classes = without_background(classes)
+        self.labels = {name: label for label, name in enumerate(self.classes, 1)}
+        for image in self.images:
+            for box in image.boxes or []:
+                if box.name not in self.labels:
+                    sys.exit(
+                        f"{image.source}: the class {box.name!r} of {image.path.name} "
+                        f"is not among {self.classes}."
+                    )
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def make_target(self, boxes: list[Box], size: tuple[int, int]) -> dict[str, Any]:
+        corners = torch.tensor([box.corners for box in boxes], dtype=torch.float32)
+        return {
+            "boxes": tv_tensors.BoundingBoxes(
+                corners.view(-1, 4), format="XYXY", canvas_size=size
+            ),
+            "labels": torch.tensor(
+                [self.labels[box.name] for box in boxes], dtype=torch.long
+            ),
+        }
+
+    def __getitem__(self, index: int) -> tuple[Any, dict[str, Any]]:
+        entry = self.images[index]
+        image = tv_tensors.Image(read_rgb(entry.path))
+        height, width = image.shape[-2:]
+        boxes = entry.boxes or []
+        if self.training:
+            boxes = [box for box in boxes if not (box.iscrowd or box.difficult)]
+        target = self.make_target(boxes, (height, width))
+        if self.transforms:
+            image, target = self.transforms(image, target)
+        # Plain tensors are quicker, and the transforms are done with their types.
+        target = {key: value.as_subclass(torch.Tensor) for key, value in target.items()}
+        if self.training:
+            target = keep_trainable(target)
+        elif entry.boxes is None:
+            target = {}
+        elif len(target["boxes"]) != len(boxes):
+            raise ValueError("The transforms of an evaluation must not drop boxes.")
+        else:
+            for key in ("area", "iscrowd", "difficult"):
+                target[key] = torch.tensor([getattr(box, key) for box in boxes])
+        if not self.training and image.shape[-2:] != (height, width):
+            target["to_original"] = (width / image.shape[-1], height / image.shape[-2])
+        return image.as_subclass(torch.Tensor), target | {"image_id": entry.image_id}
+
+
+def share_classes(dataset: Any, classes: Sequence[str]) -> None:
+    """Number the classes as training did, whatever ids the dataset's own file has."""
+    for part in getattr(dataset, "datasets", [dataset]):
+        if classes and isinstance(part, BoxDataset):
+            part.use_classes(classes)

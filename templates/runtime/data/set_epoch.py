@@ -1,0 +1,38 @@
+"""The `set_epoch` hook."""
+
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from runtime.core.randomness import reseed
+from runtime.data.workers import Reader
+
+
+def set_epoch(target: Any, epoch: int) -> None:
+    """Tell a model or dataset the epoch, or else the datasets that it wraps."""
+    if hasattr(target, "set_epoch"):
+        target.set_epoch(epoch)
+    elif hasattr(target, "dataset"):
+        set_epoch(target.dataset, epoch)
+    else:
+        for dataset in getattr(target, "datasets", ()):
+            set_epoch(dataset, epoch)
+
+
+class EpochReader(Reader):
+    """Also tells the epoch to a worker's own copy of the dataset."""
+
+    epoch = -1
+
+    def __getitem__(self, job: Any) -> Any:
+        if job[2] != self.epoch and get_worker_info():
+            self.epoch = job[2]
+            reseed("set_epoch", self.epoch)
+            set_epoch(self.dataset, self.epoch)
+        return super().__getitem__(job[:2])
+
+
+def tell_epoch(epoch: int, *targets: Any) -> None:
+    for target in targets:
+        reseed("set_epoch", epoch)
+        set_epoch(target, epoch)

@@ -1,0 +1,73 @@
+"""Loading ahead, in processes that leave signals to the training process."""
+
+import atexit
+import multiprocessing
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from runtime.core.randomness import reseed
+from runtime.core.stopping import stop
+from runtime.core.world import world
+from runtime.data.loading import load_samples
+from runtime.slots import has, spec
+
+
+@dataclass
+class Reader:
+    """A dataset whose keys are jobs: a seed, and the indices of a batch."""
+
+    dataset: Any
+
+    def __getitem__(self, job: Any) -> list[Any]:
+        seed, indices = job
+        reseed(seed)  # Augmentations come out alike in whichever process loads them.
+        return (
+            load_samples(self.dataset, indices)
+            if has.full
+            else [self.dataset[index] for index in indices]
+        )
+
+
+def ignore_stop_signals(_worker: int) -> None:
+    for number in stop.signals:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def kill_workers() -> None:
+    """They ignore the SIGTERM with which Python would end them."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for worker in multiprocessing.active_children():
+        worker.kill()
+
+
+def make_loader(reader: Any, jobs: Any, workers: int, persistent: bool = False) -> Any:
+    return DataLoader(
+        reader,
+        batch_size=None,
+        sampler=jobs,
+        num_workers=workers,
+        collate_fn=(
+            getattr(reader, "collate", spec.collate) if has.may_stream else spec.collate
+        ),
+        pin_memory=world.device.type == "cuda",
+        worker_init_fn=ignore_stop_signals,
+        generator=torch.Generator(),
+        persistent_workers=persistent and workers > 0,
+    )
+
+
+def start_loading(loader: Any) -> Iterator[Any]:
+    if has.may_lack_workers:
+        if getattr(loader, "num_workers", None) == 0:  # It would only add its own cost.
+            return (loader.collate_fn(loader.dataset[job]) for job in loader.sampler)
+    # New workers inherit the block, which covers them until they ignore signals.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
+    batches: Iterator[Any] = iter(loader)
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    atexit.register(kill_workers)
+    return batches

@@ -1,0 +1,1 @@
+"""Guards and repairs, which `script: lean` leaves out"""

@@ -1,0 +1,92 @@
+"""The start and the end of training."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from tqdm import tqdm
+
+from runtime.core.names import log
+from runtime.core.stopping import stop
+from runtime.core.world import on_main, world
+from runtime.guards.source import record_source
+from runtime.run.resuming import resume
+from runtime.run.saving import save
+from runtime.run.state import Run
+from runtime.run.work_folder import write_status
+from runtime.slots import args, has, spec
+from runtime.step.profiling import make_profiler
+from runtime.storage.background import writer
+from runtime.storage.log_files import rewind_logs
+
+cleanup = ExitStack()
+
+
+def epochs_left(run: Run) -> Iterator[int]:
+    """Goes on until the run has finished or must stop, and keeps status.json true."""
+    progress = run.progress
+    if has.costly_start:
+        if progress.finished and not run.evaluation_owed:
+            write_status("finished")
+            log.info(f"The run has finished at iteration {progress.iteration}.")
+            return
+    if has.full:
+        on_main(lambda: record_source(progress.iteration))
+    if has.full:
+        on_main(lambda: rewind_logs(run.sizes))
+    elif world.rank == 0:
+        rewind_logs(run.sizes)
+    write_status("running")
+    if has.full:
+        log.info("The model and the loader are ready.")
+    devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
+    log.info(f"Training in {args.work_dir} on {devices}.")
+    if has.full:
+        total = progress.iteration + progress.iters_left
+        hidden = True if world.rank else None  # None: shown on a terminal alone
+        run.bar = tqdm(
+            total=total, initial=progress.iteration, leave=False, disable=hidden
+        )
+    if has.trackers:
+        if world.rank == 0 and not args.smoke:
+            for tracker in spec.trackers:
+                run.trackers.append(
+                    cleanup.enter_context(tracker(args.work_dir, progress.iteration))
+                )
+    if has.profiler:
+        run.profiler = cleanup.enter_context(make_profiler())
+    run.logged_at = (progress.iteration, time.perf_counter())
+    if has.user_hooks:
+        run.hooks.begin()
+    if has.validates_first:
+        run.rates = run.rates or spec.rates(run.optimizer)
+    if has.validates:
+        if run.evaluation_owed:  # The run was stopped in the middle of one.
+            spec.validate(run)
+            if has.validates_first:
+                if progress.iteration:
+                    save(run)
+            else:
+                save(run)
+            if has.repeats_rates:
+                run.as_read = {}
+    while not (progress.finished or stop.agreed):
+        yield progress.epoch
+    finished = (
+        progress.finished and not run.evaluation_owed
+        if has.validates
+        else progress.finished
+    )
+    if has.user_hooks:
+        if finished:
+            if not has.by_epoch:
+                run.hooks.call("after_epoch")
+            run.hooks.call("after_run")
+    if has.saves_in_background:
+        writer.finish()
+    if has.full:
+        run.bar.close()
+    if args.smoke:
+        resume(run)
+    write_status(state := "finished" if finished else "stopped")
+    log.info(f"The run has {state} at iteration {progress.iteration}.")

@@ -1,0 +1,180 @@
+"""Taking a run up again."""
+
+import os
+import sys
+from pathlib import Path
+
+from runtime.core.names import State, log
+from runtime.core.world import on_main, world
+from runtime.guards.repairs import set_aside
+from runtime.run.initial_weights import load_weights
+from runtime.run.state import Run
+from runtime.scale.parallel import reopen_window
+from runtime.scale.sharding import shard_checkpoint
+from runtime.slots import args, has, spec
+from runtime.storage.checkpoints import link_latest, read_checkpoint
+from runtime.storage.gradients import restore_gradients
+from runtime.storage.optimizer_state import restore_optimizer
+from runtime.storage.search import (
+    newest_whole,
+    peek,
+    refuse_to_replace_best,
+    refuse_used_folder,
+)
+from runtime.storage.sharded_checkpoints import read_sharded
+from runtime.storage.weights import restore_loss
+
+
+def restore(run: Run, saved: State) -> None:
+    model, ranks = run.model, saved["rank_buffers"]
+    saved["state_dict"].update(ranks[world.rank % len(ranks)])
+    if has.user_hooks:
+        run.hooks.restore(saved)  # first, since some of the weights may be a hook's
+    try:
+        model.load_state_dict(saved["state_dict"])
+    except RuntimeError as error:
+        if has.full:
+            sys.exit(f"The checkpoint does not fit this model. {error}")
+        else:
+            raise
+    if has.several_optimizers:
+        for name, optimizer in run.optimizer.items():
+            restore_optimizer(model, optimizer, saved["optimizer"].get(name, {}))
+    else:
+        restore_optimizer(model, run.optimizer, saved["optimizer"])
+    if has.full:
+        if (batch := saved["progress"]["batch"]) != run.progress.batch:
+            log.warning(
+                f"The global batch changes from {batch} to {run.progress.batch}."
+            )
+    vars(run.progress).update(saved["progress"], batch=run.progress.batch)
+    run.progress.advance(0)
+    vars(run).update(saved["history"] | saved["run"], settings=run.settings)
+    if has.distributed:
+        run.unlogged = [] if world.rank else run.unlogged  # Rank 0 takes them all over.
+    if has.repeats_rates:
+        if run.evaluation_owed:  # Its save comes before any step has set the rates.
+            run.as_read = {"optimizer": saved["optimizer"]}
+    if has.pending_gradients:
+        restore_gradients(model, saved.get("gradients", []))
+    if has.reopens_window:
+        reopen_window(run.parallel)
+    if has.fp16:
+        run.scaler.restore(saved.get("scaler"))
+    if has.ema:
+        run.ema.restore(saved.get("ema", {"raw": {}, "updates": 0}))
+    if has.best:
+        run.best.restore(saved.get("best", {}))
+    if has.early_stopping:
+        run.stalling.restore(saved.get("early_stopping", {}))
+    if has.own_loss:
+        restore_loss(spec.loss, saved, run.settings)
+    if has.may_stream:
+        if run.stream:
+            run.stream.place.update(saved.get("stream", {}))
+
+
+def starting_point(settings: State) -> tuple[Path | None, bool]:
+    """The checkpoint to go on from, and whether it is one that the user has named."""
+    newest = newest_whole()
+    if not (
+        args.resume_from or spec.named_start if has.named_start else args.resume_from
+    ):
+        return newest, False
+    start = Path(
+        args.resume_from or spec.named_start if has.named_start else args.resume_from
+    ).expanduser()
+    notes = peek(newest).get("run", {}) if newest else {}
+    began_there = os.path.abspath(start) in notes.get("origins", [])
+    if has.full:
+        began_there |= os.path.relpath(start, args.work_dir) in notes.get("origins", [])
+    if began_there and (
+        notes["settings"] == settings or not args.resume_from
+        if has.named_start
+        else notes["settings"] == settings
+    ):
+        return newest, False
+    if not has.full:
+        if newest and newest.resolve() != start.resolve():
+            sys.exit(f"{newest} is in the way. `script: full` would move it aside.")
+    return start, True
+
+
+def resume(run: Run) -> None:
+    """Go on from this run's newest checkpoint, or else from the one that is named."""
+    if has.never_resumes:
+        if not (args.resume_from or run.files):
+            on_main(refuse_used_folder)
+    if has.searches:
+        path, is_named = on_main(lambda: starting_point(run.settings))
+    else:
+        start = args.resume_from and Path(args.resume_from).expanduser()
+        found = [*args.work_dir.glob("epoch_*"), *args.work_dir.glob("iter_*")]
+        path = max(found, key=os.path.getmtime, default=start)  # if the link is lost
+        path = next(args.work_dir.glob("latest.pth"), path)
+        if has.distributed:
+            path = world.gather(path)[0]
+    if not path:
+        if has.full:
+            on_main(lambda: set_aside([], 0))
+        elif has.best:
+            refuse_to_replace_best()
+        if args.load_from:
+            load_weights(run.model, args.load_from, strict=False)
+            if has.ema:
+                run.ema.reset()
+        return
+    if has.resumes_mmcv:
+        if is_named:
+            saved = spec.from_mmcv(path, run.model, run.optimizer, run.progress)
+            if has.sharded:
+                saved = shard_checkpoint(run.model, saved)
+        else:
+            saved = (
+                read_sharded(path, run.model) if has.sharded else read_checkpoint(path)
+            )
+    else:
+        saved = read_sharded(path, run.model) if has.sharded else read_checkpoint(path)
+    if saved.get("run", {}).get("format") != 1:
+        sys.exit(f"{path} holds no run to resume. Try --load-from, or `format: mmcv`.")
+    old, new = saved["run"].get("settings", run.settings), run.settings
+    keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
+    changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
+    if not has.searches:
+        # Where the run began at the named checkpoint, the same command goes on.
+        is_named = start and (
+            keys or os.path.abspath(start) not in saved["run"]["origins"]
+        )
+        if is_named and path.resolve() != start.resolve():
+            sys.exit(f"{path} is in the way. `script: full` would move it aside.")
+    if changes and not is_named:
+        remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
+        sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
+    if has.full:
+        if changes:
+            log.warning(f"Going on with new settings:{changes}")
+    if is_named:
+        saved["run"]["origins"].append(os.path.abspath(path if has.searches else start))
+        if has.full:
+            # This spelling stays the same when the project is moved.
+            saved["run"]["origins"].append(os.path.relpath(path, args.work_dir))
+        saved["progress"]["ended_early"] = False
+        if has.drops_optimizer:
+            saved["optimizer"] = saved["optimizer"] if spec.keeps_optimizer else {}
+    if path.resolve().parent != args.work_dir.resolve():  # Its files are not here.
+        saved["run"]["files"], saved["history"]["sizes"] = [], {}
+    if has.tracks_files:
+        if (
+            not saved["run"]["files"]
+            and path.resolve().parent == args.work_dir.resolve()
+        ):
+            saved["run"]["files"] = [path.resolve().name]
+    restore(run, saved)
+    if has.full:
+        if is_named:
+            keep = [*run.files, path.resolve().name] if run.files else []
+            on_main(lambda: set_aside(keep, run.progress.iteration))
+    if has.relinks:
+        if not is_named and path.name != "latest.pth":
+            on_main(lambda: link_latest(path.name))
+    log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")

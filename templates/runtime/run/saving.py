@@ -1,0 +1,96 @@
+"""Writing a checkpoint."""
+
+import sys
+
+import torch
+
+from runtime.core.devices import to_cpu, to_device
+from runtime.core.names import State
+from runtime.core.world import on_main, world
+from runtime.run.history import checked_steps
+from runtime.run.state import Run
+from runtime.slots import args, has, spec
+from runtime.storage.background import store_in_background
+from runtime.storage.checkpoints import store
+from runtime.storage.gradients import pending_gradients
+from runtime.storage.optimizer_state import optimizer_state
+from runtime.storage.sharded_checkpoints import store_sharded
+from runtime.storage.weights import differing_buffers, loss_state
+
+
+def save(run: Run, name: str = "") -> None:
+    """Write a checkpoint. All ranks call this together."""
+    model, now, unlogged = run.model, run.progress, checked_steps(run)
+    named = model.named_parameters()
+    bad = [key for key, p in named if p.requires_grad and not p.isfinite().all()]
+    if has.ranks_may_differ:
+        bad = max(world.gather(bad))
+    if bad:
+        sys.exit(f"Not saving: an update has made {bad[0]} non-finite.")
+    if has.saves_by_epoch:
+        own = f"iter_{now.iteration}" if now.sample else f"epoch_{now.epoch}"
+    else:
+        own = f"iter_{now.iteration}"
+    name = f"{name or own}.pth"
+    if has.sharded:
+        name = name if name == "best.pth" else name.replace(".pth", ".dcp")
+    if has.best:
+        if name != "best.pth":
+            run.files = [file for file in run.files if file != name] + [name]
+    else:
+        run.files = [file for file in run.files if file != name] + [name]
+    sizes = {path.name: path.stat().st_size for path in args.work_dir.glob("*.log*")}
+    place = ("iteration", "epoch", "sample", "batch", "ended_early")
+    notes = ("settings", "files", "origins", "evaluation_owed")
+    if has.several_optimizers:
+        optimizers = {k: optimizer_state(model, v) for k, v in run.optimizer.items()}
+    checkpoint: State = {
+        "meta": (
+            spec.meta | {"epoch": now.epoch, "iter": now.iteration}
+            if has.meta
+            else {"epoch": now.epoch, "iter": now.iteration}
+        ),
+        "state_dict": model.state_dict(),
+        "rank_buffers": differing_buffers(model) if has.distributed else [{}],
+        "optimizer": (
+            optimizers
+            if has.several_optimizers
+            else optimizer_state(model, run.optimizer)
+        ),
+        "progress": {key: getattr(now, key) for key in place},
+        "history": {"unlogged": unlogged, "rates": run.rates, "sizes": sizes},
+        "run": {key: getattr(run, key) for key in notes} | {"format": 1},
+    }
+    if has.built_in_datasets:
+        checkpoint["meta"] = {"CLASSES": run.classes} | checkpoint["meta"]
+    if has.repeats_rates:
+        checkpoint |= run.as_read
+    if has.user_hooks:
+        checkpoint["hooks"] = run.hooks.state()
+    if has.pending_gradients:
+        checkpoint["gradients"] = pending_gradients(model)
+    if has.fp16:
+        checkpoint["scaler"] = run.scaler.state_dict() | {
+            "skipped": int(run.scaler.skipped)
+        }
+    if has.ema:
+        checkpoint |= run.ema.state()
+    if has.best:
+        checkpoint["best"] = run.best.state()
+    if has.early_stopping:
+        checkpoint["early_stopping"] = run.stalling.state()
+    if has.own_loss:
+        checkpoint["loss"] = loss_state(spec.loss)
+    if has.may_stream:
+        if run.stream:
+            checkpoint["stream"] = run.stream.place
+    if has.sharded:
+        store_sharded(name, checkpoint, now.finished)
+    elif has.saves_in_background:
+        store_in_background(name, checkpoint)
+    elif has.awaits_saves:
+        on_main(lambda: store(name, to_cpu(checkpoint)))
+    elif world.rank == 0:
+        store(name, to_device(checkpoint, torch.device("cpu")))
+    if has.keep:
+        run.files = run.files[-max(spec.keep, 0) :]

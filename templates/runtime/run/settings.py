@@ -1,0 +1,21 @@
+"""The script's calls as text, for comparing them with a checkpoint's."""
+
+import ast
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+SCRIPT = ast.parse(Path(__file__).read_bytes())
+
+
+def call_in(builder: Callable[..., Any]) -> str:
+    """The first expression of a `build_` function, with its imports spelled out."""
+    paths: dict[str, str] = {}
+    for node in SCRIPT.body:
+        if isinstance(node, ast.ImportFrom):
+            paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
+        elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
+            call = getattr(node.body[bool(ast.get_docstring(node))], "value", node)
+    for name in [node for node in ast.walk(call) if isinstance(node, ast.Name)]:
+        name.id = paths.get(name.id, name.id)
+    return ast.unparse(call)

@@ -1,0 +1,57 @@
+"""What a run consists of."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from runtime.core.names import State
+from runtime.core.progress import Progress
+from runtime.slots import has
+from runtime.step.ema import MovingAverage
+from runtime.step.hooks import Hooks
+from runtime.step.precision import LossScaler
+from runtime.storage.best import Best
+
+
+@dataclass
+class Run:
+    """A run that is going on. Its checkpoints hold all that changes here."""
+
+    model: nn.Module
+    optimizer: Any
+    progress: Progress
+    settings: State
+    if has.validates:
+        val_set: Any
+    if has.keeps_wrapper:
+        parallel: nn.Module
+    if has.may_stream:
+        stream: Any
+    if has.fp16:
+        scaler: LossScaler
+    if has.ema:
+        ema: MovingAverage
+    if has.best:
+        best: Best
+    if has.early_stopping:
+        stalling: Best
+    if has.user_hooks:
+        hooks: Hooks
+    if has.built_in_datasets:
+        classes: list[str]
+    unlogged: list[Any] = field(default_factory=list)  # steps since the last log line
+    rates: State = field(default_factory=dict)  # of the latest step
+    sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
+    files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
+    origins: list[str] = field(default_factory=list)  # named ones that it began at
+    logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
+    evaluation_owed: bool = False
+    if has.repeats_rates:
+        as_read: State = field(default_factory=dict)  # what the next save repeats
+    if has.trackers:
+        trackers: list[Any] = field(default_factory=list)
+    if has.profiler:
+        profiler: Any = None
+    if has.full:
+        bar: Any = None

@@ -1,0 +1,98 @@
+"""`dist: dp`: one process over several devices."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runtime.core.devices import to_device
+from runtime.core.world import world
+from runtime.slots import has
+
+
+def batch_length(value: Any) -> int:
+    if isinstance(value, list) or (isinstance(value, Tensor) and value.dim() > 0):
+        return len(value)
+    if not isinstance(value, (Mapping, tuple)):
+        return 0
+    fields = value.values() if isinstance(value, Mapping) else value
+    return max(map(batch_length, fields), default=0)
+
+
+def slice_batch(value: Any, part: slice) -> Any:
+    """Lists and tensors hold one entry per sample; tuples and mappings hold fields."""
+    if isinstance(value, Mapping):
+        return {key: slice_batch(field, part) for key, field in value.items()}
+    if isinstance(value, tuple):
+        return tuple(slice_batch(field, part) for field in value)
+    return value[part] if batch_length(value) else value
+
+
+def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
+    """Join the devices' outputs: scalars are averaged, and batches concatenated."""
+    first = outputs[0]
+    if isinstance(first, Tensor):
+        tensors = [output.to(device) for output in outputs]
+        return torch.cat(tensors) if first.dim() else torch.stack(tensors).mean()
+    if isinstance(first, Mapping):
+        merged = {
+            key: merge_outputs([o[key] for o in outputs], device) for key in first
+        }
+        if "num_samples" in first:
+            merged["num_samples"] *= len(outputs)
+        return merged
+    if isinstance(first, (list, tuple)):
+        return [
+            merge_outputs(members, device) for members in zip(*outputs, strict=True)
+        ]
+    return sum(outputs) / len(outputs) if isinstance(first, (int, float)) else first
+
+
+class MeanParallel(nn.DataParallel[nn.Module]):
+    """A DataParallel whose devices may return losses."""
+
+    if has.bf16:
+
+        def parallel_apply(self, replicas: Any, inputs: Any, kwargs: Any) -> list[Any]:
+            half_type = torch.get_autocast_dtype("cuda")
+
+            def run(replica: nn.Module, /, *arguments: Any, **options: Any) -> Any:
+                torch.set_autocast_dtype(
+                    "cuda", half_type
+                )  # A new thread would use fp16.
+                return replica(*arguments, **options)
+
+            runs: Any = [partial(run, replica) for replica in replicas]
+            return super().parallel_apply(runs, inputs, kwargs)
+
+    def gather(self, outputs: Any, output_device: Any) -> Any:
+        return merge_outputs(outputs, torch.device(output_device))
+
+
+class ListParallel(MeanParallel):
+    """Also splits lists by sample, where DataParallel would cut each member up."""
+
+    def scatter(self, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
+        length = batch_length((inputs, kwargs))
+        share = -(-length // len(device_ids))
+        parts = [
+            to_device(
+                slice_batch((inputs, kwargs), slice(start, start + share)),
+                torch.device(device),
+            )
+            for start, device in zip(range(0, length, share), device_ids, strict=False)
+        ]
+        return tuple(zip(*parts, strict=True))
+
+
+def spread(model: nn.Module, ids: Sequence[int]) -> nn.Module:
+    """Split each batch over the GPUs."""
+    if world.device.type != "cuda":
+        return model
+    return (
+        MeanParallel(model, list(ids))
+        if has.stacks_samples
+        else ListParallel(model, list(ids))
+    )

@@ -1,0 +1,137 @@
+"""Training one model on several processes."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from runtime.core.names import log
+from runtime.core.world import world
+from runtime.slots import args, has, spec
+from runtime.step.optimizers import trainable
+
+
+class Apply(nn.Module):
+    """Runs `function(model, ...)` as a forward pass, where a wrapper can see it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(self.model, *arguments)
+
+
+def distribute(model: nn.Module) -> nn.Module:
+    """Give every rank the weights of rank 0, and average gradients from here on."""
+    if world.size == 1:
+        return model
+    if has.timeouts:
+        world.gather(None)  # Slow starters are awaited under the longer timeout.
+    if has.unused_parameters_set:
+        parallel = DistributedDataParallel(
+            model,
+            find_unused_parameters=spec.find_unused_parameters,
+            forward_sync_buffers=spec.broadcast_buffers,
+        )
+    else:
+        parallel = DistributedDataParallel(
+            model, forward_sync_buffers=spec.broadcast_buffers
+        )
+    if world.size > 2:
+        # DDP regroups gradients after its first pass, which reorders sums of three or
+        # more. A throwaway pass makes a resumed run add up as an unbroken one does.
+        empty_pass(parallel, [p for p in model.parameters() if p.requires_grad])
+        model.zero_grad()
+    return parallel
+
+
+def empty_pass(parallel: Any, parameters: list[nn.Parameter]) -> None:
+    """A pass that adds 0 to the gradients of `parameters`, and needs no batch."""
+    model, parallel.module = parallel.module, nn.Module()
+    parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
+    if has.broadcasts_buffers:
+        parallel.require_forward_param_sync = False  # It broadcasts no buffers either.
+    parallel(None).backward()
+    parallel.module = model
+
+
+def reopen_window(parallel: nn.Module) -> None:
+    """Tell DDP that a resumed run stands inside an accumulation window.
+
+    Or it would broadcast buffers again, and not average a restored gradient whose
+    parameter now goes unused.
+    """
+    pending = [p for p in parallel.parameters() if p.grad is not None]
+    if pending and isinstance(parallel, DistributedDataParallel):
+        with parallel.no_sync():
+            empty_pass(parallel, pending)
+
+
+def gradient_sync(model: nn.Module, wanted: bool) -> AbstractContextManager[Any]:
+    if wanted or not isinstance(model, DistributedDataParallel):
+        return nullcontext()
+    return model.no_sync()
+
+
+def synchronize_batch_norm(model: nn.Module) -> nn.Module:
+    if world.device.type == "cuda":
+        return nn.SyncBatchNorm.convert_sync_batchnorm(model)  # type: ignore[no-any-return]
+    if world.size > 1:
+        log.warning(
+            "WARNING: `sync_bn` needs GPUs. Each rank keeps its own statistics."
+        )
+    return model
+
+
+def average_gradients(parameters: Iterable[Tensor]) -> None:
+    """Average over the ranks, for updates that DDP's one pass per step cannot follow."""
+    parameters = list(parameters)
+    if world.size == 1:
+        return
+    present = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int)
+    dist.all_reduce(present, group=world.group)
+    gradients = []
+    for parameter, ranks in zip(parameters, present.tolist(), strict=True):
+        if ranks:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad)
+    if gradients:
+        flat = torch.cat([gradient.flatten() for gradient in gradients]) / world.size
+        dist.all_reduce(flat)
+        means = flat.split([gradient.numel() for gradient in gradients])
+        for gradient, mean in zip(gradients, means, strict=True):
+            gradient.copy_(mean.view_as(gradient))
+
+
+def average_after_each_backward(model: nn.Module) -> None:
+    """Keep the ranks in step under a model that calls backward and steps by itself."""
+    parameters = trainable(model)
+    queued: list[bool] = []
+
+    def average() -> None:
+        queued.clear()
+        average_gradients(parameters)
+
+    def on_gradient(_: Tensor) -> None:
+        if not queued:
+            queued.append(True)
+            torch.autograd.Variable._execution_engine.queue_callback(average)
+
+    if world.size > 1:
+        for parameter in parameters:
+            parameter.register_post_accumulate_grad_hook(on_gradient)
+
+
+def check_process_count(planned: int) -> None:
+    if world.size != planned and not args.test if has.tests else world.size != planned:
+        actual, wanted = spec.batch_size * world.size, spec.batch_size * planned
+        log.warning(
+            f"WARNING: `gpus` asks for {planned} processes, but {world.size} started. "
+            f"The global batch is {actual}, not {wanted}."
+        )

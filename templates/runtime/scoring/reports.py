@@ -1,0 +1,35 @@
+"""Writing down the result of an evaluation."""
+
+import math
+from collections.abc import Mapping
+
+from runtime.core.names import State, log
+from runtime.slots import args
+
+score_log = log.getChild("scores")
+
+
+def with_values(metrics: State) -> State:
+    """A metric without ground truth has none."""
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+def remove_earlier_outputs() -> None:
+    """The files of another test must not pass for this one's."""
+    for name in ("images", "arrays"):
+        for path in args.work_dir.glob(f"{name}/{'[0-9]' * 6}*"):
+            path.unlink()
+
+
+def log_table(convention: str, heading: str, metrics: Mapping[str, float]) -> None:
+    """Lay out the metrics whose names have the form `column/row`."""
+    cells = [name.split("/", 1) for name in metrics if "/" in name]
+    columns = dict.fromkeys(column for column, _ in cells)
+    rows = dict.fromkeys(row for _, row in cells)
+    width = max(map(len, [heading, *rows]))
+    score_log.info(convention)
+    score_log.info(f"{heading:{width}}" + "".join(f"{name:>13}" for name in columns))
+    for row in rows:
+        values = [metrics.get(f"{column}/{row}", math.nan) for column in columns]
+        texts = [f"{v:13}" if isinstance(v, int) else f"{v:13.4f}" for v in values]
+        score_log.info(f"{row:{width}}" + "".join(texts).replace("nan", "  -"))

@@ -1,0 +1,88 @@
+"""Metrics that the user supplies: torchmetrics objects, functions and datasets."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runtime.core.devices import to_cpu
+from runtime.core.world import gather_on_main, on_main
+from runtime.scoring.reports import score_log
+from runtime.storage.log_files import describe
+
+
+def flattened(result: Any, name: str) -> dict[str, float]:
+    """Flatten a metric's result. Entries that are not numbers are left out."""
+    result = result.tolist() if hasattr(result, "tolist") else result
+    if isinstance(result, (list, tuple)):
+        suffixes = [f"/{i}" for i in range(len(result))] if len(result) != 1 else [""]
+        result = {name + end: item for end, item in zip(suffixes, result, strict=True)}
+    if not isinstance(result, Mapping):
+        return {name: float(result)} if isinstance(result, (int, float)) else {}
+    numbers: dict[str, float] = {}
+    for key, value in result.items():
+        if isinstance(value, Mapping):
+            value = {f"{key}/{inner}": item for inner, item in value.items()}
+        numbers |= flattened(value, str(key))
+    return numbers
+
+
+def named_numbers(result: Any, name: str) -> dict[str, float]:
+    numbers = flattened(result, name)
+    # An evaluation's own line leaves out the names with a `/`.
+    if details := {key: value for key, value in numbers.items() if "/" in key}:
+        score_log.info(describe(details))
+    return numbers
+
+
+def each_on_cpu(predictions: Any) -> list[Any]:
+    # A row of a tensor would take the whole batch along when it is sent to rank 0.
+    return [p.clone() if isinstance(p, Tensor) else p for p in to_cpu(predictions)]
+
+
+def join_batches(batches: Sequence[Any]) -> Any:
+    """One tensor where the samples have one shape, else a list of the samples."""
+    if isinstance(batches[0], Mapping):
+        return {key: join_batches([b[key] for b in batches]) for key in batches[0]}
+    if all(
+        isinstance(b, Tensor) and b.shape[1:] == batches[0].shape[1:] for b in batches
+    ):
+        return torch.cat(list(batches))
+    return [entry for batch in batches for entry in batch]
+
+
+class UserMetric:
+    """Feeds a metric on rank 0 in the dataset's order, whatever the process count."""
+
+    def __init__(self, metric: Any, name: str) -> None:
+        self.metric, self.name = metric, name
+        self.streams = hasattr(metric, "update") and hasattr(metric, "compute")
+        self.batches: list[tuple[Any, Any]] = []
+        self.fed = False
+        if self.streams:
+            metric.reset()
+        # Rank 0 sees every sample, so torchmetrics must not wait for the others.
+        for module in metric.modules() if isinstance(metric, nn.Module) else ():
+            vars(module)["distributed_available_fn"] = lambda: False
+
+    def add(self, indices: range, predictions: Any, targets: Any) -> None:
+        counts = indices and targets is not None
+        own = to_cpu((predictions, targets)) if counts else None
+        for batch in filter(None, gather_on_main(own)):
+            self.fed = True
+            if self.streams:
+                self.metric.update(*batch)
+            else:
+                self.batches.append(batch)
+
+    def compute(self) -> dict[str, float]:
+        if not self.fed:
+            return {}
+        if self.streams:
+            return named_numbers(self.metric.compute(), self.name)
+        predictions, targets = map(join_batches, zip(*self.batches, strict=True))
+        return named_numbers(self.metric(predictions, targets), self.name)
+
+    def result(self) -> dict[str, float]:
+        return dict(on_main(self.compute))

@@ -1,0 +1,65 @@
+"""From what a model returns to named losses."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+
+from runtime.core.names import State
+
+
+def scalars(values: Mapping[str, Any]) -> State:
+    return {
+        name: value
+        for name, value in values.items()
+        if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
+    }
+
+
+def call_with_batch(model: Any, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    return model(*batch) if isinstance(batch, (list, tuple)) else model(batch)
+
+
+def mean_loss(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return sum(mean_loss(member) for member in value)
+    return value.mean() if isinstance(value, Tensor) else value
+
+
+def sum_losses(outputs: Any) -> State:
+    """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
+    if isinstance(outputs, Tensor):
+        return {"loss": outputs.mean()}
+    names = list(outputs) if isinstance(outputs, Mapping) else []
+    terms = {name: mean_loss(outputs[name]) for name in names if "loss" in name}
+    if not terms:
+        found = names or type(outputs).__name__
+        raise ValueError(f"Expected a value with `loss` in its name, but got {found}.")
+    if "loss" not in terms:
+        terms["loss"] = sum(terms.values())
+    return scalars(outputs) | terms
+
+
+def step_losses(outputs: Any) -> State:
+    """The scalars of mmcv's step result: `loss`, `log_vars` and `num_samples`."""
+    if not isinstance(outputs, Mapping) or "log_vars" not in outputs:
+        return sum_losses(outputs)
+    return scalars(outputs["log_vars"]) | scalars(outputs)
+
+
+def with_outputs(losses: State, outputs: Any) -> State:
+    """The losses together with all else that the step returned, for hooks to see."""
+    return {**outputs, **losses} if isinstance(outputs, Mapping) else losses
+
+
+def add_turn(losses: State, name: str, turn: State) -> None:
+    """File one optimizer's loss as `loss_<name>`, and add it to the total."""
+    loss = turn.pop("loss").detach()
+    for key, value in turn.items():
+        is_taken = key in losses and key != "num_samples"
+        losses[f"{name}_{key}" if is_taken else key] = value
+    losses[f"loss_{name}"] = loss
+    losses["loss"] = losses.get("loss", 0) + loss

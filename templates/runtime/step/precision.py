@@ -1,0 +1,42 @@
+"""Loss scaling for fp16."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+
+from runtime.core.names import State, log
+from runtime.core.world import world
+from runtime.slots import has, spec
+
+
+class LossScaler(GradScaler):
+    """A GradScaler that counts the updates it skips, without waiting for the device."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(world.device.type, **options)
+        self.one = torch.ones((), device=world.device)
+        self.skipped = torch.zeros((), dtype=torch.long, device=world.device)
+
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        if has.takes_turns:
+            if not self._per_optimizer_states:  # No optimizer had its turn.
+                return
+        before = self.scale(self.one)
+        super().update(new_scale)
+        self.skipped += self.scale(self.one) < before  # Only an overflow lowers it.
+        if has.fixed_scale:
+            super().update(float(spec.loss_scale))
+
+    def restore(self, saved: State | None) -> None:
+        if not saved:
+            return log.warning(
+                "The checkpoint was not trained in fp16: the scale starts anew."
+            )
+        self.skipped += saved.get("skipped", 0)
+        if has.fixed_scale:
+            learnt = {"_growth_tracker": saved["_growth_tracker"]}
+        else:
+            learnt = {key: saved[key] for key in ("scale", "_growth_tracker")}
+        self.load_state_dict(self.state_dict() | learnt)

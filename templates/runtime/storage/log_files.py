@@ -1,0 +1,55 @@
+"""The log files of a run, which go back with it when it resumes."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runtime.core.names import State
+from runtime.core.world import world
+from runtime.slots import args, has
+
+
+def rewind_logs(sizes: State) -> None:
+    """Drop the records that came after a checkpoint, since they are about to repeat."""
+    names = ("train.log", "train.log.json", "eval.log")
+    for path in filter(Path.exists, map(args.work_dir.joinpath, names)):
+        with path.open("r+b") as file:
+            size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
+            later = file.read() if path.name == "train.log" else b""  # Warnings stay.
+            file.truncate(file.seek(size))
+            file.write(re.sub(rb"(?m)^\S+ \S+ (train|val) .*\n", b"", later))
+    if not any(path.stat().st_size for path in args.work_dir.glob("train.log.json")):
+        append_json({"torch": str(torch.__version__), "world_size": world.size})
+
+
+def append_json(record: State) -> None:
+    try:
+        with (args.work_dir / "train.log.json").open("a") as file:
+            print(json.dumps(record, default=float), file=file)
+    except OSError as error:
+        if has.full:
+            sys.exit(f"Cannot write {args.work_dir / 'train.log.json'}: {error}")
+        else:
+            raise
+
+
+def describe(values: State) -> str:
+    if has.plain_values:
+        return "  ".join(f"{name} {value:.4g}" for name, value in values.items())
+    else:
+
+        def show(value: Any) -> str:
+            if isinstance(value, dict):
+                return f"({describe(value)})"
+            return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+        return "  ".join(f"{k} {show(v)}" for k, v in values.items() if v is not None)
+
+
+def headline(metrics: State) -> State:
+    """Names with a `/` are cells of a table."""
+    return {name: value for name, value in metrics.items() if "/" not in name}

@@ -1,0 +1,52 @@
+"""An optimizer's state in a checkpoint."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from runtime.core.names import State, log
+from runtime.slots import has
+
+
+def optimizer_state(model: nn.Module, optimizer: Optimizer) -> State:
+    known = {id(parameter): name for name, parameter in model.named_parameters()}
+    names = [known.get(id(p)) for g in optimizer.param_groups for p in g["params"]]
+    return optimizer.state_dict() | {"type": type(optimizer).__name__, "names": names}
+
+
+def matched_by_name(own: State, saved: State) -> dict[int, Any]:
+    """The saved states of the parameters that `own` has too, under their new numbers."""
+    if saved.get("type") != own["type"]:
+        log.warning(f"{own['type']} starts with a fresh state.")
+        return {}
+    places = {name or index: index for index, name in enumerate(saved["names"])}
+    found = {i: places.get(name or i) for i, name in enumerate(own["names"])}
+    return {i: saved["state"][old] for i, old in found.items() if old in saved["state"]}
+
+
+def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> None:
+    own = optimizer_state(model, optimizer)  # Rates and groups stay this script's.
+    if has.matches_by_name:
+        own["state"] |= matched_by_name(own, saved)
+    else:
+        if (saved["type"], saved["names"]) != (own["type"], own["names"]):
+            sys.exit(
+                "With another optimizer or parameters, only `script: full` resumes."
+            )
+        own["state"] |= saved["state"]
+    if has.own_optimizer:
+        del own["type"], own["names"]
+    optimizer.load_state_dict(own)
+    if has.channels_last:
+        match_memory_format(optimizer)
+
+
+def match_memory_format(optimizer: Optimizer) -> None:
+    """Fused updates assume that a state is laid out like its parameter."""
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

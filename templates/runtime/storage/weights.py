@@ -1,0 +1,36 @@
+"""The buffers of the model, and the state of the loss, which differ between ranks."""
+
+from typing import Any
+
+from torch import nn
+
+from runtime.core.devices import to_cpu
+from runtime.core.names import State
+from runtime.core.world import gather_on_main, world
+from runtime.slots import has
+
+
+def buffers_of(model: nn.Module) -> State:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
+    state = model.state_dict()
+    return {k: v.to("cpu", copy=True) for k, v in model.named_buffers() if k in state}
+
+
+def differing_buffers(model: nn.Module) -> list[State]:
+    """For each rank, the buffers in which it differs from rank 0."""
+    ranks = (gather_on_main if has.many_ranks else world.gather)(buffers_of(model))
+    return [{k: v for k, v in own.items() if not v.equal(ranks[0][k])} for own in ranks]
+
+
+def loss_state(loss: Any) -> list[State]:
+    """What a loss that is a module keeps, such as running class counts, by rank."""
+    own = loss.state_dict() if isinstance(loss, nn.Module) else {}
+    return gather_on_main(to_cpu(own))
+
+
+def restore_loss(loss: Any, checkpoint: State, settings: State) -> None:
+    """A loss that the spec has changed keeps its new values."""
+    ranks = checkpoint.get("loss", [{}])
+    own = ranks[world.rank % len(ranks)]
+    if own and checkpoint["run"]["settings"]["loss"] == settings["loss"]:
+        loss.load_state_dict(own)
