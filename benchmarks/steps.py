@@ -43,7 +43,8 @@ def contest(
     contestants = {
         "Bare loop, fused": loop("bare", optimizer, samples),
         CONTROL: loop("bare", optimizer, samples),
-        "specgen": script(scratch, optimizer, samples),
+        "specgen, full": script(scratch, optimizer, samples),
+        "specgen, lean": script(scratch, optimizer, samples, epochs=1, script="lean"),
     }
     if ranks == 1:
         for name in ("textbook", *(() if args.no_peers else PEERS)):
@@ -52,9 +53,10 @@ def contest(
     readings = {name: [each[name] for each in rounds] for name in contestants}
     title = optimizer if ranks == 1 else f"{optimizer} on {ranks} gloo ranks"
     print_table(title, "µs per step", readings)
-    if "textbook" in readings:
-        pair = {name: readings[name] for name in ("textbook", "specgen")}
-        print_table(f"{title}, against the textbook loop", "µs per step", pair)
+    for baseline in ("specgen, full", "textbook"):
+        if baseline in readings:
+            pair = {name: readings[name] for name in (baseline, "specgen, lean")}
+            print_table(f"{title}, against {baseline}", "µs per step", pair)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 import os
 import signal
+import zlib
 
 import pytest
 
@@ -13,7 +14,13 @@ def pytest_generate_tests(metafunc):
         and "full_only" not in marks
         and "form" in metafunc.fixturenames
     ):
-        metafunc.parametrize("form", ["full", "lean"])
+        # `make test` takes each test in one form, by its name; the other is a slow test.
+        quick = zlib.crc32(metafunc.function.__name__.encode()) % 2
+        forms = [
+            pytest.param(form, marks=[pytest.mark.slow] * (number != quick))
+            for number, form in enumerate(["full", "lean"])
+        ]
+        metafunc.parametrize("form", forms)
 
 
 @pytest.hookimpl(wrapper=True)

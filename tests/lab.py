@@ -258,8 +258,7 @@ class Lab:
 
     def render(self, path):
         folder = f"generated_{next(self.numbers)}"
-        # Formatting changes no statement, and would take most of a test's time.
-        for name, text in render_files(self.load(path), str).items():
+        for name, text in render_files(self.load(path)).items():
             self.write(f"{folder}/{name}", text)
         return Script(self.folder / folder / "train.py", self)
 

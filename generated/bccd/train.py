@@ -218,7 +218,7 @@ def validate(run: "Run") -> None:
         log_record(run, "val", reported)
         if run.best.improves(metrics):
             log.info(f"val best {run.best.metric} so far: {run.best.score:.4g}")
-            run.evaluation_owed = False
+            run.evaluation_owed = False  # A run that starts from this file owes none.
             save(run, "best")
         run.evaluation_owed = False
 

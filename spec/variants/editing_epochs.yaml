@@ -1,3 +1,3 @@
-# By epochs, but evaluated by iterations, into eval.log. All ranks get rank 0's weights.
+# By epochs, but evaluated by iterations. All ranks get rank 0's weights.
 extends: _editing.yaml
 epochs: 3

@@ -195,7 +195,7 @@ def test_two_specs_of_one_name_are_refused_one_after_the_other(rendered):
     assert f"taken {SCRIPT}" in rendered.run_untouched(*other, "--check").out
     rendered.write("specs/a.yaml", SPEC + "name: c\n")
     rendered.run(*other)
-    assert "seed: int = 1" in SCRIPT.read_text()
+    assert '"--seed", type=int, default=1,' in SCRIPT.read_text()
 
 
 def test_a_folder_stands_for_its_specs(project):

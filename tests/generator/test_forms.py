@@ -56,7 +56,7 @@ def test_no_script_outgrows_the_size_that_the_manual_gives(lab):
     page = (ROOT / "docs/script.md").read_text()
     for subject, size in measured.items():
         (stated,) = re.findall(
-            rf"^\| {re.escape(subject)}[^|`]* \| ([\d,]+) \|", page, re.MULTILINE
+            rf"^\| {re.escape(subject)}(?::[^|]*)? \| ([\d,]+) \|", page, re.MULTILINE
         )
         assert size <= int(stated.replace(",", "")), subject
 

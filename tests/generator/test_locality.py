@@ -10,6 +10,7 @@ from lab import BASE, VAL, call, changed, ref
 from specgen.checks.experiment import load_experiment
 from specgen.checks.wording import value_types
 from specgen.emit.rendering import render_files
+from specgen.language.diagnostics import SpecError
 from specgen.language.nodes import Node, from_plain
 from specgen.language.schema import kinds, resolve, root_schema
 
@@ -198,6 +199,10 @@ def test_each_key_changes_the_output_and_a_value_changes_one_line(
     make, rules, values, request
 ):
     first = files(make(values[0]))
+    if re.search(r"(cyclic|OneCycle)\.by_epoch", request.node.callspec.id):
+        with pytest.raises(SpecError, match="counts iterations"):
+            files(make(True))
+        return
     if values[0] == values[1]:
         assert first != files(make(None))
         return
@@ -224,22 +229,22 @@ def own_part(spec):
         (
             {},
             {"fp16": True},
-            r"scaler|autocast|compute_losses|backward|\.step\(|history\.write",
+            r"scaler|autocast|cross_entropy|backward|\.step\(|= Run\(",
             14,
         ),
         (
             {},
             {"accumulate": 4},
-            r"ACCUMULATE|updates|Pending|compute_losses|backward|optimizer\.|zero_grad",
+            r"ACCUMULATE|updates|cross_entropy|backward|optimizer\.",
             16,
         ),
         ({}, {"grad_clip": 5}, r"GRAD_|grad_norm|^.\s*\)$", 5),
-        ({}, {"hooks": ["ema"]}, r"ema\b|EMA_|evaluate\(", 12),
+        ({}, {"hooks": ["ema"]}, r"ema\b|EMA_|evaluate\(|= Run\(", 12),
         (
             {"dist": "none"},
             {"dist": "ddp"},
-            r"parallel|distribute|model|BUFFERS|UNUSED|TIMEOUT|world\.|Progress\(|work_folder|^.\s*\)?:?$",
-            26,
+            r"parallel|model\(inputs|world\.|Progress\(|"top1"",
+            10,
         ),
     ],
 )

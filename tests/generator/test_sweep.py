@@ -44,11 +44,10 @@ def test_a_planted_definition_is_noticed(lab):
     ]
 
 
-@pytest.mark.parametrize("form", ["lean", pytest.param("full", marks=pytest.mark.slow)])
+@pytest.mark.both_forms
 def test_every_pair_renders_compiles_and_lints(lab):
     for number, row in enumerate(ROWS):
-        text = lab.text(combine(row))
-        lab.write(f"{number}/train.py", text)
+        text = lab.script(combine(row)).text
         compile(text, "train.py", "exec")
         assert unused_or_doubled(text) == [], row
         if number in SAMPLE:

@@ -4,7 +4,6 @@ import ast
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 
 from specgen.emit.library import (
     BUILTINS,
@@ -109,17 +108,26 @@ def from_pycocotools(item: Import) -> Import:
     return replace(item, module=PYCOCOTOOLS[item.name])
 
 
+def is_block(text: str) -> bool:
+    return text.startswith(("def ", "class ", "@"))
+
+
 def join_definitions(found: Sequence[Definition]) -> str:
-    """black sets the gaps."""
-    sections = groupby(found, lambda definition: definition.heading)
-    return "".join(
-        f"\n\n# --- {heading} ---\n\n" + "".join(f"{d.text}\n" for d in section)
-        for heading, section in sections
-    )
+    """With the gaps that black would leave."""
+    text, before = "", Definition("", "")
+    for definition in found:
+        if definition.heading != before.heading:
+            text += f"\n\n# --- {definition.heading} ---\n\n" + "\n" * is_block(
+                definition.text
+            )
+        elif is_block(definition.text) or is_block(before.text):
+            text += "\n\n"
+        text, before = f"{text}{definition.text.rstrip()}\n", definition
+    return text
 
 
 def link(body: str, plan: Plan) -> tuple[str, Linked]:
-    """`body` with its support code. It holds a placeholder for each of the plan's imports."""
+    """`body` and what it needs, with a name in place of each placeholder for an import."""
     blank = PLACEHOLDER.sub("print", body)
     defined = top_level_names(blank)
     linked = gather(free_names(blank) | {"os", "sys"}, plan, defined)  # for the header
@@ -128,14 +136,18 @@ def link(body: str, plan: Plan) -> tuple[str, Linked]:
     imports = linked.imports
     if plan.has.uses_pycocotools:
         imports = set(map(from_pycocotools, imports))
-    text = body + join_definitions(linked.support)
     taken = {*names_in(blank), *BUILTINS, *(item.binds for item in imports)}
     taken |= {d.name for d in linked.support} | {c.name for c in linked.constants}
     for definition in linked.support:  # Its local names must not hide the user's.
         if PLACEHOLDER.search(definition.text):
             taken |= names_in(PLACEHOLDER.sub("print", definition.text))
+    text = body + join_definitions(linked.support)
     used = [plan.imports[n] for n in set(map(int, PLACEHOLDER.findall(text)))]
     named = name_imports(used, imports, taken)
     imports |= {item for item in named.values() if not item.is_builtin}
-    text = PLACEHOLDER.sub(lambda match: named[plan.imports[int(match[1])]].binds, text)
-    return text, replace(linked, imports=imports)
+
+    def with_names(source: str) -> str:
+        return PLACEHOLDER.sub(lambda m: named[plan.imports[int(m[1])]].binds, source)
+
+    support = [replace(d, text=with_names(d.text)) for d in linked.support]
+    return with_names(body), Linked(linked.constants, support, imports)

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable
-from functools import cache
+from dataclasses import replace
+from functools import cache, lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -13,7 +13,7 @@ from jinja2.runtime import Context
 
 from specgen.checks.experiment import Experiment
 from specgen.emit import imports
-from specgen.emit.link import link
+from specgen.emit.link import join_definitions, link
 from specgen.language.assets import asset_dir
 from specgen.plan import Plan, make_plan
 
@@ -56,7 +56,12 @@ def fill(template: str, /, **variables: Any) -> str:
     return templates().get_template(template).render(variables)
 
 
-def unformatted_script(plan: Plan) -> str:
+@lru_cache(maxsize=1024)
+def formatted(source: str) -> str:
+    return black.format_str(source, mode=MODE)
+
+
+def script_text(plan: Plan) -> str:
     # A line of spaces is where a part had nothing to say.
     body = re.sub(r"(?m)^ +\n", "", fill("train.py.j2", **vars(plan)))
     body, linked = link(body, plan)
@@ -69,19 +74,15 @@ def unformatted_script(plan: Plan) -> str:
         library_imports=imports.library_imports(linked.imports),
         user_imports=imports.user_imports(linked.imports),
     )
-    return f"{header}{body}\n\n{ENDING}"
+    # Support code is most of a script and the same in most, so it is formatted once.
+    support = [replace(d, text=formatted(d.text)) for d in linked.support]
+    return f"{formatted(header + body)}{join_definitions(support)}\n\n{ENDING}"
 
 
-def formatted(source: str) -> str:
-    return black.format_str(source, mode=MODE)
-
-
-def render_files(
-    experiment: Experiment, finish: Callable[[str], str] = formatted
-) -> dict[str, str]:
+def render_files(experiment: Experiment) -> dict[str, str]:
     """`train.py` and, for a spec with `slurm`, `train.sbatch`."""
     plan = make_plan(experiment)
-    files = {"train.py": finish(unformatted_script(plan))}
+    files = {"train.py": script_text(plan)}
     if plan.job:
         files["train.sbatch"] = fill("train.sbatch.j2", **vars(plan))
     return files

@@ -424,10 +424,6 @@ class Switches(Traits):
         return self.evaluates and self.val_phases
 
     @property
-    def watches_in_workflow(self) -> bool:
-        return self.val_phases and (self.best or self.early_stopping)
-
-    @property
     def shows_metrics(self) -> bool:
         return self.user_hooks and self.evaluates
 

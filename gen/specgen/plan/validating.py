@@ -15,6 +15,7 @@ class Validation:
     evaluation_due: str
     evaluation: str
     best: str  # the metric and the rule of `best.pth`
+    if_evaluated: str  # tells an evaluation from a `val` phase alone
     logged: str
     reported: str
     contexts: list[str]
@@ -58,6 +59,7 @@ def plan_validation(has: Switches, code: Code) -> Validation:
         evaluation_due=evaluates,
         evaluation=f"evaluate({scored}{', run.optimizer' * passes_optimizer})",
         best=best,
+        if_evaluated="metrics and " * has.val_phases,
         logged=" | ".join(["losses"] * has.val_phases + ["metrics"] * has.evaluates),
         reported="reported" if has.missing_metrics else "metrics",
         contexts=["saving_on_failure(lambda: save(run))"] * has.full
