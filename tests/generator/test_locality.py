@@ -243,7 +243,7 @@ def own_part(spec):
         (
             {"dist": "none"},
             {"dist": "ddp"},
-            r"parallel|model\(inputs|world\.|Progress\(|"top1"",
+            r"parallel|model\(inputs|world\.|Progress\(|top1",
             10,
         ),
     ],
