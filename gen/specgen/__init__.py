@@ -7,7 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from specgen.api import check, json_schema, render, render_into, validate
+    from specgen.api import (
+        check,
+        json_schema,
+        render,
+        render_into,
+        validate,
+        warnings_for,
+    )
     from specgen.language.diagnostics import Problem, SpecError
     from specgen.output.drift import Drift, State
     from specgen.output.write import Outcome
@@ -34,9 +41,17 @@ __all__ = [
     "render",
     "render_into",
     "validate",
+    "warnings_for",
 ]
 _HOMES = {
-    "api": ("check", "json_schema", "render", "render_into", "validate"),
+    "api": (
+        "check",
+        "json_schema",
+        "render",
+        "render_into",
+        "validate",
+        "warnings_for",
+    ),
     "tools.comparison": ("Comparison", "diff"),
     "language.diagnostics": ("Problem", "SpecError"),
     "output.drift": ("Drift", "State"),

@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from specgen.checks.doubts import doubts
 from specgen.checks.experiment import load_experiment
+from specgen.language.diagnostics import Problem
 from specgen.language.schema import schema_text
 from specgen.output.batch import render_all, render_spec
 from specgen.output.discover import AnyPath, Paths, all_or_errors, attempt, find_specs
@@ -48,6 +50,13 @@ def validate(specs: Paths, *, imports: bool = False) -> list[Path]:
 
         results = check_targets(results)
     return [experiment.path for experiment in all_or_errors(results)]
+
+
+def warnings_for(specs: Paths, output: AnyPath | None = None) -> list[Problem]:
+    """What valid specs say that their authors probably did not mean."""
+    files = find_specs(specs, Path(output) if output else None)
+    experiments = all_or_errors(attempt(load_experiment, file) for file in files)
+    return list(dict.fromkeys(p for each in experiments for p in doubts(each.spec)))
 
 
 def json_schema() -> dict[str, Any]:

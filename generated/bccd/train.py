@@ -23,22 +23,18 @@ import math
 import os
 import random
 import re
+import shutil
 import signal
 import sys
+import tempfile
 import time
 import zlib
 from collections import Counter
-from collections.abc import (
-    Callable,
-    Iterable,
-    Iterator,
-    Mapping,
-    MutableMapping,
-    Sequence,
-)
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cache
 from numbers import Real
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -48,7 +44,7 @@ from xml.etree import ElementTree
 import numpy as np
 import torch
 from hotcoco import COCO, COCOeval
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -175,7 +171,7 @@ def train() -> None:
     parallel = distribute(model)  # DDP, under torchrun
     train_set = seeded(build_train_set)
     val_set = None if args.no_validate else seeded(build_val_set)
-    classes = class_names(train_set)
+    classes = with_background(class_names(train_set))
     share_classes(train_set, classes)  # It may join sets that number them differently.
     share_classes(val_set, classes)
     progress = Progress(len(train_set), BATCH_SIZE * world.size, args.epochs)
@@ -194,7 +190,7 @@ def train() -> None:
             grad_norm = clip_grad_norm_(trained_by(optimizer), GRAD_MAX_NORM)
             losses["grad_norm"] = grad_norm
             optimizer.step()
-            optimizer.zero_grad()
+            zero_grad(optimizer)
 
             record_step(run, losses)
             progress.advance()
@@ -217,7 +213,8 @@ def validate(run: "Run") -> None:
         write_json("metrics.json", reported)
         log_record(run, "val", reported)
         if run.best.improves(metrics):
-            log.info(f"val best {run.best.metric} so far: {run.best.score:.4g}")
+            score = f"{run.best.score:.4g} ({run.best.rule} is better)"
+            log.info(f"val best {run.best.metric} so far: {score}")
             run.evaluation_owed = False  # A run that starts from this file owes none.
             save(run, "best")
         run.evaluation_owed = False
@@ -263,6 +260,8 @@ def test() -> None:
     share_classes(dataset, checkpoint.get("meta", {}).get("CLASSES", []))
     on_main(remove_earlier_outputs)
     metrics = with_values(evaluate(model, dataset))
+    tested = {"checkpoint": os.path.abspath(args.test), "data": "data.val"}
+    write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
     write_json("metrics.json", metrics)
     log.info(f"test {describe(headline(metrics))}  (written to {args.work_dir})")
     write_status("finished")
@@ -270,6 +269,10 @@ def test() -> None:
 
 def main() -> None:
     parser.parse_args(namespace=args)
+    if not (args.epochs >= 1):
+        parser.error("--epochs must be at least 1")
+    if not 0 <= args.seed < 2**32:
+        parser.error("--seed must be from 0 to 4294967295")
     world.join()
     open_work_folder()
     if args.test:
@@ -335,6 +338,11 @@ State = dict[str, Any]
 log = logging.getLogger("train")
 
 
+@cache
+def warn_once(text: str) -> None:
+    log.warning(f"WARNING: {text}")
+
+
 def linear_warmup(iteration: int, length: int, ratio: float) -> float:
     return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
 
@@ -394,13 +402,12 @@ def gather_on_main(value: Any) -> list[Any]:
     return values
 
 
-def copy_from_main(tensors: Iterable[Tensor]) -> None:
+def from_main(value: Any) -> Any:
+    """Rank 0's `value`, on every rank."""
+    values = [value]
     if world.size > 1:
-        world.gather(None)  # Latecomers are awaited under the longer timeout.
-        for tensor in tensors:
-            shared = tensor.detach().contiguous()
-            dist.broadcast(shared, src=0, group=world.group if shared.is_cpu else None)
-            tensor.data.copy_(shared)
+        dist.broadcast_object_list(values, src=0, group=world.group)
+    return values[0]
 
 
 class Progress:
@@ -428,9 +435,8 @@ class Progress:
             self.epoch, self.sample = self.epoch + 1, 0
         rest = range(self.sample, self.samples)
         self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
-        self.share = math.ceil(
-            len(rest[: self.batch]) / world.size
-        )  # of the next batch
+        coming = len(rest[: self.batch])  # samples in the next batch
+        self.share = math.ceil(coming / world.size)
         # Unlike `iteration`, this follows the data when the batch size changes.
         self.elapsed = self.epoch * self.iters_per_epoch + self.inner_iter
         self.iters_left = min(self.max_iters - self.elapsed, self.allowed)
@@ -509,6 +515,11 @@ def without_background(classes: Sequence[Any]) -> list[str]:
     return names[1:] if names and names[0].strip("_").lower() == "background" else names
 
 
+def with_background(names: list[str]) -> list[str]:
+    """A list that `without_background` turns into `names`, whatever the first one is."""
+    return names if without_background(names) == names else ["__background__", *names]
+
+
 def class_names(dataset: Any) -> list[str]:
     """The names of labels 1, 2 ... of a dataset, or of the first one that it wraps."""
     if hasattr(dataset, "classes"):
@@ -535,6 +546,7 @@ class AnnotatedImage:
     image_id: int | str
     source: Path  # the file that lists the boxes
     boxes: list[Box] | None = field(default_factory=list)  # None: not labelled
+    size: tuple[float, float] = (1, 0)  # the width and height that the source gives
 
 
 def keep_trainable(target: dict[str, Any]) -> dict[str, Any]:
@@ -548,15 +560,24 @@ def keep_trainable(target: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def read_rgb(path: Path) -> torch.Tensor:
+def read_rgb(entry: AnnotatedImage, exif: bool) -> torch.Tensor:
     """Three channels from 0 to 1."""
     try:
-        with Image.open(path) as file:
-            if file.mode.startswith("I;16"):  # Converting would cut it off at 255.
-                return torch.tensor(np.array(file, np.float32)).repeat(3, 1, 1) / 65535
-            return torch.as_tensor(pil_to_tensor(file.convert("RGB")) / 255)
+        with Image.open(entry.path) as file:
+            image = ImageOps.exif_transpose(file) if exif else file
+            if (
+                file.size == entry.size != image.size
+            ):  # It was labelled as it is stored.
+                image = file
+            if image.mode.startswith("I;16"):  # Converting would cut it off at 255.
+                return torch.tensor(np.array(image, np.float32)).repeat(3, 1, 1) / 65535
+            if image.mode in ("I", "F"):
+                raise OSError(
+                    "its pixels have 32 bits, and so no known value for white"
+                )
+            return torch.as_tensor(pil_to_tensor(image.convert("RGB")) / 255)
     except OSError as error:
-        raise OSError(f"{path}: {error}") from error
+        raise OSError(f"{entry.path}: {error}") from error
 
 
 class BoxDataset(Dataset[Any]):
@@ -568,8 +589,10 @@ class BoxDataset(Dataset[Any]):
         classes: Sequence[str],
         transforms: Callable[..., Any] | None,
         training: bool,
+        exif: bool,
     ) -> None:
         self.images, self.transforms, self.training = images, transforms, training
+        self.exif = exif
         self.use_classes(classes)
         for image in images:
             if not image.path.is_file():
@@ -586,8 +609,13 @@ class BoxDataset(Dataset[Any]):
             )
 
     def use_classes(self, classes: Sequence[str]) -> None:
-        self.classes = without_background(classes)
-        self.labels = {name: label for label, name in enumerate(self.classes, 1)}
+        names, used = without_background(classes), {
+            b.name for i in self.images for b in i.boxes or []
+        }
+        if classes and classes[0] in used:  # A first class with boxes is no background.
+            names = list(classes)
+        self.classes = with_background(names)
+        self.labels = {name: label for label, name in enumerate(names, 1)}
         for image in self.images:
             for box in image.boxes or []:
                 if box.name not in self.labels:
@@ -612,9 +640,15 @@ class BoxDataset(Dataset[Any]):
 
     def __getitem__(self, index: int) -> tuple[Any, dict[str, Any]]:
         entry = self.images[index]
-        image = tv_tensors.Image(read_rgb(entry.path))
+        image = tv_tensors.Image(read_rgb(entry, self.exif))
         height, width = image.shape[-2:]
         boxes = entry.boxes or []
+        if boxes and all(
+            b.corners[0] >= width or b.corners[1] >= height for b in boxes
+        ):
+            raise ValueError(
+                f"{entry.source}: all boxes of {entry.path} lie outside of it."
+            )
         if self.training:
             boxes = [box for box in boxes if not (box.iscrowd or box.difficult)]
         target = self.make_target(boxes, (height, width))
@@ -647,9 +681,10 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
     """This rank's batches for the rest of the epoch, unless the run ends before."""
     asked = time.perf_counter()
     order = sample_order(progress.samples, epoch)
+    order = np.resize(order, len(order) + world.size)  # so that no rank is short
     while progress.epoch == epoch and not (progress.finished or stop.agreed):
-        own = np.arange(progress.share) + progress.sample + world.rank * progress.share
-        indices = order.take(own, mode="wrap").tolist()  # so that no rank is short
+        first = progress.sample + world.rank * progress.share
+        indices = order[first : first + progress.share].tolist()
         reseed(f"{args.seed} load {progress.iteration} {world.rank}")
         batch = collate_lists([data[index] for index in indices])
         progress.waited += time.perf_counter() - asked
@@ -681,6 +716,10 @@ def list_voc_images(root: Path, split: Path) -> list[AnnotatedImage]:
 
 def read_voc_boxes(image: AnnotatedImage) -> None:
     root, image.boxes = ElementTree.parse(image.source).getroot(), []
+    width, height = (
+        float(root.findtext(f"size/{side}") or 0) for side in ("width", "height")
+    )
+    image.size = (width, height)
     for entry in root.findall("object"):
         name = entry.findtext("name", "").strip()
         texts = [
@@ -705,6 +744,7 @@ class VocDataset(BoxDataset):
         classes: Sequence[str],
         transforms: Callable[..., Any] | None = None,
         training: bool = False,
+        exif: bool = True,
     ) -> None:
         source = Path(root, "ImageSets", "Main", f"{split}.txt")
         try:
@@ -715,7 +755,7 @@ class VocDataset(BoxDataset):
                     read_voc_boxes(image)
         except (OSError, ValueError, ElementTree.ParseError) as error:
             sys.exit(f"Cannot read {source}: {error}")
-        super().__init__(images, classes, transforms, training)
+        super().__init__(images, classes, transforms, training, exif)
 
 
 # --- The training step ---
@@ -741,22 +781,43 @@ def mean_loss(value: Any) -> Any:
     return value.mean() if isinstance(value, Tensor) else value
 
 
+def unnested(outputs: Mapping[str, Any]) -> State:
+    """With the entries of a mapping such as `loss_dict` in its place."""
+    values: State = {}
+    for name, value in outputs.items():
+        is_nested = "loss" in name and isinstance(value, Mapping)
+        values |= dict(value) if is_nested else {name: value}
+    return values | {name: outputs[name] for name in values if name in outputs}
+
+
 def sum_losses(outputs: Any) -> State:
     """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
     if isinstance(outputs, Tensor):
         return {"loss": outputs.mean()}
-    names = list(outputs) if isinstance(outputs, Mapping) else []
-    terms = {name: mean_loss(outputs[name]) for name in names if "loss" in name}
+    values = unnested(outputs) if isinstance(outputs, Mapping) else {}
+    terms = {name: mean_loss(value) for name, value in values.items() if "loss" in name}
     if not terms:
-        found = names or type(outputs).__name__
+        found = list(values) or type(outputs).__name__
         raise ValueError(f"Expected a value with `loss` in its name, but got {found}.")
     if "loss" not in terms:
         terms["loss"] = sum(terms.values())
-    return scalars(outputs) | terms
+        for name in values:
+            if "loss" in name.lower() and name not in terms:
+                warn_once(
+                    f"`{name}` is not in the total: that takes a lower-case `loss`."
+                )
+    return scalars(values) | terms
 
 
 def trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def set_lr(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
@@ -770,12 +831,12 @@ def rates(optimizer: Optimizer) -> State:
     return {"lr": group.get("lr"), "momentum": momentum}
 
 
-def distribute(model: nn.Module) -> nn.Module:
+def distribute(model: nn.Module, **options: Any) -> nn.Module:
     """Give every rank the weights of rank 0, and average gradients from here on."""
     if world.size == 1:
         return model
     world.gather(None)  # Slow starters are awaited under the longer timeout.
-    parallel = DistributedDataParallel(model, forward_sync_buffers=False)
+    parallel = DistributedDataParallel(model, forward_sync_buffers=False, **options)
     if world.size > 2:
         # DDP regroups gradients after its first pass, which reorders sums of three or
         # more. A throwaway pass makes a resumed run add up as an unbroken one does.
@@ -842,7 +903,12 @@ def write_json(name: str, value: Any) -> None:
 def rewind_logs(sizes: State) -> None:
     """Drop the records that came after a checkpoint, since they are about to repeat."""
     names = ("train.log", "train.log.json", "eval.log")
-    for path in filter(Path.exists, map(args.work_dir.joinpath, names)):
+    paths = list(filter(Path.exists, map(args.work_dir.joinpath, names)))
+    if not sizes and any(b'{"mode"' in path.read_bytes() for path in paths):
+        aside = tempfile.mkdtemp(prefix="replaced_", dir=args.work_dir)
+        for path in paths:  # No checkpoint here leads up to them.
+            shutil.copy(path, aside)
+    for path in paths:
         with path.open("r+b") as file:
             size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
             later = file.read() if path.name == "train.log" else b""  # Warnings stay.
@@ -878,18 +944,40 @@ def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> N
         sys.exit("With another optimizer or parameters, only `script: full` resumes.")
     own["state"] |= saved["state"]
     optimizer.load_state_dict(own)
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():  # Fused updates assume the parameter's layout.
+            is_dense = (
+                torch.is_tensor(value) and value.dim() > 1 and not value.is_sparse
+            )
+            if is_dense and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def buffers_of(model: nn.Module) -> State:
     """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
     state = model.state_dict()
-    return {k: v.to("cpu", copy=True) for k, v in model.named_buffers() if k in state}
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
+    }
+
+
+def set_buffers(model: nn.Module, values: State) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
 
 
 def differing_buffers(model: nn.Module) -> list[State]:
     """For each rank, the buffers in which it differs from rank 0."""
     ranks = gather_on_main(buffers_of(model))
-    return [{k: v for k, v in own.items() if not v.equal(ranks[0][k])} for own in ranks]
+    return [
+        {k: v for k, v in own.items() if not v.to_dense().equal(ranks[0][k].to_dense())}
+        for own in ranks
+    ]
 
 
 def read_checkpoint(path: str | Path, **options: Any) -> State:
@@ -937,6 +1025,9 @@ class Run:
     sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
     files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
     origins: list[str] = field(default_factory=list)  # named ones that it began at
+    flags: State = field(
+        default_factory=lambda: {"--load-from": args.load_from}
+    )  # that are not guarded
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
     as_read: State = field(default_factory=dict)  # what the next save repeats
@@ -1052,11 +1143,31 @@ def restore(run: Run, saved: State) -> None:
     restore_optimizer(model, run.optimizer, saved["optimizer"])
     vars(run.progress).update(saved["progress"], batch=run.progress.batch)
     run.progress.advance(0)
-    vars(run).update(saved["history"] | saved["run"], settings=run.settings)
+    vars(run).update(
+        saved["history"] | saved["run"], settings=run.settings, flags=run.flags
+    )
     run.unlogged = [] if world.rank else run.unlogged  # Rank 0 takes them all over.
     if run.evaluation_owed:  # Its save comes before any step has set the rates.
         run.as_read = {"optimizer": saved["optimizer"]}
     run.best.restore(saved.get("best", {}))
+
+
+def content_of(start: Path) -> str:
+    return f"content {zlib.crc32(start.read_bytes())}"
+
+
+def began_at(start: Path, origins: list[str]) -> bool:
+    """Whether the run began at this file, and not at one that it has replaced."""
+    is_named = os.path.abspath(start) in origins
+    # The run's own files change as it goes on, and older runs kept no content.
+    is_own = start.resolve().parent == args.work_dir.resolve()
+    if (
+        is_own
+        or not start.exists()
+        or not any(o.startswith("content ") for o in origins)
+    ):
+        return is_named
+    return is_named and content_of(start) in origins
 
 
 def resume(run: Run) -> None:
@@ -1078,18 +1189,30 @@ def resume(run: Run) -> None:
     keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
     changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
     # Where the run began at the named checkpoint, the same command goes on.
-    is_named = start and (keys or os.path.abspath(start) not in saved["run"]["origins"])
+    is_named = start and (keys or not began_at(start, saved["run"]["origins"]))
     if is_named and path.resolve() != start.resolve():
         sys.exit(f"{path} is in the way. `script: full` would move it aside.")
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
         sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
     if is_named:
-        saved["run"]["origins"].append(os.path.abspath(start))
+        saved["run"]["origins"] += [os.path.abspath(start), content_of(path)]
         saved["progress"]["ended_early"] = False
     if path.resolve().parent != args.work_dir.resolve():  # Its files are not here.
         saved["run"]["files"], saved["history"]["sizes"] = [], {}
     restore(run, saved)
+    for name, value in saved["run"].get("flags", {}).items():
+        if run.flags.get(name, value) != value:
+            change = f"{name} was {value!r} for {path}, and is {run.flags[name]!r} now"
+            if run.progress.finished and not is_named:
+                sys.exit(f"That run has finished: {change}. Give another --work-dir.")
+            log.warning(f"WARNING: {change}. The run goes on from there.")
+    # A score counts only on the same data, and while its file is here.
+    if (
+        set(keys) & {"data.val", "vars.data_root"}
+        or not (args.work_dir / "best.pth").exists()
+    ):
+        run.best.score = None
     log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
 
 
@@ -1106,7 +1229,7 @@ def save(run: Run, name: str = "") -> None:
         run.files = [file for file in run.files if file != name] + [name]
     sizes = {path.name: path.stat().st_size for path in args.work_dir.glob("*.log*")}
     place = ("iteration", "epoch", "sample", "batch", "ended_early")
-    notes = ("settings", "files", "origins", "evaluation_owed")
+    notes = ("settings", "files", "origins", "flags", "evaluation_owed")
     checkpoint: State = {
         "meta": {"epoch": now.epoch, "iter": now.iteration},
         "state_dict": model.state_dict(),
@@ -1130,6 +1253,11 @@ def epochs_left(run: Run) -> Iterator[int]:
     write_status("running")
     devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
     log.info(f"Training in {args.work_dir} on {devices}.")
+    for key, (count, length) in {
+        "lr_schedule.warmup_iters": (LR_WARMUP_ITERS, progress.max_iters)
+    }.items():
+        if count >= length:
+            warn_once(f"`{key}` has {count}, and the run ends at {length}.")
     run.logged_at = (progress.iteration, time.perf_counter())
     if run.evaluation_owed:  # The run was stopped in the middle of one.
         validate(run)
@@ -1176,6 +1304,8 @@ def detection_record(
         "scores": scores,
         "labels": as_array([1] * len(scores) if labels is None else labels, np.int64),
     }
+    if record["labels"].min(initial=1) < 1:
+        raise ValueError(f"The model gives sample {index} label 0; labels start at 1.")
     if "boxes" not in target:
         return record
     record["true_boxes"] = original_boxes(target["boxes"], target)
@@ -1264,7 +1394,8 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
     """No gradients in the block. After it, modes and buffers are as they were."""
     modes, own = {part: part.training for part in model.modules()}, buffers_of(model)
     # What is scored is what a checkpoint holds: the buffers of rank 0.
-    copy_from_main(map(model.get_buffer, own))
+    shared = from_main(own)
+    set_buffers(model, shared)
     try:
         with torch.no_grad():
             model.eval()
@@ -1273,8 +1404,7 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         model.train(modes[model])
         for part, training in modes.items():
             part.training = training
-        for name, buffer in own.items():
-            model.get_buffer(name).detach().copy_(buffer)
+        set_buffers(model, own)
 
 
 @contextmanager

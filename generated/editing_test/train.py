@@ -21,8 +21,9 @@ import os
 import random
 import sys
 import zlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -32,6 +33,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch import distributed as dist
+from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 from torch.utils.data import default_collate
 
 sys.path.insert(0, os.getcwd())  # Import from the launch folder, as `python -m` does.
@@ -89,6 +91,8 @@ def test() -> None:
     dataset = seeded(build_test_set)
     on_main(remove_earlier_outputs)
     metrics = with_values(evaluate(model, dataset))
+    tested = {"checkpoint": os.path.abspath(args.test), "data": "data.test"}
+    write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
     write_json("metrics.json", metrics)
     log.info(f"test {describe(metrics)}  (written to {args.work_dir})")
     write_status("finished")
@@ -96,6 +100,8 @@ def test() -> None:
 
 def main() -> None:
     parser.parse_args(namespace=args)
+    if not 0 <= args.seed < 2**32:
+        parser.error("--seed must be from 0 to 4294967295")
     args.test = args.test or args.load_from
     if not args.test:
         sys.exit("There are no weights to test. Give --test CHECKPOINT.")
@@ -212,7 +218,19 @@ def describe(values: State) -> str:
 def buffers_of(model: nn.Module) -> State:
     """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
     state = model.state_dict()
-    return {k: v.to("cpu", copy=True) for k, v in model.named_buffers() if k in state}
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
+    }
+
+
+def set_buffers(model: nn.Module, values: State) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
 
 
 def read_checkpoint(path: str | Path, **options: Any) -> State:
@@ -222,6 +240,40 @@ def read_checkpoint(path: str | Path, **options: Any) -> State:
     except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
         cause = type(error).__name__
         sys.exit(f"Cannot read {path}: {cause}. `script: full` may get further.")
+
+
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def read_foreign_checkpoint(path: str | Path) -> State:
+    """Also opens files that hold other objects, and runs nothing stored in them."""
+    names = ["argparse.Namespace", "mmcv.utils.config.ConfigDict"]
+    names += ["numpy.dtype", "numpy.ndarray"]
+    for package in ("numpy.core", "numpy._core"):
+        names += [f"{package}.multiarray.scalar", f"{package}.multiarray._reconstruct"]
+    with suppress(Exception):  # Only a file of torch 1.6 or later tells what it holds.
+        names += get_unsafe_globals_in_checkpoint(Path(path).expanduser())
+    stand_ins: list[Any] = [
+        (IgnoredConfig if name.lower().endswith("dict") else Ignored, name)
+        for name in names
+    ]
+    with suppress(SystemExit), safe_globals(stand_ins):
+        return read_checkpoint(path)
+    return read_checkpoint(path)  # Its refusal names the object.
 
 
 def open_work_folder() -> None:
@@ -248,18 +300,19 @@ def write_status(state: str) -> None:
 
 
 def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
-    own, weights = model.state_dict(), {}
-    found = checkpoint.get("state_dict", checkpoint.get("model"))
+    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
+    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
     for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        while name not in own and name.startswith(("module.", "_orig_mod.")):
+        name = name.replace("_orig_mod.", "")
+        while name not in own and name.startswith(("module.", "model.")):
             name = name.partition(".")[2]
-        weights[name] = value
+        weights[own.get(name, name)] = value
     return weights
 
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
-    checkpoint = read_checkpoint(path)
+    checkpoint = read_foreign_checkpoint(path)
     weights = bare_weights(model, checkpoint)
     missing, unexpected = model.load_state_dict(weights, strict=False)
     if missing and (strict or len(unexpected) == len(weights)):
@@ -295,8 +348,7 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         model.train(modes[model])
         for part, training in modes.items():
             part.training = training
-        for name, buffer in own.items():
-            model.get_buffer(name).detach().copy_(buffer)
+        set_buffers(model, own)
 
 
 def split_batch(batch: Any) -> tuple[Any, Any]:

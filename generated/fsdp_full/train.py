@@ -32,7 +32,7 @@ import time
 import traceback
 import warnings
 import zlib
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import (
     Callable,
     Iterable,
@@ -44,7 +44,7 @@ from collections.abc import (
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -61,7 +61,7 @@ from torch.distributed.tensor import empty as empty_shards
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
-from torch.serialization import get_unsafe_globals_in_checkpoint
+from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 from torch.utils.checkpoint import checkpoint as recomputed
 from torch.utils.data import IterableDataset, default_collate
 from tqdm import tqdm
@@ -139,7 +139,7 @@ def train() -> None:
             grad_norm = clip_grad_norm_(trained_by(optimizer), GRAD_MAX_NORM)
             losses["grad_norm"] = whole(grad_norm)
             optimizer.step()
-            optimizer.zero_grad()
+            zero_grad(optimizer)
 
             record_step(run, losses)
             progress.advance()
@@ -170,20 +170,20 @@ def predict(model: Any, batch: Any) -> tuple[Any, Any]:
 
 def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
     batches = split_into_batches(dataset)
-    hits = 0
+    hits = []
     kept = {}
     with evaluation_mode(model):
         for indices, batch in val_batches(dataset, batches):
             predictions, targets = model(predict, batch)
             if not indices:
                 continue
-            hits += count_hits(predictions, targets)
+            hits += top1_hits(predictions, targets)
             if args.test:
                 for index, prediction in zip(indices, predictions, strict=True):
                     kept[index] = class_record(index, prediction)
     if args.test:
         write_json("predictions.json", in_dataset_order(kept))
-    return {"top1": sum(world.gather(hits)) / sum(map(len, batches))}
+    return {"top1": float(np.mean(np.concatenate(world.gather(hits))))}
 
 
 def test() -> None:
@@ -193,6 +193,8 @@ def test() -> None:
     write_status("running")
     dataset = seeded(build_val_set)
     metrics = evaluate(model, dataset)
+    tested = {"checkpoint": os.path.abspath(args.test), "data": "data.val"}
+    write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
     write_json("metrics.json", metrics)
     log.info(f"test {describe(headline(metrics))}  (written to {args.work_dir})")
     write_status("finished")
@@ -200,6 +202,8 @@ def test() -> None:
 
 def main() -> None:
     parser.parse_args(namespace=args)
+    if not 0 <= args.seed < 2**32:
+        parser.error("--seed must be from 0 to 4294967295")
     world.join()
     open_work_folder()
     if args.device == "auto" and world.device.type == "cpu":
@@ -262,6 +266,11 @@ def to_cpu(value: Any) -> Any:
 
 State = dict[str, Any]
 log = logging.getLogger("train")
+
+
+@cache
+def warn_once(text: str) -> None:
+    log.warning(f"WARNING: {text}")
 
 
 class World:
@@ -339,6 +348,14 @@ def gather_on_main(value: Any) -> list[Any]:
     return values
 
 
+def from_main(value: Any) -> Any:
+    """Rank 0's `value`, on every rank."""
+    values = [value]
+    if world.size > 1:
+        dist.broadcast_object_list(values, src=0, group=world.group)
+    return values[0]
+
+
 def copy_from_main(tensors: Iterable[Tensor]) -> None:
     if world.size > 1:
         world.gather(None)  # Latecomers are awaited under the longer timeout.
@@ -373,9 +390,8 @@ class Progress:
             self.epoch, self.sample = self.epoch + 1, 0
         rest = range(self.sample, self.samples)
         self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
-        self.share = math.ceil(
-            len(rest[: self.batch]) / world.size
-        )  # of the next batch
+        coming = len(rest[: self.batch])  # samples in the next batch
+        self.share = math.ceil(coming / world.size)
         # Unlike `iteration`, this follows the data when the batch size changes.
         self.elapsed = self.epoch * self.iters_per_epoch + self.inner_iter
         self.iters_left = min(self.max_iters - self.elapsed, self.allowed)
@@ -455,9 +471,10 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
     """This rank's batches for the rest of the epoch, unless the run ends before."""
     asked = time.perf_counter()
     order = sample_order(progress.samples, epoch)
+    order = np.resize(order, len(order) + world.size)  # so that no rank is short
     while progress.epoch == epoch and not (progress.finished or stop.agreed):
-        own = np.arange(progress.share) + progress.sample + world.rank * progress.share
-        indices = order.take(own, mode="wrap").tolist()  # so that no rank is short
+        first = progress.sample + world.rank * progress.share
+        indices = order[first : first + progress.share].tolist()
         reseed(f"{args.seed} load {progress.iteration} {world.rank}")
         batch = default_collate(load_samples(data, indices))
         progress.waited += time.perf_counter() - asked
@@ -471,6 +488,13 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
 
 def trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def set_lr(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
@@ -608,7 +632,12 @@ def write_json(name: str, value: Any) -> None:
 def rewind_logs(sizes: State) -> None:
     """Drop the records that came after a checkpoint, since they are about to repeat."""
     names = ("train.log", "train.log.json", "eval.log")
-    for path in filter(Path.exists, map(args.work_dir.joinpath, names)):
+    paths = list(filter(Path.exists, map(args.work_dir.joinpath, names)))
+    if not sizes and any(b'{"mode"' in path.read_bytes() for path in paths):
+        aside = tempfile.mkdtemp(prefix="replaced_", dir=args.work_dir)
+        for path in paths:  # No checkpoint here leads up to them.
+            shutil.copy(path, aside)
+    for path in paths:
         with path.open("r+b") as file:
             size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
             later = file.read() if path.name == "train.log" else b""  # Warnings stay.
@@ -661,18 +690,40 @@ def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> N
     own = optimizer_state(model, optimizer)  # Rates and groups stay this script's.
     own["state"] |= matched_by_name(own, saved)
     optimizer.load_state_dict(own)
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():  # Fused updates assume the parameter's layout.
+            is_dense = (
+                torch.is_tensor(value) and value.dim() > 1 and not value.is_sparse
+            )
+            if is_dense and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def buffers_of(model: nn.Module) -> State:
     """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
     state = model.state_dict()
-    return {k: v.to("cpu", copy=True) for k, v in model.named_buffers() if k in state}
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
+    }
+
+
+def set_buffers(model: nn.Module, values: State) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
 
 
 def differing_buffers(model: nn.Module) -> list[State]:
     """For each rank, the buffers in which it differs from rank 0."""
     ranks = gather_on_main(buffers_of(model))
-    return [{k: v for k, v in own.items() if not v.equal(ranks[0][k])} for own in ranks]
+    return [
+        {k: v for k, v in own.items() if not v.to_dense().equal(ranks[0][k].to_dense())}
+        for own in ranks
+    ]
 
 
 def read_checkpoint(path: str | Path, **options: Any) -> State:
@@ -681,7 +732,9 @@ def read_checkpoint(path: str | Path, **options: Any) -> State:
         return dict(torch.load(path, "cpu", weights_only=True, **options))
     except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
         unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
-        hint = "If mmcv wrote it, name it under `load_from` in the spec."
+        hint = (
+            "Weights beside such objects load with --load-from; a whole model does not."
+        )
         cause = f"loading it would run {unsafe[1]}. {hint}" if unsafe else repr(error)
         sys.exit(f"Cannot read {path}: {cause}")
 
@@ -717,6 +770,40 @@ def store(name: str, checkpoint: State) -> None:
         return
     link_latest(name)
     sync_folder()
+
+
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def read_foreign_checkpoint(path: str | Path) -> State:
+    """Also opens files that hold other objects, and runs nothing stored in them."""
+    names = ["argparse.Namespace", "mmcv.utils.config.ConfigDict"]
+    names += ["numpy.dtype", "numpy.ndarray"]
+    for package in ("numpy.core", "numpy._core"):
+        names += [f"{package}.multiarray.scalar", f"{package}.multiarray._reconstruct"]
+    with suppress(Exception):  # Only a file of torch 1.6 or later tells what it holds.
+        names += get_unsafe_globals_in_checkpoint(Path(path).expanduser())
+    stand_ins: list[Any] = [
+        (IgnoredConfig if name.lower().endswith("dict") else Ignored, name)
+        for name in names
+    ]
+    with suppress(SystemExit), safe_globals(stand_ins):
+        return read_checkpoint(path)
+    return read_checkpoint(path)  # Its refusal names the object.
 
 
 def map_shards(value: Any, convert: Callable[[Any], Any]) -> Any:
@@ -903,6 +990,9 @@ class Run:
     sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
     files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
     origins: list[str] = field(default_factory=list)  # named ones that it began at
+    flags: State = field(
+        default_factory=lambda: {"--load-from": args.load_from}
+    )  # that are not guarded
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
     as_read: State = field(default_factory=dict)  # what the next save repeats
@@ -931,18 +1021,19 @@ def write_status(state: str) -> None:
 
 
 def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
-    own, weights = model.state_dict(), {}
-    found = checkpoint.get("state_dict", checkpoint.get("model"))
+    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
+    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
     for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        while name not in own and name.startswith(("module.", "_orig_mod.")):
+        name = name.replace("_orig_mod.", "")
+        while name not in own and name.startswith(("module.", "model.")):
             name = name.partition(".")[2]
-        weights[name] = value
+        weights[own.get(name, name)] = value
     return weights
 
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
-    read = read_sharded_weights if Path(path).is_dir() else read_checkpoint
+    read = read_sharded_weights if Path(path).is_dir() else read_foreign_checkpoint
     checkpoint = read(Path(path))
     weights = bare_weights(model, checkpoint)
     explain_misfits(model.state_dict(), weights, path, strict)
@@ -1037,10 +1128,32 @@ def restore(run: Run, saved: State) -> None:
         log.warning(f"The global batch changes from {batch} to {run.progress.batch}.")
     vars(run.progress).update(saved["progress"], batch=run.progress.batch)
     run.progress.advance(0)
-    vars(run).update(saved["history"] | saved["run"], settings=run.settings)
+    vars(run).update(
+        saved["history"] | saved["run"], settings=run.settings, flags=run.flags
+    )
     run.unlogged = [] if world.rank else run.unlogged  # Rank 0 takes them all over.
     if run.evaluation_owed:  # Its save comes before any step has set the rates.
         run.as_read = {"optimizer": saved["optimizer"]}
+
+
+def content_of(start: Path) -> str:
+    start = start / "rest.pth" if start.is_dir() else start
+    return f"content {zlib.crc32(start.read_bytes())}"
+
+
+def began_at(start: Path, origins: list[str]) -> bool:
+    """Whether the run began at this file, and not at one that it has replaced."""
+    is_named = os.path.abspath(start) in origins
+    is_named |= os.path.relpath(start, args.work_dir) in origins  # The project moved.
+    # The run's own files change as it goes on, and older runs kept no content.
+    is_own = start.resolve().parent == args.work_dir.resolve()
+    if (
+        is_own
+        or not start.exists()
+        or not any(o.startswith("content ") for o in origins)
+    ):
+        return is_named
+    return is_named and content_of(start) in origins
 
 
 def starting_point(settings: State) -> tuple[Path | None, bool]:
@@ -1050,9 +1163,7 @@ def starting_point(settings: State) -> tuple[Path | None, bool]:
         return newest, False
     start = Path(args.resume_from).expanduser()
     notes = peek(newest).get("run", {}) if newest else {}
-    began_there = os.path.abspath(start) in notes.get("origins", [])
-    began_there |= os.path.relpath(start, args.work_dir) in notes.get("origins", [])
-    if began_there and notes["settings"] == settings:
+    if began_at(start, notes.get("origins", [])) and notes["settings"] == settings:
         return newest, False
     return start, True
 
@@ -1077,7 +1188,7 @@ def resume(run: Run) -> None:
     if changes:
         log.warning(f"Going on with new settings:{changes}")
     if is_named:
-        saved["run"]["origins"].append(os.path.abspath(path))
+        saved["run"]["origins"] += [os.path.abspath(path), content_of(path)]
         # This spelling stays the same when the project is moved.
         saved["run"]["origins"].append(os.path.relpath(path, args.work_dir))
         saved["progress"]["ended_early"] = False
@@ -1086,6 +1197,12 @@ def resume(run: Run) -> None:
     if not saved["run"]["files"] and path.resolve().parent == args.work_dir.resolve():
         saved["run"]["files"] = [path.resolve().name]
     restore(run, saved)
+    for name, value in saved["run"].get("flags", {}).items():
+        if run.flags.get(name, value) != value:
+            change = f"{name} was {value!r} for {path}, and is {run.flags[name]!r} now"
+            if run.progress.finished and not is_named:
+                sys.exit(f"That run has finished: {change}. Give another --work-dir.")
+            log.warning(f"WARNING: {change}. The run goes on from there.")
     if is_named:
         keep = [*run.files, path.resolve().name] if run.files else []
         on_main(lambda: set_aside(keep, run.progress.iteration))
@@ -1106,7 +1223,7 @@ def save(run: Run, name: str = "") -> None:
     run.files = [file for file in run.files if file != name] + [name]
     sizes = {path.name: path.stat().st_size for path in args.work_dir.glob("*.log*")}
     place = ("iteration", "epoch", "sample", "batch", "ended_early")
-    notes = ("settings", "files", "origins", "evaluation_owed")
+    notes = ("settings", "files", "origins", "flags", "evaluation_owed")
     checkpoint: State = {
         "meta": {"epoch": now.epoch, "iter": now.iteration},
         "state_dict": model.state_dict(),
@@ -1133,6 +1250,7 @@ def epochs_left(run: Run) -> Iterator[int]:
     log.info("The model and the loader are ready.")
     devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
     log.info(f"Training in {args.work_dir} on {devices}.")
+    warn_of_untrained(run.model, run.optimizer)
     total = progress.iteration + progress.iters_left
     hidden = True if world.rank else None  # None: shown on a terminal alone
     run.bar = tqdm(total=total, initial=progress.iteration, leave=False, disable=hidden)
@@ -1154,12 +1272,16 @@ def epochs_left(run: Run) -> Iterator[int]:
 # --- Evaluation ---
 
 
-def count_hits(scores: Tensor, targets: Tensor) -> int:
-    """The samples whose class has the highest score."""
+def top1_hits(scores: Tensor, targets: Tensor) -> list[bool]:
+    """Whether each sample's class has the highest score, but for ignored samples."""
     if scores.dim() != 2 or scores.shape[1] == 1:
         raise ValueError(f"Expected a score per class, but got {scores.shape}.")
-    labels = targets.argmax(1) if targets.shape == scores.shape else targets
-    return int((scores.argmax(1) == labels.view(len(scores))).sum())
+    labels = (
+        targets.argmax(1)
+        if targets.shape == scores.shape
+        else targets.view(len(scores))
+    )
+    return (scores.argmax(1) == labels)[labels != -100].tolist()
 
 
 def class_record(index: int, scores: Any) -> dict[str, Any]:
@@ -1173,7 +1295,8 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
     """No gradients in the block. After it, modes and buffers are as they were."""
     modes, own = {part: part.training for part in model.modules()}, buffers_of(model)
     # What is scored is what a checkpoint holds: the buffers of rank 0.
-    copy_from_main(map(model.get_buffer, own))
+    shared = from_main(own)
+    set_buffers(model, shared)
     try:
         with torch.no_grad():
             model.eval()
@@ -1182,8 +1305,7 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         model.train(modes[model])
         for part, training in modes.items():
             part.training = training
-        for name, buffer in own.items():
-            model.get_buffer(name).detach().copy_(buffer)
+        set_buffers(model, own)
 
 
 def split_into_batches(dataset: Any) -> list[range]:
@@ -1237,11 +1359,23 @@ def explain_misfits(own: State, weights: State, path: str, strict: bool) -> None
     misfits = "".join(
         f"\n  {k}: {list(v.shape)} in the file, {list(own[k].shape)} in the model"
         for k, v in weights.items()
-        if isinstance(own.get(k), Tensor) and v.shape != own[k].shape
+        if isinstance(own.get(k), Tensor)
+        and not nn.parameter.is_lazy(own[k])
+        and v.shape != own[k].shape
     )
     if misfits:
         remedy = "" if strict else "; `load_from.skip` leaves weights out"
         sys.exit(f"Shapes differ in {path}{remedy}:{misfits}")
+
+
+def warn_of_untrained(model: nn.Module, optimizer: Any) -> None:
+    optimizers = [optimizer]
+    held = {id(p) for own in optimizers for g in own.param_groups for p in g["params"]}
+    left = [
+        k for k, p in model.named_parameters() if p.requires_grad and id(p) not in held
+    ]
+    if modules := list(dict.fromkeys(name.partition(".")[0] for name in left)):
+        warn_once(f"No optimizer trains {modules}. Give them one, or `freeze` them.")
 
 
 def is_on_all_ranks(error: BaseException) -> bool:
@@ -1331,6 +1465,11 @@ def set_aside(keep: list[str], iteration: int) -> None:
             shutil.copy(path, aside)
         for path in paths:
             path.rename(aside / path.name)
+        latest = args.work_dir / "latest.pth"
+        if latest.is_symlink() and not latest.exists():  # Its file has just been moved.
+            latest.unlink()
+            if keep:
+                link_latest(keep[-1])
         log.warning(f"The checkpoints that this run replaces are now in {aside}.")
 
 

@@ -22,8 +22,10 @@ import math
 import os
 import random
 import re
+import shutil
 import signal
 import sys
+import tempfile
 import time
 import zlib
 from collections import Counter
@@ -37,6 +39,7 @@ from collections.abc import (
 )
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cache
 from numbers import Real
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -133,7 +136,7 @@ def train() -> None:
             add_turn(losses, "discriminator", turn)
             average_gradients(trained_by(optimizers["discriminator"]))
             optimizers["discriminator"].step()
-            optimizers["discriminator"].zero_grad()
+            zero_grad(optimizers["discriminator"])
 
             outputs = generator_loss(model, batch)
             turn = with_outputs(step_losses(outputs), outputs)
@@ -141,7 +144,7 @@ def train() -> None:
             add_turn(losses, "generator", turn)
             average_gradients(trained_by(optimizers["generator"]))
             optimizers["generator"].step()
-            optimizers["generator"].zero_grad()
+            zero_grad(optimizers["generator"])
 
             record_step(run, scalars(losses))
             progress.advance()
@@ -163,6 +166,8 @@ def train() -> None:
 
 def main() -> None:
     parser.parse_args(namespace=args)
+    if not 0 <= args.seed < 2**32:
+        parser.error("--seed must be from 0 to 4294967295")
     world.join()
     open_work_folder()
     train()
@@ -218,6 +223,11 @@ def to_cpu(value: Any) -> Any:
 
 State = dict[str, Any]
 log = logging.getLogger("train")
+
+
+@cache
+def warn_once(text: str) -> None:
+    log.warning(f"WARNING: {text}")
 
 
 class World:
@@ -301,9 +311,8 @@ class Progress:
             self.epoch, self.sample = self.epoch + 1, 0
         rest = range(self.sample, self.samples)
         self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
-        self.share = math.ceil(
-            len(rest[: self.batch]) / world.size
-        )  # of the next batch
+        coming = len(rest[: self.batch])  # samples in the next batch
+        self.share = math.ceil(coming / world.size)
         # Unlike `iteration`, this follows the data when the batch size changes.
         self.elapsed = self.epoch * self.iters_per_epoch + self.inner_iter
         self.iters_left = min(self.max_iters - self.elapsed, self.allowed)
@@ -371,9 +380,10 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
     """This rank's batches for the rest of the epoch, unless the run ends before."""
     asked = time.perf_counter()
     order = sample_order(progress.samples, epoch)
+    order = np.resize(order, len(order) + world.size)  # so that no rank is short
     while progress.epoch == epoch and not (progress.finished or stop.agreed):
-        own = np.arange(progress.share) + progress.sample + world.rank * progress.share
-        indices = order.take(own, mode="wrap").tolist()  # so that no rank is short
+        first = progress.sample + world.rank * progress.share
+        indices = order[first : first + progress.share].tolist()
         reseed(f"{args.seed} load {progress.iteration} {world.rank}")
         batch = default_collate([data[index] for index in indices])
         progress.waited += time.perf_counter() - asked
@@ -399,18 +409,32 @@ def mean_loss(value: Any) -> Any:
     return value.mean() if isinstance(value, Tensor) else value
 
 
+def unnested(outputs: Mapping[str, Any]) -> State:
+    """With the entries of a mapping such as `loss_dict` in its place."""
+    values: State = {}
+    for name, value in outputs.items():
+        is_nested = "loss" in name and isinstance(value, Mapping)
+        values |= dict(value) if is_nested else {name: value}
+    return values | {name: outputs[name] for name in values if name in outputs}
+
+
 def sum_losses(outputs: Any) -> State:
     """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
     if isinstance(outputs, Tensor):
         return {"loss": outputs.mean()}
-    names = list(outputs) if isinstance(outputs, Mapping) else []
-    terms = {name: mean_loss(outputs[name]) for name in names if "loss" in name}
+    values = unnested(outputs) if isinstance(outputs, Mapping) else {}
+    terms = {name: mean_loss(value) for name, value in values.items() if "loss" in name}
     if not terms:
-        found = names or type(outputs).__name__
+        found = list(values) or type(outputs).__name__
         raise ValueError(f"Expected a value with `loss` in its name, but got {found}.")
     if "loss" not in terms:
         terms["loss"] = sum(terms.values())
-    return scalars(outputs) | terms
+        for name in values:
+            if "loss" in name.lower() and name not in terms:
+                warn_once(
+                    f"`{name}` is not in the total: that takes a lower-case `loss`."
+                )
+    return scalars(values) | terms
 
 
 def step_losses(outputs: Any) -> State:
@@ -437,6 +461,13 @@ def add_turn(losses: State, name: str, turn: State) -> None:
 
 def trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def rates(optimizer: Optimizer) -> State:
@@ -493,7 +524,12 @@ def write_json(name: str, value: Any) -> None:
 def rewind_logs(sizes: State) -> None:
     """Drop the records that came after a checkpoint, since they are about to repeat."""
     names = ("train.log", "train.log.json", "eval.log")
-    for path in filter(Path.exists, map(args.work_dir.joinpath, names)):
+    paths = list(filter(Path.exists, map(args.work_dir.joinpath, names)))
+    if not sizes and any(b'{"mode"' in path.read_bytes() for path in paths):
+        aside = tempfile.mkdtemp(prefix="replaced_", dir=args.work_dir)
+        for path in paths:  # No checkpoint here leads up to them.
+            shutil.copy(path, aside)
+    for path in paths:
         with path.open("r+b") as file:
             size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
             later = file.read() if path.name == "train.log" else b""  # Warnings stay.
@@ -530,18 +566,31 @@ def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> N
         sys.exit("With another optimizer or parameters, only `script: full` resumes.")
     own["state"] |= saved["state"]
     optimizer.load_state_dict(own)
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():  # Fused updates assume the parameter's layout.
+            is_dense = (
+                torch.is_tensor(value) and value.dim() > 1 and not value.is_sparse
+            )
+            if is_dense and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def buffers_of(model: nn.Module) -> State:
     """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
     state = model.state_dict()
-    return {k: v.to("cpu", copy=True) for k, v in model.named_buffers() if k in state}
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
+    }
 
 
 def differing_buffers(model: nn.Module) -> list[State]:
     """For each rank, the buffers in which it differs from rank 0."""
     ranks = world.gather(buffers_of(model))
-    return [{k: v for k, v in own.items() if not v.equal(ranks[0][k])} for own in ranks]
+    return [
+        {k: v for k, v in own.items() if not v.to_dense().equal(ranks[0][k].to_dense())}
+        for own in ranks
+    ]
 
 
 def read_checkpoint(path: str | Path, **options: Any) -> State:
@@ -577,6 +626,9 @@ class Run:
     sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
     files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
     origins: list[str] = field(default_factory=list)  # named ones that it began at
+    flags: State = field(
+        default_factory=lambda: {"--load-from": args.load_from}
+    )  # that are not guarded
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
 
@@ -691,8 +743,28 @@ def restore(run: Run, saved: State) -> None:
         restore_optimizer(model, optimizer, saved["optimizer"].get(name, {}))
     vars(run.progress).update(saved["progress"], batch=run.progress.batch)
     run.progress.advance(0)
-    vars(run).update(saved["history"] | saved["run"], settings=run.settings)
+    vars(run).update(
+        saved["history"] | saved["run"], settings=run.settings, flags=run.flags
+    )
     run.unlogged = [] if world.rank else run.unlogged  # Rank 0 takes them all over.
+
+
+def content_of(start: Path) -> str:
+    return f"content {zlib.crc32(start.read_bytes())}"
+
+
+def began_at(start: Path, origins: list[str]) -> bool:
+    """Whether the run began at this file, and not at one that it has replaced."""
+    is_named = os.path.abspath(start) in origins
+    # The run's own files change as it goes on, and older runs kept no content.
+    is_own = start.resolve().parent == args.work_dir.resolve()
+    if (
+        is_own
+        or not start.exists()
+        or not any(o.startswith("content ") for o in origins)
+    ):
+        return is_named
+    return is_named and content_of(start) in origins
 
 
 def resume(run: Run) -> None:
@@ -713,18 +785,24 @@ def resume(run: Run) -> None:
     keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
     changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
     # Where the run began at the named checkpoint, the same command goes on.
-    is_named = start and (keys or os.path.abspath(start) not in saved["run"]["origins"])
+    is_named = start and (keys or not began_at(start, saved["run"]["origins"]))
     if is_named and path.resolve() != start.resolve():
         sys.exit(f"{path} is in the way. `script: full` would move it aside.")
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
         sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
     if is_named:
-        saved["run"]["origins"].append(os.path.abspath(start))
+        saved["run"]["origins"] += [os.path.abspath(start), content_of(path)]
         saved["progress"]["ended_early"] = False
     if path.resolve().parent != args.work_dir.resolve():  # Its files are not here.
         saved["run"]["files"], saved["history"]["sizes"] = [], {}
     restore(run, saved)
+    for name, value in saved["run"].get("flags", {}).items():
+        if run.flags.get(name, value) != value:
+            change = f"{name} was {value!r} for {path}, and is {run.flags[name]!r} now"
+            if run.progress.finished and not is_named:
+                sys.exit(f"That run has finished: {change}. Give another --work-dir.")
+            log.warning(f"WARNING: {change}. The run goes on from there.")
     log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
 
 
@@ -741,7 +819,7 @@ def save(run: Run, name: str = "") -> None:
     run.files = [file for file in run.files if file != name] + [name]
     sizes = {path.name: path.stat().st_size for path in args.work_dir.glob("*.log*")}
     place = ("iteration", "epoch", "sample", "batch", "ended_early")
-    notes = ("settings", "files", "origins", "evaluation_owed")
+    notes = ("settings", "files", "origins", "flags", "evaluation_owed")
     optimizers = {k: optimizer_state(model, v) for k, v in run.optimizer.items()}
     checkpoint: State = {
         "meta": {"epoch": now.epoch, "iter": now.iteration},

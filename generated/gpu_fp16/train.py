@@ -22,8 +22,10 @@ import multiprocessing
 import os
 import random
 import re
+import shutil
 import signal
 import sys
+import tempfile
 import time
 import zlib
 from collections import Counter
@@ -94,7 +96,11 @@ def train() -> None:
     val_set = None if args.no_validate else seeded(build_val_set)
     progress = Progress(len(train_set), BATCH_SIZE * args.gpus, EPOCHS)
     loader = make_loader(
-        Reader(train_set), Jobs(progress), WORKERS * args.gpus, persistent=True
+        Reader(train_set),
+        Jobs(progress),
+        default_collate,
+        WORKERS * args.gpus,
+        persistent=True,
     )
     run = Run(model, optimizer, progress, guarded_settings(train_set), val_set, scaler)
     resume(run)  # from the newest checkpoint, if there is one
@@ -109,7 +115,7 @@ def train() -> None:
             grad_norm = clip_grad_norm_(trained_by(optimizer), GRAD_MAX_NORM)
             losses["grad_norm"] = grad_norm
             scaler.step(optimizer)
-            optimizer.zero_grad()
+            zero_grad(optimizer)
             scaler.update()
 
             record_step(run, losses)
@@ -136,18 +142,18 @@ def validate(run: "Run") -> None:
 
 def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
     batches = split_into_batches(dataset)
-    hits = 0
+    hits = []
     kept = {}
     with evaluation_mode(model):
         for indices, (inputs, targets) in val_batches(dataset, batches):
             predictions = model(inputs)
-            hits += count_hits(predictions, targets)
+            hits += top1_hits(predictions, targets)
             if args.test:
                 for index, prediction in zip(indices, predictions, strict=True):
                     kept[index] = class_record(index, prediction)
     if args.test:
         write_json("predictions.json", in_dataset_order(kept))
-    return {"top1": hits / sum(map(len, batches))}
+    return {"top1": float(np.mean(hits))}
 
 
 def test() -> None:
@@ -157,6 +163,8 @@ def test() -> None:
     write_status("running")
     dataset = seeded(build_val_set)
     metrics = evaluate(model, dataset)
+    tested = {"checkpoint": os.path.abspath(args.test), "data": "data.val"}
+    write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
     write_json("metrics.json", metrics)
     log.info(f"test {describe(metrics)}  (written to {args.work_dir})")
     write_status("finished")
@@ -164,6 +172,10 @@ def test() -> None:
 
 def main() -> None:
     parser.parse_args(namespace=args)
+    if not (args.gpus >= 1):
+        parser.error("--gpus must be at least 1")
+    if not 0 <= args.seed < 2**32:
+        parser.error("--seed must be from 0 to 4294967295")
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
     world.join()
@@ -261,7 +273,8 @@ class Progress:
             self.epoch, self.sample = self.epoch + 1, 0
         rest = range(self.sample, self.samples)
         self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
-        self.share = len(rest[: self.batch])  # samples in the next batch
+        coming = len(rest[: self.batch])  # samples in the next batch
+        self.share = coming
         # Unlike `iteration`, this follows the data when the batch size changes.
         self.elapsed = self.epoch * self.iters_per_epoch + self.inner_iter
         self.iters_left = min(self.max_iters - self.elapsed, self.allowed)
@@ -335,13 +348,15 @@ def kill_workers() -> None:
         worker.kill()
 
 
-def make_loader(reader: Any, jobs: Any, workers: int, persistent: bool = False) -> Any:
+def make_loader(
+    reader: Any, jobs: Any, collate: Any, workers: int, persistent: bool = False
+) -> Any:
     return DataLoader(
         reader,
         batch_size=None,
         sampler=jobs,
         num_workers=workers,
-        collate_fn=default_collate,
+        collate_fn=collate,
         pin_memory=world.device.type == "cuda",
         worker_init_fn=ignore_stop_signals,
         generator=torch.Generator(),
@@ -365,13 +380,13 @@ class Jobs:
     progress: Progress
 
     def __iter__(self) -> Iterator[Any]:
-        progress, epoch = self.progress, self.progress.epoch
-        order = sample_order(progress.samples, epoch)
-        starts = range(progress.sample, progress.samples, progress.batch)
-        for iteration, start in enumerate(starts, progress.iteration):
-            indices = order[start : start + progress.batch].tolist()
+        now = self.progress
+        order = sample_order(now.samples, now.epoch)
+        starts = range(now.sample, now.samples, now.batch)
+        for iteration, start in enumerate(starts, now.iteration):
+            indices = order[start : start + now.batch].tolist()
             seed = f"{args.seed} load {iteration} {world.rank}"
-            yield (seed, indices)
+            yield seed, indices
 
 
 def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
@@ -391,6 +406,13 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
 
 def trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def rates(optimizer: Optimizer) -> State:
@@ -477,7 +499,12 @@ def write_json(name: str, value: Any) -> None:
 def rewind_logs(sizes: State) -> None:
     """Drop the records that came after a checkpoint, since they are about to repeat."""
     names = ("train.log", "train.log.json", "eval.log")
-    for path in filter(Path.exists, map(args.work_dir.joinpath, names)):
+    paths = list(filter(Path.exists, map(args.work_dir.joinpath, names)))
+    if not sizes and any(b'{"mode"' in path.read_bytes() for path in paths):
+        aside = tempfile.mkdtemp(prefix="replaced_", dir=args.work_dir)
+        for path in paths:  # No checkpoint here leads up to them.
+            shutil.copy(path, aside)
+    for path in paths:
         with path.open("r+b") as file:
             size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
             later = file.read() if path.name == "train.log" else b""  # Warnings stay.
@@ -508,21 +535,31 @@ def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> N
         sys.exit("With another optimizer or parameters, only `script: full` resumes.")
     own["state"] |= saved["state"]
     optimizer.load_state_dict(own)
-    match_memory_format(optimizer)
-
-
-def match_memory_format(optimizer: Optimizer) -> None:
-    """Fused updates assume that a state is laid out like its parameter."""
     for parameter, state in optimizer.state.items():
-        for key, value in state.items():
-            if isinstance(value, Tensor) and value.shape == parameter.shape:
+        for key, value in state.items():  # Fused updates assume the parameter's layout.
+            is_dense = (
+                torch.is_tensor(value) and value.dim() > 1 and not value.is_sparse
+            )
+            if is_dense and value.shape == parameter.shape:
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def buffers_of(model: nn.Module) -> State:
     """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
     state = model.state_dict()
-    return {k: v.to("cpu", copy=True) for k, v in model.named_buffers() if k in state}
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
+    }
+
+
+def set_buffers(model: nn.Module, values: State) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
 
 
 def read_checkpoint(path: str | Path, **options: Any) -> State:
@@ -560,6 +597,9 @@ class Run:
     sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
     files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
     origins: list[str] = field(default_factory=list)  # named ones that it began at
+    flags: State = field(
+        default_factory=lambda: {"--load-from": args.load_from, "--gpus": args.gpus}
+    )  # that are not guarded
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
 
@@ -671,8 +711,28 @@ def restore(run: Run, saved: State) -> None:
     restore_optimizer(model, run.optimizer, saved["optimizer"])
     vars(run.progress).update(saved["progress"], batch=run.progress.batch)
     run.progress.advance(0)
-    vars(run).update(saved["history"] | saved["run"], settings=run.settings)
+    vars(run).update(
+        saved["history"] | saved["run"], settings=run.settings, flags=run.flags
+    )
     run.scaler.restore(saved.get("scaler"))
+
+
+def content_of(start: Path) -> str:
+    return f"content {zlib.crc32(start.read_bytes())}"
+
+
+def began_at(start: Path, origins: list[str]) -> bool:
+    """Whether the run began at this file, and not at one that it has replaced."""
+    is_named = os.path.abspath(start) in origins
+    # The run's own files change as it goes on, and older runs kept no content.
+    is_own = start.resolve().parent == args.work_dir.resolve()
+    if (
+        is_own
+        or not start.exists()
+        or not any(o.startswith("content ") for o in origins)
+    ):
+        return is_named
+    return is_named and content_of(start) in origins
 
 
 def resume(run: Run) -> None:
@@ -692,18 +752,24 @@ def resume(run: Run) -> None:
     keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
     changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
     # Where the run began at the named checkpoint, the same command goes on.
-    is_named = start and (keys or os.path.abspath(start) not in saved["run"]["origins"])
+    is_named = start and (keys or not began_at(start, saved["run"]["origins"]))
     if is_named and path.resolve() != start.resolve():
         sys.exit(f"{path} is in the way. `script: full` would move it aside.")
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
         sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
     if is_named:
-        saved["run"]["origins"].append(os.path.abspath(start))
+        saved["run"]["origins"] += [os.path.abspath(start), content_of(path)]
         saved["progress"]["ended_early"] = False
     if path.resolve().parent != args.work_dir.resolve():  # Its files are not here.
         saved["run"]["files"], saved["history"]["sizes"] = [], {}
     restore(run, saved)
+    for name, value in saved["run"].get("flags", {}).items():
+        if run.flags.get(name, value) != value:
+            change = f"{name} was {value!r} for {path}, and is {run.flags[name]!r} now"
+            if run.progress.finished and not is_named:
+                sys.exit(f"That run has finished: {change}. Give another --work-dir.")
+            log.warning(f"WARNING: {change}. The run goes on from there.")
     log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
 
 
@@ -719,7 +785,7 @@ def save(run: Run, name: str = "") -> None:
     run.files = [file for file in run.files if file != name] + [name]
     sizes = {path.name: path.stat().st_size for path in args.work_dir.glob("*.log*")}
     place = ("iteration", "epoch", "sample", "batch", "ended_early")
-    notes = ("settings", "files", "origins", "evaluation_owed")
+    notes = ("settings", "files", "origins", "flags", "evaluation_owed")
     checkpoint: State = {
         "meta": {"epoch": now.epoch, "iter": now.iteration},
         "state_dict": model.state_dict(),
@@ -758,12 +824,16 @@ def epochs_left(run: Run) -> Iterator[int]:
 # --- Evaluation ---
 
 
-def count_hits(scores: Tensor, targets: Tensor) -> int:
-    """The samples whose class has the highest score."""
+def top1_hits(scores: Tensor, targets: Tensor) -> list[bool]:
+    """Whether each sample's class has the highest score, but for ignored samples."""
     if scores.dim() != 2 or scores.shape[1] == 1:
         raise ValueError(f"Expected a score per class, but got {scores.shape}.")
-    labels = targets.argmax(1) if targets.shape == scores.shape else targets
-    return int((scores.argmax(1) == labels.view(len(scores))).sum())
+    labels = (
+        targets.argmax(1)
+        if targets.shape == scores.shape
+        else targets.view(len(scores))
+    )
+    return (scores.argmax(1) == labels)[labels != -100].tolist()
 
 
 def class_record(index: int, scores: Any) -> dict[str, Any]:
@@ -784,8 +854,7 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         model.train(modes[model])
         for part, training in modes.items():
             part.training = training
-        for name, buffer in own.items():
-            model.get_buffer(name).detach().copy_(buffer)
+        set_buffers(model, own)
 
 
 def split_into_batches(dataset: Any) -> list[range]:
@@ -801,7 +870,9 @@ def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
     """This rank's share of `batches`, each with its indices."""
     own = batches
     jobs = [(f"{args.seed} evaluate {indices}", indices) for indices in own]
-    loaded = start_loading(make_loader(Reader(dataset), jobs, WORKERS * args.gpus))
+    loaded = start_loading(
+        make_loader(Reader(dataset), jobs, default_collate, WORKERS * args.gpus)
+    )
     for indices in batches:
         if stop.signalled:
             break

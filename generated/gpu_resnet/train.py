@@ -23,8 +23,10 @@ import multiprocessing
 import os
 import random
 import re
+import shutil
 import signal
 import sys
+import tempfile
 import time
 import zlib
 from collections import Counter
@@ -94,7 +96,11 @@ def train() -> None:
     train_set = seeded(build_train_set)
     progress = Progress(len(train_set), args.batch * world.size, EPOCHS)
     loader = make_loader(
-        Reader(train_set), Jobs(progress), args.workers, persistent=True
+        Reader(train_set),
+        Jobs(progress),
+        default_collate,
+        args.workers,
+        persistent=True,
     )
     run = Run(model, optimizer, progress, guarded_settings(train_set))
     resume(run)  # from the newest checkpoint, if there is one
@@ -106,7 +112,7 @@ def train() -> None:
                 losses = {"loss": cross_entropy(parallel(inputs), targets)}
             losses["loss"].backward()
             optimizer.step()
-            optimizer.zero_grad()
+            zero_grad(optimizer)
 
             record_step(run, losses)
             progress.advance()
@@ -118,6 +124,12 @@ def train() -> None:
 
 def main() -> None:
     parser.parse_args(namespace=args)
+    if not (args.batch >= 1):
+        parser.error("--batch must be at least 1")
+    if not (args.workers >= 0):
+        parser.error("--workers must be at least 0")
+    if not 0 <= args.seed < 2**32:
+        parser.error("--seed must be from 0 to 4294967295")
     torch.backends.cudnn.benchmark = CUDNN_BENCHMARK
     world.join()
     open_work_folder()
@@ -227,9 +239,8 @@ class Progress:
             self.epoch, self.sample = self.epoch + 1, 0
         rest = range(self.sample, self.samples)
         self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
-        self.share = math.ceil(
-            len(rest[: self.batch]) / world.size
-        )  # of the next batch
+        coming = len(rest[: self.batch])  # samples in the next batch
+        self.share = math.ceil(coming / world.size)
         # Unlike `iteration`, this follows the data when the batch size changes.
         self.elapsed = self.epoch * self.iters_per_epoch + self.inner_iter
         self.iters_left = min(self.max_iters - self.elapsed, self.allowed)
@@ -310,13 +321,15 @@ def kill_workers() -> None:
         worker.kill()
 
 
-def make_loader(reader: Any, jobs: Any, workers: int, persistent: bool = False) -> Any:
+def make_loader(
+    reader: Any, jobs: Any, collate: Any, workers: int, persistent: bool = False
+) -> Any:
     return DataLoader(
         reader,
         batch_size=None,
         sampler=jobs,
         num_workers=workers,
-        collate_fn=default_collate,
+        collate_fn=collate,
         pin_memory=world.device.type == "cuda",
         worker_init_fn=ignore_stop_signals,
         generator=torch.Generator(),
@@ -340,18 +353,15 @@ class Jobs:
     progress: Progress
 
     def __iter__(self) -> Iterator[Any]:
-        progress, epoch = self.progress, self.progress.epoch
-        order = sample_order(progress.samples, epoch)
-        starts = range(progress.sample, progress.samples, progress.batch)
-        for iteration, start in enumerate(starts, progress.iteration):
-            # The last batch wraps round, so that no rank is short.
-            share = math.ceil(
-                min(progress.batch, progress.samples - start) / world.size
-            )
-            own = np.arange(share) + start + world.rank * share
-            indices = order.take(own, mode="wrap").tolist()
+        now = self.progress
+        order = sample_order(now.samples, now.epoch)
+        order = np.resize(order, now.samples + world.size)  # so that no batch is short
+        starts = range(now.sample, now.samples, now.batch)
+        for iteration, start in enumerate(starts, now.iteration):
+            share = math.ceil(min(now.batch, now.samples - start) / world.size)
+            indices = order[start + world.rank * share :][:share].tolist()
             seed = f"{args.seed} load {iteration} {world.rank}"
-            yield (seed, indices)
+            yield seed, indices
 
 
 def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
@@ -369,6 +379,13 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
 # --- The training step ---
 
 
+def zero_grad(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
 def start_momentum_at_zero(optimizer: Optimizer) -> None:
     """Fused SGD leaves a buffer unset if its parameter misses the first update."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
@@ -383,11 +400,11 @@ def rates(optimizer: Optimizer) -> State:
     return {"lr": group.get("lr"), "momentum": momentum}
 
 
-def distribute(model: nn.Module) -> nn.Module:
+def distribute(model: nn.Module, **options: Any) -> nn.Module:
     """Give every rank the weights of rank 0, and average gradients from here on."""
     if world.size == 1:
         return model
-    parallel = DistributedDataParallel(model, forward_sync_buffers=False)
+    parallel = DistributedDataParallel(model, forward_sync_buffers=False, **options)
     if world.size > 2:
         # DDP regroups gradients after its first pass, which reorders sums of three or
         # more. A throwaway pass makes a resumed run add up as an unbroken one does.
@@ -426,7 +443,12 @@ def write_json(name: str, value: Any) -> None:
 def rewind_logs(sizes: State) -> None:
     """Drop the records that came after a checkpoint, since they are about to repeat."""
     names = ("train.log", "train.log.json", "eval.log")
-    for path in filter(Path.exists, map(args.work_dir.joinpath, names)):
+    paths = list(filter(Path.exists, map(args.work_dir.joinpath, names)))
+    if not sizes and any(b'{"mode"' in path.read_bytes() for path in paths):
+        aside = tempfile.mkdtemp(prefix="replaced_", dir=args.work_dir)
+        for path in paths:  # No checkpoint here leads up to them.
+            shutil.copy(path, aside)
+    for path in paths:
         with path.open("r+b") as file:
             size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
             later = file.read() if path.name == "train.log" else b""  # Warnings stay.
@@ -457,27 +479,31 @@ def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> N
         sys.exit("With another optimizer or parameters, only `script: full` resumes.")
     own["state"] |= saved["state"]
     optimizer.load_state_dict(own)
-    match_memory_format(optimizer)
-
-
-def match_memory_format(optimizer: Optimizer) -> None:
-    """Fused updates assume that a state is laid out like its parameter."""
     for parameter, state in optimizer.state.items():
-        for key, value in state.items():
-            if isinstance(value, Tensor) and value.shape == parameter.shape:
+        for key, value in state.items():  # Fused updates assume the parameter's layout.
+            is_dense = (
+                torch.is_tensor(value) and value.dim() > 1 and not value.is_sparse
+            )
+            if is_dense and value.shape == parameter.shape:
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def buffers_of(model: nn.Module) -> State:
     """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
     state = model.state_dict()
-    return {k: v.to("cpu", copy=True) for k, v in model.named_buffers() if k in state}
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
+    }
 
 
 def differing_buffers(model: nn.Module) -> list[State]:
     """For each rank, the buffers in which it differs from rank 0."""
     ranks = world.gather(buffers_of(model))
-    return [{k: v for k, v in own.items() if not v.equal(ranks[0][k])} for own in ranks]
+    return [
+        {k: v for k, v in own.items() if not v.to_dense().equal(ranks[0][k].to_dense())}
+        for own in ranks
+    ]
 
 
 def read_checkpoint(path: str | Path, **options: Any) -> State:
@@ -513,6 +539,12 @@ class Run:
     sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
     files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
     origins: list[str] = field(default_factory=list)  # named ones that it began at
+    flags: State = field(
+        default_factory=lambda: {
+            "--load-from": args.load_from,
+            "--workers": args.workers,
+        }
+    )  # that are not guarded
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
 
@@ -625,8 +657,28 @@ def restore(run: Run, saved: State) -> None:
     restore_optimizer(model, run.optimizer, saved["optimizer"])
     vars(run.progress).update(saved["progress"], batch=run.progress.batch)
     run.progress.advance(0)
-    vars(run).update(saved["history"] | saved["run"], settings=run.settings)
+    vars(run).update(
+        saved["history"] | saved["run"], settings=run.settings, flags=run.flags
+    )
     run.unlogged = [] if world.rank else run.unlogged  # Rank 0 takes them all over.
+
+
+def content_of(start: Path) -> str:
+    return f"content {zlib.crc32(start.read_bytes())}"
+
+
+def began_at(start: Path, origins: list[str]) -> bool:
+    """Whether the run began at this file, and not at one that it has replaced."""
+    is_named = os.path.abspath(start) in origins
+    # The run's own files change as it goes on, and older runs kept no content.
+    is_own = start.resolve().parent == args.work_dir.resolve()
+    if (
+        is_own
+        or not start.exists()
+        or not any(o.startswith("content ") for o in origins)
+    ):
+        return is_named
+    return is_named and content_of(start) in origins
 
 
 def resume(run: Run) -> None:
@@ -647,18 +699,24 @@ def resume(run: Run) -> None:
     keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
     changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
     # Where the run began at the named checkpoint, the same command goes on.
-    is_named = start and (keys or os.path.abspath(start) not in saved["run"]["origins"])
+    is_named = start and (keys or not began_at(start, saved["run"]["origins"]))
     if is_named and path.resolve() != start.resolve():
         sys.exit(f"{path} is in the way. `script: full` would move it aside.")
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
         sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
     if is_named:
-        saved["run"]["origins"].append(os.path.abspath(start))
+        saved["run"]["origins"] += [os.path.abspath(start), content_of(path)]
         saved["progress"]["ended_early"] = False
     if path.resolve().parent != args.work_dir.resolve():  # Its files are not here.
         saved["run"]["files"], saved["history"]["sizes"] = [], {}
     restore(run, saved)
+    for name, value in saved["run"].get("flags", {}).items():
+        if run.flags.get(name, value) != value:
+            change = f"{name} was {value!r} for {path}, and is {run.flags[name]!r} now"
+            if run.progress.finished and not is_named:
+                sys.exit(f"That run has finished: {change}. Give another --work-dir.")
+            log.warning(f"WARNING: {change}. The run goes on from there.")
     log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
 
 
@@ -674,7 +732,7 @@ def save(run: Run, name: str = "") -> None:
     run.files = [file for file in run.files if file != name] + [name]
     sizes = {path.name: path.stat().st_size for path in args.work_dir.glob("*.log*")}
     place = ("iteration", "epoch", "sample", "batch", "ended_early")
-    notes = ("settings", "files", "origins", "evaluation_owed")
+    notes = ("settings", "files", "origins", "flags", "evaluation_owed")
     checkpoint: State = {
         "meta": {"epoch": now.epoch, "iter": now.iteration},
         "state_dict": model.state_dict(),

@@ -22,14 +22,17 @@ import multiprocessing
 import os
 import random
 import re
+import shutil
 import signal
 import sys
+import tempfile
 import time
 import zlib
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from numbers import Real
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -113,7 +116,11 @@ def train() -> None:
     train_set = seeded(build_train_set)
     progress = Progress(len(train_set), BATCH_SIZE * GPUS, EPOCHS)
     loader = make_loader(
-        Reader(train_set), Jobs(progress), WORKERS * GPUS, persistent=True
+        Reader(train_set),
+        Jobs(progress),
+        default_collate,
+        WORKERS * GPUS,
+        persistent=True,
     )
     run = Run(model, optimizer, progress, guarded_settings(train_set))
     resume(run)  # from the newest checkpoint, if there is one
@@ -127,7 +134,7 @@ def train() -> None:
             grad_norm = clip_grad_norm_(trained_by(optimizer), GRAD_MAX_NORM)
             losses["grad_norm"] = grad_norm
             optimizer.step()
-            optimizer.zero_grad()
+            zero_grad(optimizer)
 
             record_step(run, losses)
             progress.advance()
@@ -139,6 +146,8 @@ def train() -> None:
 
 def main() -> None:
     parser.parse_args(namespace=args)
+    if not 0 <= args.seed < 2**32:
+        parser.error("--seed must be from 0 to 4294967295")
     world.join()
     open_work_folder()
     if args.device == "auto" and world.device.type == "cpu":
@@ -199,6 +208,11 @@ State = dict[str, Any]
 log = logging.getLogger("train")
 
 
+@cache
+def warn_once(text: str) -> None:
+    log.warning(f"WARNING: {text}")
+
+
 def linear_warmup(iteration: int, length: int, ratio: float) -> float:
     return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
 
@@ -244,7 +258,8 @@ class Progress:
             self.epoch, self.sample = self.epoch + 1, 0
         rest = range(self.sample, self.samples)
         self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
-        self.share = len(rest[: self.batch])  # samples in the next batch
+        coming = len(rest[: self.batch])  # samples in the next batch
+        self.share = coming
         # Unlike `iteration`, this follows the data when the batch size changes.
         self.elapsed = self.epoch * self.iters_per_epoch + self.inner_iter
         self.iters_left = min(self.max_iters - self.elapsed, self.allowed)
@@ -318,13 +333,15 @@ def kill_workers() -> None:
         worker.kill()
 
 
-def make_loader(reader: Any, jobs: Any, workers: int, persistent: bool = False) -> Any:
+def make_loader(
+    reader: Any, jobs: Any, collate: Any, workers: int, persistent: bool = False
+) -> Any:
     return DataLoader(
         reader,
         batch_size=None,
         sampler=jobs,
         num_workers=workers,
-        collate_fn=default_collate,
+        collate_fn=collate,
         pin_memory=world.device.type == "cuda",
         worker_init_fn=ignore_stop_signals,
         generator=torch.Generator(),
@@ -348,13 +365,13 @@ class Jobs:
     progress: Progress
 
     def __iter__(self) -> Iterator[Any]:
-        progress, epoch = self.progress, self.progress.epoch
-        order = sample_order(progress.samples, epoch)
-        starts = range(progress.sample, progress.samples, progress.batch)
-        for iteration, start in enumerate(starts, progress.iteration):
-            indices = order[start : start + progress.batch].tolist()
+        now = self.progress
+        order = sample_order(now.samples, now.epoch)
+        starts = range(now.sample, now.samples, now.batch)
+        for iteration, start in enumerate(starts, now.iteration):
+            indices = order[start : start + now.batch].tolist()
             seed = f"{args.seed} load {iteration} {world.rank}"
-            yield (seed, indices)
+            yield seed, indices
 
 
 def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
@@ -386,18 +403,32 @@ def mean_loss(value: Any) -> Any:
     return value.mean() if isinstance(value, Tensor) else value
 
 
+def unnested(outputs: Mapping[str, Any]) -> State:
+    """With the entries of a mapping such as `loss_dict` in its place."""
+    values: State = {}
+    for name, value in outputs.items():
+        is_nested = "loss" in name and isinstance(value, Mapping)
+        values |= dict(value) if is_nested else {name: value}
+    return values | {name: outputs[name] for name in values if name in outputs}
+
+
 def sum_losses(outputs: Any) -> State:
     """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
     if isinstance(outputs, Tensor):
         return {"loss": outputs.mean()}
-    names = list(outputs) if isinstance(outputs, Mapping) else []
-    terms = {name: mean_loss(outputs[name]) for name in names if "loss" in name}
+    values = unnested(outputs) if isinstance(outputs, Mapping) else {}
+    terms = {name: mean_loss(value) for name, value in values.items() if "loss" in name}
     if not terms:
-        found = names or type(outputs).__name__
+        found = list(values) or type(outputs).__name__
         raise ValueError(f"Expected a value with `loss` in its name, but got {found}.")
     if "loss" not in terms:
         terms["loss"] = sum(terms.values())
-    return scalars(outputs) | terms
+        for name in values:
+            if "loss" in name.lower() and name not in terms:
+                warn_once(
+                    f"`{name}` is not in the total: that takes a lower-case `loss`."
+                )
+    return scalars(values) | terms
 
 
 def step_losses(outputs: Any) -> State:
@@ -409,6 +440,13 @@ def step_losses(outputs: Any) -> State:
 
 def trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def start_momentum_at_zero(optimizer: Optimizer) -> None:
@@ -528,7 +566,12 @@ def write_json(name: str, value: Any) -> None:
 def rewind_logs(sizes: State) -> None:
     """Drop the records that came after a checkpoint, since they are about to repeat."""
     names = ("train.log", "train.log.json", "eval.log")
-    for path in filter(Path.exists, map(args.work_dir.joinpath, names)):
+    paths = list(filter(Path.exists, map(args.work_dir.joinpath, names)))
+    if not sizes and any(b'{"mode"' in path.read_bytes() for path in paths):
+        aside = tempfile.mkdtemp(prefix="replaced_", dir=args.work_dir)
+        for path in paths:  # No checkpoint here leads up to them.
+            shutil.copy(path, aside)
+    for path in paths:
         with path.open("r+b") as file:
             size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
             later = file.read() if path.name == "train.log" else b""  # Warnings stay.
@@ -559,6 +602,13 @@ def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> N
         sys.exit("With another optimizer or parameters, only `script: full` resumes.")
     own["state"] |= saved["state"]
     optimizer.load_state_dict(own)
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():  # Fused updates assume the parameter's layout.
+            is_dense = (
+                torch.is_tensor(value) and value.dim() > 1 and not value.is_sparse
+            )
+            if is_dense and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def read_checkpoint(path: str | Path, **options: Any) -> State:
@@ -594,6 +644,9 @@ class Run:
     sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
     files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
     origins: list[str] = field(default_factory=list)  # named ones that it began at
+    flags: State = field(
+        default_factory=lambda: {"--load-from": args.load_from}
+    )  # that are not guarded
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
 
@@ -705,7 +758,27 @@ def restore(run: Run, saved: State) -> None:
     restore_optimizer(model, run.optimizer, saved["optimizer"])
     vars(run.progress).update(saved["progress"], batch=run.progress.batch)
     run.progress.advance(0)
-    vars(run).update(saved["history"] | saved["run"], settings=run.settings)
+    vars(run).update(
+        saved["history"] | saved["run"], settings=run.settings, flags=run.flags
+    )
+
+
+def content_of(start: Path) -> str:
+    return f"content {zlib.crc32(start.read_bytes())}"
+
+
+def began_at(start: Path, origins: list[str]) -> bool:
+    """Whether the run began at this file, and not at one that it has replaced."""
+    is_named = os.path.abspath(start) in origins
+    # The run's own files change as it goes on, and older runs kept no content.
+    is_own = start.resolve().parent == args.work_dir.resolve()
+    if (
+        is_own
+        or not start.exists()
+        or not any(o.startswith("content ") for o in origins)
+    ):
+        return is_named
+    return is_named and content_of(start) in origins
 
 
 def resume(run: Run) -> None:
@@ -725,18 +798,24 @@ def resume(run: Run) -> None:
     keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
     changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
     # Where the run began at the named checkpoint, the same command goes on.
-    is_named = start and (keys or os.path.abspath(start) not in saved["run"]["origins"])
+    is_named = start and (keys or not began_at(start, saved["run"]["origins"]))
     if is_named and path.resolve() != start.resolve():
         sys.exit(f"{path} is in the way. `script: full` would move it aside.")
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
         sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
     if is_named:
-        saved["run"]["origins"].append(os.path.abspath(start))
+        saved["run"]["origins"] += [os.path.abspath(start), content_of(path)]
         saved["progress"]["ended_early"] = False
     if path.resolve().parent != args.work_dir.resolve():  # Its files are not here.
         saved["run"]["files"], saved["history"]["sizes"] = [], {}
     restore(run, saved)
+    for name, value in saved["run"].get("flags", {}).items():
+        if run.flags.get(name, value) != value:
+            change = f"{name} was {value!r} for {path}, and is {run.flags[name]!r} now"
+            if run.progress.finished and not is_named:
+                sys.exit(f"That run has finished: {change}. Give another --work-dir.")
+            log.warning(f"WARNING: {change}. The run goes on from there.")
     log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
 
 
@@ -752,7 +831,7 @@ def save(run: Run, name: str = "") -> None:
     run.files = [file for file in run.files if file != name] + [name]
     sizes = {path.name: path.stat().st_size for path in args.work_dir.glob("*.log*")}
     place = ("iteration", "epoch", "sample", "batch", "ended_early")
-    notes = ("settings", "files", "origins", "evaluation_owed")
+    notes = ("settings", "files", "origins", "flags", "evaluation_owed")
     checkpoint: State = {
         "meta": {"epoch": now.epoch, "iter": now.iteration},
         "state_dict": model.state_dict(),
@@ -772,6 +851,11 @@ def epochs_left(run: Run) -> Iterator[int]:
     write_status("running")
     devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
     log.info(f"Training in {args.work_dir} on {devices}.")
+    for key, (count, length) in {
+        "lr_schedule.warmup_iters": (LR_WARMUP_ITERS, progress.max_iters)
+    }.items():
+        if count >= length:
+            warn_once(f"`{key}` has {count}, and the run ends at {length}.")
     run.logged_at = (progress.iteration, time.perf_counter())
     while not (progress.finished or stop.agreed):
         yield progress.epoch

@@ -26,24 +26,19 @@ import os
 import pickle
 import random
 import re
+import shutil
 import signal
 import sys
+import tempfile
 import time
 import zlib
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import (
-    Callable,
-    Iterable,
-    Iterator,
-    Mapping,
-    MutableMapping,
-    Sequence,
-)
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cached_property
+from functools import cache, cached_property
 from numbers import Real
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -169,7 +164,11 @@ def train() -> None:
     )
     progress = Progress(order.samples, BATCH_SIZE * world.size, EPOCHS)
     loader = make_loader(
-        Reader(train_set), Jobs(progress, order), WORKERS, persistent=PERSISTENT_WORKERS
+        Reader(train_set),
+        Jobs(progress, order),
+        collate_lists,
+        WORKERS,
+        persistent=PERSISTENT_WORKERS,
     )
     runner = Runner(model, optimizer, train_set, progress)
     hooks = Hooks(seeded(build_hooks), runner, progress)
@@ -185,6 +184,7 @@ def train() -> None:
             set_lr(optimizer, lr_at, progress)
             set_momentum(optimizer, momentum_at, progress)
             hooks.call("before_train_iter")
+            parallel = follow_freezing(parallel)  # A hook may have changed what trains.
             losses = parallel(compute_losses, batch, optimizer)
             losses["loss"].backward()
             grad_norm = clip_grad_norm_(trained_by(optimizer), GRAD_MAX_NORM)
@@ -247,6 +247,8 @@ def test() -> None:
     write_status("running")
     dataset = seeded(build_val_set)
     metrics = with_values(evaluate(model, dataset))
+    tested = {"checkpoint": os.path.abspath(args.test), "data": "data.val"}
+    write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
     write_json("metrics.json", metrics)
     log.info(f"test {describe(headline(metrics))}  (written to {args.work_dir})")
     write_status("finished")
@@ -254,6 +256,8 @@ def test() -> None:
 
 def main() -> None:
     parser.parse_args(namespace=args)
+    if not 0 <= args.seed < 2**32:
+        parser.error("--seed must be from 0 to 4294967295")
     world.join()
     open_work_folder()
     if args.device == "auto" and world.device.type == "cpu":
@@ -330,6 +334,13 @@ def to_cpu(value: Any) -> Any:
 
 State = dict[str, Any]
 log = logging.getLogger("train")
+
+
+@cache
+def warn_once(text: str) -> None:
+    log.warning(f"WARNING: {text}")
+
+
 Curve = Callable[[float, float, float], float]
 
 
@@ -421,13 +432,12 @@ def gather_on_main(value: Any) -> list[Any]:
     return values
 
 
-def copy_from_main(tensors: Iterable[Tensor]) -> None:
+def from_main(value: Any) -> Any:
+    """Rank 0's `value`, on every rank."""
+    values = [value]
     if world.size > 1:
-        world.gather(None)  # Latecomers are awaited under the longer timeout.
-        for tensor in tensors:
-            shared = tensor.detach().contiguous()
-            dist.broadcast(shared, src=0, group=world.group if shared.is_cpu else None)
-            tensor.data.copy_(shared)
+        dist.broadcast_object_list(values, src=0, group=world.group)
+    return values[0]
 
 
 class Progress:
@@ -455,9 +465,8 @@ class Progress:
             self.epoch, self.sample = self.epoch + 1, 0
         rest = range(self.sample, self.samples)
         self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
-        self.share = math.ceil(
-            len(rest[: self.batch]) / world.size
-        )  # of the next batch
+        coming = len(rest[: self.batch])  # samples in the next batch
+        self.share = math.ceil(coming / world.size)
         # Unlike `iteration`, this follows the data when the batch size changes.
         self.elapsed = self.epoch * self.iters_per_epoch + self.inner_iter
         self.iters_left = min(self.max_iters - self.elapsed, self.allowed)
@@ -601,13 +610,15 @@ def kill_workers() -> None:
         worker.kill()
 
 
-def make_loader(reader: Any, jobs: Any, workers: int, persistent: bool = False) -> Any:
+def make_loader(
+    reader: Any, jobs: Any, collate: Any, workers: int, persistent: bool = False
+) -> Any:
     return DataLoader(
         reader,
         batch_size=None,
         sampler=jobs,
         num_workers=workers,
-        collate_fn=collate_lists,
+        collate_fn=collate,
         pin_memory=world.device.type == "cuda",
         worker_init_fn=ignore_stop_signals,
         generator=torch.Generator(),
@@ -632,18 +643,15 @@ class Jobs:
     order: Any
 
     def __iter__(self) -> Iterator[Any]:
-        progress, epoch = self.progress, self.progress.epoch
-        order = self.order(epoch)
-        starts = range(progress.sample, progress.samples, progress.batch)
-        for iteration, start in enumerate(starts, progress.iteration):
-            # The last batch wraps round, so that no rank is short.
-            share = math.ceil(
-                min(progress.batch, progress.samples - start) / world.size
-            )
-            own = np.arange(share) + start + world.rank * share
-            indices = order.take(own, mode="wrap").tolist()
+        now = self.progress
+        order = self.order(now.epoch)
+        order = np.resize(order, now.samples + world.size)  # so that no batch is short
+        starts = range(now.sample, now.samples, now.batch)
+        for iteration, start in enumerate(starts, now.iteration):
+            share = math.ceil(min(now.batch, now.samples - start) / world.size)
+            indices = order[start + world.rank * share :][:share].tolist()
             seed = f"{args.seed} load {iteration} {world.rank}"
-            yield (seed, indices)
+            yield seed, indices
 
 
 def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
@@ -675,18 +683,32 @@ def mean_loss(value: Any) -> Any:
     return value.mean() if isinstance(value, Tensor) else value
 
 
+def unnested(outputs: Mapping[str, Any]) -> State:
+    """With the entries of a mapping such as `loss_dict` in its place."""
+    values: State = {}
+    for name, value in outputs.items():
+        is_nested = "loss" in name and isinstance(value, Mapping)
+        values |= dict(value) if is_nested else {name: value}
+    return values | {name: outputs[name] for name in values if name in outputs}
+
+
 def sum_losses(outputs: Any) -> State:
     """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
     if isinstance(outputs, Tensor):
         return {"loss": outputs.mean()}
-    names = list(outputs) if isinstance(outputs, Mapping) else []
-    terms = {name: mean_loss(outputs[name]) for name in names if "loss" in name}
+    values = unnested(outputs) if isinstance(outputs, Mapping) else {}
+    terms = {name: mean_loss(value) for name, value in values.items() if "loss" in name}
     if not terms:
-        found = names or type(outputs).__name__
+        found = list(values) or type(outputs).__name__
         raise ValueError(f"Expected a value with `loss` in its name, but got {found}.")
     if "loss" not in terms:
         terms["loss"] = sum(terms.values())
-    return scalars(outputs) | terms
+        for name in values:
+            if "loss" in name.lower() and name not in terms:
+                warn_once(
+                    f"`{name}` is not in the total: that takes a lower-case `loss`."
+                )
+    return scalars(values) | terms
 
 
 def step_losses(outputs: Any) -> State:
@@ -742,6 +764,7 @@ NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 def parameter_groups(model: nn.Module, rules: State) -> list[State]:
     """One group for each pair of multipliers that the rules give."""
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    frozen = []
     for name, parameter in model.named_parameters():
         owner, _, own_name = name.rpartition(".")
         module = model.get_submodule(owner)
@@ -755,6 +778,10 @@ def parameter_groups(model: nn.Module, rules: State) -> list[State]:
             decay_mult = rules.get("bias_decay_mult", 1.0)
         if parameter.requires_grad:
             groups.setdefault((lr_mult, decay_mult), []).append(parameter)
+        if not parameter.requires_grad:
+            frozen.append(((lr_mult, decay_mult), parameter))
+    for multipliers, parameter in frozen:  # They may train later.
+        groups.setdefault(multipliers, []).append(parameter)
     return [
         {"params": parameters, "lr_mult": lr_mult, "decay_mult": decay_mult}
         for (lr_mult, decay_mult), parameters in groups.items()
@@ -940,12 +967,13 @@ class Apply(nn.Module):
         return function(self.model, *arguments)
 
 
-def distribute(model: nn.Module) -> nn.Module:
+def distribute(model: nn.Module, **options: Any) -> nn.Module:
     """Give every rank the weights of rank 0, and average gradients from here on."""
     if world.size == 1:
         return model
     world.gather(None)  # Slow starters are awaited under the longer timeout.
-    parallel = DistributedDataParallel(model, forward_sync_buffers=False)
+    parallel = DistributedDataParallel(model, forward_sync_buffers=False, **options)
+    vars(parallel)["trained"] = [p.requires_grad for p in model.parameters()]
     if world.size > 2:
         # DDP regroups gradients after its first pass, which reorders sums of three or
         # more. A throwaway pass makes a resumed run add up as an unbroken one does.
@@ -960,6 +988,19 @@ def empty_pass(parallel: Any, parameters: list[nn.Parameter]) -> None:
     parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
     parallel(None).backward()
     parallel.module = model
+
+
+def follow_freezing(parallel: Any) -> Any:
+    """DDP averages just the parameters that trained when it was made, so make it anew."""
+    parameters = list(parallel.parameters())
+    if world.size == 1 or parallel.trained == [p.requires_grad for p in parameters]:
+        return parallel
+    pending = [parameter.grad for parameter in parameters]
+    parallel.zero_grad()
+    parallel = distribute(parallel.module, init_sync=False)
+    for parameter, gradient in zip(parameters, pending, strict=True):
+        parameter.grad = gradient
+    return parallel
 
 
 def check_process_count(planned: int) -> None:
@@ -993,7 +1034,12 @@ def write_json(name: str, value: Any) -> None:
 def rewind_logs(sizes: State) -> None:
     """Drop the records that came after a checkpoint, since they are about to repeat."""
     names = ("train.log", "train.log.json", "eval.log")
-    for path in filter(Path.exists, map(args.work_dir.joinpath, names)):
+    paths = list(filter(Path.exists, map(args.work_dir.joinpath, names)))
+    if not sizes and any(b'{"mode"' in path.read_bytes() for path in paths):
+        aside = tempfile.mkdtemp(prefix="replaced_", dir=args.work_dir)
+        for path in paths:  # No checkpoint here leads up to them.
+            shutil.copy(path, aside)
+    for path in paths:
         with path.open("r+b") as file:
             size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
             later = file.read() if path.name == "train.log" else b""  # Warnings stay.
@@ -1037,18 +1083,40 @@ def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> N
     own = optimizer_state(model, optimizer)  # Rates and groups stay this script's.
     own["state"] |= matched_by_name(own, saved)
     optimizer.load_state_dict(own)
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():  # Fused updates assume the parameter's layout.
+            is_dense = (
+                torch.is_tensor(value) and value.dim() > 1 and not value.is_sparse
+            )
+            if is_dense and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def buffers_of(model: nn.Module) -> State:
     """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
     state = model.state_dict()
-    return {k: v.to("cpu", copy=True) for k, v in model.named_buffers() if k in state}
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
+    }
+
+
+def set_buffers(model: nn.Module, values: State) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
 
 
 def differing_buffers(model: nn.Module) -> list[State]:
     """For each rank, the buffers in which it differs from rank 0."""
     ranks = gather_on_main(buffers_of(model))
-    return [{k: v for k, v in own.items() if not v.equal(ranks[0][k])} for own in ranks]
+    return [
+        {k: v for k, v in own.items() if not v.to_dense().equal(ranks[0][k].to_dense())}
+        for own in ranks
+    ]
 
 
 def read_checkpoint(path: str | Path, **options: Any) -> State:
@@ -1098,6 +1166,9 @@ class Run:
     sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
     files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
     origins: list[str] = field(default_factory=list)  # named ones that it began at
+    flags: State = field(
+        default_factory=lambda: {"--load-from": args.load_from}
+    )  # that are not guarded
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
     as_read: State = field(default_factory=dict)  # what the next save repeats
@@ -1213,10 +1284,30 @@ def restore(run: Run, saved: State) -> None:
     restore_optimizer(model, run.optimizer, saved["optimizer"])
     vars(run.progress).update(saved["progress"], batch=run.progress.batch)
     run.progress.advance(0)
-    vars(run).update(saved["history"] | saved["run"], settings=run.settings)
+    vars(run).update(
+        saved["history"] | saved["run"], settings=run.settings, flags=run.flags
+    )
     run.unlogged = [] if world.rank else run.unlogged  # Rank 0 takes them all over.
     if run.evaluation_owed:  # Its save comes before any step has set the rates.
         run.as_read = {"optimizer": saved["optimizer"]}
+
+
+def content_of(start: Path) -> str:
+    return f"content {zlib.crc32(start.read_bytes())}"
+
+
+def began_at(start: Path, origins: list[str]) -> bool:
+    """Whether the run began at this file, and not at one that it has replaced."""
+    is_named = os.path.abspath(start) in origins
+    # The run's own files change as it goes on, and older runs kept no content.
+    is_own = start.resolve().parent == args.work_dir.resolve()
+    if (
+        is_own
+        or not start.exists()
+        or not any(o.startswith("content ") for o in origins)
+    ):
+        return is_named
+    return is_named and content_of(start) in origins
 
 
 def resume(run: Run) -> None:
@@ -1237,18 +1328,24 @@ def resume(run: Run) -> None:
     keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
     changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
     # Where the run began at the named checkpoint, the same command goes on.
-    is_named = start and (keys or os.path.abspath(start) not in saved["run"]["origins"])
+    is_named = start and (keys or not began_at(start, saved["run"]["origins"]))
     if is_named and path.resolve() != start.resolve():
         sys.exit(f"{path} is in the way. `script: full` would move it aside.")
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
         sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
     if is_named:
-        saved["run"]["origins"].append(os.path.abspath(start))
+        saved["run"]["origins"] += [os.path.abspath(start), content_of(path)]
         saved["progress"]["ended_early"] = False
     if path.resolve().parent != args.work_dir.resolve():  # Its files are not here.
         saved["run"]["files"], saved["history"]["sizes"] = [], {}
     restore(run, saved)
+    for name, value in saved["run"].get("flags", {}).items():
+        if run.flags.get(name, value) != value:
+            change = f"{name} was {value!r} for {path}, and is {run.flags[name]!r} now"
+            if run.progress.finished and not is_named:
+                sys.exit(f"That run has finished: {change}. Give another --work-dir.")
+            log.warning(f"WARNING: {change}. The run goes on from there.")
     log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
 
 
@@ -1265,7 +1362,7 @@ def save(run: Run, name: str = "") -> None:
     run.files = [file for file in run.files if file != name] + [name]
     sizes = {path.name: path.stat().st_size for path in args.work_dir.glob("*.log*")}
     place = ("iteration", "epoch", "sample", "batch", "ended_early")
-    notes = ("settings", "files", "origins", "evaluation_owed")
+    notes = ("settings", "files", "origins", "flags", "evaluation_owed")
     checkpoint: State = {
         "meta": (CHECKPOINT_META | {"epoch": now.epoch, "iter": now.iteration}),
         "state_dict": model.state_dict(),
@@ -1292,6 +1389,11 @@ def epochs_left(run: Run) -> Iterator[int]:
     write_status("running")
     devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
     log.info(f"Training in {args.work_dir} on {devices}.")
+    for key, (count, length) in {
+        "lr_schedule.warmup_iters": (LR_WARMUP_ITERS, progress.max_iters)
+    }.items():
+        if count >= length:
+            warn_once(f"`{key}` has {count}, and the run ends at {length}.")
     run.logged_at = (progress.iteration, time.perf_counter())
     run.hooks.begin()
     if run.evaluation_owed:  # The run was stopped in the middle of one.
@@ -1341,6 +1443,8 @@ def detection_record(
         "scores": scores,
         "labels": as_array([1] * len(scores) if labels is None else labels, np.int64),
     }
+    if record["labels"].min(initial=1) < 1:
+        raise ValueError(f"The model gives sample {index} label 0; labels start at 1.")
     if "boxes" not in target:
         return record
     record["true_boxes"] = original_boxes(target["boxes"], target)
@@ -1412,7 +1516,8 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
     """No gradients in the block. After it, modes and buffers are as they were."""
     modes, own = {part: part.training for part in model.modules()}, buffers_of(model)
     # What is scored is what a checkpoint holds: the buffers of rank 0.
-    copy_from_main(map(model.get_buffer, own))
+    shared = from_main(own)
+    set_buffers(model, shared)
     try:
         with torch.no_grad():
             model.eval()
@@ -1421,8 +1526,7 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         model.train(modes[model])
         for part, training in modes.items():
             part.training = training
-        for name, buffer in own.items():
-            model.get_buffer(name).detach().copy_(buffer)
+        set_buffers(model, own)
 
 
 def split_batch(batch: Any) -> tuple[Any, Any]:
@@ -1459,7 +1563,7 @@ def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
     """This rank's share of `batches`, each with its indices."""
     own = batches[world.rank :: world.size]
     jobs = [(f"{args.seed} evaluate {indices}", indices) for indices in own]
-    loaded = start_loading(make_loader(Reader(dataset), jobs, WORKERS))
+    loaded = start_loading(make_loader(Reader(dataset), jobs, collate_lists, WORKERS))
     for indices in batches[world.rank :: world.size]:
         if stop.signalled:
             break

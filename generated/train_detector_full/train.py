@@ -35,19 +35,12 @@ import time
 import traceback
 import zlib
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import (
-    Callable,
-    Iterable,
-    Iterator,
-    Mapping,
-    MutableMapping,
-    Sequence,
-)
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cached_property
+from functools import cache, cached_property
 from numbers import Real
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -61,7 +54,7 @@ from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
-from torch.serialization import get_unsafe_globals_in_checkpoint
+from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 from torch.utils.data import DataLoader, IterableDataset
 from tqdm import tqdm
 
@@ -174,7 +167,11 @@ def train() -> None:
     )
     progress = Progress(order.samples, BATCH_SIZE * world.size, EPOCHS)
     loader = make_loader(
-        Reader(train_set), Jobs(progress, order), WORKERS, persistent=PERSISTENT_WORKERS
+        Reader(train_set),
+        Jobs(progress, order),
+        collate_lists,
+        WORKERS,
+        persistent=PERSISTENT_WORKERS,
     )
     runner = Runner(model, optimizer, train_set, progress)
     hooks = Hooks(seeded(build_hooks), runner, progress)
@@ -190,6 +187,7 @@ def train() -> None:
             set_lr(optimizer, lr_at, progress)
             set_momentum(optimizer, momentum_at, progress)
             hooks.call("before_train_iter")
+            parallel = follow_freezing(parallel)  # A hook may have changed what trains.
             losses = parallel(compute_losses, batch, optimizer)
             losses["loss"].backward()
             grad_norm = clip_grad_norm_(trained_by(optimizer), GRAD_MAX_NORM)
@@ -252,6 +250,8 @@ def test() -> None:
     write_status("running")
     dataset = seeded(build_val_set)
     metrics = with_values(evaluate(model, dataset))
+    tested = {"checkpoint": os.path.abspath(args.test), "data": "data.val"}
+    write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
     write_json("metrics.json", metrics)
     log.info(f"test {describe(headline(metrics))}  (written to {args.work_dir})")
     write_status("finished")
@@ -259,6 +259,8 @@ def test() -> None:
 
 def main() -> None:
     parser.parse_args(namespace=args)
+    if not 0 <= args.seed < 2**32:
+        parser.error("--seed must be from 0 to 4294967295")
     world.join()
     open_work_folder()
     if args.device == "auto" and world.device.type == "cpu":
@@ -336,6 +338,13 @@ def to_cpu(value: Any) -> Any:
 
 State = dict[str, Any]
 log = logging.getLogger("train")
+
+
+@cache
+def warn_once(text: str) -> None:
+    log.warning(f"WARNING: {text}")
+
+
 Curve = Callable[[float, float, float], float]
 
 
@@ -447,13 +456,12 @@ def gather_on_main(value: Any) -> list[Any]:
     return values
 
 
-def copy_from_main(tensors: Iterable[Tensor]) -> None:
+def from_main(value: Any) -> Any:
+    """Rank 0's `value`, on every rank."""
+    values = [value]
     if world.size > 1:
-        world.gather(None)  # Latecomers are awaited under the longer timeout.
-        for tensor in tensors:
-            shared = tensor.detach().contiguous()
-            dist.broadcast(shared, src=0, group=world.group if shared.is_cpu else None)
-            tensor.data.copy_(shared)
+        dist.broadcast_object_list(values, src=0, group=world.group)
+    return values[0]
 
 
 class Progress:
@@ -481,9 +489,8 @@ class Progress:
             self.epoch, self.sample = self.epoch + 1, 0
         rest = range(self.sample, self.samples)
         self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
-        self.share = math.ceil(
-            len(rest[: self.batch]) / world.size
-        )  # of the next batch
+        coming = len(rest[: self.batch])  # samples in the next batch
+        self.share = math.ceil(coming / world.size)
         # Unlike `iteration`, this follows the data when the batch size changes.
         self.elapsed = self.epoch * self.iters_per_epoch + self.inner_iter
         self.iters_left = min(self.max_iters - self.elapsed, self.allowed)
@@ -646,13 +653,15 @@ def kill_workers() -> None:
         worker.kill()
 
 
-def make_loader(reader: Any, jobs: Any, workers: int, persistent: bool = False) -> Any:
+def make_loader(
+    reader: Any, jobs: Any, collate: Any, workers: int, persistent: bool = False
+) -> Any:
     return DataLoader(
         reader,
         batch_size=None,
         sampler=jobs,
         num_workers=workers,
-        collate_fn=collate_lists,
+        collate_fn=collate,
         pin_memory=world.device.type == "cuda",
         worker_init_fn=ignore_stop_signals,
         generator=torch.Generator(),
@@ -677,18 +686,15 @@ class Jobs:
     order: Any
 
     def __iter__(self) -> Iterator[Any]:
-        progress, epoch = self.progress, self.progress.epoch
-        order = self.order(epoch)
-        starts = range(progress.sample, progress.samples, progress.batch)
-        for iteration, start in enumerate(starts, progress.iteration):
-            # The last batch wraps round, so that no rank is short.
-            share = math.ceil(
-                min(progress.batch, progress.samples - start) / world.size
-            )
-            own = np.arange(share) + start + world.rank * share
-            indices = order.take(own, mode="wrap").tolist()
+        now = self.progress
+        order = self.order(now.epoch)
+        order = np.resize(order, now.samples + world.size)  # so that no batch is short
+        starts = range(now.sample, now.samples, now.batch)
+        for iteration, start in enumerate(starts, now.iteration):
+            share = math.ceil(min(now.batch, now.samples - start) / world.size)
+            indices = order[start + world.rank * share :][:share].tolist()
             seed = f"{args.seed} load {iteration} {world.rank}"
-            yield (seed, indices)
+            yield seed, indices
 
 
 def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
@@ -720,18 +726,32 @@ def mean_loss(value: Any) -> Any:
     return value.mean() if isinstance(value, Tensor) else value
 
 
+def unnested(outputs: Mapping[str, Any]) -> State:
+    """With the entries of a mapping such as `loss_dict` in its place."""
+    values: State = {}
+    for name, value in outputs.items():
+        is_nested = "loss" in name and isinstance(value, Mapping)
+        values |= dict(value) if is_nested else {name: value}
+    return values | {name: outputs[name] for name in values if name in outputs}
+
+
 def sum_losses(outputs: Any) -> State:
     """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
     if isinstance(outputs, Tensor):
         return {"loss": outputs.mean()}
-    names = list(outputs) if isinstance(outputs, Mapping) else []
-    terms = {name: mean_loss(outputs[name]) for name in names if "loss" in name}
+    values = unnested(outputs) if isinstance(outputs, Mapping) else {}
+    terms = {name: mean_loss(value) for name, value in values.items() if "loss" in name}
     if not terms:
-        found = names or type(outputs).__name__
+        found = list(values) or type(outputs).__name__
         raise ValueError(f"Expected a value with `loss` in its name, but got {found}.")
     if "loss" not in terms:
         terms["loss"] = sum(terms.values())
-    return scalars(outputs) | terms
+        for name in values:
+            if "loss" in name.lower() and name not in terms:
+                warn_once(
+                    f"`{name}` is not in the total: that takes a lower-case `loss`."
+                )
+    return scalars(values) | terms
 
 
 def step_losses(outputs: Any) -> State:
@@ -787,6 +807,7 @@ NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 def parameter_groups(model: nn.Module, rules: State) -> list[State]:
     """One group for each pair of multipliers that the rules give."""
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    frozen = []
     for name, parameter in model.named_parameters():
         owner, _, own_name = name.rpartition(".")
         module = model.get_submodule(owner)
@@ -800,6 +821,10 @@ def parameter_groups(model: nn.Module, rules: State) -> list[State]:
             decay_mult = rules.get("bias_decay_mult", 1.0)
         if parameter.requires_grad:
             groups.setdefault((lr_mult, decay_mult), []).append(parameter)
+        if not parameter.requires_grad:
+            frozen.append(((lr_mult, decay_mult), parameter))
+    for multipliers, parameter in frozen:  # They may train later.
+        groups.setdefault(multipliers, []).append(parameter)
     return [
         {"params": parameters, "lr_mult": lr_mult, "decay_mult": decay_mult}
         for (lr_mult, decay_mult), parameters in groups.items()
@@ -991,12 +1016,13 @@ class Apply(nn.Module):
         return function(self.model, *arguments)
 
 
-def distribute(model: nn.Module) -> nn.Module:
+def distribute(model: nn.Module, **options: Any) -> nn.Module:
     """Give every rank the weights of rank 0, and average gradients from here on."""
     if world.size == 1:
         return model
     world.gather(None)  # Slow starters are awaited under the longer timeout.
-    parallel = DistributedDataParallel(model, forward_sync_buffers=False)
+    parallel = DistributedDataParallel(model, forward_sync_buffers=False, **options)
+    vars(parallel)["trained"] = [p.requires_grad for p in model.parameters()]
     if world.size > 2:
         # DDP regroups gradients after its first pass, which reorders sums of three or
         # more. A throwaway pass makes a resumed run add up as an unbroken one does.
@@ -1011,6 +1037,19 @@ def empty_pass(parallel: Any, parameters: list[nn.Parameter]) -> None:
     parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
     parallel(None).backward()
     parallel.module = model
+
+
+def follow_freezing(parallel: Any) -> Any:
+    """DDP averages just the parameters that trained when it was made, so make it anew."""
+    parameters = list(parallel.parameters())
+    if world.size == 1 or parallel.trained == [p.requires_grad for p in parameters]:
+        return parallel
+    pending = [parameter.grad for parameter in parameters]
+    parallel.zero_grad()
+    parallel = distribute(parallel.module, init_sync=False)
+    for parameter, gradient in zip(parameters, pending, strict=True):
+        parameter.grad = gradient
+    return parallel
 
 
 def check_process_count(planned: int) -> None:
@@ -1051,7 +1090,12 @@ def write_json(name: str, value: Any) -> None:
 def rewind_logs(sizes: State) -> None:
     """Drop the records that came after a checkpoint, since they are about to repeat."""
     names = ("train.log", "train.log.json", "eval.log")
-    for path in filter(Path.exists, map(args.work_dir.joinpath, names)):
+    paths = list(filter(Path.exists, map(args.work_dir.joinpath, names)))
+    if not sizes and any(b'{"mode"' in path.read_bytes() for path in paths):
+        aside = tempfile.mkdtemp(prefix="replaced_", dir=args.work_dir)
+        for path in paths:  # No checkpoint here leads up to them.
+            shutil.copy(path, aside)
+    for path in paths:
         with path.open("r+b") as file:
             size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
             later = file.read() if path.name == "train.log" else b""  # Warnings stay.
@@ -1104,18 +1148,40 @@ def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> N
     own = optimizer_state(model, optimizer)  # Rates and groups stay this script's.
     own["state"] |= matched_by_name(own, saved)
     optimizer.load_state_dict(own)
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():  # Fused updates assume the parameter's layout.
+            is_dense = (
+                torch.is_tensor(value) and value.dim() > 1 and not value.is_sparse
+            )
+            if is_dense and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def buffers_of(model: nn.Module) -> State:
     """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
     state = model.state_dict()
-    return {k: v.to("cpu", copy=True) for k, v in model.named_buffers() if k in state}
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
+    }
+
+
+def set_buffers(model: nn.Module, values: State) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
 
 
 def differing_buffers(model: nn.Module) -> list[State]:
     """For each rank, the buffers in which it differs from rank 0."""
     ranks = gather_on_main(buffers_of(model))
-    return [{k: v for k, v in own.items() if not v.equal(ranks[0][k])} for own in ranks]
+    return [
+        {k: v for k, v in own.items() if not v.to_dense().equal(ranks[0][k].to_dense())}
+        for own in ranks
+    ]
 
 
 def read_checkpoint(path: str | Path, **options: Any) -> State:
@@ -1124,7 +1190,9 @@ def read_checkpoint(path: str | Path, **options: Any) -> State:
         return dict(torch.load(path, "cpu", weights_only=True, **options))
     except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
         unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
-        hint = "If mmcv wrote it, name it under `load_from` in the spec."
+        hint = (
+            "Weights beside such objects load with --load-from; a whole model does not."
+        )
         cause = f"loading it would run {unsafe[1]}. {hint}" if unsafe else repr(error)
         sys.exit(f"Cannot read {path}: {cause}")
 
@@ -1158,6 +1226,40 @@ def store(name: str, checkpoint: State) -> None:
     write_checkpoint(name, checkpoint)
     link_latest(name)
     sync_folder()
+
+
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def read_foreign_checkpoint(path: str | Path) -> State:
+    """Also opens files that hold other objects, and runs nothing stored in them."""
+    names = ["argparse.Namespace", "mmcv.utils.config.ConfigDict"]
+    names += ["numpy.dtype", "numpy.ndarray"]
+    for package in ("numpy.core", "numpy._core"):
+        names += [f"{package}.multiarray.scalar", f"{package}.multiarray._reconstruct"]
+    with suppress(Exception):  # Only a file of torch 1.6 or later tells what it holds.
+        names += get_unsafe_globals_in_checkpoint(Path(path).expanduser())
+    stand_ins: list[Any] = [
+        (IgnoredConfig if name.lower().endswith("dict") else Ignored, name)
+        for name in names
+    ]
+    with suppress(SystemExit), safe_globals(stand_ins):
+        return read_checkpoint(path)
+    return read_checkpoint(path)  # Its refusal names the object.
 
 
 def numbered(unit: str) -> list[Path]:
@@ -1210,6 +1312,9 @@ class Run:
     sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
     files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
     origins: list[str] = field(default_factory=list)  # named ones that it began at
+    flags: State = field(
+        default_factory=lambda: {"--load-from": args.load_from}
+    )  # that are not guarded
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
     as_read: State = field(default_factory=dict)  # what the next save repeats
@@ -1238,18 +1343,19 @@ def write_status(state: str) -> None:
 
 
 def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
-    own, weights = model.state_dict(), {}
-    found = checkpoint.get("state_dict", checkpoint.get("model"))
+    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
+    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
     for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        while name not in own and name.startswith(("module.", "_orig_mod.")):
+        name = name.replace("_orig_mod.", "")
+        while name not in own and name.startswith(("module.", "model.")):
             name = name.partition(".")[2]
-        weights[name] = value
+        weights[own.get(name, name)] = value
     return weights
 
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
-    checkpoint = read_checkpoint(path)
+    checkpoint = read_foreign_checkpoint(path)
     weights = bare_weights(model, checkpoint)
     explain_misfits(model.state_dict(), weights, path, strict)
     missing, unexpected = model.load_state_dict(weights, strict=False)
@@ -1344,10 +1450,31 @@ def restore(run: Run, saved: State) -> None:
         log.warning(f"The global batch changes from {batch} to {run.progress.batch}.")
     vars(run.progress).update(saved["progress"], batch=run.progress.batch)
     run.progress.advance(0)
-    vars(run).update(saved["history"] | saved["run"], settings=run.settings)
+    vars(run).update(
+        saved["history"] | saved["run"], settings=run.settings, flags=run.flags
+    )
     run.unlogged = [] if world.rank else run.unlogged  # Rank 0 takes them all over.
     if run.evaluation_owed:  # Its save comes before any step has set the rates.
         run.as_read = {"optimizer": saved["optimizer"]}
+
+
+def content_of(start: Path) -> str:
+    return f"content {zlib.crc32(start.read_bytes())}"
+
+
+def began_at(start: Path, origins: list[str]) -> bool:
+    """Whether the run began at this file, and not at one that it has replaced."""
+    is_named = os.path.abspath(start) in origins
+    is_named |= os.path.relpath(start, args.work_dir) in origins  # The project moved.
+    # The run's own files change as it goes on, and older runs kept no content.
+    is_own = start.resolve().parent == args.work_dir.resolve()
+    if (
+        is_own
+        or not start.exists()
+        or not any(o.startswith("content ") for o in origins)
+    ):
+        return is_named
+    return is_named and content_of(start) in origins
 
 
 def starting_point(settings: State) -> tuple[Path | None, bool]:
@@ -1357,9 +1484,7 @@ def starting_point(settings: State) -> tuple[Path | None, bool]:
         return newest, False
     start = Path(args.resume_from).expanduser()
     notes = peek(newest).get("run", {}) if newest else {}
-    began_there = os.path.abspath(start) in notes.get("origins", [])
-    began_there |= os.path.relpath(start, args.work_dir) in notes.get("origins", [])
-    if began_there and notes["settings"] == settings:
+    if began_at(start, notes.get("origins", [])) and notes["settings"] == settings:
         return newest, False
     return start, True
 
@@ -1384,7 +1509,7 @@ def resume(run: Run) -> None:
     if changes:
         log.warning(f"Going on with new settings:{changes}")
     if is_named:
-        saved["run"]["origins"].append(os.path.abspath(path))
+        saved["run"]["origins"] += [os.path.abspath(path), content_of(path)]
         # This spelling stays the same when the project is moved.
         saved["run"]["origins"].append(os.path.relpath(path, args.work_dir))
         saved["progress"]["ended_early"] = False
@@ -1393,6 +1518,12 @@ def resume(run: Run) -> None:
     if not saved["run"]["files"] and path.resolve().parent == args.work_dir.resolve():
         saved["run"]["files"] = [path.resolve().name]
     restore(run, saved)
+    for name, value in saved["run"].get("flags", {}).items():
+        if run.flags.get(name, value) != value:
+            change = f"{name} was {value!r} for {path}, and is {run.flags[name]!r} now"
+            if run.progress.finished and not is_named:
+                sys.exit(f"That run has finished: {change}. Give another --work-dir.")
+            log.warning(f"WARNING: {change}. The run goes on from there.")
     if is_named:
         keep = [*run.files, path.resolve().name] if run.files else []
         on_main(lambda: set_aside(keep, run.progress.iteration))
@@ -1414,7 +1545,7 @@ def save(run: Run, name: str = "") -> None:
     run.files = [file for file in run.files if file != name] + [name]
     sizes = {path.name: path.stat().st_size for path in args.work_dir.glob("*.log*")}
     place = ("iteration", "epoch", "sample", "batch", "ended_early")
-    notes = ("settings", "files", "origins", "evaluation_owed")
+    notes = ("settings", "files", "origins", "flags", "evaluation_owed")
     checkpoint: State = {
         "meta": (CHECKPOINT_META | {"epoch": now.epoch, "iter": now.iteration}),
         "state_dict": model.state_dict(),
@@ -1442,6 +1573,12 @@ def epochs_left(run: Run) -> Iterator[int]:
     log.info("The model and the loader are ready.")
     devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
     log.info(f"Training in {args.work_dir} on {devices}.")
+    warn_of_untrained(run.model, run.optimizer)
+    for key, (count, length) in {
+        "lr_schedule.warmup_iters": (LR_WARMUP_ITERS, progress.max_iters)
+    }.items():
+        if count >= length:
+            warn_once(f"`{key}` has {count}, and the run ends at {length}.")
     total = progress.iteration + progress.iters_left
     hidden = True if world.rank else None  # None: shown on a terminal alone
     run.bar = tqdm(total=total, initial=progress.iteration, leave=False, disable=hidden)
@@ -1495,6 +1632,8 @@ def detection_record(
         "scores": scores,
         "labels": as_array([1] * len(scores) if labels is None else labels, np.int64),
     }
+    if record["labels"].min(initial=1) < 1:
+        raise ValueError(f"The model gives sample {index} label 0; labels start at 1.")
     if "boxes" not in target:
         return record
     record["true_boxes"] = original_boxes(target["boxes"], target)
@@ -1566,7 +1705,8 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
     """No gradients in the block. After it, modes and buffers are as they were."""
     modes, own = {part: part.training for part in model.modules()}, buffers_of(model)
     # What is scored is what a checkpoint holds: the buffers of rank 0.
-    copy_from_main(map(model.get_buffer, own))
+    shared = from_main(own)
+    set_buffers(model, shared)
     try:
         with torch.no_grad():
             model.eval()
@@ -1575,8 +1715,7 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         model.train(modes[model])
         for part, training in modes.items():
             part.training = training
-        for name, buffer in own.items():
-            model.get_buffer(name).detach().copy_(buffer)
+        set_buffers(model, own)
 
 
 def split_batch(batch: Any) -> tuple[Any, Any]:
@@ -1613,7 +1752,7 @@ def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
     """This rank's share of `batches`, each with its indices."""
     own = batches[world.rank :: world.size]
     jobs = [(f"{args.seed} evaluate {indices}", indices) for indices in own]
-    loaded = start_loading(make_loader(Reader(dataset), jobs, WORKERS))
+    loaded = start_loading(make_loader(Reader(dataset), jobs, collate_lists, WORKERS))
     for indices in batches[world.rank :: world.size]:
         stop.notice_orphaning()
         if stop.signalled:
@@ -1759,11 +1898,23 @@ def explain_misfits(own: State, weights: State, path: str, strict: bool) -> None
     misfits = "".join(
         f"\n  {k}: {list(v.shape)} in the file, {list(own[k].shape)} in the model"
         for k, v in weights.items()
-        if isinstance(own.get(k), Tensor) and v.shape != own[k].shape
+        if isinstance(own.get(k), Tensor)
+        and not nn.parameter.is_lazy(own[k])
+        and v.shape != own[k].shape
     )
     if misfits:
         remedy = "" if strict else "; `load_from.skip` leaves weights out"
         sys.exit(f"Shapes differ in {path}{remedy}:{misfits}")
+
+
+def warn_of_untrained(model: nn.Module, optimizer: Any) -> None:
+    optimizers = [optimizer]
+    held = {id(p) for own in optimizers for g in own.param_groups for p in g["params"]}
+    left = [
+        k for k, p in model.named_parameters() if p.requires_grad and id(p) not in held
+    ]
+    if modules := list(dict.fromkeys(name.partition(".")[0] for name in left)):
+        warn_once(f"No optimizer trains {modules}. Give them one, or `freeze` them.")
 
 
 def is_on_all_ranks(error: BaseException) -> bool:
@@ -1856,6 +2007,11 @@ def set_aside(keep: list[str], iteration: int) -> None:
             shutil.copy(path, aside)
         for path in paths:
             path.rename(aside / path.name)
+        latest = args.work_dir / "latest.pth"
+        if latest.is_symlink() and not latest.exists():  # Its file has just been moved.
+            latest.unlink()
+            if keep:
+                link_latest(keep[-1])
         log.warning(f"The checkpoints that this run replaces are now in {aside}.")
 
 

@@ -129,3 +129,23 @@ def test_each_runs_main_metrics_come_before_loss_terms(project):
     assert specgen.plot(logs, "a.svg").shown == [f"val {name}" for name in names]
     alone = specgen.plot(logs[0], "a.svg").shown
     assert alone[:3] == ["val top1", "val loss", "val loss_a"]
+
+
+def test_a_log_of_evaluations_alone_has_a_point_for_each_epoch(project):
+    lines = [{"mode": "val", "epoch": n, "iter": 9, "mAP": n / 10} for n in (1, 2, 3)]
+    log = project.write("old.log.json", "\n".join(map(json.dumps, lines)))
+    assert read_run(log) == {("val", "mAP"): {1: 0.1, 2: 0.2, 3: 0.3}}
+
+
+def test_the_scalars_that_mmengine_writes(project):
+    lines = []
+    for epoch in (1, 2):
+        place = {"epoch": epoch, "iter": 20 * epoch, "step": 20 * epoch}
+        lines.append({"lr": 0.1, "loss": 1 / epoch} | place)
+        lines.append({"accuracy/top1": 50.0 + epoch, "step": epoch})
+    log = project.folder / "run/20240101_120000/vis_data/scalars.json"
+    log.parent.mkdir(parents=True)
+    log.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    series = read_run(project.folder / "run")
+    assert series["train", "loss"] == {20: 1, 40: 0.5}
+    assert series["val", "accuracy/top1"] == {20: 51, 40: 52}

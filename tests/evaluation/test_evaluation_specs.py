@@ -156,5 +156,13 @@ def test_a_direction_follows_from_whole_words():
         "coco/bbox_mAP": "greater",
         "interrater_kappa": None,
         "my_score": None,
+        "fpr_at_95_recall": "less",
+        "recall_at_1_fpr": "greater",
+        "kappa_at_top1": None,
+        "dssim": "less",
+        "acc_drop": None,
+        "error_reduction": None,
+        "neg_mean_squared_error": None,
+        "neg_loss": "less",
     }
     assert {name: direction(name) for name in rules} == rules

@@ -235,7 +235,7 @@ def own_part(spec):
         (
             {},
             {"accumulate": 4},
-            r"ACCUMULATE|updates|cross_entropy|backward|optimizer\.",
+            r"ACCUMULATE|updates|cross_entropy|backward|optimizer\.|zero_grad",
             16,
         ),
         ({}, {"grad_clip": 5}, r"GRAD_|grad_norm|^.\s*\)$", 5),

@@ -5,7 +5,6 @@ SPECGEN_TEST_DEVICE=cpu rehearses it without a GPU, apart from the host syncs.
 
 import json
 import os
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -78,9 +77,11 @@ def test_dp_over_two_devices(tmp_path):
 
 @needs_cuda
 @needs_two
-def test_the_replicas_of_dp_keep_bf16():
-    wrapper = runpy.run_path(str(ROOT / "generated/gpu_fp16/train.py"))["MeanParallel"]
-    model = wrapper(torch.nn.Linear(4, 4).cuda(), [0, 1])
+def test_the_replicas_of_dp_keep_bf16(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "templates")
+    from runtime.scale.data_parallel import MeanParallel
+
+    model = MeanParallel(torch.nn.Linear(4, 4).cuda(), [0, 1])
     with torch.autocast("cuda", torch.bfloat16):
         assert model(torch.ones(4, 4, device="cuda")).dtype == torch.bfloat16
 

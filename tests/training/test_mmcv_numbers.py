@@ -204,7 +204,7 @@ def test_mmcvs_metadata_is_read_past_and_never_run(lab, monkeypatch):
     torch.save(
         saved | {"more": Payload()}, lab.folder / "epoch_2.pth", pickle_module=pickle
     )
-    assert "Cannot read epoch_2.pth" in script.fail(work="other").output
+    assert_trajectory(script.run(work="other"), case)
     assert not (lab.folder / "ran").exists()
 
 

@@ -8,14 +8,20 @@ from specgen.language.nodes import Node
 # The short names count as whole words only: `terrain` is no error.
 LOWER_IS_BETTER = re.compile(
     r"(loss|losses|errors?|lpips|perplexity)(?![a-z])"
-    r"|(?<![a-z])(err|r?mse|mae|fid|niqe|brier)(?![a-z])",
+    r"|(?<![a-z])(err|r?mse|mae|fid|niqe|brier|dssim|f[pn]r|eer)(?![a-z])",
     re.IGNORECASE,
 )
 HIGHER_IS_BETTER = re.compile(
     r"accuracy|top_?(\d|k)|psnr|ssim|recall|precision|f1|auroc|jaccard|^score$"
-    r"|(?<![a-z])[ma]?(acc|iou|dice|auc|ap|ar|nds)(?![a-z])",
+    r"|(?<![a-z])[ma]?(acc|iou|dice|auc|ap|ar|nds|tpr)(?![a-z])",
     re.IGNORECASE,
 )
+# A fall in a score, or in an error, need not count as the score or the error does.
+FALL = r"drop|reduction|decrease"
+TURNS = {
+    "less": re.compile(rf"(?i)({FALL})$|^neg_(mean|median|root|log)_"),
+    "greater": re.compile(rf"(?i)({FALL}|gap|degradation)$"),
+}
 
 
 def names_of(kind: str, options: Node) -> list[str]:
@@ -97,8 +103,10 @@ def watched_metric(traits: Traits, *choices: Node) -> str | None:
 
 def direction(metric: str) -> str | None:
     for part in re.split(r"[/.]", metric):  # A class's name comes after the metric's.
-        if LOWER_IS_BETTER.search(part):
-            return "less"
-        if HIGHER_IS_BETTER.search(part):
-            return "greater"
+        measured = re.split(r"(?i)_at_|@", part)[
+            0
+        ]  # The rest says where it is measured.
+        for rule, words in (("less", LOWER_IS_BETTER), ("greater", HIGHER_IS_BETTER)):
+            if words.search(measured):
+                return None if TURNS[rule].search(measured) else rule
     return None

@@ -85,7 +85,13 @@ class Validation:
             for problem in check_data(node):
                 self.report(problem.message, problem.place, problem.help)
             return node
-        if node.parts and not rules.get("x-value"):
+        items = resolve(rules.get("items", {}), Node(""))
+        is_value = rules.get("x-value") or (
+            rules.get("x-bare-item") and items.get("x-value")
+        )
+        if node.parts:
+            node = replace(node, rules=rules)
+        if node.parts and not is_value:
             message = (
                 f"`{path}` decides the shape of the script, so it cannot use a var"
             )

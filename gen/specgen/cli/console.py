@@ -12,7 +12,7 @@ MESSAGES = {
     r"^error:|(?<=\|) +\^+$": f"{BOLD};{RED}",
     r"^(help|note):|^ *-->": CYAN,
     r"^(wrote|removed)\b": GREEN,
-    r"^(kept|missing|stale|edited|orphaned|taken)\b": f"{BOLD};{YELLOW}",
+    r"^(warning|kept|missing|stale|edited|orphaned|taken)\b": f"{BOLD};{YELLOW}",
 }
 PATCHES = {
     r"^(--- |\+\+\+ |Settings, ).*": BOLD,

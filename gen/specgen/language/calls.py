@@ -43,12 +43,19 @@ def split_path(path: str) -> ImportPath | None:
     return ImportPath(".".join(names[:cut]), names[cut], tuple(names[cut + 1 :]))
 
 
+def keeps_order(call: Node) -> bool:
+    return str(call["_target_"].value).replace(":", ".") in (
+        "collections.OrderedDict",
+        "typing.OrderedDict",
+    )
+
+
 def arguments(call: Node, own_keys: tuple[str, ...] = ()) -> list[tuple[str, Node]]:
-    """The keyword arguments, in an order that does not depend on the file's."""
+    """The keyword arguments, sorted unless their order is what the call is for."""
     entries = [
         (key, node) for key, node in call.items() if key not in CALL_KEYS + own_keys
     ]
-    return sorted(entries, key=lambda entry: str(entry[0]))
+    return entries if keeps_order(call) else sorted(entries, key=lambda e: str(e[0]))
 
 
 def check_call(call: Node, own_keys: tuple[str, ...] = ()) -> Iterator[Problem]:

@@ -1,7 +1,7 @@
 """A spec as a tree that remembers where each value was written."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from specgen.language.diagnostics import Place
@@ -28,6 +28,7 @@ class Node:
     quoted: bool = False
     inherited: bool = False
     parts: tuple[str | Variable, ...] = ()
+    rules: Any = field(default=None, compare=False)  # of the schema, where a var stands
     changes_nothing: bool = False  # the default of a key that older releases lacked
 
     def __getitem__(self, path: str) -> "Node":

@@ -20,6 +20,7 @@ BUILT_IN_FLAGS = frozenset(
         "help",
     ]
 )
+LONGEST_TEXT = 100_000
 REFERENCE = re.compile(r"\$\$\{|\$\{([^{}]*)\}|\$\{")
 
 
@@ -84,7 +85,11 @@ def substitute(node: Node, values: dict[str, Node], problems: list[Problem]) -> 
             {k: substitute(v, values, problems) for k, v in node.items()}
         )
     if isinstance(node.value, list):
-        return node.holding([substitute(item, values, problems) for item in node])
+        items = [substitute(item, values, problems) for item in node]
+        is_bare = len(items) == 1 and items[0].place == node.place  # `freeze: ${names}`
+        if is_bare and items[0].is_variable and isinstance(items[0].value, list):
+            return replace(items[0], key_place=node.key_place)
+        return node.holding(items)
     if not isinstance(node.value, str) or "${" not in node.value:
         return node
     parts = split_text(node.value)
@@ -105,10 +110,14 @@ def substitute(node: Node, values: dict[str, Node], problems: list[Problem]) -> 
         return node
     if len(parts) == len(names) == 1:
         return replace(node, value=values[names[0]].value, parts=tuple(parts))
-    texts = [
-        part if isinstance(part, str) else str(values[part.name].plain())
-        for part in parts
-    ]
+    spelt = {name: str(values[name].plain()) for name in set(names)}
+    texts = [part if isinstance(part, str) else spelt[part.name] for part in parts]
+    if sum(map(len, texts)) > LONGEST_TEXT:
+        message = (
+            f"with its vars put in, this text has over {LONGEST_TEXT:,} characters"
+        )
+        problems.append(Problem(message, node.place))
+        return node
     return replace(node, value="".join(texts), parts=tuple(parts) if names else ())
 
 

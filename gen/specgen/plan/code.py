@@ -5,7 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from specgen.checks.traits import unit_of
-from specgen.language.calls import ImportPath, arguments, is_name, split_path
+from specgen.language.calls import (
+    ImportPath,
+    arguments,
+    is_name,
+    keeps_order,
+    split_path,
+)
 from specgen.language.nodes import NOTHING, Node, Variable, from_plain
 from specgen.language.schema import root_schema
 from specgen.plan.literals import interpolated, literal
@@ -77,7 +83,7 @@ class Code:
             self.imports.append(root)
         return ".".join([f"\0{self.imports.index(root)}\0", *target.attributes])
 
-    def expression(self, node: Node) -> str:
+    def expression(self, node: Node, in_order: bool = False) -> str:
         if node.parts:
             first = node.parts[0]
             return (
@@ -94,6 +100,7 @@ class Code:
             entries = sorted(
                 node.items(), key=lambda entry: (type(entry[0]).__name__, entry[0])
             )
+            entries = node.items() if in_order else entries
             text = ", ".join(f"{literal(k)}: {self.expression(v)}" for k, v in entries)
             return (
                 f"{{{text}}}" if is_short([v for _, v in entries]) else f"{{{text},}}"
@@ -102,10 +109,13 @@ class Code:
             return f"[{self.sequence(list(node))}]"
         return literal(node.value)
 
-    def sequence(self, items: list[Node]) -> str:
+    def sequence(self, items: list[Node], in_order: bool = False) -> str:
         """A trailing comma gives each call or mapping a line of its own."""
         is_nested = any(isinstance(item.value, dict) for item in items)
-        return ", ".join(map(self.expression, items)) + "," * is_nested
+        return (
+            ", ".join(self.expression(item, in_order) for item in items)
+            + "," * is_nested
+        )
 
     def keywords(self, entries: Sequence[tuple[str, Node]]) -> str:
         plain = [
@@ -119,10 +129,20 @@ class Code:
         callee = self.imported(node.callee.value)
         if node["_ref_"] and not first:
             return callee
+        entries = arguments(node, own_keys)
+        if keeps_order(node) and not all(is_name(key) for key, _ in entries):
+            node = Node(
+                {
+                    "_args_": Node([*node["_args_"], Node(dict(entries))]),
+                    "_target_": node["_target_"],
+                }
+            )
         positional = [first] * bool(first)
         if node["_partial_"].value and not first:
             callee, positional = "partial", [callee]
-        positional += filter(None, [self.sequence(list(node["_args_"]))])
+        positional += filter(
+            None, [self.sequence(list(node["_args_"]), keeps_order(node))]
+        )
         text, named = ", ".join(positional), self.keywords(arguments(node, own_keys))
         if is_short([value for _, value in arguments(node, own_keys)]):
             named = named.removesuffix(", ")

@@ -11,9 +11,11 @@ from specgen.plan.switches import Switches
 @dataclass(frozen=True)
 class Data:
     collate: str
+    val_collate: str
     workers: str
     val_batch_size: str
     test_builder: str
+    test_key: str
     global_batch: str = ""
     samples: str = ""  # in the dataset
     epoch_length: str = ""
@@ -81,12 +83,12 @@ def plan_order(has: Switches, code: Code, devices: str) -> str:
     )
 
 
-def plan_collate(has: Switches, code: Code) -> str:
-    node = has.spec["data.collate"]
+def plan_collate(key: str, has: Switches, code: Code) -> str:
+    node = has.spec[f"data.{key}"]
     if node.is_call:
-        return code.function("data.collate", "collate")
-    name = has.collate_name
-    code.note("data.collate", Node(name))
+        return code.function(f"data.{key}", key)
+    name = node.value or has.collate_name
+    code.note(f"data.{key}", Node(name))
     return {
         "list": "collate_lists",
         "stack": "default_collate",
@@ -116,7 +118,11 @@ def plan_data(has: Switches, code: Code) -> Data:
     for_any_run = Data(
         workers=code.value("data.workers") if has.workers else "0",
         val_batch_size=plan_val_batch_size(has, code),
-        collate=plan_collate(has, code),
+        collate=plan_collate("collate", has, code),
+        val_collate=plan_collate(
+            "val_collate" if spec["data.val_collate"] else "collate", has, code
+        ),
+        test_key='"data.test"' if spec["data.test"] else '"data.val"',
         test_builder=builders.get("test", "build_val_set"),
     )
     if not has.trains:
@@ -128,7 +134,7 @@ def plan_data(has: Switches, code: Code) -> Data:
     global_batch = f"{code.value('data.batch_size')} * {devices}"
     reader = "EpochReader" if has.tells_epoch else "Reader"
     jobs = "Jobs(progress, order)" if has.own_order else "Jobs(progress)"
-    loading = f"{reader}(train_set), {jobs}, {workers}"
+    loading = f"{reader}(train_set), {jobs}, {for_any_run.collate}, {workers}"
     if has.workers:
         loading += f", persistent={plan_persistence(has, code)}"
     source = "loader" if has.loader else "train_set"

@@ -63,9 +63,9 @@ def batch_scorers(has: Switches, code: Code) -> list[Scorer]:
     if has.scores_images or "loss" in kinds:
         scorers.append(Scorer("means", "Means()", result="means.result()"))
     if has.counts_top1:
-        hits = "sum(world.gather(hits))" if has.distributed else "hits"
-        result = f'{{"top1": {hits} / sum(map(len, batches))}}'
-        scorers.append(Scorer("hits", "0", result=result))
+        hits = "np.concatenate(world.gather(hits))" if has.distributed else "hits"
+        result = f'{{"top1": float(np.mean({hits}))}}'
+        scorers.append(Scorer("hits", "[]", result=result))
     elif "accuracy" in kinds:
         start = f"Hits({options('topk', code)})"
         scorers.append(Scorer("hits", start, pair, "hits.result()"))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from specgen.language.nodes import Node
+from specgen.plan.bounds import Bound, plan_bounds
 from specgen.plan.code import Code
 from specgen.plan.literals import literal
 
@@ -13,6 +14,7 @@ KEYS = {
     "device": "device",
     "load_from": "load_from.path",
 }
+SEED = Bound("not 0 <= args.seed < 2**32", '"--seed must be from 0 to 4294967295"')
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Flags:
     values: list[Flag]
     switches: list[Flag]
     derived: list[Flag]  # built-in flags whose defaults use vars
+    bounds: list[Bound]
     # `default=..., ` where the built-in flag has a fixed one:
     work_dir: str
     seed: str
@@ -66,4 +69,4 @@ def plan_flags(spec: Node, code: Code) -> Flags:
         name: f"default={literal(node.value)}, " if node and not node.parts else ""
         for name, node in nodes.items()
     }
-    return Flags(values, switches, derived, **defaults)
+    return Flags(values, switches, derived, [*plan_bounds(spec), SEED], **defaults)

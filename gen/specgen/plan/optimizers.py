@@ -33,6 +33,7 @@ class Turn:
 class Optimizer:
     name: str  # as a Python literal
     variable: str
+    zero_grad: str
     creation: str  # in `train`: the construction, or the call of the builder
     builder: str  # empty where the construction is all there is to it
     construction: str
@@ -73,7 +74,7 @@ def parameters(entry: Entry, has: Switches, code: Code) -> str:
         return f"{code.function(key, entry.named('parameter_groups'), rules)}(model)"
     if rules:
         return f"parameter_groups(model, {code.value(key, entry.named('paramwise').upper(), rules)})"
-    stays_frozen = has.spec["freeze"] and not has.user_hooks
+    stays_frozen = has.spec["freeze"] and not has.may_unfreeze
     return "trainable(model)" if stays_frozen else "model.parameters()"
 
 
@@ -171,11 +172,16 @@ def plan_optimizer(
     if entry.stem or factors or has_multipliers or zeroes_momentum:
         builder = f"build_{entry.named('optimizer')}"
     module = f"model.get_submodule({literal(entry.name)})" if entry.stem else "model"
+    variable = f"optimizers[{literal(entry.name)}]" if entry.stem else "optimizer"
     own = entry.own("loss")
     loss = code.function(entry.key("loss"), entry.named("loss"), own) if own else ""
     return Optimizer(
         name=literal(entry.name),
-        variable=f"optimizers[{literal(entry.name)}]" if entry.stem else "optimizer",
+        variable=variable,
+        # The user's optimizer may have a `zero_grad` of its own.
+        zero_grad=(
+            f"{variable}.zero_grad()" if node.is_call else f"zero_grad({variable})"
+        ),
         creation=f"{builder}({module})" if builder else built,
         builder=builder,
         construction=built,

@@ -48,7 +48,7 @@ def plan_records(has: Switches, code: Code) -> Records:
         "image": f'{{"index": index, "file": save_image(pictures, index, prediction{white})}}',
         "label_map": '{"index": index, "file": save_label_map(pictures, index, prediction)}',
         "plain": "plain_record(args.work_dir, index, prediction)",
-        "any": "any_record(pictures, index, prediction, target_at(targets, index - indices.start))",
+        "any": "any_record(pictures, index, prediction, target_at(targets, indices.index(index)))",
     }[has.prediction_kind]
     if not has.trains:
         return Records("drawn", record)

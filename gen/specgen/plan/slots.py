@@ -1,10 +1,13 @@
 """The script's expression for each `spec.` name of the runtime and the templates."""
 
+import re
 from dataclasses import dataclass
 
+from specgen.checks.reaches import reaches
 from specgen.language.nodes import Node
 from specgen.plan.code import Code
 from specgen.plan.data import Data
+from specgen.plan.literals import literal
 from specgen.plan.switches import Switches
 
 
@@ -22,7 +25,9 @@ class Slots:
     ema_momentum: str
     ema_warm_up: str
     find_unused_parameters: str
+    flags: str
     folder: str
+    ignored_label: str
     keep: str
     keeps_optimizer: str
     log_level: str
@@ -35,12 +40,15 @@ class Slots:
     profiler_warmup: str
     rates: str
     read_weights: str
+    schedule_reaches: str
     shuffle: str
     skip: str
     timeout: str
     trackers: str
     unit: str
     val_batch_size: str
+    val_collate: str
+    val_keys: str
     val_workers: str
     wait_timeout: str
     workflow: str
@@ -51,10 +59,40 @@ class Slots:
     validate: str = "validate"
 
 
-def weights_reader(spec: Node) -> str:
+def unguarded_flags(spec: Node, code: Code) -> str:
+    """Those that a run may change when it resumes, with a warning."""
+    guarded = " ".join(code.guarded.values())
+    names = [
+        n for n in sorted(spec.variables()) if not re.search(rf"\bargs\.{n}\b", guarded)
+    ]
+    entries = [
+        f'"--{name.replace("_", "-")}": args.{name}' for name in ["load_from", *names]
+    ]
+    return f"{{{', '.join(entries)}}}"
+
+
+def schedule_reaches(has: Switches, code: Code) -> str:
+    entries = []
+    for reach in reaches(has):
+        if reach.needs_run:
+            count = code.guarded[reach.key]
+            count = (
+                f"max({count}, default=0)"
+                if isinstance(reach.node.value, list)
+                else count
+            )
+            length = (
+                "progress.epochs" if reach.unit == "epochs" else "progress.max_iters"
+            )
+            entries.append(f"{literal(reach.key)}: ({count}, {length})")
+    return f"{{{', '.join(entries)}}}"
+
+
+def weights_reader(has: Switches) -> str:
+    spec = has.spec
     if str(spec["load_from.path"].value).endswith(".safetensors"):
         return "read_safetensors"
-    return "read_foreign_checkpoint" if spec["load_from"] else "read_checkpoint"
+    return "read_foreign_checkpoint" if has.foreign_weights else "read_checkpoint"
 
 
 def plan_slots(has: Switches, code: Code, data: Data) -> Slots:
@@ -76,6 +114,10 @@ def plan_slots(has: Switches, code: Code, data: Data) -> Slots:
     trackers = "".join(
         f"{name}_tracker, " for name in sorted(spec["log.to"].plain() or ())
     )
+    val_keys = [
+        "data.val",
+        *(f"vars.{name}" for name in sorted(spec["data.val"].variables())),
+    ]
     return Slots(
         backend=given("dist.backend", "BACKEND"),
         batch_size=given("data.batch_size"),
@@ -89,6 +131,13 @@ def plan_slots(has: Switches, code: Code, data: Data) -> Slots:
         find_unused_parameters=given(
             "dist.find_unused_parameters", "FIND_UNUSED_PARAMETERS"
         ),
+        flags=unguarded_flags(spec, code),
+        ignored_label=(
+            'getattr(build_loss(), "ignore_index", -100)' if has.own_loss else "-100"
+        ),
+        schedule_reaches=schedule_reaches(has, code),
+        val_collate=data.val_collate,
+        val_keys=f"{{{', '.join(map(literal, val_keys))}}}",
         folder=f"args.work_dir, {subfolder}" if has.tests else "args.work_dir",
         keep=given("checkpoint.keep"),
         keeps_optimizer=given("resume.optimizer"),
@@ -101,7 +150,7 @@ def plan_slots(has: Switches, code: Code, data: Data) -> Slots:
         profiler_wait=hook_option("profiler", "wait"),
         profiler_warmup=hook_option("profiler", "warmup"),
         rates="rates_by_name" if has.several_optimizers else "rates",
-        read_weights=weights_reader(spec),
+        read_weights=weights_reader(has),
         shuffle="" if spec["data.sampler"] else code.setting("data.shuffle"),
         skip=given("load_from.skip"),
         timeout=code.setting("dist.timeout", "TIMEOUT_SECONDS"),

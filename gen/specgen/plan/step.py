@@ -25,6 +25,7 @@ class Step:
     reader: str
     held_out_losses: str
     held_out_call: str
+    held_out_weight: str
 
 
 def inputs_and_targets(has: Switches, code: Code, may_lack_targets: bool) -> str:
@@ -103,6 +104,14 @@ def forward_calls(has: Switches, code: Code) -> tuple[str, str, str]:
     return output, reader, f"{reader}({held_out})"
 
 
+def held_out_weight(has: Switches, code: Code) -> str:
+    if not has.spec["select.inputs"]:
+        return "counted_samples(batch[1], indices)"
+    if not has.spec["select.targets"]:
+        return "len(indices)"
+    return f"counted_samples(batch[{code.value('select.targets')}], indices)"
+
+
 def step_kind(has: Switches) -> str:
     if has.steps_itself:
         return "by_itself"
@@ -137,5 +146,6 @@ def plan_step(has: Switches, code: Code) -> Step:
         criterion="criterion" if has.own_loss else "cross_entropy",
         reader=reader,
         held_out_losses=held_out_losses,
+        held_out_weight=held_out_weight(has, code) if unpacks else "len(indices)",
         held_out_call=in_evaluation(has, held_out, passed),
     )

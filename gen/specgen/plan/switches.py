@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from specgen.checks.reaches import reaches
 from specgen.checks.traits import Traits, is_on, unit_of
 from specgen.language.nodes import Node
 
@@ -193,6 +194,24 @@ class Switches(Traits):
         return not self.supervised or self.takes_turns
 
     @property
+    def may_unfreeze(self) -> bool:
+        """Whether the user's code gets to change which parameters train."""
+        return self.user_hooks or self.tells_epoch
+
+    @property
+    def rewraps(self) -> bool:
+        return self.may_unfreeze and self.wraps_in_ddp
+
+    @property
+    def ema_follows(self) -> bool:
+        return self.may_unfreeze and self.ema
+
+    @property
+    def open_ended_schedule(self) -> bool:
+        """Whether only the run can tell that a schedule's counts are reached."""
+        return any(reach.needs_run for reach in reaches(self))
+
+    @property
     def zeroes_late(self) -> bool:
         return self.user_hooks and not self.steps_itself
 
@@ -232,6 +251,11 @@ class Switches(Traits):
         return self.groups or self.spec["data.sampler"].exists
 
     @property
+    def wraps_round(self) -> bool:
+        """Whether an epoch can need more indices than its order has."""
+        return self.distributed or self.groups
+
+    @property
     def may_stream(self) -> bool:
         train = list(self.spec["data.train"])
         may_be_iterable = len(train) == 1 and train[0].is_call and not self.own_order
@@ -256,6 +280,15 @@ class Switches(Traits):
     @property
     def stacks_samples(self) -> bool:
         return self.collate_name == "stack"
+
+    @property
+    def shares_collate(self) -> bool:
+        """Whether held-out data goes through the user's function for training batches."""
+        return self.trains and not (self.spec["data.val_collate"] or self.collate_name)
+
+    @property
+    def own_val_collate(self) -> bool:
+        return (self.spec["data.val_collate"] or self.spec["data.collate"]).is_call
 
     @property
     def masks(self) -> bool:
@@ -332,7 +365,9 @@ class Switches(Traits):
     @property
     def matches_by_name(self) -> bool:
         """Whether a saved optimizer may have other parameters than this script's."""
-        return self.full or self.resumes_mmcv or self.drops_optimizer or self.user_hooks
+        return (
+            self.full or self.resumes_mmcv or self.drops_optimizer or self.may_unfreeze
+        )
 
     @property
     def foreign_weights(self) -> bool:
@@ -450,7 +485,7 @@ class Switches(Traits):
     @property
     def counts_top1(self) -> bool:
         is_top1 = "accuracy" in self.kinds and not self.spec["eval.topk"].written
-        return is_top1 and self.proven_outputs and self.stacks_samples
+        return is_top1 and self.proven_outputs
 
     @property
     def missing_metrics(self) -> bool:

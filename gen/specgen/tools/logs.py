@@ -1,4 +1,4 @@
-"""Reading the JSON logs of runs, ours and mmcv's, as series of numbers."""
+"""Reading the JSON logs of runs, ours, mmcv's and mmengine's, as series of numbers."""
 
 import itertools
 import json
@@ -19,10 +19,18 @@ def log_files(run: Path) -> list[Path]:
         return [run]
     if (run / "train.log.json").exists():
         return [run / "train.log.json"]
-    if files := sorted(run.glob("*.log.json")):
+    if files := sorted(run.glob("*.log.json")) or sorted(run.glob("**/scalars.json")):
         return files
     hint = "name a work folder, or a `.log.json` file"
     raise SpecError(Problem(f"there is no log in `{run}`", help=hint))
+
+
+def from_mmengine(record: Record) -> Record:
+    """Its lines have no mode, and the `step` of an evaluation may count epochs."""
+    if "iter" in record or any(key.endswith("lr") for key in record):
+        return {"mode": "train", "epoch": 1, "iter": record["step"]} | record
+    values = {key: value for key, value in record.items() if key != "step"}
+    return {"mode": "val", "epoch": record["step"], "iter": 0} | values
 
 
 def read_records(file: Path) -> Iterator[Record]:
@@ -42,6 +50,8 @@ def read_records(file: Path) -> Iterator[Record]:
         match record:
             case {"mode": "train" | "val", "epoch": int(), "iter": int()}:
                 yield record
+            case {"step": int()} if "mode" not in record:
+                yield from_mmengine(record)
 
 
 def with_steps(records: list[Record]) -> Iterator[tuple[int, Record]]:
@@ -58,6 +68,8 @@ def with_steps(records: list[Record]) -> Iterator[tuple[int, Record]]:
             step = record["step"]
         elif record["mode"] == "train":
             step = (record["epoch"] - 1) * epoch + record["iter"]
+        elif not train:  # Nothing tells an epoch's length, so epochs are counted.
+            step = record["epoch"]
         yield step, record
 
 

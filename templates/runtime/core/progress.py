@@ -43,12 +43,8 @@ class Progress:
         self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
         if has.drop_last:
             rest = range(self.sample, self.samples)
-        if has.distributed:
-            self.share = math.ceil(
-                len(rest[: self.batch]) / world.size
-            )  # of the next batch
-        else:
-            self.share = len(rest[: self.batch])  # samples in the next batch
+        coming = len(rest[: self.batch])  # samples in the next batch
+        self.share = math.ceil(coming / world.size) if has.distributed else coming
         if has.by_epoch:
             # Unlike `iteration`, this follows the data when the batch size changes.
             self.elapsed = self.epoch * self.iters_per_epoch + self.inner_iter

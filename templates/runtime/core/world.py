@@ -132,6 +132,14 @@ def gather_on_main(value: Any) -> list[Any]:
     return values
 
 
+def from_main(value: Any) -> Any:
+    """Rank 0's `value`, on every rank."""
+    values = [value]
+    if world.size > 1:
+        dist.broadcast_object_list(values, src=0, group=world.group)
+    return values[0]
+
+
 def copy_from_main(tensors: Iterable[Tensor]) -> None:
     if world.size > 1:
         world.gather(None)  # Latecomers are awaited under the longer timeout.

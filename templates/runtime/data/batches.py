@@ -28,29 +28,30 @@ class Jobs:
         order: Any
 
     def __iter__(self) -> Iterator[Any]:
-        progress, epoch = self.progress, self.progress.epoch
+        now = self.progress
         order = (
-            self.order(epoch)
+            self.order(now.epoch)
             if has.own_order
-            else sample_order(progress.samples, epoch)
+            else sample_order(now.samples, now.epoch)
         )
-        starts = range(
-            progress.sample,
-            progress.end if has.drop_last else progress.samples,
-            progress.batch,
-        )
-        for iteration, start in enumerate(starts, progress.iteration):
-            if has.distributed:
-                # The last batch wraps round, so that no rank is short.
-                share = math.ceil(
-                    min(progress.batch, progress.samples - start) / world.size
-                )
-                own = np.arange(share) + start + world.rank * share
-                indices = order.take(own, mode="wrap").tolist()
+        if has.wraps_round:
+            order = np.resize(
+                order, now.samples + world.size
+            )  # so that no batch is short
+        if has.tells_epoch:
+            epoch = now.epoch
+        starts = range(now.sample, now.end if has.drop_last else now.samples, now.batch)
+        for iteration, start in enumerate(starts, now.iteration):
+            if has.wraps_round:
+                share = math.ceil(min(now.batch, now.samples - start) / world.size)
+                indices = order[start + world.rank * share :][:share].tolist()
             else:
-                indices = order[start : start + progress.batch].tolist()
+                indices = order[start : start + now.batch].tolist()
             seed = f"{args.seed} load {iteration} {world.rank}"
-            yield (seed, indices, epoch) if has.tells_epoch else (seed, indices)
+            if has.tells_epoch:
+                yield seed, indices, epoch
+            else:
+                yield seed, indices
 
 
 def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
@@ -60,21 +61,20 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
         loaded = start_loading(data)
     else:
         order = sample_order(progress.samples, epoch)
+        if has.wraps_round:
+            order = np.resize(
+                order, len(order) + world.size
+            )  # so that no rank is short
     while progress.epoch == epoch and not (progress.finished or stop.agreed):
         if has.loader:
             batch = next(loaded)
         else:
-            if has.distributed:
-                own = (
-                    np.arange(progress.share)
-                    + progress.sample
-                    + world.rank * progress.share
-                )
-                indices = order.take(
-                    own, mode="wrap"
-                ).tolist()  # so that no rank is short
-            else:
-                indices = order[progress.sample :][: progress.batch].tolist()
+            first = (
+                progress.sample + world.rank * progress.share
+                if has.distributed
+                else progress.sample
+            )
+            indices = order[first : first + progress.share].tolist()
             reseed(f"{args.seed} load {progress.iteration} {world.rank}")
             batch = spec.collate(
                 load_samples(data, indices)

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.utils.data import Dataset
 from torchvision import tv_tensors
 from torchvision.transforms.v2.functional import pil_to_tensor
 
 from runtime.core.names import log
-from runtime.data.class_names import without_background
+from runtime.data.class_names import with_background, without_background
 from runtime.slots import has
 
 
@@ -38,8 +38,7 @@ class AnnotatedImage:
     image_id: int | str
     source: Path  # the file that lists the boxes
     boxes: list[Box] | None = field(default_factory=list)  # None: not labelled
-    if has.groups:
-        is_wide: bool = True
+    size: tuple[float, float] = (1, 0)  # the width and height that the source gives
 
 
 def keep_trainable(target: dict[str, Any]) -> dict[str, Any]:
@@ -53,15 +52,24 @@ def keep_trainable(target: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def read_rgb(path: Path) -> torch.Tensor:
+def read_rgb(entry: AnnotatedImage, exif: bool) -> torch.Tensor:
     """Three channels from 0 to 1."""
     try:
-        with Image.open(path) as file:
-            if file.mode.startswith("I;16"):  # Converting would cut it off at 255.
-                return torch.tensor(np.array(file, np.float32)).repeat(3, 1, 1) / 65535
-            return torch.as_tensor(pil_to_tensor(file.convert("RGB")) / 255)
+        with Image.open(entry.path) as file:
+            image = ImageOps.exif_transpose(file) if exif else file
+            if (
+                file.size == entry.size != image.size
+            ):  # It was labelled as it is stored.
+                image = file
+            if image.mode.startswith("I;16"):  # Converting would cut it off at 255.
+                return torch.tensor(np.array(image, np.float32)).repeat(3, 1, 1) / 65535
+            if image.mode in ("I", "F"):
+                raise OSError(
+                    "its pixels have 32 bits, and so no known value for white"
+                )
+            return torch.as_tensor(pil_to_tensor(image.convert("RGB")) / 255)
     except OSError as error:
-        raise OSError(f"{path}: {error}") from error
+        raise OSError(f"{entry.path}: {error}") from error
 
 
 class BoxDataset(Dataset[Any]):
@@ -73,10 +81,12 @@ class BoxDataset(Dataset[Any]):
         classes: Sequence[str],
         transforms: Callable[..., Any] | None,
         training: bool,
+        exif: bool,
     ) -> None:
         self.images, self.transforms, self.training = images, transforms, training
+        self.exif = exif
         if has.groups:
-            self.flag = np.array([image.is_wide for image in images])
+            self.flag = np.array([image.size[0] > image.size[1] for image in images])
         self.use_classes(classes)
         for image in images:
             if not image.path.is_file():
@@ -93,8 +103,13 @@ class BoxDataset(Dataset[Any]):
             )
 
     def use_classes(self, classes: Sequence[str]) -> None:
-        self.classes = without_background(classes)
-        self.labels = {name: label for label, name in enumerate(self.classes, 1)}
+        names, used = without_background(classes), {
+            b.name for i in self.images for b in i.boxes or []
+        }
+        if classes and classes[0] in used:  # A first class with boxes is no background.
+            names = list(classes)
+        self.classes = with_background(names)
+        self.labels = {name: label for label, name in enumerate(names, 1)}
         for image in self.images:
             for box in image.boxes or []:
                 if box.name not in self.labels:
@@ -119,9 +134,15 @@ class BoxDataset(Dataset[Any]):
 
     def __getitem__(self, index: int) -> tuple[Any, dict[str, Any]]:
         entry = self.images[index]
-        image = tv_tensors.Image(read_rgb(entry.path))
+        image = tv_tensors.Image(read_rgb(entry, self.exif))
         height, width = image.shape[-2:]
         boxes = entry.boxes or []
+        if boxes and all(
+            b.corners[0] >= width or b.corners[1] >= height for b in boxes
+        ):
+            raise ValueError(
+                f"{entry.source}: all boxes of {entry.path} lie outside of it."
+            )
         if self.training:
             boxes = [box for box in boxes if not (box.iscrowd or box.difficult)]
         target = self.make_target(boxes, (height, width))

@@ -10,6 +10,11 @@ def without_background(classes: Sequence[Any]) -> list[str]:
     return names[1:] if names and names[0].strip("_").lower() == "background" else names
 
 
+def with_background(names: list[str]) -> list[str]:
+    """A list that `without_background` turns into `names`, whatever the first one is."""
+    return names if without_background(names) == names else ["__background__", *names]
+
+
 def class_names(dataset: Any) -> list[str]:
     """The names of labels 1, 2 ... of a dataset, or of the first one that it wraps."""
     if hasattr(dataset, "classes"):

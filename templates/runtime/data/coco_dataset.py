@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -40,8 +41,14 @@ def read_coco(path: Path, folder: Path) -> tuple[list[AnnotatedImage], dict[str,
         file = folder / entry["file_name"].replace("\\", "/")
         own = boxes.setdefault(image_id, []) if annotations else None
         images[image_id] = AnnotatedImage(file, image_id, path, own)
-        if has.groups:
-            images[image_id].is_wide = entry.get("width", 1) > entry.get("height", 0)
+        images[image_id].size = (entry.get("width", 1), entry.get("height", 0))
+    base_names = Counter(image.path.name for image in images.values())
+    for (
+        image
+    ) in images.values():  # Label Studio gives paths into its own upload folder.
+        nearby = folder / image.path.name
+        if base_names[nearby.name] == 1 and not image.path.exists() and nearby.exists():
+            image.path = nearby
     used: dict[str, int] = {}
     for place, entry in enumerate(annotations):
         for key, known in (("image_id", images), ("category_id", names)):
@@ -66,13 +73,14 @@ class CocoDataset(BoxDataset):
         classes: Sequence[str] = (),
         transforms: Callable[..., Any] | None = None,
         training: bool = False,
+        exif: bool = True,
     ) -> None:
         try:
             entries, self.ids = read_coco(Path(annotations), Path(images))
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             cause = f"an entry lacks {error}" if isinstance(error, KeyError) else error
             sys.exit(f"Cannot read {annotations}: {cause}")
-        super().__init__(entries, classes or list(self.ids), transforms, training)
+        super().__init__(entries, classes or list(self.ids), transforms, training, exif)
 
     @property
     def category_by_label(self) -> dict[int, int]:

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from runtime.core.names import State, log
+from runtime.core.names import State, log, warn_once
 from runtime.core.progress import Progress
 from runtime.core.randomness import reseed
 from runtime.core.world import world
 from runtime.data.workers import make_loader, start_loading
-from runtime.slots import args, spec
+from runtime.slots import args, has, spec
 
 ENDLESS = sys.maxsize  # the samples in an epoch of an iterable dataset
 
@@ -79,13 +79,18 @@ class Stream:
             log.warning(
                 "One worker reads an iterable dataset, to keep its order fixed."
             )
+        if has.shuffle_set:
+            if spec.shuffle:
+                warn_once("`data.shuffle` has no effect on an iterable dataset.")
         self.reader = StreamReader(dataset, progress.batch)
         self.progress, self.workers = progress, min(workers, 1)
         self.place = self.reader.place  # after the latest batch
 
     def __iter__(self) -> Iterator[Any]:
         starts = itertools.count(self.progress.sample, self.progress.batch)
-        loaded = start_loading(make_loader(self.reader, starts, self.workers))
+        loaded = start_loading(
+            make_loader(self.reader, starts, self.reader.collate, self.workers)
+        )
         while True:
             batch, self.place = next(loaded)
             yield batch

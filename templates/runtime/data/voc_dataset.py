@@ -8,7 +8,6 @@ from typing import Any
 from xml.etree import ElementTree
 
 from runtime.data.box_dataset import AnnotatedImage, Box, BoxDataset
-from runtime.slots import has
 
 
 def list_voc_images(root: Path, split: Path) -> list[AnnotatedImage]:
@@ -34,11 +33,10 @@ def list_voc_images(root: Path, split: Path) -> list[AnnotatedImage]:
 
 def read_voc_boxes(image: AnnotatedImage) -> None:
     root, image.boxes = ElementTree.parse(image.source).getroot(), []
-    if has.groups:
-        sides = [
-            float(root.findtext(f"size/{side}") or 0) for side in ("width", "height")
-        ]
-        image.is_wide = sides[0] > sides[1]
+    width, height = (
+        float(root.findtext(f"size/{side}") or 0) for side in ("width", "height")
+    )
+    image.size = (width, height)
     for entry in root.findall("object"):
         name = entry.findtext("name", "").strip()
         texts = [
@@ -63,6 +61,7 @@ class VocDataset(BoxDataset):
         classes: Sequence[str],
         transforms: Callable[..., Any] | None = None,
         training: bool = False,
+        exif: bool = True,
     ) -> None:
         source = Path(root, "ImageSets", "Main", f"{split}.txt")
         try:
@@ -73,4 +72,4 @@ class VocDataset(BoxDataset):
                     read_voc_boxes(image)
         except (OSError, ValueError, ElementTree.ParseError) as error:
             sys.exit(f"Cannot read {source}: {error}")
-        super().__init__(images, classes, transforms, training)
+        super().__init__(images, classes, transforms, training, exif)

@@ -14,7 +14,7 @@ from runtime.core.randomness import reseed
 from runtime.core.stopping import stop
 from runtime.core.world import world
 from runtime.data.loading import load_samples
-from runtime.slots import has, spec
+from runtime.slots import has
 
 
 @dataclass
@@ -45,15 +45,15 @@ def kill_workers() -> None:
         worker.kill()
 
 
-def make_loader(reader: Any, jobs: Any, workers: int, persistent: bool = False) -> Any:
+def make_loader(
+    reader: Any, jobs: Any, collate: Any, workers: int, persistent: bool = False
+) -> Any:
     return DataLoader(
         reader,
         batch_size=None,
         sampler=jobs,
         num_workers=workers,
-        collate_fn=(
-            getattr(reader, "collate", spec.collate) if has.may_stream else spec.collate
-        ),
+        collate_fn=collate,
         pin_memory=world.device.type == "cuda",
         worker_init_fn=ignore_stop_signals,
         generator=torch.Generator(),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from runtime.core.names import log
 from runtime.slots import args
+from runtime.storage.checkpoints import link_latest
 from runtime.storage.search import numbered, peek, real_files
 
 
@@ -26,4 +27,9 @@ def set_aside(keep: list[str], iteration: int) -> None:
             shutil.copy(path, aside)
         for path in paths:
             path.rename(aside / path.name)
+        latest = args.work_dir / "latest.pth"
+        if latest.is_symlink() and not latest.exists():  # Its file has just been moved.
+            latest.unlink()
+            if keep:
+                link_latest(keep[-1])
         log.warning(f"The checkpoints that this run replaces are now in {aside}.")

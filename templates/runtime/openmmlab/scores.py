@@ -27,7 +27,7 @@ class EvaluatorScores:
 
     def add(self, indices: range, predictions: Any, batch: Any) -> None:
         self.evaluator.process(data_samples=predictions, data_batch=batch)
-        self.kept[indices.start] = [to_cpu(m.results) for m in self.evaluator.metrics]
+        self.kept[indices[0]] = [to_cpu(m.results) for m in self.evaluator.metrics]
         for metric in self.evaluator.metrics:
             metric.results = []
 

@@ -6,9 +6,10 @@ from contextlib import ExitStack
 
 from tqdm import tqdm
 
-from runtime.core.names import log
+from runtime.core.names import log, warn_once
 from runtime.core.stopping import stop
 from runtime.core.world import on_main, world
+from runtime.guards.advice import warn_of_untrained
 from runtime.guards.source import record_source
 from runtime.run.resuming import resume
 from runtime.run.saving import save
@@ -41,6 +42,12 @@ def epochs_left(run: Run) -> Iterator[int]:
         log.info("The model and the loader are ready.")
     devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
     log.info(f"Training in {args.work_dir} on {devices}.")
+    if has.full:
+        warn_of_untrained(run.model, run.optimizer)
+    if has.open_ended_schedule:
+        for key, (count, length) in spec.schedule_reaches.items():
+            if count >= length:
+                warn_once(f"`{key}` has {count}, and the run ends at {length}.")
     if has.full:
         total = progress.iteration + progress.iters_left
         hidden = True if world.rank else None  # None: shown on a terminal alone

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from runtime.core.names import State, log
+from runtime.core.names import State, log, warn_once
 from runtime.guards.advice import explain_misfits
 from runtime.scale.sharding import shard_weights
 from runtime.slots import has, spec
@@ -15,13 +15,14 @@ from runtime.storage.sharded_checkpoints import read_sharded_weights
 
 
 def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without the prefixes of DDP and torch.compile."""
-    own, weights = model.state_dict(), {}
-    found = checkpoint.get("state_dict", checkpoint.get("model"))
+    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
+    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
     for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        while name not in own and name.startswith(("module.", "_orig_mod.")):
+        name = name.replace("_orig_mod.", "")
+        while name not in own and name.startswith(("module.", "model.")):
             name = name.partition(".")[2]
-        weights[name] = value
+        weights[own.get(name, name)] = value
     return weights
 
 
@@ -37,6 +38,11 @@ def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
         weights = checkpoint.get("state_dict", checkpoint)
     if has.skips_weights:
         if not strict:
+            for pattern in spec.skip:
+                if not any(matches(name, pattern) for name in weights):
+                    warn_once(
+                        f"`load_from.skip` has {pattern!r}, which fits no weight."
+                    )
             weights = {k: v for k, v in weights.items() if not matches(k, *spec.skip)}
     if has.full:
         explain_misfits(model.state_dict(), weights, path, strict)

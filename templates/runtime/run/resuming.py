@@ -2,6 +2,7 @@
 
 import os
 import sys
+import zlib
 from pathlib import Path
 
 from runtime.core.names import State, log
@@ -49,7 +50,9 @@ def restore(run: Run, saved: State) -> None:
             )
     vars(run.progress).update(saved["progress"], batch=run.progress.batch)
     run.progress.advance(0)
-    vars(run).update(saved["history"] | saved["run"], settings=run.settings)
+    vars(run).update(
+        saved["history"] | saved["run"], settings=run.settings, flags=run.flags
+    )
     if has.distributed:
         run.unlogged = [] if world.rank else run.unlogged  # Rank 0 takes them all over.
     if has.repeats_rates:
@@ -62,7 +65,7 @@ def restore(run: Run, saved: State) -> None:
     if has.fp16:
         run.scaler.restore(saved.get("scaler"))
     if has.ema:
-        run.ema.restore(saved.get("ema", {"raw": {}, "updates": 0}))
+        run.ema.restore(saved)
     if has.best:
         run.best.restore(saved.get("best", {}))
     if has.early_stopping:
@@ -72,6 +75,30 @@ def restore(run: Run, saved: State) -> None:
     if has.may_stream:
         if run.stream:
             run.stream.place.update(saved.get("stream", {}))
+
+
+def content_of(start: Path) -> str:
+    if has.sharded:
+        start = start / "rest.pth" if start.is_dir() else start
+    return f"content {zlib.crc32(start.read_bytes())}"
+
+
+def began_at(start: Path, origins: list[str]) -> bool:
+    """Whether the run began at this file, and not at one that it has replaced."""
+    is_named = os.path.abspath(start) in origins
+    if has.full:
+        is_named |= (
+            os.path.relpath(start, args.work_dir) in origins
+        )  # The project moved.
+    # The run's own files change as it goes on, and older runs kept no content.
+    is_own = start.resolve().parent == args.work_dir.resolve()
+    if (
+        is_own
+        or not start.exists()
+        or not any(o.startswith("content ") for o in origins)
+    ):
+        return is_named
+    return is_named and content_of(start) in origins
 
 
 def starting_point(settings: State) -> tuple[Path | None, bool]:
@@ -85,10 +112,7 @@ def starting_point(settings: State) -> tuple[Path | None, bool]:
         args.resume_from or spec.named_start if has.named_start else args.resume_from
     ).expanduser()
     notes = peek(newest).get("run", {}) if newest else {}
-    began_there = os.path.abspath(start) in notes.get("origins", [])
-    if has.full:
-        began_there |= os.path.relpath(start, args.work_dir) in notes.get("origins", [])
-    if began_there and (
+    if began_at(start, notes.get("origins", [])) and (
         notes["settings"] == settings or not args.resume_from
         if has.named_start
         else notes["settings"] == settings
@@ -122,7 +146,7 @@ def resume(run: Run) -> None:
         if args.load_from:
             load_weights(run.model, args.load_from, strict=False)
             if has.ema:
-                run.ema.reset()
+                run.ema.restore({})
         return
     if has.resumes_mmcv:
         if is_named:
@@ -142,9 +166,7 @@ def resume(run: Run) -> None:
     changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
     if not has.searches:
         # Where the run began at the named checkpoint, the same command goes on.
-        is_named = start and (
-            keys or os.path.abspath(start) not in saved["run"]["origins"]
-        )
+        is_named = start and (keys or not began_at(start, saved["run"]["origins"]))
         if is_named and path.resolve() != start.resolve():
             sys.exit(f"{path} is in the way. `script: full` would move it aside.")
     if changes and not is_named:
@@ -154,7 +176,10 @@ def resume(run: Run) -> None:
         if changes:
             log.warning(f"Going on with new settings:{changes}")
     if is_named:
-        saved["run"]["origins"].append(os.path.abspath(path if has.searches else start))
+        saved["run"]["origins"] += [
+            os.path.abspath(path if has.searches else start),
+            content_of(path),
+        ]
         if has.full:
             # This spelling stays the same when the project is moved.
             saved["run"]["origins"].append(os.path.relpath(path, args.work_dir))
@@ -170,10 +195,23 @@ def resume(run: Run) -> None:
         ):
             saved["run"]["files"] = [path.resolve().name]
     restore(run, saved)
+    for name, value in saved["run"].get("flags", {}).items():
+        if run.flags.get(name, value) != value:
+            change = f"{name} was {value!r} for {path}, and is {run.flags[name]!r} now"
+            if run.progress.finished and not is_named:
+                sys.exit(f"That run has finished: {change}. Give another --work-dir.")
+            log.warning(f"WARNING: {change}. The run goes on from there.")
     if has.full:
         if is_named:
             keep = [*run.files, path.resolve().name] if run.files else []
             on_main(lambda: set_aside(keep, run.progress.iteration))
+    if has.best:
+        # A score counts only on the same data, and while its file is here.
+        if set(keys) & spec.val_keys or not (args.work_dir / "best.pth").exists():
+            run.best.score = None
+    if has.early_stopping:
+        if set(keys) & spec.val_keys:
+            run.stalling.score = None
     if has.relinks:
         if not is_named and path.name != "latest.pth":
             on_main(lambda: link_latest(path.name))

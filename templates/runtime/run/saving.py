@@ -41,7 +41,7 @@ def save(run: Run, name: str = "") -> None:
         run.files = [file for file in run.files if file != name] + [name]
     sizes = {path.name: path.stat().st_size for path in args.work_dir.glob("*.log*")}
     place = ("iteration", "epoch", "sample", "batch", "ended_early")
-    notes = ("settings", "files", "origins", "evaluation_owed")
+    notes = ("settings", "files", "origins", "flags", "evaluation_owed")
     if has.several_optimizers:
         optimizers = {k: optimizer_state(model, v) for k, v in run.optimizer.items()}
     checkpoint: State = {

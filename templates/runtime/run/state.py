@@ -7,7 +7,7 @@ from torch import nn
 
 from runtime.core.names import State
 from runtime.core.progress import Progress
-from runtime.slots import has
+from runtime.slots import has, spec
 from runtime.step.ema import MovingAverage
 from runtime.step.hooks import Hooks
 from runtime.step.precision import LossScaler
@@ -45,6 +45,7 @@ class Run:
     sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
     files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
     origins: list[str] = field(default_factory=list)  # named ones that it began at
+    flags: State = field(default_factory=lambda: spec.flags)  # that are not guarded
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
     if has.repeats_rates:

@@ -59,9 +59,8 @@ class MeanParallel(nn.DataParallel[nn.Module]):
             half_type = torch.get_autocast_dtype("cuda")
 
             def run(replica: nn.Module, /, *arguments: Any, **options: Any) -> Any:
-                torch.set_autocast_dtype(
-                    "cuda", half_type
-                )  # A new thread would use fp16.
+                # A new thread would use fp16.
+                torch.set_autocast_dtype("cuda", half_type)
                 return replica(*arguments, **options)
 
             runs: Any = [partial(run, replica) for replica in replicas]

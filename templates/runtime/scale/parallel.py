@@ -26,22 +26,19 @@ class Apply(nn.Module):
         return function(self.model, *arguments)
 
 
-def distribute(model: nn.Module) -> nn.Module:
+def distribute(model: nn.Module, **options: Any) -> nn.Module:
     """Give every rank the weights of rank 0, and average gradients from here on."""
     if world.size == 1:
         return model
     if has.timeouts:
         world.gather(None)  # Slow starters are awaited under the longer timeout.
     if has.unused_parameters_set:
-        parallel = DistributedDataParallel(
-            model,
-            find_unused_parameters=spec.find_unused_parameters,
-            forward_sync_buffers=spec.broadcast_buffers,
-        )
-    else:
-        parallel = DistributedDataParallel(
-            model, forward_sync_buffers=spec.broadcast_buffers
-        )
+        options["find_unused_parameters"] = spec.find_unused_parameters
+    parallel = DistributedDataParallel(
+        model, forward_sync_buffers=spec.broadcast_buffers, **options
+    )
+    if has.may_unfreeze:
+        vars(parallel)["trained"] = [p.requires_grad for p in model.parameters()]
     if world.size > 2:
         # DDP regroups gradients after its first pass, which reorders sums of three or
         # more. A throwaway pass makes a resumed run add up as an unbroken one does.
@@ -66,10 +63,27 @@ def reopen_window(parallel: nn.Module) -> None:
     Or it would broadcast buffers again, and not average a restored gradient whose
     parameter now goes unused.
     """
-    pending = [p for p in parallel.parameters() if p.grad is not None]
+    pending = [
+        p for p in parallel.parameters() if p.grad is not None and p.requires_grad
+    ]
     if pending and isinstance(parallel, DistributedDataParallel):
         with parallel.no_sync():
             empty_pass(parallel, pending)
+
+
+def follow_freezing(parallel: Any) -> Any:
+    """DDP averages just the parameters that trained when it was made, so make it anew."""
+    parameters = list(parallel.parameters())
+    if world.size == 1 or parallel.trained == [p.requires_grad for p in parameters]:
+        return parallel
+    pending = [parameter.grad for parameter in parameters]
+    parallel.zero_grad()
+    parallel = distribute(parallel.module, init_sync=False)
+    for parameter, gradient in zip(parameters, pending, strict=True):
+        parameter.grad = gradient
+    if has.reopens_window:
+        reopen_window(parallel)
+    return parallel
 
 
 def gradient_sync(model: nn.Module, wanted: bool) -> AbstractContextManager[Any]:
@@ -111,7 +125,11 @@ def average_gradients(parameters: Iterable[Tensor]) -> None:
 
 def average_after_each_backward(model: nn.Module) -> None:
     """Keep the ranks in step under a model that calls backward and steps by itself."""
-    parameters = trainable(model)
+    parameters = (
+        [p for p in model.parameters() if p.is_floating_point() or p.requires_grad]
+        if has.may_unfreeze
+        else trainable(model)
+    )
     queued: list[bool] = []
 
     def average() -> None:
@@ -125,7 +143,14 @@ def average_after_each_backward(model: nn.Module) -> None:
 
     if world.size > 1:
         for parameter in parameters:
-            parameter.register_post_accumulate_grad_hook(on_gradient)
+            if has.may_unfreeze:
+                trains = parameter.requires_grad  # Only then can it take a hook.
+                parameter.requires_grad_().register_post_accumulate_grad_hook(
+                    on_gradient
+                )
+                parameter.requires_grad_(trains)
+            else:
+                parameter.register_post_accumulate_grad_hook(on_gradient)
 
 
 def check_process_count(planned: int) -> None:

@@ -8,14 +8,19 @@ import torch
 from torch import Tensor
 
 from runtime.core.world import world
+from runtime.slots import spec
 
 
-def count_hits(scores: Tensor, targets: Tensor) -> int:
-    """The samples whose class has the highest score."""
+def top1_hits(scores: Tensor, targets: Tensor) -> list[bool]:
+    """Whether each sample's class has the highest score, but for ignored samples."""
     if scores.dim() != 2 or scores.shape[1] == 1:
         raise ValueError(f"Expected a score per class, but got {scores.shape}.")
-    labels = targets.argmax(1) if targets.shape == scores.shape else targets
-    return int((scores.argmax(1) == labels.view(len(scores))).sum())
+    labels = (
+        targets.argmax(1)
+        if targets.shape == scores.shape
+        else targets.view(len(scores))
+    )
+    return (scores.argmax(1) == labels)[labels != spec.ignored_label].tolist()
 
 
 def as_batch(entries: Any) -> Tensor:
@@ -38,6 +43,7 @@ class Hits:
         elif ranked.dim() != 1 or ranked.is_floating_point():
             raise ValueError(f"Expected a score per class, but got {ranked.shape}.")
         hits = ranked.view(len(ranked), -1).cpu() == labels.view(len(ranked), 1).cpu()
+        hits = hits[labels.view(len(ranked)).cpu() != spec.ignored_label]
         self.counts.update({f"top{k}": int(hits[:, :k].sum()) for k in self.topk})
         self.counts["samples"] += len(hits)
 

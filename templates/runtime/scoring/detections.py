@@ -41,6 +41,8 @@ def detection_record(
         "scores": scores,
         "labels": as_array([1] * len(scores) if labels is None else labels, np.int64),
     }
+    if record["labels"].min(initial=1) < 1:
+        raise ValueError(f"The model gives sample {index} label 0; labels start at 1.")
     if "boxes" not in target:
         return record
     record["true_boxes"] = original_boxes(target["boxes"], target)

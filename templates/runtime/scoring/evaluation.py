@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from runtime.core.world import copy_from_main, world
+from runtime.core.world import from_main, world
 from runtime.slots import has, spec
 from runtime.step.losses import call_with_batch
-from runtime.storage.weights import buffers_of
+from runtime.storage.weights import buffers_of, set_buffers
 
 
 @contextmanager
@@ -19,13 +19,10 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
     modes, own = {part: part.training for part in model.modules()}, buffers_of(model)
     if has.shares_buffers:
         # What is scored is what a checkpoint holds: the buffers of rank 0.
-        if has.own_loss:
-            copy_from_main(() if model is spec.loss else map(model.get_buffer, own))
-        elif has.many_ranks:
-            copy_from_main(map(model.get_buffer, own))
-        else:
-            for name, buffer in world.gather(own)[0].items():
-                model.get_buffer(name).detach().copy_(buffer)
+        shared = from_main(own) if has.many_ranks else world.gather(own)[0]
+        set_buffers(
+            model, (own if model is spec.loss else shared) if has.own_loss else shared
+        )
     try:
         with torch.no_grad():
             model.eval()
@@ -34,8 +31,7 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         model.train(modes[model])
         for part, training in modes.items():
             part.training = training
-        for name, buffer in own.items():
-            model.get_buffer(name).detach().copy_(buffer)
+        set_buffers(model, own)
 
 
 def loss_in_eval(loss: Any) -> AbstractContextManager[None]:

@@ -1,11 +1,13 @@
 """Running means, by name."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from runtime.core.world import world
-from runtime.slots import has
+from runtime.slots import has, spec
 
 
 class Means:
@@ -30,3 +32,11 @@ class Means:
             return {name: totals[name] / counts[name] for name in totals}
         else:
             return {name: self.totals[name] / self.counts[name] for name in self.totals}
+
+
+def counted_samples(targets: Any, indices: Sequence[int]) -> int:
+    """The samples that a batch really has, and that the loss does not ignore."""
+    if not (indices and isinstance(targets, Tensor) and targets.dim()):
+        return len(indices)
+    is_counted = (targets != spec.ignored_label) | targets.is_floating_point()
+    return int(is_counted.reshape(len(targets), -1).any(1).sum())

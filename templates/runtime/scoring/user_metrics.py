@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from runtime.core.devices import to_cpu
 from runtime.core.world import gather_on_main, on_main
 from runtime.scoring.reports import score_log
+from runtime.slots import spec
 from runtime.storage.log_files import describe
 
 
@@ -68,6 +69,11 @@ class UserMetric:
 
     def add(self, indices: range, predictions: Any, targets: Any) -> None:
         counts = indices and targets is not None
+        if isinstance(targets, Tensor) and isinstance(predictions, Tensor):
+            is_label = targets.dim() == 1 and not targets.is_floating_point()
+            if is_label and not (kept := targets != spec.ignored_label).all():
+                predictions, targets = predictions[kept], targets[kept]
+                counts = counts and len(targets) > 0
         own = to_cpu((predictions, targets)) if counts else None
         for batch in filter(None, gather_on_main(own)):
             self.fed = True

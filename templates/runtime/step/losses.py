@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from runtime.core.names import State
+from runtime.core.names import State, warn_once
 
 
 def scalars(values: Mapping[str, Any]) -> State:
@@ -29,18 +29,32 @@ def mean_loss(value: Any) -> Any:
     return value.mean() if isinstance(value, Tensor) else value
 
 
+def unnested(outputs: Mapping[str, Any]) -> State:
+    """With the entries of a mapping such as `loss_dict` in its place."""
+    values: State = {}
+    for name, value in outputs.items():
+        is_nested = "loss" in name and isinstance(value, Mapping)
+        values |= dict(value) if is_nested else {name: value}
+    return values | {name: outputs[name] for name in values if name in outputs}
+
+
 def sum_losses(outputs: Any) -> State:
     """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
     if isinstance(outputs, Tensor):
         return {"loss": outputs.mean()}
-    names = list(outputs) if isinstance(outputs, Mapping) else []
-    terms = {name: mean_loss(outputs[name]) for name in names if "loss" in name}
+    values = unnested(outputs) if isinstance(outputs, Mapping) else {}
+    terms = {name: mean_loss(value) for name, value in values.items() if "loss" in name}
     if not terms:
-        found = names or type(outputs).__name__
+        found = list(values) or type(outputs).__name__
         raise ValueError(f"Expected a value with `loss` in its name, but got {found}.")
     if "loss" not in terms:
         terms["loss"] = sum(terms.values())
-    return scalars(outputs) | terms
+        for name in values:
+            if "loss" in name.lower() and name not in terms:
+                warn_once(
+                    f"`{name}` is not in the total: that takes a lower-case `loss`."
+                )
+    return scalars(values) | terms
 
 
 def step_losses(outputs: Any) -> State:

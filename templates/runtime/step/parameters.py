@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 from torch.optim import Optimizer
 
-from runtime.core.names import State
+from runtime.core.names import State, warn_once
 from runtime.slots import has
 
 NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
@@ -38,9 +38,19 @@ def keep_frozen_norms_in_eval(model: nn.Module, patterns: Sequence[str]) -> None
 def parameter_groups(model: nn.Module, rules: State) -> list[State]:
     """One group for each pair of multipliers that the rules give."""
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    if has.may_unfreeze:
+        frozen = []
     if has.custom_keys:
         custom = rules.get("custom_keys", {})
         longest_first = sorted(custom, key=lambda key: (-len(key), key))
+        names = [
+            name if "." in name else f".{name}" for name, _ in model.named_parameters()
+        ]
+        for key in custom:
+            if not any(key in name for name in names):
+                warn_once(
+                    f"`paramwise.custom_keys` has {key!r}, which fits no parameter."
+                )
     if has.bypass_duplicate:
         seen: dict[nn.Parameter, str] = {}
     for name, parameter in (
@@ -79,6 +89,12 @@ def parameter_groups(model: nn.Module, rules: State) -> list[State]:
                 sys.exit(f"{name} is also {seen[parameter]}: see `bypass_duplicate`.")
         if parameter.requires_grad:
             groups.setdefault((lr_mult, decay_mult), []).append(parameter)
+        if has.may_unfreeze:
+            if not parameter.requires_grad:
+                frozen.append(((lr_mult, decay_mult), parameter))
+    if has.may_unfreeze:
+        for multipliers, parameter in frozen:  # They may train later.
+            groups.setdefault(multipliers, []).append(parameter)
     return [
         {"params": parameters, "lr_mult": lr_mult, "decay_mult": decay_mult}
         for (lr_mult, decay_mult), parameters in groups.items()

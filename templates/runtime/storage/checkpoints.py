@@ -21,7 +21,7 @@ def read_checkpoint(path: str | Path, **options: Any) -> State:
     except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
         if has.full:
             unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
-            hint = "If mmcv wrote it, name it under `load_from` in the spec."
+            hint = "Weights beside such objects load with --load-from; a whole model does not."
             cause = (
                 f"loading it would run {unsafe[1]}. {hint}" if unsafe else repr(error)
             )

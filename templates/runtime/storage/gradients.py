@@ -25,8 +25,13 @@ def restore_gradients(model: nn.Module, ranks: list[State]) -> None:
         ranks = [ranks[world.rank]] if len(ranks) == world.size else ranks
     for name, parameter in model.named_parameters():
         if saved := [gradients[name] for gradients in ranks if name in gradients]:
-            mean = sum(saved[1:], saved[0]) / len(ranks)  # for another process count
+            # On another process count, the mean gives the same update.
+            mean = (
+                saved[0] if len(ranks) == 1 else sum(saved[1:], saved[0]) / len(ranks)
+            )
             if has.sharded:
                 parameter.grad = shard_like(parameter, mean)
+            elif mean.is_sparse:
+                parameter.grad = mean.to(parameter.device)
             else:
                 parameter.grad = torch.empty_like(parameter).copy_(mean)

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from runtime.core.names import State, log
@@ -40,13 +40,10 @@ def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> N
     if has.own_optimizer:
         del own["type"], own["names"]
     optimizer.load_state_dict(own)
-    if has.channels_last:
-        match_memory_format(optimizer)
-
-
-def match_memory_format(optimizer: Optimizer) -> None:
-    """Fused updates assume that a state is laid out like its parameter."""
     for parameter, state in optimizer.state.items():
-        for key, value in state.items():
-            if isinstance(value, Tensor) and value.shape == parameter.shape:
+        for key, value in state.items():  # Fused updates assume the parameter's layout.
+            is_dense = (
+                torch.is_tensor(value) and value.dim() > 1 and not value.is_sparse
+            )
+            if is_dense and value.shape == parameter.shape:
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

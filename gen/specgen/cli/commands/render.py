@@ -12,7 +12,7 @@ import argparse
 import os
 
 import specgen
-from specgen.cli.commands import count
+from specgen.cli.commands import count, show_warnings
 from specgen.cli.console import PATCHES, show, warn
 
 REMEDIES = {
@@ -69,6 +69,7 @@ def run(args: argparse.Namespace) -> int:
     outcomes = specgen.render_into(
         args.specs, args.output, force=args.force, prune=args.prune, jobs=args.jobs
     )
+    show_warnings(args.specs, args.output)
     for outcome in outcomes:
         backup = f" (the old file is {outcome.backup})" if outcome.backup else ""
         reason = f": {outcome.reason}" if outcome.reason else ""

@@ -8,6 +8,7 @@ examples:
 import argparse
 
 import specgen
+from specgen.cli.commands import show_warnings
 from specgen.cli.console import show
 
 
@@ -24,4 +25,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     for path in specgen.validate(args.specs, imports=args.imports):
         show(f"{path}: valid")
+    show_warnings(args.specs)
     return 0

@@ -1,0 +1,39 @@
+"""What a valid spec says, and its author probably did not mean."""
+
+from collections.abc import Iterator
+
+from specgen.checks.reaches import reaches
+from specgen.checks.traits import Traits
+from specgen.language.calls import keeps_order
+from specgen.language.diagnostics import Problem
+from specgen.language.nodes import Node
+
+
+def unreached(traits: Traits) -> Iterator[Problem]:
+    for reach in reaches(traits):
+        if not reach.needs_run and reach.count >= reach.length.value:
+            ending = f"the run ends after {reach.length.value} {reach.unit}"
+            message = f"`{reach.key}` has {reach.count}, but {ending}"
+            yield Problem(message, reach.node.place, other=reach.length.place)
+
+
+def reordered(node: Node, is_argument: bool = False) -> Iterator[Problem]:
+    """Mappings among a call's arguments whose own calls are built in another order."""
+    keys = [str(key) for key, child in node.items() if child.is_call]
+    if is_argument and not node.is_call and keys != sorted(keys):
+        hint = "where order matters, add `_target_: collections.OrderedDict` to it"
+        yield Problem("this mapping is passed with its keys sorted", node.where, hint)
+    children = [child for _, child in node.items()]
+    if keeps_order(node):  # Its own mapping stays as written.
+        children = [c for key, c in node.items() if key != "_args_"]
+        children += [c for mapping in node["_args_"] for _, c in mapping.items()]
+    for child in node.value if isinstance(node.value, list) else children:
+        yield from reordered(child, is_argument or node.is_call)
+
+
+def doubts(spec: Node) -> list[Problem]:
+    traits = Traits(spec)
+    return [
+        *unreached(traits),
+        *(p for _, node in spec.items() for p in reordered(node)),
+    ]
