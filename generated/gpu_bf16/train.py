@@ -396,7 +396,8 @@ class Jobs:
     def __iter__(self) -> Iterator[Any]:
         now = self.progress
         order = sample_order(now.samples, now.epoch)
-        order = np.resize(order, now.samples + world.size)  # so that no batch is short
+        # It wraps round, so that no rank's last batch is short.
+        order = np.resize(order, now.samples + world.size)
         starts = range(now.sample, now.samples, now.batch)
         for iteration, start in enumerate(starts, now.iteration):
             share = math.ceil(min(now.batch, now.samples - start) / world.size)
@@ -586,9 +587,8 @@ class Run:
     sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
     files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
     origins: list[str] = field(default_factory=list)  # named ones that it began at
-    flags: State = field(
-        default_factory=lambda: {"--load-from": args.load_from}
-    )  # that are not guarded
+    # A resume warns of a change in these, and refuses one in `settings`.
+    flags: State = field(default_factory=lambda: {"--load-from": args.load_from})
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
 
@@ -716,11 +716,8 @@ def began_at(start: Path, origins: list[str]) -> bool:
     is_named = os.path.abspath(start) in origins
     # The run's own files change as it goes on, and older runs kept no content.
     is_own = start.resolve().parent == args.work_dir.resolve()
-    if (
-        is_own
-        or not start.exists()
-        or not any(o.startswith("content ") for o in origins)
-    ):
+    knows_content = any(origin.startswith("content ") for origin in origins)
+    if is_own or not knows_content or not start.exists():
         return is_named
     return is_named and content_of(start) in origins
 

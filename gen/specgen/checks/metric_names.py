@@ -103,9 +103,8 @@ def watched_metric(traits: Traits, *choices: Node) -> str | None:
 
 def direction(metric: str) -> str | None:
     for part in re.split(r"[/.]", metric):  # A class's name comes after the metric's.
-        measured = re.split(r"(?i)_at_|@", part)[
-            0
-        ]  # The rest says where it is measured.
+        # The rest says where it is measured.
+        measured = re.split(r"(?i)_at_|@", part)[0]
         for rule, words in (("less", LOWER_IS_BETTER), ("greater", HIGHER_IS_BETTER)):
             if words.search(measured):
                 return None if TURNS[rule].search(measured) else rule

@@ -35,9 +35,8 @@ class Jobs:
             else sample_order(now.samples, now.epoch)
         )
         if has.wraps_round:
-            order = np.resize(
-                order, now.samples + world.size
-            )  # so that no batch is short
+            # It wraps round, so that no rank's last batch is short.
+            order = np.resize(order, now.samples + world.size)
         if has.tells_epoch:
             epoch = now.epoch
         starts = range(now.sample, now.end if has.drop_last else now.samples, now.batch)
@@ -62,9 +61,7 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
     else:
         order = sample_order(progress.samples, epoch)
         if has.wraps_round:
-            order = np.resize(
-                order, len(order) + world.size
-            )  # so that no rank is short
+            order = np.resize(order, len(order) + world.size)  # No rank runs short.
     while progress.epoch == epoch and not (progress.finished or stop.agreed):
         if has.loader:
             batch = next(loaded)

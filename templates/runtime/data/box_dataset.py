@@ -57,16 +57,12 @@ def read_rgb(entry: AnnotatedImage, exif: bool) -> torch.Tensor:
     try:
         with Image.open(entry.path) as file:
             image = ImageOps.exif_transpose(file) if exif else file
-            if (
-                file.size == entry.size != image.size
-            ):  # It was labelled as it is stored.
-                image = file
+            if file.size == entry.size != image.size:
+                image = file  # It was labelled as it is stored.
             if image.mode.startswith("I;16"):  # Converting would cut it off at 255.
                 return torch.tensor(np.array(image, np.float32)).repeat(3, 1, 1) / 65535
             if image.mode in ("I", "F"):
-                raise OSError(
-                    "its pixels have 32 bits, and so no known value for white"
-                )
+                raise OSError("its pixels have 32 bits, and so no known white")
             return torch.as_tensor(pil_to_tensor(image.convert("RGB")) / 255)
     except OSError as error:
         raise OSError(f"{entry.path}: {error}") from error

@@ -43,9 +43,8 @@ def read_coco(path: Path, folder: Path) -> tuple[list[AnnotatedImage], dict[str,
         images[image_id] = AnnotatedImage(file, image_id, path, own)
         images[image_id].size = (entry.get("width", 1), entry.get("height", 0))
     base_names = Counter(image.path.name for image in images.values())
-    for (
-        image
-    ) in images.values():  # Label Studio gives paths into its own upload folder.
+    # Label Studio gives paths into its own upload folder.
+    for image in images.values():
         nearby = folder / image.path.name
         if base_names[nearby.name] == 1 and not image.path.exists() and nearby.exists():
             image.path = nearby

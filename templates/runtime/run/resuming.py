@@ -87,16 +87,12 @@ def began_at(start: Path, origins: list[str]) -> bool:
     """Whether the run began at this file, and not at one that it has replaced."""
     is_named = os.path.abspath(start) in origins
     if has.full:
-        is_named |= (
-            os.path.relpath(start, args.work_dir) in origins
-        )  # The project moved.
+        # The project may have been moved since.
+        is_named |= os.path.relpath(start, args.work_dir) in origins
     # The run's own files change as it goes on, and older runs kept no content.
     is_own = start.resolve().parent == args.work_dir.resolve()
-    if (
-        is_own
-        or not start.exists()
-        or not any(o.startswith("content ") for o in origins)
-    ):
+    knows_content = any(origin.startswith("content ") for origin in origins)
+    if is_own or not knows_content or not start.exists():
         return is_named
     return is_named and content_of(start) in origins
 

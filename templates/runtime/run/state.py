@@ -45,7 +45,8 @@ class Run:
     sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
     files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
     origins: list[str] = field(default_factory=list)  # named ones that it began at
-    flags: State = field(default_factory=lambda: spec.flags)  # that are not guarded
+    # A resume warns of a change in these, and refuses one in `settings`.
+    flags: State = field(default_factory=lambda: spec.flags)
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
     if has.repeats_rates:
