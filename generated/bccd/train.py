@@ -7,7 +7,7 @@
     python train.py
     torchrun --nproc-per-node N train.py
 
-Stop it at any time: the same command goes on where it left off.
+Stop it at any time: the same command goes on from the newest checkpoint.
 Launch it by its path, from the folder that your imports and data paths start at.
 Rendered from bccd.yaml: edit that, and run `specgen render` again.
 """
@@ -203,7 +203,7 @@ def train() -> None:
 
 
 def validate(run: "Run") -> None:
-    """If a signal cuts the evaluation short, it stays owed to the resumed run."""
+    """If a signal cuts the evaluation short, the resumed run does it first."""
     run.evaluation_owed = not args.no_validate
     if args.no_validate:
         return
@@ -286,7 +286,7 @@ def main() -> None:
 
 
 def guarded_settings(train_set: Any) -> dict[str, Any]:
-    """A run resumes by itself only while these equal its checkpoint's."""
+    """A record for checkpoints: a run resumes by itself only while it is the same."""
     return {
         "seed": args.seed,
         "samples in data.train": len(train_set),
@@ -433,6 +433,7 @@ class Progress:
         self.sample += steps * self.batch
         if self.sample >= self.samples:
             self.epoch, self.sample = self.epoch + 1, 0
+        self.between_epochs = self.sample == 0
         rest = range(self.sample, self.samples)
         self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
         coming = len(rest[: self.batch])  # samples in the next batch
@@ -489,7 +490,7 @@ stop = Stop()
 def every_epochs(progress: Progress, interval: int, start: int = 0) -> bool:
     """True after each `interval` epochs, and at the end of the run."""
     since = progress.epoch - start
-    due = progress.sample == 0 and since >= 0 and since % interval == 0
+    due = progress.between_epochs and since >= 0 and since % interval == 0
     return due or progress.finished
 
 
@@ -588,13 +589,16 @@ class BoxDataset(Dataset[Any]):
         exif: bool,
     ) -> None:
         self.images, self.transforms, self.training = images, transforms, training
-        self.exif = exif
+        self.exif, self.has_warned = exif, False
         self.use_classes(classes)
         for image in images:
             if not image.path.is_file():
                 sys.exit(f"{image.source} names a missing image: {image.path}")
             if training and image.boxes is None:
                 sys.exit(f"{image.source} has no annotations to train on.")
+        corners = [max(box.corners) for image in images for box in image.boxes or []]
+        if corners and max(corners) <= 1:
+            sys.exit(f"The boxes of {images[0].source} are fractions, and not pixels.")
         flawed = [
             i.path.name for i in images if not all(b.has_size() for b in i.boxes or [])
         ]
@@ -605,9 +609,8 @@ class BoxDataset(Dataset[Any]):
             )
 
     def use_classes(self, classes: Sequence[str]) -> None:
-        names, used = without_background(classes), {
-            b.name for i in self.images for b in i.boxes or []
-        }
+        names = without_background(classes)
+        used = {box.name for image in self.images for box in image.boxes or []}
         if classes and classes[0] in used:  # A first class with boxes is no background.
             names = list(classes)
         self.classes = with_background(names)
@@ -619,6 +622,11 @@ class BoxDataset(Dataset[Any]):
                         f"{image.source}: the class {box.name!r} of {image.path.name} "
                         f"is not among {self.classes}."
                     )
+
+    def warn(self, text: str) -> None:
+        if not self.has_warned:
+            log.warning(f"WARNING: {text}")
+        self.has_warned = True
 
     def __len__(self) -> int:
         return len(self.images)
@@ -645,6 +653,8 @@ class BoxDataset(Dataset[Any]):
             raise ValueError(
                 f"{entry.source}: all boxes of {entry.path} lie outside of it."
             )
+        if boxes and all(entry.size) and entry.size != (width, height):
+            self.warn(f"{entry.source} gives another size than {entry.path} has.")
         if self.training:
             boxes = [box for box in boxes if not (box.iscrowd or box.difficult)]
         target = self.make_target(boxes, (height, width))
@@ -663,6 +673,10 @@ class BoxDataset(Dataset[Any]):
                 target[key] = torch.tensor([getattr(box, key) for box in boxes])
         if not self.training and image.shape[-2:] != (height, width):
             target["to_original"] = (width / image.shape[-1], height / image.shape[-2])
+        if not self.training and boxes:
+            back = target["boxes"] * torch.tensor(target.get("to_original", (1, 1)) * 2)
+            if (back - torch.tensor([box.corners for box in boxes])).abs().max() > 2:
+                self.warn("`transforms` moves boxes, and only a resize is undone.")
         return image.as_subclass(torch.Tensor), target | {"image_id": entry.image_id}
 
 
@@ -892,8 +906,9 @@ def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
 
 
 def write_json(name: str, value: Any) -> None:
+    text = f"{json.dumps(value, default=float)}\n"
     if world.rank == 0:
-        write_file(name, lambda file: file.write(f"{json.dumps(value)}\n".encode()))
+        write_file(name, lambda file: file.write(text.encode()))
 
 
 def rewind_logs(sizes: State) -> None:
@@ -920,7 +935,7 @@ def append_json(record: State) -> None:
 
 
 def describe(values: State) -> str:
-    return "  ".join(f"{name} {value:.4g}" for name, value in values.items())
+    return "  ".join(f"{k} {v:.4g}" for k, v in values.items() if v is not None)
 
 
 def headline(metrics: State) -> State:
@@ -998,11 +1013,22 @@ def store(name: str, checkpoint: State) -> None:
     link_latest(name)
 
 
-def refuse_to_replace_best() -> None:
-    """It may only be left by a run that was killed before its first checkpoint."""
-    best, status = args.work_dir / "best.pth", args.work_dir / "status.json"
-    if best.exists() and not (status.exists() and "running" in status.read_text()):
-        sys.exit(f"{best} is in the way. `script: full` would move it aside.")
+def iteration_of(path: Path) -> int:
+    return int(read_checkpoint(path).get("meta", {}).get("iter", 0))
+
+
+def refuse_to_overwrite(path: Path) -> None:
+    remedy = "Give another --work-dir; `script: full` would move it aside."
+    sys.exit(f"{path} is in the way. {remedy}")
+
+
+def refuse_to_replace_best(settings: State, files: list[str], passed: int) -> None:
+    """It must be from this run's past, or from this same start before a kill."""
+    if (path := args.work_dir / "best.pth").exists():
+        notes = read_checkpoint(path).get("run", {})
+        is_repeat = (notes.get("settings"), notes.get("files")) == (settings, files)
+        if not is_repeat and iteration_of(path) > passed:
+            refuse_to_overwrite(path)
 
 
 @dataclass
@@ -1020,12 +1046,12 @@ class Run:
     rates: State = field(default_factory=dict)  # of the latest step
     sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
     files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
-    origins: list[str] = field(default_factory=list)  # named ones that it began at
+    origins: list[str] = field(default_factory=list)  # what --resume-from named
     # A resume warns of a change in these, and refuses one in `settings`.
     flags: State = field(default_factory=lambda: {"--load-from": args.load_from})
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
-    as_read: State = field(default_factory=dict)  # what the next save repeats
+    as_read: State = field(default_factory=dict)  # the optimizer's state as loaded
 
 
 def open_work_folder() -> None:
@@ -1055,7 +1081,7 @@ def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
     checkpoint = read_checkpoint(path)
     weights = checkpoint.get("state_dict", checkpoint)
     missing, unexpected = model.load_state_dict(weights, strict=False)
-    if missing and (strict or unexpected):
+    if missing and (strict or unexpected or not weights):
         sys.exit(f"{path} lacks the weights {missing}. `script: full` tries harder.")
     report = log.warning if missing or unexpected else log.info
     report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
@@ -1066,13 +1092,14 @@ SCRIPT = ast.parse(Path(__file__).read_bytes())
 
 
 def call_in(builder: Callable[..., Any]) -> str:
-    """The first expression of a `build_` function, with its imports spelled out."""
+    """What a `build_` function does, as text with its imports spelled out."""
     paths: dict[str, str] = {}
     for node in SCRIPT.body:
         if isinstance(node, ast.ImportFrom):
             paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
         elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
-            call = getattr(node.body[bool(ast.get_docstring(node))], "value", node)
+            first, *rest = node.body[bool(ast.get_docstring(node)) :]
+            call = node if rest else getattr(first, "value", node)
     for name in [node for node in ast.walk(call) if isinstance(node, ast.Name)]:
         name.id = paths.get(name.id, name.id)
     return ast.unparse(call)
@@ -1165,12 +1192,14 @@ def began_at(start: Path, origins: list[str]) -> bool:
 def resume(run: Run) -> None:
     """Go on from this run's newest checkpoint, or else from the one that is named."""
     start = args.resume_from and Path(args.resume_from).expanduser()
-    found = [*args.work_dir.glob("epoch_*"), *args.work_dir.glob("iter_*")]
-    path = max(found, key=os.path.getmtime, default=start)  # if the link is lost
-    path = next(args.work_dir.glob("latest.pth"), path)
+    path = args.work_dir / "latest.pth"
+    if not path.exists():  # A copy of the folder may lack the link.
+        found = [*args.work_dir.glob("epoch_*"), *args.work_dir.glob("iter_*")]
+        found = [file for file in found if file.suffix in (".pth", ".dcp")]
+        path = max(found, key=iteration_of, default=start)
     path = world.gather(path)[0]
     if not path:
-        refuse_to_replace_best()
+        refuse_to_replace_best(run.settings, [], -1)
         if args.load_from:
             load_weights(run.model, args.load_from, strict=False)
         return
@@ -1183,10 +1212,12 @@ def resume(run: Run) -> None:
     # Where the run began at the named checkpoint, the same command goes on.
     is_named = start and (keys or not began_at(start, saved["run"]["origins"]))
     if is_named and path.resolve() != start.resolve():
-        sys.exit(f"{path} is in the way. `script: full` would move it aside.")
+        refuse_to_overwrite(path)
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
         sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
+    if changes:
+        log.warning(f"Going on with new settings:{changes}")
     if is_named:
         saved["run"]["origins"] += [os.path.abspath(start), content_of(path)]
         saved["progress"]["ended_early"] = False
@@ -1199,6 +1230,10 @@ def resume(run: Run) -> None:
             if run.progress.finished and not is_named:
                 sys.exit(f"That run has finished: {change}. Give another --work-dir.")
             log.warning(f"WARNING: {change}. The run goes on from there.")
+    if is_named:
+        is_here = path.resolve().parent == args.work_dir.resolve()
+        passed = run.progress.iteration if is_here else -1
+        refuse_to_replace_best(run.settings, run.files, passed)
     # A score counts only on the same data, and while its file is here.
     if (
         set(keys) & {"data.val", "vars.data_root"}
@@ -1238,7 +1273,7 @@ def save(run: Run, name: str = "") -> None:
 
 
 def epochs_left(run: Run) -> Iterator[int]:
-    """Goes on until the run has finished or must stop, and keeps status.json true."""
+    """Takes up the logs and an open evaluation, counts epochs, and keeps the status."""
     progress = run.progress
     if world.rank == 0:
         rewind_logs(run.sizes)
@@ -1259,7 +1294,7 @@ def epochs_left(run: Run) -> Iterator[int]:
         yield progress.epoch
     finished = progress.finished and not run.evaluation_owed
     if args.smoke:
-        resume(run)
+        resume(run)  # Does the checkpoint load?
     write_status(state := "finished" if finished else "stopped")
     log.info(f"The run has {state} at iteration {progress.iteration}.")
 

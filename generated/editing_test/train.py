@@ -207,12 +207,13 @@ def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
 
 
 def write_json(name: str, value: Any) -> None:
+    text = f"{json.dumps(value, default=float)}\n"
     if world.rank == 0:
-        write_file(name, lambda file: file.write(f"{json.dumps(value)}\n".encode()))
+        write_file(name, lambda file: file.write(text.encode()))
 
 
 def describe(values: State) -> str:
-    return "  ".join(f"{name} {value:.4g}" for name, value in values.items())
+    return "  ".join(f"{k} {v:.4g}" for k, v in values.items() if v is not None)
 
 
 def buffers_of(model: nn.Module) -> State:

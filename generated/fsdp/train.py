@@ -7,7 +7,7 @@
     python train.py
     torchrun --nproc-per-node N train.py
 
-Stop it at any time: the same command goes on where it left off.
+Stop it at any time: the same command goes on from the newest checkpoint.
 Launch it by its path, from the folder that your imports and data paths start at.
 Rendered from fsdp.yaml: edit that, and run `specgen render` again.
 """
@@ -143,13 +143,13 @@ def train() -> None:
             if progress.inner_iter % LOG_EVERY_ITERS == 0 or progress.finished:
                 log_losses(run)
             stop.vote(progress.iteration)  # Has a signal asked the run to stop?
-        if progress.sample == 0 or progress.finished:
+        if progress.between_epochs or progress.finished:
             validate(run)
         save(run)
 
 
 def validate(run: "Run") -> None:
-    """If a signal cuts the evaluation short, it stays owed to the resumed run."""
+    """If a signal cuts the evaluation short, the resumed run does it first."""
     run.evaluation_owed = not args.no_validate
     if args.no_validate:
         return
@@ -217,7 +217,7 @@ def main() -> None:
 
 
 def guarded_settings(train_set: Any) -> dict[str, Any]:
-    """A run resumes by itself only while these equal its checkpoint's."""
+    """A record for checkpoints: a run resumes by itself only while it is the same."""
     return {
         "seed": args.seed,
         "samples in data.train": len(train_set),
@@ -359,6 +359,7 @@ class Progress:
         self.sample += steps * self.batch
         if self.sample >= self.samples:
             self.epoch, self.sample = self.epoch + 1, 0
+        self.between_epochs = self.sample == 0
         rest = range(self.sample, self.samples)
         self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
         coming = len(rest[: self.batch])  # samples in the next batch
@@ -570,8 +571,9 @@ def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
 
 
 def write_json(name: str, value: Any) -> None:
+    text = f"{json.dumps(value, default=float)}\n"
     if world.rank == 0:
-        write_file(name, lambda file: file.write(f"{json.dumps(value)}\n".encode()))
+        write_file(name, lambda file: file.write(text.encode()))
 
 
 def rewind_logs(sizes: State) -> None:
@@ -598,7 +600,7 @@ def append_json(record: State) -> None:
 
 
 def describe(values: State) -> str:
-    return "  ".join(f"{name} {value:.4g}" for name, value in values.items())
+    return "  ".join(f"{k} {v:.4g}" for k, v in values.items() if v is not None)
 
 
 def optimizer_state(model: nn.Module, optimizer: Optimizer) -> State:
@@ -859,6 +861,11 @@ def newest_whole() -> Path | None:
     return max(iterations, key=iterations.__getitem__, default=None)
 
 
+def refuse_to_overwrite(path: Path) -> None:
+    remedy = "Give another --work-dir; `script: full` would move it aside."
+    sys.exit(f"{path} is in the way. {remedy}")
+
+
 @dataclass
 class Run:
     """A run that is going on. Its checkpoints hold all that changes here."""
@@ -873,12 +880,12 @@ class Run:
     rates: State = field(default_factory=dict)  # of the latest step
     sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
     files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
-    origins: list[str] = field(default_factory=list)  # named ones that it began at
+    origins: list[str] = field(default_factory=list)  # what --resume-from named
     # A resume warns of a change in these, and refuses one in `settings`.
     flags: State = field(default_factory=lambda: {"--load-from": args.load_from})
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
-    as_read: State = field(default_factory=dict)  # what the next save repeats
+    as_read: State = field(default_factory=dict)  # the optimizer's state as loaded
 
 
 def open_work_folder() -> None:
@@ -910,7 +917,7 @@ def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
     weights = checkpoint.get("state_dict", checkpoint)
     weights = shard_weights(model, weights)
     missing, unexpected = model.load_state_dict(weights, strict=False)
-    if missing and (strict or unexpected):
+    if missing and (strict or unexpected or not weights):
         sys.exit(f"{path} lacks the weights {missing}. `script: full` tries harder.")
     report = log.warning if missing or unexpected else log.info
     report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
@@ -920,13 +927,14 @@ SCRIPT = ast.parse(Path(__file__).read_bytes())
 
 
 def call_in(builder: Callable[..., Any]) -> str:
-    """The first expression of a `build_` function, with its imports spelled out."""
+    """What a `build_` function does, as text with its imports spelled out."""
     paths: dict[str, str] = {}
     for node in SCRIPT.body:
         if isinstance(node, ast.ImportFrom):
             paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
         elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
-            call = getattr(node.body[bool(ast.get_docstring(node))], "value", node)
+            first, *rest = node.body[bool(ast.get_docstring(node)) :]
+            call = node if rest else getattr(first, "value", node)
     for name in [node for node in ast.walk(call) if isinstance(node, ast.Name)]:
         name.id = paths.get(name.id, name.id)
     return ast.unparse(call)
@@ -1025,7 +1033,7 @@ def starting_point(settings: State) -> tuple[Path | None, bool]:
     if began_at(start, notes.get("origins", [])) and notes["settings"] == settings:
         return newest, False
     if newest and newest.resolve() != start.resolve():
-        sys.exit(f"{newest} is in the way. `script: full` would move it aside.")
+        refuse_to_overwrite(newest)
     return start, True
 
 
@@ -1045,6 +1053,8 @@ def resume(run: Run) -> None:
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
         sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
+    if changes:
+        log.warning(f"Going on with new settings:{changes}")
     if is_named:
         saved["run"]["origins"] += [os.path.abspath(path), content_of(path)]
         saved["progress"]["ended_early"] = False
@@ -1089,7 +1099,7 @@ def save(run: Run, name: str = "") -> None:
 
 
 def epochs_left(run: Run) -> Iterator[int]:
-    """Goes on until the run has finished or must stop, and keeps status.json true."""
+    """Takes up the logs and an open evaluation, counts epochs, and keeps the status."""
     progress = run.progress
     if world.rank == 0:
         rewind_logs(run.sizes)
@@ -1105,7 +1115,7 @@ def epochs_left(run: Run) -> Iterator[int]:
         yield progress.epoch
     finished = progress.finished and not run.evaluation_owed
     if args.smoke:
-        resume(run)
+        resume(run)  # Does the checkpoint load?
     write_status(state := "finished" if finished else "stopped")
     log.info(f"The run has {state} at iteration {progress.iteration}.")
 

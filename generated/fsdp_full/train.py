@@ -7,7 +7,7 @@
     python train.py
     torchrun --nproc-per-node N train.py
 
-Stop it at any time: the same command goes on where it left off.
+Stop it at any time: the same command goes on from the newest checkpoint.
 Launch it by its path, from the folder that your imports and data paths start at.
 Rendered from fsdp_full.yaml: edit that, and run `specgen render` again.
 """
@@ -44,7 +44,7 @@ from collections.abc import (
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -146,13 +146,13 @@ def train() -> None:
             if progress.inner_iter % LOG_EVERY_ITERS == 0 or progress.finished:
                 log_losses(run)
             stop.vote(progress.iteration)  # Has a signal asked the run to stop?
-        if progress.sample == 0 or progress.finished:
+        if progress.between_epochs or progress.finished:
             validate(run)
         save(run)
 
 
 def validate(run: "Run") -> None:
-    """If a signal cuts the evaluation short, it stays owed to the resumed run."""
+    """If a signal cuts the evaluation short, the resumed run does it first."""
     run.evaluation_owed = not args.no_validate
     if args.no_validate:
         return
@@ -221,7 +221,7 @@ def main() -> None:
 
 
 def guarded_settings(train_set: Any) -> dict[str, Any]:
-    """A run resumes by itself only while these equal its checkpoint's."""
+    """A record for checkpoints: a run resumes by itself only while it is the same."""
     return {
         "seed": args.seed,
         "samples in data.train": count_samples(train_set),
@@ -266,11 +266,6 @@ def to_cpu(value: Any) -> Any:
 
 State = dict[str, Any]
 log = logging.getLogger("train")
-
-
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")
 
 
 class World:
@@ -388,6 +383,7 @@ class Progress:
         self.sample += steps * self.batch
         if self.sample >= self.samples:
             self.epoch, self.sample = self.epoch + 1, 0
+        self.between_epochs = self.sample == 0
         rest = range(self.sample, self.samples)
         self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
         coming = len(rest[: self.batch])  # samples in the next batch
@@ -625,7 +621,7 @@ def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
 
 
 def write_json(name: str, value: Any) -> None:
-    text = f"{json.dumps(value)}\n"
+    text = f"{json.dumps(value, default=float)}\n"
     on_main(lambda: write_file(name, lambda file: file.write(text.encode())))
 
 
@@ -989,12 +985,12 @@ class Run:
     rates: State = field(default_factory=dict)  # of the latest step
     sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
     files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
-    origins: list[str] = field(default_factory=list)  # named ones that it began at
+    origins: list[str] = field(default_factory=list)  # what --resume-from named
     # A resume warns of a change in these, and refuses one in `settings`.
     flags: State = field(default_factory=lambda: {"--load-from": args.load_from})
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
-    as_read: State = field(default_factory=dict)  # what the next save repeats
+    as_read: State = field(default_factory=dict)  # the optimizer's state as loaded
     bar: Any = None
 
 
@@ -1048,13 +1044,14 @@ SCRIPT = ast.parse(Path(__file__).read_bytes())
 
 
 def call_in(builder: Callable[..., Any]) -> str:
-    """The first expression of a `build_` function, with its imports spelled out."""
+    """What a `build_` function does, as text with its imports spelled out."""
     paths: dict[str, str] = {}
     for node in SCRIPT.body:
         if isinstance(node, ast.ImportFrom):
             paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
         elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
-            call = getattr(node.body[bool(ast.get_docstring(node))], "value", node)
+            first, *rest = node.body[bool(ast.get_docstring(node)) :]
+            call = node if rest else getattr(first, "value", node)
     for name in [node for node in ast.walk(call) if isinstance(node, ast.Name)]:
         name.id = paths.get(name.id, name.id)
     return ast.unparse(call)
@@ -1235,7 +1232,7 @@ def save(run: Run, name: str = "") -> None:
 
 
 def epochs_left(run: Run) -> Iterator[int]:
-    """Goes on until the run has finished or must stop, and keeps status.json true."""
+    """Takes up the logs and an open evaluation, counts epochs, and keeps the status."""
     progress = run.progress
     if progress.finished and not run.evaluation_owed:
         write_status("finished")
@@ -1247,7 +1244,6 @@ def epochs_left(run: Run) -> Iterator[int]:
     log.info("The model and the loader are ready.")
     devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
     log.info(f"Training in {args.work_dir} on {devices}.")
-    warn_of_untrained(run.model, run.optimizer)
     total = progress.iteration + progress.iters_left
     hidden = True if world.rank else None  # None: shown on a terminal alone
     run.bar = tqdm(total=total, initial=progress.iteration, leave=False, disable=hidden)
@@ -1261,7 +1257,7 @@ def epochs_left(run: Run) -> Iterator[int]:
     finished = progress.finished and not run.evaluation_owed
     run.bar.close()
     if args.smoke:
-        resume(run)
+        resume(run)  # Does the checkpoint load?
     write_status(state := "finished" if finished else "stopped")
     log.info(f"The run has {state} at iteration {progress.iteration}.")
 
@@ -1363,16 +1359,6 @@ def explain_misfits(own: State, weights: State, path: str, strict: bool) -> None
     if misfits:
         remedy = "" if strict else "; `load_from.skip` leaves weights out"
         sys.exit(f"Shapes differ in {path}{remedy}:{misfits}")
-
-
-def warn_of_untrained(model: nn.Module, optimizer: Any) -> None:
-    optimizers = [optimizer]
-    held = {id(p) for own in optimizers for g in own.param_groups for p in g["params"]}
-    left = [
-        k for k, p in model.named_parameters() if p.requires_grad and id(p) not in held
-    ]
-    if modules := list(dict.fromkeys(name.partition(".")[0] for name in left)):
-        warn_once(f"No optimizer trains {modules}. Give them one, or `freeze` them.")
 
 
 def is_on_all_ranks(error: BaseException) -> bool:

@@ -6,7 +6,7 @@
 
     python train.py
 
-Stop it at any time: the same command goes on where it left off.
+Stop it at any time: the same command goes on from the newest checkpoint.
 Launch it by its path, from the folder that your imports and data paths start at.
 Rendered from non_dist_empty_cache.yaml: edit that, and run `specgen render` again.
 """
@@ -127,7 +127,7 @@ def train() -> None:
 
     model.train()
     for epoch in epochs_left(run):
-        if progress.sample == 0:
+        if progress.between_epochs:
             torch.cuda.empty_cache()  # hook priority 90
         for batch in train_batches(loader, epoch, progress):
             set_lr(optimizer, lr_at, progress)
@@ -140,7 +140,7 @@ def train() -> None:
 
             record_step(run, losses)
             progress.advance()
-            if progress.sample == 0:
+            if progress.between_epochs:
                 torch.cuda.empty_cache()  # hook priority 90
             if progress.inner_iter % LOG_EVERY_ITERS == 0 or progress.finished:
                 log_losses(run)
@@ -163,7 +163,7 @@ def main() -> None:
 
 
 def guarded_settings(train_set: Any) -> dict[str, Any]:
-    """A run resumes by itself only while these equal its checkpoint's."""
+    """A record for checkpoints: a run resumes by itself only while it is the same."""
     return {
         "seed": args.seed,
         "samples in data.train": len(train_set),
@@ -260,6 +260,7 @@ class Progress:
         self.sample += steps * self.batch
         if self.sample >= self.samples:
             self.epoch, self.sample = self.epoch + 1, 0
+        self.between_epochs = self.sample == 0
         rest = range(self.sample, self.samples)
         self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
         coming = len(rest[: self.batch])  # samples in the next batch
@@ -564,7 +565,8 @@ def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
 
 
 def write_json(name: str, value: Any) -> None:
-    write_file(name, lambda file: file.write(f"{json.dumps(value)}\n".encode()))
+    text = f"{json.dumps(value, default=float)}\n"
+    write_file(name, lambda file: file.write(text.encode()))
 
 
 def rewind_logs(sizes: State) -> None:
@@ -591,7 +593,7 @@ def append_json(record: State) -> None:
 
 
 def describe(values: State) -> str:
-    return "  ".join(f"{name} {value:.4g}" for name, value in values.items())
+    return "  ".join(f"{k} {v:.4g}" for k, v in values.items() if v is not None)
 
 
 def optimizer_state(model: nn.Module, optimizer: Optimizer) -> State:
@@ -635,6 +637,15 @@ def store(name: str, checkpoint: State) -> None:
     link_latest(name)
 
 
+def iteration_of(path: Path) -> int:
+    return int(read_checkpoint(path).get("meta", {}).get("iter", 0))
+
+
+def refuse_to_overwrite(path: Path) -> None:
+    remedy = "Give another --work-dir; `script: full` would move it aside."
+    sys.exit(f"{path} is in the way. {remedy}")
+
+
 @dataclass
 class Run:
     """A run that is going on. Its checkpoints hold all that changes here."""
@@ -647,7 +658,7 @@ class Run:
     rates: State = field(default_factory=dict)  # of the latest step
     sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
     files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
-    origins: list[str] = field(default_factory=list)  # named ones that it began at
+    origins: list[str] = field(default_factory=list)  # what --resume-from named
     # A resume warns of a change in these, and refuses one in `settings`.
     flags: State = field(default_factory=lambda: {"--load-from": args.load_from})
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
@@ -681,7 +692,7 @@ def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
     checkpoint = read_checkpoint(path)
     weights = checkpoint.get("state_dict", checkpoint)
     missing, unexpected = model.load_state_dict(weights, strict=False)
-    if missing and (strict or unexpected):
+    if missing and (strict or unexpected or not weights):
         sys.exit(f"{path} lacks the weights {missing}. `script: full` tries harder.")
     report = log.warning if missing or unexpected else log.info
     report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
@@ -691,13 +702,14 @@ SCRIPT = ast.parse(Path(__file__).read_bytes())
 
 
 def call_in(builder: Callable[..., Any]) -> str:
-    """The first expression of a `build_` function, with its imports spelled out."""
+    """What a `build_` function does, as text with its imports spelled out."""
     paths: dict[str, str] = {}
     for node in SCRIPT.body:
         if isinstance(node, ast.ImportFrom):
             paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
         elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
-            call = getattr(node.body[bool(ast.get_docstring(node))], "value", node)
+            first, *rest = node.body[bool(ast.get_docstring(node)) :]
+            call = node if rest else getattr(first, "value", node)
     for name in [node for node in ast.walk(call) if isinstance(node, ast.Name)]:
         name.id = paths.get(name.id, name.id)
     return ast.unparse(call)
@@ -784,9 +796,11 @@ def began_at(start: Path, origins: list[str]) -> bool:
 def resume(run: Run) -> None:
     """Go on from this run's newest checkpoint, or else from the one that is named."""
     start = args.resume_from and Path(args.resume_from).expanduser()
-    found = [*args.work_dir.glob("epoch_*"), *args.work_dir.glob("iter_*")]
-    path = max(found, key=os.path.getmtime, default=start)  # if the link is lost
-    path = next(args.work_dir.glob("latest.pth"), path)
+    path = args.work_dir / "latest.pth"
+    if not path.exists():  # A copy of the folder may lack the link.
+        found = [*args.work_dir.glob("epoch_*"), *args.work_dir.glob("iter_*")]
+        found = [file for file in found if file.suffix in (".pth", ".dcp")]
+        path = max(found, key=iteration_of, default=start)
     if not path:
         if args.load_from:
             load_weights(run.model, args.load_from, strict=False)
@@ -800,10 +814,12 @@ def resume(run: Run) -> None:
     # Where the run began at the named checkpoint, the same command goes on.
     is_named = start and (keys or not began_at(start, saved["run"]["origins"]))
     if is_named and path.resolve() != start.resolve():
-        sys.exit(f"{path} is in the way. `script: full` would move it aside.")
+        refuse_to_overwrite(path)
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
         sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
+    if changes:
+        log.warning(f"Going on with new settings:{changes}")
     if is_named:
         saved["run"]["origins"] += [os.path.abspath(start), content_of(path)]
         saved["progress"]["ended_early"] = False
@@ -845,7 +861,7 @@ def save(run: Run, name: str = "") -> None:
 
 
 def epochs_left(run: Run) -> Iterator[int]:
-    """Goes on until the run has finished or must stop, and keeps status.json true."""
+    """Takes up the logs and an open evaluation, counts epochs, and keeps the status."""
     progress = run.progress
     rewind_logs(run.sizes)
     write_status("running")
@@ -861,7 +877,7 @@ def epochs_left(run: Run) -> Iterator[int]:
         yield progress.epoch
     finished = progress.finished
     if args.smoke:
-        resume(run)
+        resume(run)  # Does the checkpoint load?
     write_status(state := "finished" if finished else "stopped")
     log.info(f"The run has {state} at iteration {progress.iteration}.")
 

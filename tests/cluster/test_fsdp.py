@@ -42,6 +42,12 @@ def case(name, *marks, **changes):
         case("fp16", slow, fp16={"loss_scale": 128}, grad_clip=0.1),
         case("max_norm", slow, grad_clip={"max_norm": 0.01, "norm_type": "inf"}),
         case("frozen", slow, freeze=["blocks.0", "stem"]),
+        case(
+            "unfrozen",
+            slow,
+            freeze="blocks.0",
+            hooks=[call("toys.awkward.Thawing", at=2, module="blocks.0")],
+        ),
         case("val_phase", slow, workflow=[["train", 1], ["val", 1]]),
     ],
 )

@@ -80,6 +80,22 @@ def test_miou_equals_scikit_learns_on_any_number_of_ranks(lab):
     assert np.array(saved).tolist() == scores[2].argmax(0).tolist()
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        call("torch.nn.CrossEntropyLoss", ignore_index=0),
+        call("torch.nn.functional.cross_entropy", _partial_=True, ignore_index=0),
+    ],
+)
+def test_miou_leaves_out_the_pixels_that_the_loss_ignores(lab, loss):
+    scores, labels = uniform(2, 3, 6, 7), classes(2, 6, 7)
+    store(lab, zip(scores, labels, strict=True))
+    kinds = {"type": ["miou", "loss"], "num_classes": 3}
+    metrics = score(lab.script(IDENTITY, eval=kinds, loss=loss)).test_metrics
+    hits = (scores.argmax(1) == labels)[labels != 0]
+    assert metrics["aAcc"] == pytest.approx(hits.double().mean().item())
+
+
 def test_miou_refuses_what_it_would_miscount(lab):
     script = lab.script(IDENTITY, eval={"type": "miou", "num_classes": 3})
     for sample, cause in [

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from PIL import Image, ImageOps
+from torchvision.transforms import v2
 
 from runtime.data.box_dataset import share_classes
 from runtime.data.class_names import class_names, with_background
@@ -74,6 +75,24 @@ def test_what_cannot_be_scored_names_its_file(lab):
     UPRIGHT.save(lab.folder / "a.png")
     with pytest.raises(ValueError, match="a.png lie outside"):
         dataset(lab, box=[100, 100, 9, 9])[0]
+    with pytest.raises(SystemExit, match="a.json are fractions"):
+        dataset(lab, box=[0.1, 0.2, 0.3, 0.4])
     Image.fromarray(torch.rand(10, 6).numpy()).save(lab.folder / "b.tif")
     with pytest.raises(OSError, match="b.tif: its pixels have 32 bits"):
         dataset(lab, ["b.tif"])[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"size": (12, 20)}, "a.json gives another size"),
+        ({"transforms": v2.RandomVerticalFlip(1)}, "only a resize is undone"),
+        ({"transforms": v2.Pad(9)}, "only a resize is undone"),
+        ({"transforms": v2.Resize((33, 17))}, None),
+    ],
+)
+def test_boxes_that_may_miss_their_objects_are_named_once(lab, caplog, options, words):
+    UPRIGHT.save(lab.folder / "a.png")
+    data = dataset(lab, **options)
+    assert data[0][1]["boxes"].equal(data[0][1]["boxes"])
+    assert [words in text for text in caplog.messages] == [True] * bool(words)

@@ -102,6 +102,16 @@ def test_an_mmengine_detector_is_grouped_and_scored(lab):
     assert result.metrics["segm_mAP"] == pytest.approx(0.5)
 
 
+def test_an_mmengine_train_step_that_is_passed_over_is_named(lab):
+    result = lab.script(
+        model=call("toys.openmmlab.SelfStepping"),
+        forward="mmengine",
+        data__train=call("toys.openmmlab.EngineScenes"),
+        data__collate="stack",
+    ).run()
+    assert result.output.count("does not call SelfStepping.train_step") == 1
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

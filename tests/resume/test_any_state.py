@@ -3,12 +3,17 @@
 import argparse
 import collections
 import pathlib
+import random
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
 
-from lab import VAL, assert_same, assert_same_run, call
+from lab import ROOT, VAL, assert_same, assert_same_run, call
+from toys.awkward import Composed
+from toys.data import Points
 from toys.models import Net
 
 pytestmark = pytest.mark.both_forms
@@ -39,6 +44,39 @@ def test_saving_resuming_scoring_and_testing(lab, model, ranks, changes):
     assert_same_run(whole, script.run(ranks=ranks))
     tested = script.run("--test", "work/latest.pth")
     assert tested.test_metrics == pytest.approx(whole.metrics)
+
+
+def train_plainly(parts):
+    model = Composed(parts)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for points, labels in [*DataLoader(Points(size=16), 4)] * 2:
+        cross_entropy(model(points), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    points, labels = next(iter(DataLoader(Points(size=11, seed=1), 11)))
+    return model, cross_entropy(model.eval()(points), labels).item()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_mix_of_state_trains_and_resumes_as_in_plain_pytorch(lab, seed):
+    draw = random.Random(seed)
+    parts = [part for part in Composed.PARTS if draw.random() < 0.6]
+    model, loss = train_plainly(parts)
+    script = lab.script(
+        model=call("toys.awkward.Composed", parts=parts),
+        data__train__size=16,
+        data__shuffle=False,
+        data__val=VAL,
+        optimizer={"type": "SGD", "lr": 0.1, "fused": False},
+        eval="loss",
+        log="1 iter",
+        hooks=[{"type": "ema", "momentum": 1, "warm_up": 0}] * (seed % 2),
+    )
+    stopped = script.run(env={"TRIP": f"step {draw.randint(1, 6)} SIGTERM"})
+    assert stopped.status == "stopped"
+    assert_same(dict(script.run().weights), dict(model.state_dict()), 1e-4)
+    tested = script.run("--test", "work/latest.pth")
+    assert tested.test_metrics["loss"] == pytest.approx(loss, 1e-5)
 
 
 @pytest.mark.parametrize("layouts", [(True, False), (False, True)])
@@ -87,3 +125,10 @@ def test_weights_beside_other_objects_and_under_other_prefixes(lab):
         torch.save(content, lab.folder / f"{name}.pth")
         result = lab.script(load_from=f"{name}.pth", optimizer__lr=0).run(work=name)
         assert_same(dict(result.weights), dict(weights))
+
+
+@pytest.mark.parametrize("library", ["timm", "lightning", "mmengine"])
+def test_the_files_that_real_libraries_write(lab, library):
+    folder = ROOT / "tests/data/foreign"
+    script = lab.script(load_from=str(folder / f"{library}.pth"), optimizer__lr=0)
+    assert_same(dict(script.run().weights), dict(torch.load(folder / "bare.pth")))

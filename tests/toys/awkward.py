@@ -11,16 +11,17 @@ from toys.models import Net
 
 
 class Thawing:
-    """Lets the body train from iteration `at` on."""
+    """Lets a module train from iteration `at` on."""
 
-    def __init__(self, at):
-        self.at = at
+    def __init__(self, at, module="body"):
+        self.at, self.module = at, module
 
     def before_train_iter(self, runner):
-        runner.model.body.requires_grad_(runner.iter >= self.at)
+        runner.model.get_submodule(self.module).requires_grad_(runner.iter >= self.at)
 
     def after_run(self, runner):
-        trace("body", rank(), runner.model.body[0].weight.tolist())
+        if self.module == "body":
+            trace("body", rank(), runner.model.body[0].weight.tolist())
 
 
 class Lazy(Net):
@@ -136,3 +137,46 @@ class LearningLoss(nn.CrossEntropyLoss):
     def __init__(self):
         super().__init__()
         self.temperature = nn.Parameter(torch.ones(()))
+
+
+class ZeroedLazyLinear(nn.LazyLinear):
+    def reset_parameters(self):
+        if self.in_features and not self.has_uninitialized_params():
+            nn.init.zeros_(self.weight)
+            nn.init.zeros_(self.bias)
+
+
+class Composed(nn.Module):
+    """Any mix of the kinds of state that `state_dict` carries."""
+
+    PARTS = ("lazy", "sparse", "tied", "norm", "counter", "extra", "frozen", "double")
+
+    def __init__(self, parts):
+        super().__init__()
+        torch.manual_seed(0)
+        self.parts, self.calls = parts, 0
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.head = ZeroedLazyLinear(3) if "lazy" in parts else nn.Linear(4, 3)
+        self.table = nn.Embedding(2, 4, sparse="sparse" in parts)
+        self.norm = self.twin = nn.BatchNorm1d(4) if "norm" in parts else nn.Identity()
+        self.register_buffer("count", torch.zeros((), dtype=torch.long))
+        if "tied" in parts:
+            self.second.weight = self.first.weight
+        if "frozen" in parts:
+            self.second.bias.requires_grad_(False)
+        if "double" in parts:
+            self.table.double()
+
+    def get_extra_state(self):
+        return {"calls": self.calls}
+
+    def set_extra_state(self, state):
+        self.calls = state["calls"]
+
+    def forward(self, points):
+        trip("step" if self.training else "evaluate")
+        self.count += self.training and "counter" in self.parts
+        self.calls += self.training and "extra" in self.parts
+        hidden = self.first(points) + self.table((points[:, 0] > 0).long()).float()
+        hidden = self.second(self.norm(hidden).tanh())
+        return self.head(hidden * (1 + 0.01 * (self.count + self.calls)))

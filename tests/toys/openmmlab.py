@@ -137,3 +137,8 @@ class EngineDetector(nn.Linear):
             )
             for i in batch["data_samples"].tolist()
         ]
+
+
+class SelfStepping(EngineDetector):
+    def train_step(self, batch, optim_wrapper):
+        raise AssertionError

@@ -91,7 +91,6 @@ def test_what_has_no_effect_is_named_once(lab, changes, words):
     assert words in warning
 
 
-@pytest.mark.full_only
 @pytest.mark.parametrize(
     ("changes", "words"),
     [

@@ -4,7 +4,7 @@ from specgen.checks.traits import Traits
 from specgen.plan.code import Code, Interval
 
 # The inner loop also ends when a signal cuts the epoch short.
-EPOCH_ENDED = "progress.sample == 0 or progress.finished"
+EPOCH_ENDED = "progress.between_epochs or progress.finished"
 
 
 def due(interval: Interval, start: str = "") -> str:

@@ -59,6 +59,12 @@ class Slots:
     validate: str = "validate"
 
 
+def ignored_label(has: Switches) -> str:
+    if has.spec["loss._partial_"].value and has.spec["loss.ignore_index"]:
+        return 'build_loss().keywords["ignore_index"]'
+    return 'getattr(build_loss(), "ignore_index", -100)' if has.own_loss else "-100"
+
+
 def unguarded_flags(spec: Node, code: Code) -> str:
     """Those that a run may change when it resumes, with a warning."""
     guarded = " ".join(code.guarded.values())
@@ -132,9 +138,7 @@ def plan_slots(has: Switches, code: Code, data: Data) -> Slots:
             "dist.find_unused_parameters", "FIND_UNUSED_PARAMETERS"
         ),
         flags=unguarded_flags(spec, code),
-        ignored_label=(
-            'getattr(build_loss(), "ignore_index", -100)' if has.own_loss else "-100"
-        ),
+        ignored_label=ignored_label(has),
         schedule_reaches=schedule_reaches(has, code),
         val_collate=data.val_collate,
         val_keys=f"{{{', '.join(map(literal, val_keys))}}}",

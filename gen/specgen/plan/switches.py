@@ -1,5 +1,6 @@
 """What a script holds: the names that `has.` stands before, in templates and runtime."""
 
+import re
 from dataclasses import dataclass
 
 from specgen.checks.reaches import reaches
@@ -357,6 +358,18 @@ class Switches(Traits):
     def save_intervals(self) -> list[Node]:
         extras = [hook["every"] for hook in self.hooks("checkpoint")]
         return [self.spec["checkpoint.every"], *extras]
+
+    @property
+    def chooses_parameters(self) -> bool:
+        """Whether the optimizers may leave some of the model out."""
+        return self.several_optimizers or self.own_optimizer
+
+    @property
+    def foreign_loss(self) -> bool:
+        """Whether `loss` may have parameters: torch's classes named `...Loss` have none."""
+        target = str(self.spec["loss._target_"].value or "")
+        is_plain = re.fullmatch(r"torch\.nn\.(?!Linear|Adaptive)\w+Loss", target)
+        return self.own_loss and not is_plain
 
     @property
     def own_optimizer(self) -> bool:

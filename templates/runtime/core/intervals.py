@@ -7,7 +7,7 @@ from runtime.slots import has, spec
 def every_epochs(progress: Progress, interval: int, start: int = 0) -> bool:
     """True after each `interval` epochs, and at the end of the run."""
     since = progress.epoch - start
-    due = progress.sample == 0 and since >= 0 and since % interval == 0
+    due = progress.between_epochs and since >= 0 and since % interval == 0
     return due or progress.finished
 
 

@@ -39,6 +39,7 @@ class Progress:
         self.sample += steps * self.batch
         if self.sample >= (self.end if has.drop_last else self.samples):
             self.epoch, self.sample = self.epoch + 1, 0
+        self.between_epochs = self.sample == 0
         rest = range(self.sample, self.end if has.drop_last else self.samples)
         self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
         if has.drop_last:

@@ -80,7 +80,7 @@ class BoxDataset(Dataset[Any]):
         exif: bool,
     ) -> None:
         self.images, self.transforms, self.training = images, transforms, training
-        self.exif = exif
+        self.exif, self.has_warned = exif, False
         if has.groups:
             self.flag = np.array([image.size[0] > image.size[1] for image in images])
         self.use_classes(classes)
@@ -89,6 +89,9 @@ class BoxDataset(Dataset[Any]):
                 sys.exit(f"{image.source} names a missing image: {image.path}")
             if training and image.boxes is None:
                 sys.exit(f"{image.source} has no annotations to train on.")
+        corners = [max(box.corners) for image in images for box in image.boxes or []]
+        if corners and max(corners) <= 1:
+            sys.exit(f"The boxes of {images[0].source} are fractions, and not pixels.")
         flawed = [
             i.path.name for i in images if not all(b.has_size() for b in i.boxes or [])
         ]
@@ -99,9 +102,8 @@ class BoxDataset(Dataset[Any]):
             )
 
     def use_classes(self, classes: Sequence[str]) -> None:
-        names, used = without_background(classes), {
-            b.name for i in self.images for b in i.boxes or []
-        }
+        names = without_background(classes)
+        used = {box.name for image in self.images for box in image.boxes or []}
         if classes and classes[0] in used:  # A first class with boxes is no background.
             names = list(classes)
         self.classes = with_background(names)
@@ -113,6 +115,11 @@ class BoxDataset(Dataset[Any]):
                         f"{image.source}: the class {box.name!r} of {image.path.name} "
                         f"is not among {self.classes}."
                     )
+
+    def warn(self, text: str) -> None:
+        if not self.has_warned:
+            log.warning(f"WARNING: {text}")
+        self.has_warned = True
 
     def __len__(self) -> int:
         return len(self.images)
@@ -139,6 +146,8 @@ class BoxDataset(Dataset[Any]):
             raise ValueError(
                 f"{entry.source}: all boxes of {entry.path} lie outside of it."
             )
+        if boxes and all(entry.size) and entry.size != (width, height):
+            self.warn(f"{entry.source} gives another size than {entry.path} has.")
         if self.training:
             boxes = [box for box in boxes if not (box.iscrowd or box.difficult)]
         target = self.make_target(boxes, (height, width))
@@ -157,6 +166,10 @@ class BoxDataset(Dataset[Any]):
                 target[key] = torch.tensor([getattr(box, key) for box in boxes])
         if not self.training and image.shape[-2:] != (height, width):
             target["to_original"] = (width / image.shape[-1], height / image.shape[-2])
+        if not self.training and boxes:
+            back = target["boxes"] * torch.tensor(target.get("to_original", (1, 1)) * 2)
+            if (back - torch.tensor([box.corners for box in boxes])).abs().max() > 2:
+                self.warn("`transforms` moves boxes, and only a resize is undone.")
         return image.as_subclass(torch.Tensor), target | {"image_id": entry.image_id}
 
 

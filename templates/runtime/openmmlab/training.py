@@ -7,6 +7,8 @@ from typing import Any
 from torch.nn.functional import pad
 from torch.utils.data import default_collate
 
+from runtime.core.names import warn_once
+
 
 def import_modules(names: Sequence[str]) -> None:
     """Importing a module registers its classes with the project's builders."""
@@ -37,6 +39,9 @@ def collate_containers(samples: Sequence[Any]) -> Any:
 
 def mmengine_losses(model: Any, batch: Any) -> Any:
     """The forward half of mmengine's `train_step`. The script does the rest."""
+    step = getattr(model, "train_step", None)
+    if step and not step.__module__.startswith("mmengine."):
+        warn_once(f"`forward: mmengine` does not call {step.__qualname__}.")
     data = model.data_preprocessor(batch, model.training)
     if isinstance(data, Mapping):
         return model(**data, mode="loss")

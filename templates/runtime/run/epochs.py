@@ -4,18 +4,19 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 
+from torch import nn
 from tqdm import tqdm
 
 from runtime.core.names import log, warn_once
 from runtime.core.stopping import stop
 from runtime.core.world import on_main, world
-from runtime.guards.advice import warn_of_untrained
 from runtime.guards.source import record_source
 from runtime.run.resuming import resume
 from runtime.run.saving import save
 from runtime.run.state import Run
 from runtime.run.work_folder import write_status
 from runtime.slots import args, has, spec
+from runtime.step.optimizers import trainable, warn_of_untrained
 from runtime.step.profiling import make_profiler
 from runtime.storage.background import writer
 from runtime.storage.log_files import rewind_logs
@@ -24,7 +25,7 @@ cleanup = ExitStack()
 
 
 def epochs_left(run: Run) -> Iterator[int]:
-    """Goes on until the run has finished or must stop, and keeps status.json true."""
+    """Takes up the logs and an open evaluation, counts epochs, and keeps the status."""
     progress = run.progress
     if has.costly_start:
         if progress.finished and not run.evaluation_owed:
@@ -42,8 +43,11 @@ def epochs_left(run: Run) -> Iterator[int]:
         log.info("The model and the loader are ready.")
     devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
     log.info(f"Training in {args.work_dir} on {devices}.")
-    if has.full:
+    if has.chooses_parameters:
         warn_of_untrained(run.model, run.optimizer)
+    if has.foreign_loss:
+        if isinstance(spec.loss, nn.Module) and trainable(spec.loss):
+            warn_once("The parameters of `loss` do not train. Put them in `model`.")
     if has.open_ended_schedule:
         for key, (count, length) in spec.schedule_reaches.items():
             if count >= length:
@@ -94,6 +98,6 @@ def epochs_left(run: Run) -> Iterator[int]:
     if has.full:
         run.bar.close()
     if args.smoke:
-        resume(run)
+        resume(run)  # Does the checkpoint load?
     write_status(state := "finished" if finished else "stopped")
     log.info(f"The run has {state} at iteration {progress.iteration}.")

@@ -53,7 +53,7 @@ def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
         if missing and (strict or len(unexpected) == len(weights)):
             sys.exit(f"{path} lacks the weights {missing}.")
     else:
-        if missing and (strict or unexpected):
+        if missing and (strict or unexpected or not weights):
             sys.exit(
                 f"{path} lacks the weights {missing}. `script: full` tries harder."
             )

@@ -17,8 +17,10 @@ from runtime.storage.checkpoints import link_latest, read_checkpoint
 from runtime.storage.gradients import restore_gradients
 from runtime.storage.optimizer_state import restore_optimizer
 from runtime.storage.search import (
+    iteration_of,
     newest_whole,
     peek,
+    refuse_to_overwrite,
     refuse_to_replace_best,
     refuse_used_folder,
 )
@@ -116,7 +118,7 @@ def starting_point(settings: State) -> tuple[Path | None, bool]:
         return newest, False
     if not has.full:
         if newest and newest.resolve() != start.resolve():
-            sys.exit(f"{newest} is in the way. `script: full` would move it aside.")
+            refuse_to_overwrite(newest)
     return start, True
 
 
@@ -129,16 +131,18 @@ def resume(run: Run) -> None:
         path, is_named = on_main(lambda: starting_point(run.settings))
     else:
         start = args.resume_from and Path(args.resume_from).expanduser()
-        found = [*args.work_dir.glob("epoch_*"), *args.work_dir.glob("iter_*")]
-        path = max(found, key=os.path.getmtime, default=start)  # if the link is lost
-        path = next(args.work_dir.glob("latest.pth"), path)
+        path = args.work_dir / "latest.pth"
+        if not path.exists():  # A copy of the folder may lack the link.
+            found = [*args.work_dir.glob("epoch_*"), *args.work_dir.glob("iter_*")]
+            found = [file for file in found if file.suffix in (".pth", ".dcp")]
+            path = max(found, key=iteration_of, default=start)
         if has.distributed:
             path = world.gather(path)[0]
     if not path:
         if has.full:
             on_main(lambda: set_aside([], 0))
         elif has.best:
-            refuse_to_replace_best()
+            refuse_to_replace_best(run.settings, [], -1)
         if args.load_from:
             load_weights(run.model, args.load_from, strict=False)
             if has.ema:
@@ -164,13 +168,12 @@ def resume(run: Run) -> None:
         # Where the run began at the named checkpoint, the same command goes on.
         is_named = start and (keys or not began_at(start, saved["run"]["origins"]))
         if is_named and path.resolve() != start.resolve():
-            sys.exit(f"{path} is in the way. `script: full` would move it aside.")
+            refuse_to_overwrite(path)
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
         sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
-    if has.full:
-        if changes:
-            log.warning(f"Going on with new settings:{changes}")
+    if changes:
+        log.warning(f"Going on with new settings:{changes}")
     if is_named:
         saved["run"]["origins"] += [
             os.path.abspath(path if has.searches else start),
@@ -201,6 +204,11 @@ def resume(run: Run) -> None:
         if is_named:
             keep = [*run.files, path.resolve().name] if run.files else []
             on_main(lambda: set_aside(keep, run.progress.iteration))
+    elif has.best:
+        if is_named:
+            is_here = path.resolve().parent == args.work_dir.resolve()
+            passed = run.progress.iteration if is_here else -1
+            refuse_to_replace_best(run.settings, run.files, passed)
     if has.best:
         # A score counts only on the same data, and while its file is here.
         if set(keys) & spec.val_keys or not (args.work_dir / "best.pth").exists():

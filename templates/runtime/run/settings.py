@@ -5,17 +5,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from runtime.slots import has
+
 SCRIPT = ast.parse(Path(__file__).read_bytes())
 
 
 def call_in(builder: Callable[..., Any]) -> str:
-    """The first expression of a `build_` function, with its imports spelled out."""
+    """What a `build_` function does, as text with its imports spelled out."""
     paths: dict[str, str] = {}
     for node in SCRIPT.body:
         if isinstance(node, ast.ImportFrom):
             paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
         elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
-            call = getattr(node.body[bool(ast.get_docstring(node))], "value", node)
+            first, *rest = node.body[bool(ast.get_docstring(node)) :]
+            if has.own_loss:
+                if node.name == "build_loss":
+                    rest = rest[:-1]  # That line only moves it to the device.
+            call = node if rest else getattr(first, "value", node)
     for name in [node for node in ast.walk(call) if isinstance(node, ast.Name)]:
         name.id = paths.get(name.id, name.id)
     return ast.unparse(call)

@@ -44,13 +44,13 @@ class Run:
     rates: State = field(default_factory=dict)  # of the latest step
     sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
     files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
-    origins: list[str] = field(default_factory=list)  # named ones that it began at
+    origins: list[str] = field(default_factory=list)  # what --resume-from named
     # A resume warns of a change in these, and refuses one in `settings`.
     flags: State = field(default_factory=lambda: spec.flags)
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
     if has.repeats_rates:
-        as_read: State = field(default_factory=dict)  # what the next save repeats
+        as_read: State = field(default_factory=dict)  # the optimizer's state as loaded
     if has.trackers:
         trackers: list[Any] = field(default_factory=list)
     if has.profiler:

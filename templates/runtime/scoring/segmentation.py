@@ -7,6 +7,7 @@ from torch import Tensor
 
 from runtime.core.world import world
 from runtime.scoring.reports import log_table
+from runtime.slots import spec
 
 
 def label_map(prediction: Tensor) -> Tensor:
@@ -34,7 +35,7 @@ class PixelCounts:
                     f"The output is {predicted.shape}, the target {true.shape}."
                 )
             true = true.reshape(predicted.shape)
-            counted = true != self.ignore_index
+            counted = (true != self.ignore_index) & (true != spec.ignored_label)
             pairs = torch.stack([true[counted], predicted[counted].long()])
             if len(outside := pairs[(pairs < 0) | (pairs >= self.classes)]):
                 raise ValueError(

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from runtime.core.names import State
+from runtime.core.names import State, warn_once
 from runtime.core.progress import Progress
+from runtime.slots import has
 
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:
@@ -65,3 +66,13 @@ def rates(optimizer: Optimizer) -> State:
 def rates_by_name(optimizers: dict[str, Optimizer]) -> State:
     each = {name: rates(optimizer) for name, optimizer in optimizers.items()}
     return {key: {name: each[name][key] for name in each} for key in ("lr", "momentum")}
+
+
+def warn_of_untrained(model: nn.Module, optimizer: Any) -> None:
+    optimizers = optimizer.values() if has.several_optimizers else [optimizer]
+    groups = [group for each in optimizers for group in each.param_groups]
+    held = {id(parameter) for group in groups for parameter in group["params"]}
+    named = model.named_parameters()
+    left = [name for name, p in named if p.requires_grad and id(p) not in held]
+    if modules := list(dict.fromkeys(name.partition(".")[0] for name in left)):
+        warn_once(f"No optimizer trains {modules}. Give them one, or `freeze` them.")

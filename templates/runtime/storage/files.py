@@ -33,8 +33,8 @@ def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
 
 
 def write_json(name: str, value: Any) -> None:
+    text = f"{json.dumps(value, default=float)}\n"
     if has.full:
-        text = f"{json.dumps(value)}\n"
         on_main(lambda: write_file(name, lambda file: file.write(text.encode())))
     elif world.rank == 0:
-        write_file(name, lambda file: file.write(f"{json.dumps(value)}\n".encode()))
+        write_file(name, lambda file: file.write(text.encode()))

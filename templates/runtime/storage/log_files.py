@@ -46,7 +46,7 @@ def append_json(record: State) -> None:
 
 def describe(values: State) -> str:
     if has.plain_values:
-        return "  ".join(f"{name} {value:.4g}" for name, value in values.items())
+        return "  ".join(f"{k} {v:.4g}" for k, v in values.items() if v is not None)
     else:
 
         def show(value: Any) -> str:
