@@ -647,13 +647,10 @@ class BoxDataset(Dataset[Any]):
         image = tv_tensors.Image(read_rgb(entry, self.exif))
         height, width = image.shape[-2:]
         boxes = entry.boxes or []
-        if boxes and all(
-            b.corners[0] >= width or b.corners[1] >= height for b in boxes
-        ):
-            raise ValueError(
-                f"{entry.source}: all boxes of {entry.path} lie outside of it."
-            )
-        if boxes and all(entry.size) and entry.size != (width, height):
+        is_outside = [b.corners[0] >= width or b.corners[1] >= height for b in boxes]
+        if boxes and all(is_outside):
+            self.warn(f"{entry.source}: all boxes of {entry.path} lie outside of it.")
+        elif boxes and all(entry.size) and entry.size != (width, height):
             self.warn(f"{entry.source} gives another size than {entry.path} has.")
         if self.training:
             boxes = [box for box in boxes if not (box.iscrowd or box.difficult)]
@@ -1331,14 +1328,16 @@ def detection_record(
         "scores": scores,
         "labels": as_array([1] * len(scores) if labels is None else labels, np.int64),
     }
+    labels = as_array(target["labels"] if "boxes" in target else [], np.int64)
+    if (lowest := labels.min(initial=1)) < 1:
+        raise ValueError(f"Sample {index} has label {lowest}; labels start at 1.")
     if record["labels"].min(initial=1) < 1:
-        raise ValueError(f"The model gives sample {index} label 0; labels start at 1.")
+        rule = "labels start at 1. `eval.predict` can shift or drop them"
+        raise ValueError(f"The model gives sample {index} label 0; {rule}.")
     if "boxes" not in target:
         return record
     record["true_boxes"] = original_boxes(target["boxes"], target)
-    record["true_labels"] = labels = as_array(target["labels"], np.int64)
-    if (lowest := min(labels.tolist(), default=1)) < 1:
-        raise ValueError(f"Sample {index} has label {lowest}; labels start at 1.")
+    record["true_labels"] = labels
     record["ignored"] = np.zeros(len(labels), bool)
     for flag in {"iscrowd", "difficult"} & target.keys():
         record["ignored"] |= as_array(target[flag], bool)

@@ -580,6 +580,8 @@ def make_loader(
 
 
 def start_loading(loader: Any) -> Iterator[Any]:
+    # On some Pythons before 3.12, a fork hangs if a thread of gloo is still busy.
+    time.sleep(0.005 if world.size > 1 else 0)
     # New workers inherit the block, which covers them until they ignore signals.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
     batches: Iterator[Any] = iter(loader)
@@ -939,6 +941,7 @@ def empty_pass(parallel: Any, parameters: list[nn.Parameter]) -> None:
     """A pass that adds 0 to the gradients of `parameters`, and needs no batch."""
     model, parallel.module = parallel.module, nn.Module()
     parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
+    parallel.require_forward_param_sync = False  # It broadcasts no buffers either.
     parallel(None).backward()
     parallel.module = model
 

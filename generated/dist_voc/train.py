@@ -534,6 +534,8 @@ def make_loader(
 def start_loading(loader: Any) -> Iterator[Any]:
     if getattr(loader, "num_workers", None) == 0:  # It would only add its own cost.
         return (loader.collate_fn(loader.dataset[job]) for job in loader.sampler)
+    # On some Pythons before 3.12, a fork hangs if a thread of gloo is still busy.
+    time.sleep(0.005 if world.size > 1 else 0)
     # New workers inherit the block, which covers them until they ignore signals.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
     batches: Iterator[Any] = iter(loader)
@@ -1097,14 +1099,16 @@ def detection_record(
         "scores": scores,
         "labels": as_array([1] * len(scores) if labels is None else labels, np.int64),
     }
+    labels = as_array(target["labels"] if "boxes" in target else [], np.int64)
+    if (lowest := labels.min(initial=1)) < 1:
+        raise ValueError(f"Sample {index} has label {lowest}; labels start at 1.")
     if record["labels"].min(initial=1) < 1:
-        raise ValueError(f"The model gives sample {index} label 0; labels start at 1.")
+        rule = "labels start at 1. `eval.predict` can shift or drop them"
+        raise ValueError(f"The model gives sample {index} label 0; {rule}.")
     if "boxes" not in target:
         return record
     record["true_boxes"] = original_boxes(target["boxes"], target)
-    record["true_labels"] = labels = as_array(target["labels"], np.int64)
-    if (lowest := min(labels.tolist(), default=1)) < 1:
-        raise ValueError(f"Sample {index} has label {lowest}; labels start at 1.")
+    record["true_labels"] = labels
     record["ignored"] = np.zeros(len(labels), bool)
     for flag in {"iscrowd", "difficult"} & target.keys():
         record["ignored"] |= as_array(target[flag], bool)

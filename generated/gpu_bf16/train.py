@@ -380,6 +380,8 @@ def make_loader(
 
 
 def start_loading(loader: Any) -> Iterator[Any]:
+    # On some Pythons before 3.12, a fork hangs if a thread of gloo is still busy.
+    time.sleep(0.005 if world.size > 1 else 0)
     # New workers inherit the block, which covers them until they ignore signals.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
     batches: Iterator[Any] = iter(loader)

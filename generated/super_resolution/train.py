@@ -474,6 +474,8 @@ def make_loader(
 def start_loading(loader: Any) -> Iterator[Any]:
     if getattr(loader, "num_workers", None) == 0:  # It would only add its own cost.
         return (loader.collate_fn(loader.dataset[job]) for job in loader.sampler)
+    # On some Pythons before 3.12, a fork hangs if a thread of gloo is still busy.
+    time.sleep(0.005 if world.size > 1 else 0)
     # New workers inherit the block, which covers them until they ignore signals.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
     batches: Iterator[Any] = iter(loader)

@@ -11,6 +11,7 @@ from ruamel.yaml import YAML
 
 import specgen
 from lab import Lab
+from specgen.cli.commands.init import missing_packages
 from specgen.tools.starters import KINDS
 
 HAS_LEARNT = {
@@ -68,3 +69,8 @@ def test_nothing_is_overwritten(project):
     assert Path(".gitignore").read_text() == "mine"
     assert "`model.py`" in project.run_untouched("init", "detection").err
     assert "cannot write" in project.run_untouched("init", "gan", "model.py").err
+
+
+def test_a_package_that_is_not_installed_is_named(lab):
+    script = lab.text().replace('"numpy"', '"numpy", "no-such-package>=2"', 1)
+    assert missing_packages(script) == ["no-such-package>=2"]

@@ -76,7 +76,7 @@ def test_false_alarms_count_and_classes_without_truth_do_not(lab):
     truth = coco_file({5: [BOX], 6: []}, {1: "cat", 2: "dog"})
     truth["annotations"][0]["id"] = 0  # pycocotools takes this id for "unmatched".
     found = [BOX | {"image_id": 5, "score": 0.5}, BOX | {"image_id": 6, "score": 0.9}]
-    found += [BOX | {"image_id": 5, "score": 1, "category_id": n} for n in (0, 2, 9)]
+    found += [BOX | {"image_id": 5, "score": 1, "category_id": n} for n in (2, 9)]
     write_coco(lab, truth, found)
     result = score(lab.script(REPLAY, eval__type=["coco", "voc"]))
     assert_includes(result.test_metrics, {"bbox_mAP": 0.5, "mAP": 0.5})

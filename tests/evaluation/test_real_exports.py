@@ -73,8 +73,6 @@ def test_a_first_category_with_boxes_is_a_class_whatever_its_name(lab):
 
 def test_what_cannot_be_scored_names_its_file(lab):
     UPRIGHT.save(lab.folder / "a.png")
-    with pytest.raises(ValueError, match="a.png lie outside"):
-        dataset(lab, box=[100, 100, 9, 9])[0]
     with pytest.raises(SystemExit, match="a.json are fractions"):
         dataset(lab, box=[0.1, 0.2, 0.3, 0.4])
     Image.fromarray(torch.rand(10, 6).numpy()).save(lab.folder / "b.tif")
@@ -85,6 +83,7 @@ def test_what_cannot_be_scored_names_its_file(lab):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
+        ({"box": [100, 100, 9, 9]}, "a.png lie outside"),
         ({"size": (12, 20)}, "a.json gives another size"),
         ({"transforms": v2.RandomVerticalFlip(1)}, "only a resize is undone"),
         ({"transforms": v2.Pad(9)}, "only a resize is undone"),

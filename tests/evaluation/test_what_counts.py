@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from scoring_cases import IDENTITY, predictions, refusal, store
+from scoring_cases import IDENTITY, predictions, refusal, score, store
 
 from lab import VAL, call, ref
 
@@ -53,6 +53,8 @@ def test_a_detector_that_gives_label_0_is_refused(lab):
     found = {"boxes": torch.tensor([[1, 2, 4, 8]]), "scores": [0.5], "labels": [0]}
     store(lab, [(found, {"image_id": 17})])
     assert "label 0" in refusal(lab.script(IDENTITY, data__collate="list"))
+    model = call("toys.awkward.RetinaNet")
+    assert score(lab.script(IDENTITY, data__collate="list", model=model)).codes == [0]
 
 
 @pytest.mark.parametrize("elsewhere", [True, False])

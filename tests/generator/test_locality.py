@@ -41,6 +41,7 @@ SAMPLES = {
 PAIRS = ("betas", "etas", "step_sizes", "range")
 # What else a key needs in order to have an effect.
 NEEDS = {
+    "data.persistent_workers": {"data__workers": 1},
     "iters": {"epochs": None},
     "select.inputs": {"select__targets": "y"},
     "select.targets": {"select__inputs": "x"},

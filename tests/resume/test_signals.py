@@ -71,7 +71,9 @@ def test_a_val_phase_that_is_cut_short_leaves_no_trace_in_a_hook(lab):
 @pytest.mark.parametrize("number", SIGNALS)
 def test_a_signal_to_torchrun(lab, number):
     script = lab.script(**SPEC | {"epochs": 100_000})
-    launcher, output = script.start_torchrun()
+    # Unless told to pass it on, torchrun dies of SIGUSR1, which only `full` notices.
+    options = ["--signals-to-handle=SIGTERM,SIGINT,SIGUSR1"] if lab.is_lean else []
+    launcher, output = script.start_torchrun(launcher=options)
     wait_until((lab.folder / "work/epoch_2.pth").exists)
     launcher.send_signal(number)
     launcher.wait(PATIENCE)

@@ -180,3 +180,7 @@ class Composed(nn.Module):
         hidden = self.first(points) + self.table((points[:, 0] > 0).long()).float()
         hidden = self.second(self.norm(hidden).tanh())
         return self.head(hidden * (1 + 0.01 * (self.count + self.calls)))
+
+
+class RetinaNet(nn.Identity):
+    """Named as the detector whose first class score stands for the background."""

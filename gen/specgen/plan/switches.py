@@ -48,6 +48,7 @@ class Switches(Traits):
     slurm = Written("slurm")
     deterministic = On("deterministic")
     log_level = Written("log.level")
+    broadcast_set = Written("dist.broadcast_buffers")
 
     @property
     def resumes(self) -> bool:
@@ -358,6 +359,12 @@ class Switches(Traits):
     def save_intervals(self) -> list[Node]:
         extras = [hook["every"] for hook in self.hooks("checkpoint")]
         return [self.spec["checkpoint.every"], *extras]
+
+    @property
+    def may_detect_background(self) -> bool:
+        """torchvision's RetinaNet and FCOS score label 0 too, though they count from 1."""
+        names = (str(node.callee.value) for node in self.spec["model"].walk())
+        return any(re.search("retinanet|fcos", name.lower()) for name in names)
 
     @property
     def chooses_parameters(self) -> bool:

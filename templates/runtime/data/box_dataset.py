@@ -140,13 +140,10 @@ class BoxDataset(Dataset[Any]):
         image = tv_tensors.Image(read_rgb(entry, self.exif))
         height, width = image.shape[-2:]
         boxes = entry.boxes or []
-        if boxes and all(
-            b.corners[0] >= width or b.corners[1] >= height for b in boxes
-        ):
-            raise ValueError(
-                f"{entry.source}: all boxes of {entry.path} lie outside of it."
-            )
-        if boxes and all(entry.size) and entry.size != (width, height):
+        is_outside = [b.corners[0] >= width or b.corners[1] >= height for b in boxes]
+        if boxes and all(is_outside):
+            self.warn(f"{entry.source}: all boxes of {entry.path} lie outside of it.")
+        elif boxes and all(entry.size) and entry.size != (width, height):
             self.warn(f"{entry.source} gives another size than {entry.path} has.")
         if self.training:
             boxes = [box for box in boxes if not (box.iscrowd or box.difficult)]

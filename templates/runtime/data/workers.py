@@ -3,6 +3,7 @@
 import atexit
 import multiprocessing
 import signal
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -65,6 +66,9 @@ def start_loading(loader: Any) -> Iterator[Any]:
     if has.may_lack_workers:
         if getattr(loader, "num_workers", None) == 0:  # It would only add its own cost.
             return (loader.collate_fn(loader.dataset[job]) for job in loader.sampler)
+    if has.distributed:
+        # On some Pythons before 3.12, a fork hangs if a thread of gloo is still busy.
+        time.sleep(0.005 if world.size > 1 else 0)
     # New workers inherit the block, which covers them until they ignore signals.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
     batches: Iterator[Any] = iter(loader)

@@ -51,7 +51,7 @@ def empty_pass(parallel: Any, parameters: list[nn.Parameter]) -> None:
     """A pass that adds 0 to the gradients of `parameters`, and needs no batch."""
     model, parallel.module = parallel.module, nn.Module()
     parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
-    if has.broadcasts_buffers:
+    if has.broadcast_set:
         parallel.require_forward_param_sync = False  # It broadcasts no buffers either.
     parallel(None).backward()
     parallel.module = model

@@ -10,6 +10,7 @@ from torch.nn.functional import interpolate
 
 from runtime.core.names import log
 from runtime.data.class_names import class_names
+from runtime.slots import has
 
 Record = dict[str, Any]
 
@@ -41,14 +42,17 @@ def detection_record(
         "scores": scores,
         "labels": as_array([1] * len(scores) if labels is None else labels, np.int64),
     }
-    if record["labels"].min(initial=1) < 1:
-        raise ValueError(f"The model gives sample {index} label 0; labels start at 1.")
+    labels = as_array(target["labels"] if "boxes" in target else [], np.int64)
+    if (lowest := labels.min(initial=1)) < 1:
+        raise ValueError(f"Sample {index} has label {lowest}; labels start at 1.")
+    if not has.may_detect_background:
+        if record["labels"].min(initial=1) < 1:
+            rule = "labels start at 1. `eval.predict` can shift or drop them"
+            raise ValueError(f"The model gives sample {index} label 0; {rule}.")
     if "boxes" not in target:
         return record
     record["true_boxes"] = original_boxes(target["boxes"], target)
-    record["true_labels"] = labels = as_array(target["labels"], np.int64)
-    if (lowest := min(labels.tolist(), default=1)) < 1:
-        raise ValueError(f"Sample {index} has label {lowest}; labels start at 1.")
+    record["true_labels"] = labels
     record["ignored"] = np.zeros(len(labels), bool)
     for flag in {"iscrowd", "difficult"} & target.keys():
         record["ignored"] |= as_array(target[flag], bool)

@@ -27,7 +27,8 @@ def missing_packages(script: str) -> list[str]:
     """Those in the script's block of dependencies that are not installed here."""
     from importlib.metadata import distributions
 
-    listed = re.findall(r'^# +"(([\w-]+).*)",$', script, re.MULTILINE)
+    (line,) = re.findall(r"^# dependencies = (.*)", script, re.MULTILINE)
+    listed = re.findall(r'"(([\w-]+)[^"]*)"', line)
     return [wanted for wanted, name in listed if not list(distributions(name=name))]
 
 
