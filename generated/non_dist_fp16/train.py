@@ -510,8 +510,8 @@ def apply_multipliers(optimizer: Optimizer) -> None:
 class LossScaler(GradScaler):
     """A GradScaler that counts the updates it skips, without waiting for the device."""
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(world.device.type, **options)
+    def __init__(self, init_scale: float = 2**16, **options: Any) -> None:
+        super().__init__(world.device.type, float(init_scale), **options)
         self.one = torch.ones((), device=world.device)
         self.skipped = torch.zeros((), dtype=torch.long, device=world.device)
 

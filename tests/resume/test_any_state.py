@@ -46,6 +46,12 @@ def test_saving_resuming_scoring_and_testing(lab, model, ranks, changes):
     assert tested.test_metrics == pytest.approx(whole.metrics)
 
 
+def test_a_loss_scale_is_saved_alike_by_a_resume_that_only_evaluates(lab):
+    script = lab.script(fp16={"loss_scale": 512}, data__val=VAL, eval="loss", epochs=1)
+    assert script.run(env={"TRIP": "evaluate 1 SIGTERM"}).status == "stopped"
+    assert_same_run(script.run(work="whole"), script.run())
+
+
 def train_plainly(parts):
     model = Composed(parts)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
