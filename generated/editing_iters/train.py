@@ -1081,8 +1081,6 @@ def resume(run: Run) -> None:
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
         sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
-    if changes:
-        log.warning(f"Going on with new settings:{changes}")
     if is_named:
         saved["run"]["origins"] += [os.path.abspath(start), content_of(path)]
         saved["progress"]["ended_early"] = False
@@ -1096,6 +1094,8 @@ def resume(run: Run) -> None:
             if run.progress.finished and not is_named:
                 sys.exit(f"That run has finished: {change}. Give another --work-dir.")
             log.warning(f"WARNING: {change}. The run goes on from there.")
+    if changes:
+        log.warning(f"Going on with new settings:{changes}")
     log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
 
 

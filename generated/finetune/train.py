@@ -882,8 +882,6 @@ def resume(run: Run) -> None:
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
         sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
-    if changes:
-        log.warning(f"Going on with new settings:{changes}")
     if is_named:
         saved["run"]["origins"] += [os.path.abspath(start), content_of(path)]
         saved["progress"]["ended_early"] = False
@@ -906,6 +904,8 @@ def resume(run: Run) -> None:
         or not (args.work_dir / "best.pth").exists()
     ):
         run.best.score = None
+    if changes:
+        log.warning(f"Going on with new settings:{changes}")
     log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
 
 

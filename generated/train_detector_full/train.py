@@ -1508,8 +1508,6 @@ def resume(run: Run) -> None:
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
         sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
-    if changes:
-        log.warning(f"Going on with new settings:{changes}")
     if is_named:
         saved["run"]["origins"] += [os.path.abspath(path), content_of(path)]
         # This spelling stays the same when the project is moved.
@@ -1531,6 +1529,8 @@ def resume(run: Run) -> None:
         on_main(lambda: set_aside(keep, run.progress.iteration))
     if not is_named and path.name != "latest.pth":
         on_main(lambda: link_latest(path.name))
+    if changes:
+        log.warning(f"Going on with new settings:{changes}")
     log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
 
 

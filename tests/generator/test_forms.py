@@ -74,7 +74,8 @@ def test_the_full_goldens_hold_every_guard():
 
 def test_a_full_script_has_every_function_of_the_lean_one_and_the_same_loop():
     lean, full = top_level(golden("digits")), top_level(golden("digits_full"))
-    assert lean.keys() <= full.keys()
+    # Where `full` searches and repairs, `lean` has these.
+    assert lean.keys() - full.keys() == {"iteration_of", "refuse_to_overwrite"}
     lines = [ast.unparse(script["train"]).splitlines() for script in (lean, full)]
     removed, added = (line for line in difflib.ndiff(*lines) if line[0] in "+-")
     assert removed[1:].replace("len(", "count_samples(") == added[1:]

@@ -61,6 +61,8 @@ def demands_on(flag: str, node: Node, default: Node) -> Iterator[tuple[str, str]
 def plan_bounds(spec: Node) -> list[Bound]:
     by_flag: dict[str, dict[str, str]] = {}
     for node in spec.walk():
+        if node is spec["checkpoint.keep"]:  # As in mmcv, 0 or less keeps all.
+            continue
         names = [part.name for part in node.parts if isinstance(part, Variable)]
         if node.rules and len(names) == 1:
             found = demands_on(f"args.{names[0]}", node, spec["vars"][names[0]])

@@ -172,8 +172,6 @@ def resume(run: Run) -> None:
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
         sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
-    if changes:
-        log.warning(f"Going on with new settings:{changes}")
     if is_named:
         saved["run"]["origins"] += [
             os.path.abspath(path if has.searches else start),
@@ -219,4 +217,6 @@ def resume(run: Run) -> None:
     if has.relinks:
         if not is_named and path.name != "latest.pth":
             on_main(lambda: link_latest(path.name))
+    if changes:
+        log.warning(f"Going on with new settings:{changes}")
     log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
