@@ -10,6 +10,8 @@ SGD, ADAM = {"type": "SGD", "lr": 0.05, "momentum": 0.9}, {"type": "AdamW", "lr"
 HEAD, BODY = ref("toys.models.head_loss"), ref("toys.models.body_loss")
 WARM = {"warmup": "linear", "warmup_iters": 3}
 RULES = {"norm_decay_mult": 0, "custom_keys": {"head": {"lr_mult": 2}}}
+LAYERS = {"rate": 0.5, "layers": ["body.0", "body.2"]}
+RESTARTS = call("torch.optim.lr_scheduler.CosineAnnealingWarmRestarts", T_0=4)
 PREDICT = ref("toys.models.predict_scores")
 
 
@@ -32,12 +34,18 @@ AXES = {
         "paramwise": {"optimizer": ADAM | {"paramwise": RULES}},
         "target": {"optimizer": call("torch.optim.RMSprop", lr=0.01, momentum=0.5)},
         "function": {"optimizer": SGD | {"paramwise": ref("toys.models.two_groups")}},
+        "layers": {"optimizer": ADAM | {"paramwise": {"layer_decay": LAYERS}}},
     },
     "step": {
         "supervised": {"model": model("Net")},
         "loss": {
             "model": model("Net"),
             "loss": call("torch.nn.CrossEntropyLoss", label_smoothing=0.1),
+        },
+        "learned_loss": {
+            "model": model("Net"),
+            "loss": call("toys.recipes.Tempered"),
+            "optimizer__include_loss": True,
         },
         "loss_dict": {"model": model("LossNet"), "forward": "loss_dict"},
         "train_step": {"model": model("StepNet"), "forward": "train_step"},
@@ -93,11 +101,14 @@ AXES = {
             "momentum_schedule": "OneCycle",
         },
         "function": {"lr_schedule": ref("toys.models.halving"), "auto_scale_lr": 8},
+        "object": {"lr_schedule": {"scheduler": RESTARTS, "every": "1 iter"}},
+        "plateau": {"lr_schedule": {"policy": "plateau", "patience": 0, "mode": "min"}},
     },
     "data": {
         "plain": {},
         "workers": {"data__workers": 1, "data__drop_last": True},
         "grouped": {"data__group_by": ref("toys.data.thirds")},
+        "transformed": {"data__batch_transform": ref("toys.recipes.jitter")},
         "sampler": {"data__sampler": call("torch.utils.data.RandomSampler")},
         "joined": {
             "data__train": [call("toys.data.Points", size=12, noisy=True)] * 2,
@@ -111,6 +122,7 @@ AXES = {
             type=["loss", "accuracy"], every="4 iters", start=0, save_best="auto"
         ),
         "metric": evaluation(type=ref("toys.hooks.hit_rate")),
+        "confusion": evaluation(type="confusion", every="3 iters"),
         "stopping": evaluation(type="accuracy", every="2 iters")
         | {"hooks": [{"type": "early_stopping", "patience": 3}]},
     },
@@ -121,6 +133,8 @@ AXES = {
     "hooks": {
         "none": {},
         "ema": hook(type="ema", momentum=0.3),
+        "ema_buffers": hook(type="ema", momentum=0.3, buffers=True),
+        "evaluated": {"hooks": [call("toys.recipes.AfterEvaluation")]},
         "user": {
             "hooks": [
                 call("toys.hooks.Drifting"),
@@ -140,6 +154,8 @@ AXES = {
     "other": {
         "none": {},
         "freeze": {"freeze": ["body.2"]},
+        "thaw": {"freeze": {"names": "body.2", "until": "4 iters", "eval": True}},
+        "small": {"freeze": ["body.0"]},
         "switches": {"deterministic": True, "channels_last": True, "tf32": False},
         "slurm": {"slurm": {"time": 5}},
     },
@@ -161,12 +177,23 @@ def combine(choices):
     for axis, choice in choices.items():
         spec = changed(spec, AXES[axis][choice])
         hooks += spec.pop("hooks", [])
+    if choices["other"] == "small":
+        saving = spec.get("checkpoint", {})
+        saving = saving if isinstance(saving, dict) else {"every": saving}
+        spec["checkpoint"] = saving | {"trainable_only": True}
     return spec | ({"hooks": hooks} if hooks else {})
 
 
 def is_allowed(choices):
     """False for the combinations that specgen refuses on purpose."""
     step, dist = choices.get("step"), choices.get("dist")
+    if choices.get("schedule") == "plateau" and choices.get("eval") in (
+        "none",
+        "metric",
+    ):
+        return False
+    if step == "learned_loss" and dist == "fsdp":
+        return False
     if step == "steps_itself":
         free = choices.get("precision") in (None, "fp32", "bf16") and dist not in (
             "dp",

@@ -176,9 +176,7 @@ def train() -> None:
     share_classes(val_set, classes)
     progress = Progress(len(train_set), BATCH_SIZE * world.size, args.epochs)
     best = Best(BEST_METRIC, BEST_RULE)
-    run = Run(
-        model, optimizer, progress, guarded_settings(train_set), val_set, best, classes
-    )
+    run = Run(model, optimizer, progress, train_set, val_set, best)
     resume(run)  # from the newest checkpoint, if there is one
 
     model.train()
@@ -316,6 +314,14 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
 
 # --- Processes, seeds and the position in the run ---
 
+State = dict[str, Any]
+log = logging.getLogger("train")
+
+
+@cache
+def warn_once(text: str) -> None:
+    log.warning(f"WARNING: {text}")
+
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples and mappings."""
@@ -326,7 +332,8 @@ def to_device(value: Any, device: torch.device) -> Any:
         return getattr(value, "_make", type(value))(items)  # _make: a named tuple
     if isinstance(value, Mapping):
         value = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
-        value.update({key: to_device(item, device) for key, item in value.items()})
+        for key, item in list(value.items()):
+            value[key] = to_device(item, device)
     return value
 
 
@@ -334,17 +341,26 @@ def to_cpu(value: Any) -> Any:
     return to_device(value, torch.device("cpu"))
 
 
-State = dict[str, Any]
-log = logging.getLogger("train")
-
-
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")
-
-
 def linear_warmup(iteration: int, length: int, ratio: float) -> float:
     return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
+
+
+def buffers_of(model: nn.Module) -> State:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
+    state = model.state_dict()
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
+    }
+
+
+def set_buffers(model: nn.Module, values: State) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
 
 
 class World:
@@ -510,6 +526,19 @@ def sample_order(samples: int, epoch: int) -> Any:
     return np.random.RandomState([args.seed, epoch]).permutation(samples)
 
 
+def classes_of(dataset: Any) -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
+    if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
+        found += [getattr(column, "names", None) for column in columns.values()]
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    parts = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    inner = parts[0] if isinstance(parts, list) and parts else None
+    return [] if inner is None else classes_of(inner)
+
+
 def without_background(classes: Sequence[Any]) -> list[str]:
     """A list that opens with the background counts from label 0."""
     names = [str(name) for name in classes]
@@ -527,6 +556,22 @@ def class_names(dataset: Any) -> list[str]:
         return without_background(dataset.classes)
     inner = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])[0]
     return [] if inner is None else class_names(inner)
+
+
+def read_rgb(path: Path, exif: bool, labelled_size: Any = None) -> Tensor:
+    """Three channels from 0 to 1."""
+    try:
+        with Image.open(path) as file:
+            image = ImageOps.exif_transpose(file) if exif else file
+            if file.size == labelled_size != image.size:
+                image = file  # It was labelled as it is stored.
+            if image.mode.startswith("I;16"):  # Converting would cut it off at 255.
+                return torch.tensor(np.array(image, np.float32)).repeat(3, 1, 1) / 65535
+            if image.mode in ("I", "F"):
+                raise OSError("its pixels have 32 bits, and so no known white")
+            return torch.as_tensor(pil_to_tensor(image.convert("RGB")) / 255)
+    except OSError as error:
+        raise OSError(f"{path}: {error}") from error
 
 
 @dataclass
@@ -561,22 +606,6 @@ def keep_trainable(target: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def read_rgb(entry: AnnotatedImage, exif: bool) -> torch.Tensor:
-    """Three channels from 0 to 1."""
-    try:
-        with Image.open(entry.path) as file:
-            image = ImageOps.exif_transpose(file) if exif else file
-            if file.size == entry.size != image.size:
-                image = file  # It was labelled as it is stored.
-            if image.mode.startswith("I;16"):  # Converting would cut it off at 255.
-                return torch.tensor(np.array(image, np.float32)).repeat(3, 1, 1) / 65535
-            if image.mode in ("I", "F"):
-                raise OSError("its pixels have 32 bits, and so no known white")
-            return torch.as_tensor(pil_to_tensor(image.convert("RGB")) / 255)
-    except OSError as error:
-        raise OSError(f"{entry.path}: {error}") from error
-
-
 class BoxDataset(Dataset[Any]):
     """Gives (image, target) as torchvision's detectors take them."""
 
@@ -589,7 +618,7 @@ class BoxDataset(Dataset[Any]):
         exif: bool,
     ) -> None:
         self.images, self.transforms, self.training = images, transforms, training
-        self.exif, self.has_warned = exif, False
+        self.exif, self.warned = exif, set[str]()
         self.use_classes(classes)
         for image in images:
             if not image.path.is_file():
@@ -623,10 +652,11 @@ class BoxDataset(Dataset[Any]):
                         f"is not among {self.classes}."
                     )
 
-    def warn(self, text: str) -> None:
-        if not self.has_warned:
+    def warn(self, kind: str, text: str) -> None:
+        """Each kind of fault is named for the first image that has it."""
+        if kind not in self.warned:
             log.warning(f"WARNING: {text}")
-        self.has_warned = True
+        self.warned.add(kind)
 
     def __len__(self) -> int:
         return len(self.images)
@@ -644,14 +674,19 @@ class BoxDataset(Dataset[Any]):
 
     def __getitem__(self, index: int) -> tuple[Any, dict[str, Any]]:
         entry = self.images[index]
-        image = tv_tensors.Image(read_rgb(entry, self.exif))
+        image = tv_tensors.Image(read_rgb(entry.path, self.exif, entry.size))
         height, width = image.shape[-2:]
         boxes = entry.boxes or []
         is_outside = [b.corners[0] >= width or b.corners[1] >= height for b in boxes]
         if boxes and all(is_outside):
-            self.warn(f"{entry.source}: all boxes of {entry.path} lie outside of it.")
+            self.warn(
+                "outside",
+                f"{entry.source}: all boxes of {entry.path} lie outside of it.",
+            )
         elif boxes and all(entry.size) and entry.size != (width, height):
-            self.warn(f"{entry.source} gives another size than {entry.path} has.")
+            self.warn(
+                "size", f"{entry.source} gives another size than {entry.path} has."
+            )
         if self.training:
             boxes = [box for box in boxes if not (box.iscrowd or box.difficult)]
         target = self.make_target(boxes, (height, width))
@@ -673,7 +708,9 @@ class BoxDataset(Dataset[Any]):
         if not self.training and boxes:
             back = target["boxes"] * torch.tensor(target.get("to_original", (1, 1)) * 2)
             if (back - torch.tensor([box.corners for box in boxes])).abs().max() > 2:
-                self.warn("`transforms` moves boxes, and only a resize is undone.")
+                self.warn(
+                    "moved", "`transforms` moves boxes, and only a resize is undone."
+                )
         return image.as_subclass(torch.Tensor), target | {"image_id": entry.image_id}
 
 
@@ -838,6 +875,18 @@ def rates(optimizer: Optimizer) -> State:
     return {"lr": group.get("lr"), "momentum": momentum}
 
 
+def log_parameters(model: nn.Module, groups: list[State]) -> None:
+    def count(parameters: Any, frozen: bool = False) -> int:
+        return sum(p.size().numel() for p in parameters if p.requires_grad or frozen)
+
+    total = count(model.parameters(), frozen=True)
+    log.info(f"Training {count(model.parameters()):,} of {total:,} parameters.")
+    for group in groups:
+        lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
+        rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
+        log.info(f"Training a group of {count(group['params']):,} at {rate}.")
+
+
 def distribute(model: nn.Module, **options: Any) -> nn.Module:
     """Give every rank the weights of rank 0, and average gradients from here on."""
     if world.size == 1:
@@ -961,24 +1010,6 @@ def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> N
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
-def buffers_of(model: nn.Module) -> State:
-    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
-    state = model.state_dict()
-    named = model.named_buffers(remove_duplicate=False)
-    return {
-        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
-    }
-
-
-def set_buffers(model: nn.Module, values: State) -> None:
-    for name, value in values.items():
-        buffer = model.get_buffer(name)
-        if buffer.shape == value.shape:
-            buffer.detach().copy_(value)
-        else:  # such as a table that grows with the inputs
-            buffer.data = value.to(buffer.device, copy=True)
-
-
 def differing_buffers(model: nn.Module) -> list[State]:
     """For each rank, the buffers in which it differs from rank 0."""
     ranks = gather_on_main(buffers_of(model))
@@ -1035,10 +1066,9 @@ class Run:
     model: nn.Module
     optimizer: Any
     progress: Progress
-    settings: State
+    train_set: Any
     val_set: Any
     best: Best
-    classes: list[str]
     unlogged: list[Any] = field(default_factory=list)  # steps since the last log line
     rates: State = field(default_factory=dict)  # of the latest step
     sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
@@ -1049,6 +1079,9 @@ class Run:
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
     as_read: State = field(default_factory=dict)  # the optimizer's state as loaded
+
+    def __post_init__(self) -> None:
+        self.settings: State = guarded_settings(self.train_set)
 
 
 def open_work_folder() -> None:
@@ -1263,7 +1296,8 @@ def save(run: Run, name: str = "") -> None:
         "history": {"unlogged": unlogged, "rates": run.rates, "sizes": sizes},
         "run": {key: getattr(run, key) for key in notes} | {"format": 1},
     }
-    checkpoint["meta"] = {"CLASSES": run.classes} | checkpoint["meta"]
+    if classes := classes_of(run.train_set):
+        checkpoint["meta"].setdefault("CLASSES", classes)
     checkpoint |= run.as_read
     checkpoint["best"] = run.best.state()
     on_main(lambda: store(name, to_cpu(checkpoint)))
@@ -1277,6 +1311,7 @@ def epochs_left(run: Run) -> Iterator[int]:
     write_status("running")
     devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
     log.info(f"Training in {args.work_dir} on {devices}.")
+    log_parameters(run.model, run.optimizer.param_groups)
     for key, (count, length) in {
         "lr_schedule.warmup_iters": (LR_WARMUP_ITERS, progress.max_iters)
     }.items():
@@ -1687,6 +1722,12 @@ def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Imag
     return Image.fromarray(pixels.clamp(0, 255).round().byte().numpy())
 
 
+def in_view(image: Tensor) -> Image.Image:
+    """A normalised image is stretched back between black and white."""
+    black, white = min(float(image.min()), 0), max(float(image.max()), 1)
+    return as_picture(image, black, white).convert("RGB")
+
+
 def save_picture(picture: Image.Image, folder: Path, name: str) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     picture.save(folder / f"{name}.png")
@@ -1705,9 +1746,7 @@ def save_boxes(
     dataset: Any,
     min_score: float,
 ) -> None:
-    # A normalised image is stretched back into view.
-    black, white = min(float(image.min()), 0), max(float(image.max()), 1)
-    picture = as_picture(image, black, white).convert("RGB")
+    picture = in_view(image)
     pen, colours = ImageDraw.Draw(picture), class_colours().tolist()
     names = dict(enumerate(class_names(dataset), 1))
     record = detection_record(index, found, None)

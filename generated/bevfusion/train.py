@@ -166,16 +166,7 @@ def train() -> None:
     )
     runner = Runner(model, optimizer, train_set, progress)
     hooks = Hooks(seeded(build_hooks), runner, progress)
-    run = Run(
-        model,
-        optimizer,
-        progress,
-        guarded_settings(train_set),
-        val_set,
-        parallel,
-        scaler,
-        hooks,
-    )
+    run = Run(model, optimizer, progress, train_set, val_set, parallel, scaler, hooks)
     resume(run)  # from the newest checkpoint, if there is one
 
     model.train()
@@ -190,7 +181,7 @@ def train() -> None:
             set_lr(optimizer, lr_at, progress)
             set_momentum(optimizer, momentum_at, progress)
             hooks.call("before_train_iter")
-            parallel = follow_freezing(parallel)  # A hook may have changed what trains.
+            parallel = follow_freezing(parallel)  # What trains may have changed.
             window = window_size(progress, ACCUMULATE)
             updates = progress.iteration % ACCUMULATE == window - 1
             with gradient_sync(parallel, updates):
@@ -231,6 +222,7 @@ def validate(run: "Run") -> None:
         run.hooks.runner.metrics = metrics or run.hooks.runner.metrics
         write_json("metrics.json", metrics)
         log_record(run, "val", metrics)
+        run.hooks.call("after_evaluate")
         run.hooks.end_if_asked()
         run.evaluation_owed = False
 
@@ -321,6 +313,14 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
 
 # --- Processes, seeds and the position in the run ---
 
+State = dict[str, Any]
+log = logging.getLogger("train")
+
+
+@cache
+def warn_once(text: str) -> None:
+    log.warning(f"WARNING: {text}")
+
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples and mappings."""
@@ -331,21 +331,13 @@ def to_device(value: Any, device: torch.device) -> Any:
         return getattr(value, "_make", type(value))(items)  # _make: a named tuple
     if isinstance(value, Mapping):
         value = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
-        value.update({key: to_device(item, device) for key, item in value.items()})
+        for key, item in list(value.items()):
+            value[key] = to_device(item, device)
     return value
 
 
 def to_cpu(value: Any) -> Any:
     return to_device(value, torch.device("cpu"))
-
-
-State = dict[str, Any]
-log = logging.getLogger("train")
-
-
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")
 
 
 Curve = Callable[[float, float, float], float]
@@ -382,6 +374,24 @@ def cyclic(
 
 def linear_warmup(iteration: int, length: int, ratio: float) -> float:
     return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
+
+
+def buffers_of(model: nn.Module) -> State:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
+    state = model.state_dict()
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
+    }
+
+
+def set_buffers(model: nn.Module, values: State) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
 
 
 class World:
@@ -539,6 +549,19 @@ def sample_order(samples: int, epoch: int) -> Any:
     return np.random.RandomState([args.seed, epoch]).permutation(samples)
 
 
+def classes_of(dataset: Any) -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
+    if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
+        found += [getattr(column, "names", None) for column in columns.values()]
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    parts = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    inner = parts[0] if isinstance(parts, list) and parts else None
+    return [] if inner is None else classes_of(inner)
+
+
 @dataclass
 class Reader:
     """A dataset whose keys are jobs: a seed, and the indices of a batch."""
@@ -654,6 +677,8 @@ def tell_epoch(epoch: int, *targets: Any) -> None:
 
 # --- The training step ---
 
+NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
+
 
 def scalars(values: Mapping[str, Any]) -> State:
     return {
@@ -698,41 +723,16 @@ def rates(optimizer: Optimizer) -> State:
     return {"lr": group.get("lr"), "momentum": momentum}
 
 
-NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
+def log_parameters(model: nn.Module, groups: list[State]) -> None:
+    def count(parameters: Any, frozen: bool = False) -> int:
+        return sum(p.size().numel() for p in parameters if p.requires_grad or frozen)
 
-
-def parameter_groups(model: nn.Module, rules: State) -> list[State]:
-    """One group for each pair of multipliers that the rules give."""
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    frozen = []
-    for name, parameter in model.named_parameters():
-        owner, _, own_name = name.rpartition(".")
-        module = model.get_submodule(owner)
-        parent = model.get_submodule(owner.rpartition(".")[0])
-        in_dcn = module is not parent and "DeformConv2d" in type(parent).__name__
-        lr_mult = decay_mult = 1.0
-        if isinstance(module, NORM_LAYERS):
-            decay_mult = rules.get("norm_decay_mult", 1.0)
-        elif own_name == "bias" and not in_dcn:
-            lr_mult = rules.get("bias_lr_mult", 1.0)
-            decay_mult = rules.get("bias_decay_mult", 1.0)
-        if parameter.requires_grad:
-            groups.setdefault((lr_mult, decay_mult), []).append(parameter)
-        if not parameter.requires_grad:
-            frozen.append(((lr_mult, decay_mult), parameter))
-    for multipliers, parameter in frozen:  # They may train later.
-        groups.setdefault(multipliers, []).append(parameter)
-    return [
-        {"params": parameters, "lr_mult": lr_mult, "decay_mult": decay_mult}
-        for (lr_mult, decay_mult), parameters in groups.items()
-    ]
-
-
-def apply_multipliers(optimizer: Optimizer) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] *= group.pop("lr_mult")
-        if (decay_mult := group.pop("decay_mult")) != 1 and "weight_decay" in group:
-            group["weight_decay"] *= decay_mult
+    total = count(model.parameters(), frozen=True)
+    log.info(f"Training {count(model.parameters()):,} of {total:,} parameters.")
+    for group in groups:
+        lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
+        rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
+        log.info(f"Training a group of {count(group['params']):,} at {rate}.")
 
 
 class LossScaler(GradScaler):
@@ -756,6 +756,37 @@ class LossScaler(GradScaler):
         self.skipped += saved.get("skipped", 0)
         learnt = {key: saved[key] for key in ("scale", "_growth_tracker")}
         self.load_state_dict(self.state_dict() | learnt)
+
+
+def parameter_groups(model: nn.Module, rules: State) -> list[State]:
+    """One group for each pair of multipliers that the rules give."""
+    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    named = model.named_parameters()
+    # Those that are frozen may train later, and stand last.
+    named = iter(sorted(named, key=lambda entry: not entry[1].requires_grad))
+    for name, parameter in named:
+        owner, _, own_name = name.rpartition(".")
+        module = model.get_submodule(owner)
+        parent = model.get_submodule(owner.rpartition(".")[0])
+        in_dcn = module is not parent and "DeformConv2d" in type(parent).__name__
+        lr_mult = decay_mult = 1.0
+        if isinstance(module, NORM_LAYERS):
+            decay_mult = rules.get("norm_decay_mult", 1.0)
+        elif own_name == "bias" and not in_dcn:
+            lr_mult = rules.get("bias_lr_mult", 1.0)
+            decay_mult = rules.get("bias_decay_mult", 1.0)
+        groups.setdefault((lr_mult, decay_mult), []).append(parameter)
+    return [
+        {"params": parameters, "lr_mult": lr_mult, "decay_mult": decay_mult}
+        for (lr_mult, decay_mult), parameters in groups.items()
+    ]
+
+
+def apply_multipliers(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] *= group.pop("lr_mult")
+        if (decay_mult := group.pop("decay_mult")) != 1 and "weight_decay" in group:
+            group["weight_decay"] *= decay_mult
 
 
 class LoaderView(DataLoader[Any]):
@@ -821,7 +852,8 @@ class Hooks:
         self.initial_rates = self.rates()
 
     def groups(self) -> list[State]:
-        return list(self.runner.optimizer.param_groups)
+        optimizer = self.runner.optimizer
+        return optimizer.param_groups
 
     def rates(self) -> list[State]:
         """The groups' settings, which a hook may change for good."""
@@ -839,6 +871,9 @@ class Hooks:
             runner.inner_iter = now.inner_iter
         if stage != "after_train_epoch":  # That one still belongs to the old epoch.
             runner.epoch = now.epoch
+        if stage == "after_evaluate":  # It belongs to the last iteration's epoch.
+            runner.mode = "train"
+            runner.epoch = max(now.epoch - now.between_epochs, 0)
         if not stage.endswith("iter"):
             reseed(args.seed, stage, now.iteration, world.rank)
         general = stage.replace("train_", "").replace("val_", "")
@@ -962,8 +997,10 @@ def reopen_window(parallel: nn.Module) -> None:
 
 def follow_freezing(parallel: Any) -> Any:
     """DDP averages just the parameters that trained when it was made, so make it anew."""
+    if world.size == 1:
+        return parallel
     parameters = list(parallel.parameters())
-    if world.size == 1 or parallel.trained == [p.requires_grad for p in parameters]:
+    if parallel.trained == [p.requires_grad for p in parameters]:
         return parallel
     pending = [parameter.grad for parameter in parameters]
     parallel.zero_grad()
@@ -1076,24 +1113,6 @@ def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> N
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
-def buffers_of(model: nn.Module) -> State:
-    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
-    state = model.state_dict()
-    named = model.named_buffers(remove_duplicate=False)
-    return {
-        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
-    }
-
-
-def set_buffers(model: nn.Module, values: State) -> None:
-    for name, value in values.items():
-        buffer = model.get_buffer(name)
-        if buffer.shape == value.shape:
-            buffer.detach().copy_(value)
-        else:  # such as a table that grows with the inputs
-            buffer.data = value.to(buffer.device, copy=True)
-
-
 def differing_buffers(model: nn.Module) -> list[State]:
     """For each rank, the buffers in which it differs from rank 0."""
     ranks = world.gather(buffers_of(model))
@@ -1151,7 +1170,7 @@ class Run:
     model: nn.Module
     optimizer: Any
     progress: Progress
-    settings: State
+    train_set: Any
     val_set: Any
     parallel: nn.Module
     scaler: LossScaler
@@ -1165,7 +1184,9 @@ class Run:
     flags: State = field(default_factory=lambda: {"--load-from": args.load_from})
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
-    as_read: State = field(default_factory=dict)  # the optimizer's state as loaded
+
+    def __post_init__(self) -> None:
+        self.settings: State = guarded_settings(self.train_set)
 
 
 def open_work_folder() -> None:
@@ -1283,8 +1304,6 @@ def restore(run: Run, saved: State) -> None:
         saved["history"] | saved["run"], settings=run.settings, flags=run.flags
     )
     run.unlogged = [] if world.rank else run.unlogged  # Rank 0 takes them all over.
-    if run.evaluation_owed:  # Its save comes before any step has set the rates.
-        run.as_read = {"optimizer": saved["optimizer"]}
     restore_gradients(model, saved.get("gradients", []))
     reopen_window(run.parallel)
     run.scaler.restore(saved.get("scaler"))
@@ -1371,7 +1390,8 @@ def save(run: Run, name: str = "") -> None:
         "history": {"unlogged": unlogged, "rates": run.rates, "sizes": sizes},
         "run": {key: getattr(run, key) for key in notes} | {"format": 1},
     }
-    checkpoint |= run.as_read
+    if classes := classes_of(run.train_set):
+        checkpoint["meta"].setdefault("CLASSES", classes)
     checkpoint["hooks"] = run.hooks.state()
     checkpoint["gradients"] = pending_gradients(model)
     checkpoint["scaler"] = run.scaler.state_dict() | {
@@ -1392,6 +1412,7 @@ def epochs_left(run: Run) -> Iterator[int]:
     write_status("running")
     devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
     log.info(f"Training in {args.work_dir} on {devices}.")
+    log_parameters(run.model, run.optimizer.param_groups)
     for key, (count, length) in {
         "lr_schedule.warmup_iters": (LR_WARMUP_ITERS, progress.max_iters)
     }.items():
@@ -1402,7 +1423,6 @@ def epochs_left(run: Run) -> Iterator[int]:
     if run.evaluation_owed:  # The run was stopped in the middle of one.
         validate(run)
         save(run)
-        run.as_read = {}
     while not (progress.finished or stop.agreed):
         yield progress.epoch
     finished = progress.finished and not run.evaluation_owed

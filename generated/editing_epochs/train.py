@@ -118,7 +118,7 @@ def train() -> None:
     train_set = seeded(build_train_set)
     val_set = None if args.no_validate else seeded(build_val_set)
     progress = Progress(len(train_set), BATCH_SIZE * world.size, EPOCHS)
-    run = Run(model, optimizers, progress, guarded_settings(train_set), val_set)
+    run = Run(model, optimizers, progress, train_set, val_set)
     resume(run)  # from the newest checkpoint, if there is one
 
     model.train()
@@ -235,6 +235,14 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
 
 # --- Processes, seeds and the position in the run ---
 
+State = dict[str, Any]
+log = logging.getLogger("train")
+
+
+@cache
+def warn_once(text: str) -> None:
+    log.warning(f"WARNING: {text}")
+
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples and mappings."""
@@ -245,7 +253,8 @@ def to_device(value: Any, device: torch.device) -> Any:
         return getattr(value, "_make", type(value))(items)  # _make: a named tuple
     if isinstance(value, Mapping):
         value = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
-        value.update({key: to_device(item, device) for key, item in value.items()})
+        for key, item in list(value.items()):
+            value[key] = to_device(item, device)
     return value
 
 
@@ -253,13 +262,22 @@ def to_cpu(value: Any) -> Any:
     return to_device(value, torch.device("cpu"))
 
 
-State = dict[str, Any]
-log = logging.getLogger("train")
+def buffers_of(model: nn.Module) -> State:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
+    state = model.state_dict()
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
+    }
 
 
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")
+def set_buffers(model: nn.Module, values: State) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
 
 
 class World:
@@ -416,6 +434,19 @@ def sample_order(samples: int, epoch: int) -> Any:
     return np.random.RandomState([args.seed, epoch]).permutation(samples)
 
 
+def classes_of(dataset: Any) -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
+    if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
+        found += [getattr(column, "names", None) for column in columns.values()]
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    parts = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    inner = parts[0] if isinstance(parts, list) and parts else None
+    return [] if inner is None else classes_of(inner)
+
+
 def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
     """This rank's batches for the rest of the epoch, unless the run ends before."""
     asked = time.perf_counter()
@@ -499,9 +530,23 @@ def rates_by_name(optimizers: dict[str, Optimizer]) -> State:
     return {key: {name: each[name][key] for name in each} for key in ("lr", "momentum")}
 
 
-def warn_of_untrained(model: nn.Module, optimizer: Any) -> None:
-    optimizers = optimizer.values()
-    groups = [group for each in optimizers for group in each.param_groups]
+def all_groups(optimizers: dict[str, Optimizer]) -> list[State]:
+    return [group for each in optimizers.values() for group in each.param_groups]
+
+
+def log_parameters(model: nn.Module, groups: list[State]) -> None:
+    def count(parameters: Any, frozen: bool = False) -> int:
+        return sum(p.size().numel() for p in parameters if p.requires_grad or frozen)
+
+    total = count(model.parameters(), frozen=True)
+    log.info(f"Training {count(model.parameters()):,} of {total:,} parameters.")
+    for group in groups:
+        lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
+        rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
+        log.info(f"Training a group of {count(group['params']):,} at {rate}.")
+
+
+def warn_of_untrained(model: nn.Module, groups: list[State]) -> None:
     held = {id(parameter) for group in groups for parameter in group["params"]}
     named = model.named_parameters()
     left = [name for name, p in named if p.requires_grad and id(p) not in held]
@@ -643,24 +688,6 @@ def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> N
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
-def buffers_of(model: nn.Module) -> State:
-    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
-    state = model.state_dict()
-    named = model.named_buffers(remove_duplicate=False)
-    return {
-        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
-    }
-
-
-def set_buffers(model: nn.Module, values: State) -> None:
-    for name, value in values.items():
-        buffer = model.get_buffer(name)
-        if buffer.shape == value.shape:
-            buffer.detach().copy_(value)
-        else:  # such as a table that grows with the inputs
-            buffer.data = value.to(buffer.device, copy=True)
-
-
 def differing_buffers(model: nn.Module) -> list[State]:
     """For each rank, the buffers in which it differs from rank 0."""
     ranks = world.gather(buffers_of(model))
@@ -706,7 +733,7 @@ class Run:
     model: nn.Module
     optimizer: Any
     progress: Progress
-    settings: State
+    train_set: Any
     val_set: Any
     unlogged: list[Any] = field(default_factory=list)  # steps since the last log line
     rates: State = field(default_factory=dict)  # of the latest step
@@ -717,6 +744,9 @@ class Run:
     flags: State = field(default_factory=lambda: {"--load-from": args.load_from})
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
+
+    def __post_init__(self) -> None:
+        self.settings: State = guarded_settings(self.train_set)
 
 
 def open_work_folder() -> None:
@@ -919,6 +949,8 @@ def save(run: Run, name: str = "") -> None:
         "history": {"unlogged": unlogged, "rates": run.rates, "sizes": sizes},
         "run": {key: getattr(run, key) for key in notes} | {"format": 1},
     }
+    if classes := classes_of(run.train_set):
+        checkpoint["meta"].setdefault("CLASSES", classes)
     checkpoint["gradients"] = pending_gradients(model)
     on_main(lambda: store(name, to_cpu(checkpoint)))
 
@@ -931,7 +963,8 @@ def epochs_left(run: Run) -> Iterator[int]:
     write_status("running")
     devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
     log.info(f"Training in {args.work_dir} on {devices}.")
-    warn_of_untrained(run.model, run.optimizer)
+    log_parameters(run.model, all_groups(run.optimizer))
+    warn_of_untrained(run.model, all_groups(run.optimizer))
     run.logged_at = (progress.iteration, time.perf_counter())
     if run.evaluation_owed:  # The run was stopped in the middle of one.
         validate(run)

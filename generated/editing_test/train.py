@@ -103,7 +103,7 @@ def main() -> None:
     if not 0 <= args.seed < 2**32:
         parser.error("--seed must be from 0 to 4294967295")
     args.test = args.test or args.load_from
-    if not args.test:
+    if not (args.test):
         sys.exit("There are no weights to test. Give --test CHECKPOINT.")
     world.join()
     open_work_folder()
@@ -116,6 +116,9 @@ def main() -> None:
 
 # --- Processes, seeds and the position in the run ---
 
+State = dict[str, Any]
+log = logging.getLogger("train")
+
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples and mappings."""
@@ -126,12 +129,27 @@ def to_device(value: Any, device: torch.device) -> Any:
         return getattr(value, "_make", type(value))(items)  # _make: a named tuple
     if isinstance(value, Mapping):
         value = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
-        value.update({key: to_device(item, device) for key, item in value.items()})
+        for key, item in list(value.items()):
+            value[key] = to_device(item, device)
     return value
 
 
-State = dict[str, Any]
-log = logging.getLogger("train")
+def buffers_of(model: nn.Module) -> State:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
+    state = model.state_dict()
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
+    }
+
+
+def set_buffers(model: nn.Module, values: State) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
 
 
 class World:
@@ -214,24 +232,6 @@ def write_json(name: str, value: Any) -> None:
 
 def describe(values: State) -> str:
     return "  ".join(f"{k} {v:.4g}" for k, v in values.items() if v is not None)
-
-
-def buffers_of(model: nn.Module) -> State:
-    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
-    state = model.state_dict()
-    named = model.named_buffers(remove_duplicate=False)
-    return {
-        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
-    }
-
-
-def set_buffers(model: nn.Module, values: State) -> None:
-    for name, value in values.items():
-        buffer = model.get_buffer(name)
-        if buffer.shape == value.shape:
-            buffer.detach().copy_(value)
-        else:  # such as a table that grows with the inputs
-            buffer.data = value.to(buffer.device, copy=True)
 
 
 def read_checkpoint(path: str | Path, **options: Any) -> State:

@@ -143,7 +143,7 @@ def train() -> None:
     val_set = None if args.no_validate else seeded(build_val_set)
     progress = Progress(len(train_set), BATCH_SIZE * world.size, args.epochs)
     best = Best(BEST_METRIC, BEST_RULE)
-    run = Run(model, optimizer, progress, guarded_settings(train_set), val_set, best)
+    run = Run(model, optimizer, progress, train_set, val_set, best)
     resume(run)  # from the newest checkpoint, if there is one
 
     model.train()
@@ -270,6 +270,14 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
 
 # --- Processes, seeds and the position in the run ---
 
+State = dict[str, Any]
+log = logging.getLogger("train")
+
+
+@cache
+def warn_once(text: str) -> None:
+    log.warning(f"WARNING: {text}")
+
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples and mappings."""
@@ -280,17 +288,27 @@ def to_device(value: Any, device: torch.device) -> Any:
         return getattr(value, "_make", type(value))(items)  # _make: a named tuple
     if isinstance(value, Mapping):
         value = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
-        value.update({key: to_device(item, device) for key, item in value.items()})
+        for key, item in list(value.items()):
+            value[key] = to_device(item, device)
     return value
 
 
-State = dict[str, Any]
-log = logging.getLogger("train")
+def buffers_of(model: nn.Module) -> State:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
+    state = model.state_dict()
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
+    }
 
 
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")
+def set_buffers(model: nn.Module, values: State) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
 
 
 class World:
@@ -414,6 +432,19 @@ def sample_order(samples: int, epoch: int) -> Any:
     return np.random.RandomState([args.seed, epoch]).permutation(samples)
 
 
+def classes_of(dataset: Any) -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
+    if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
+        found += [getattr(column, "names", None) for column in columns.values()]
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    parts = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    inner = parts[0] if isinstance(parts, list) and parts else None
+    return [] if inner is None else classes_of(inner)
+
+
 def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
     """This rank's batches for the rest of the epoch, unless the run ends before."""
     asked = time.perf_counter()
@@ -431,6 +462,33 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
 
 
 # --- The training step ---
+
+NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
+
+
+def matches(name: str, *patterns: str) -> bool:
+    """Whether a pattern fits `name` or a module that holds it."""
+    return any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)
+
+
+def matching(model: nn.Module, patterns: Sequence[str], key: str) -> list[nn.Parameter]:
+    named = dict(model.named_parameters(remove_duplicate=False))
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name in named):
+            modules = ", ".join(dict(model.named_children()))
+            sys.exit(f"{key}: {pattern!r} fits no parameter. Modules: {modules}.")
+    return [parameter for name, parameter in named.items() if matches(name, *patterns)]
+
+
+def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
+    for parameter in matching(model, patterns, "freeze"):
+        parameter.requires_grad_(False)
+
+
+def keep_frozen_norms_in_eval(model: nn.Module, patterns: Sequence[str]) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, NORM_LAYERS) and matches(f"{name}.weight", *patterns):
+            module.eval()
 
 
 def zero_grad(optimizer: Optimizer) -> None:
@@ -451,29 +509,16 @@ def rates(optimizer: Optimizer) -> State:
     return {"lr": group.get("lr"), "momentum": momentum}
 
 
-NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
+def log_parameters(model: nn.Module, groups: list[State]) -> None:
+    def count(parameters: Any, frozen: bool = False) -> int:
+        return sum(p.size().numel() for p in parameters if p.requires_grad or frozen)
 
-
-def matches(name: str, *patterns: str) -> bool:
-    """Whether a pattern fits `name` or a module that holds it."""
-    return any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)
-
-
-def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    for pattern in patterns:
-        names = [name for name in parameters if matches(name, pattern)]
-        if not names:
-            modules = ", ".join(dict(model.named_children()))
-            sys.exit(f"freeze: {pattern!r} fits no parameter. Modules: {modules}.")
-        for name in names:
-            parameters[name].requires_grad_(False)
-
-
-def keep_frozen_norms_in_eval(model: nn.Module, patterns: Sequence[str]) -> None:
-    for name, module in model.named_modules():
-        if isinstance(module, NORM_LAYERS) and matches(f"{name}.weight", *patterns):
-            module.eval()
+    total = count(model.parameters(), frozen=True)
+    log.info(f"Training {count(model.parameters()):,} of {total:,} parameters.")
+    for group in groups:
+        lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
+        rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
+        log.info(f"Training a group of {count(group['params']):,} at {rate}.")
 
 
 def parameter_groups(model: nn.Module, rules: State) -> list[State]:
@@ -487,7 +532,8 @@ def parameter_groups(model: nn.Module, rules: State) -> list[State]:
     for key in custom:
         if not any(key in name for name in names):
             warn_once(f"`paramwise.custom_keys` has {key!r}, which fits no parameter.")
-    for name, parameter in model.named_parameters():
+    named = model.named_parameters()
+    for name, parameter in named:
         owner, _, own_name = name.rpartition(".")
         module = model.get_submodule(owner)
         parent = model.get_submodule(owner.rpartition(".")[0])
@@ -501,8 +547,9 @@ def parameter_groups(model: nn.Module, rules: State) -> list[State]:
         if keys := [key for key in longest_first if key in f"{owner}.{own_name}"]:
             lr_mult = custom[keys[0]].get("lr_mult", 1.0)
             decay_mult = custom[keys[0]].get("decay_mult", 1.0)
-        if parameter.requires_grad:
-            groups.setdefault((lr_mult, decay_mult), []).append(parameter)
+        if not parameter.requires_grad:
+            continue
+        groups.setdefault((lr_mult, decay_mult), []).append(parameter)
     return [
         {"params": parameters, "lr_mult": lr_mult, "decay_mult": decay_mult}
         for (lr_mult, decay_mult), parameters in groups.items()
@@ -633,24 +680,6 @@ def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> N
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
-def buffers_of(model: nn.Module) -> State:
-    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
-    state = model.state_dict()
-    named = model.named_buffers(remove_duplicate=False)
-    return {
-        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
-    }
-
-
-def set_buffers(model: nn.Module, values: State) -> None:
-    for name, value in values.items():
-        buffer = model.get_buffer(name)
-        if buffer.shape == value.shape:
-            buffer.detach().copy_(value)
-        else:  # such as a table that grows with the inputs
-            buffer.data = value.to(buffer.device, copy=True)
-
-
 def differing_buffers(model: nn.Module) -> list[State]:
     """For each rank, the buffers in which it differs from rank 0."""
     ranks = world.gather(buffers_of(model))
@@ -707,7 +736,7 @@ class Run:
     model: nn.Module
     optimizer: Any
     progress: Progress
-    settings: State
+    train_set: Any
     val_set: Any
     best: Best
     unlogged: list[Any] = field(default_factory=list)  # steps since the last log line
@@ -720,6 +749,9 @@ class Run:
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
     as_read: State = field(default_factory=dict)  # the optimizer's state as loaded
+
+    def __post_init__(self) -> None:
+        self.settings: State = guarded_settings(self.train_set)
 
 
 def open_work_folder() -> None:
@@ -932,6 +964,8 @@ def save(run: Run, name: str = "") -> None:
         "history": {"unlogged": unlogged, "rates": run.rates, "sizes": sizes},
         "run": {key: getattr(run, key) for key in notes} | {"format": 1},
     }
+    if classes := classes_of(run.train_set):
+        checkpoint["meta"].setdefault("CLASSES", classes)
     checkpoint |= run.as_read
     checkpoint["best"] = run.best.state()
     if world.rank == 0:
@@ -946,6 +980,7 @@ def epochs_left(run: Run) -> Iterator[int]:
     write_status("running")
     devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
     log.info(f"Training in {args.work_dir} on {devices}.")
+    log_parameters(run.model, run.optimizer.param_groups)
     run.logged_at = (progress.iteration, time.perf_counter())
     if run.evaluation_owed:  # The run was stopped in the middle of one.
         validate(run)

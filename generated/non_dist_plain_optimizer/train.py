@@ -122,7 +122,7 @@ def train() -> None:
         WORKERS * GPUS,
         persistent=True,
     )
-    run = Run(model, optimizer, progress, guarded_settings(train_set))
+    run = Run(model, optimizer, progress, train_set)
     resume(run)  # from the newest checkpoint, if there is one
 
     model.train()
@@ -189,6 +189,14 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
 
 # --- Processes, seeds and the position in the run ---
 
+State = dict[str, Any]
+log = logging.getLogger("train")
+
+
+@cache
+def warn_once(text: str) -> None:
+    log.warning(f"WARNING: {text}")
+
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples and mappings."""
@@ -199,17 +207,9 @@ def to_device(value: Any, device: torch.device) -> Any:
         return getattr(value, "_make", type(value))(items)  # _make: a named tuple
     if isinstance(value, Mapping):
         value = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
-        value.update({key: to_device(item, device) for key, item in value.items()})
+        for key, item in list(value.items()):
+            value[key] = to_device(item, device)
     return value
-
-
-State = dict[str, Any]
-log = logging.getLogger("train")
-
-
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")
 
 
 def linear_warmup(iteration: int, length: int, ratio: float) -> float:
@@ -307,6 +307,19 @@ stop = Stop()
 
 def sample_order(samples: int, epoch: int) -> Any:
     return np.random.RandomState([args.seed, epoch]).permutation(samples)
+
+
+def classes_of(dataset: Any) -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
+    if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
+        found += [getattr(column, "names", None) for column in columns.values()]
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    parts = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    inner = parts[0] if isinstance(parts, list) and parts else None
+    return [] if inner is None else classes_of(inner)
 
 
 @dataclass
@@ -468,6 +481,18 @@ def rates(optimizer: Optimizer) -> State:
     return {"lr": group.get("lr"), "momentum": momentum}
 
 
+def log_parameters(model: nn.Module, groups: list[State]) -> None:
+    def count(parameters: Any, frozen: bool = False) -> int:
+        return sum(p.size().numel() for p in parameters if p.requires_grad or frozen)
+
+    total = count(model.parameters(), frozen=True)
+    log.info(f"Training {count(model.parameters()):,} of {total:,} parameters.")
+    for group in groups:
+        lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
+        rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
+        log.info(f"Training a group of {count(group['params']):,} at {rate}.")
+
+
 def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
     """Join the devices' outputs: scalars are averaged, and batches concatenated."""
     first = outputs[0]
@@ -616,7 +641,7 @@ class Run:
     model: nn.Module
     optimizer: Any
     progress: Progress
-    settings: State
+    train_set: Any
     unlogged: list[Any] = field(default_factory=list)  # steps since the last log line
     rates: State = field(default_factory=dict)  # of the latest step
     sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
@@ -626,6 +651,9 @@ class Run:
     flags: State = field(default_factory=lambda: {"--load-from": args.load_from})
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
+
+    def __post_init__(self) -> None:
+        self.settings: State = guarded_settings(self.train_set)
 
 
 def open_work_folder() -> None:
@@ -820,6 +848,8 @@ def save(run: Run, name: str = "") -> None:
         "history": {"unlogged": unlogged, "rates": run.rates, "sizes": sizes},
         "run": {key: getattr(run, key) for key in notes} | {"format": 1},
     }
+    if classes := classes_of(run.train_set):
+        checkpoint["meta"].setdefault("CLASSES", classes)
     store(name, to_device(checkpoint, torch.device("cpu")))
 
 
@@ -830,6 +860,7 @@ def epochs_left(run: Run) -> Iterator[int]:
     write_status("running")
     devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
     log.info(f"Training in {args.work_dir} on {devices}.")
+    log_parameters(run.model, run.optimizer.param_groups)
     for key, (count, length) in {
         "lr_schedule.warmup_iters": (LR_WARMUP_ITERS, progress.max_iters)
     }.items():

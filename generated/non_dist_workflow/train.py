@@ -137,7 +137,7 @@ def train() -> None:
         WORKERS * GPUS,
         persistent=True,
     )
-    run = Run(model, optimizer, progress, guarded_settings(train_set), val_set, scaler)
+    run = Run(model, optimizer, progress, train_set, val_set, scaler)
     resume(run)  # from the newest checkpoint, if there is one
 
     model.train()
@@ -237,6 +237,14 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
 
 # --- Processes, seeds and the position in the run ---
 
+State = dict[str, Any]
+log = logging.getLogger("train")
+
+
+@cache
+def warn_once(text: str) -> None:
+    log.warning(f"WARNING: {text}")
+
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples and mappings."""
@@ -247,21 +255,31 @@ def to_device(value: Any, device: torch.device) -> Any:
         return getattr(value, "_make", type(value))(items)  # _make: a named tuple
     if isinstance(value, Mapping):
         value = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
-        value.update({key: to_device(item, device) for key, item in value.items()})
+        for key, item in list(value.items()):
+            value[key] = to_device(item, device)
     return value
-
-
-State = dict[str, Any]
-log = logging.getLogger("train")
-
-
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")
 
 
 def linear_warmup(iteration: int, length: int, ratio: float) -> float:
     return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
+
+
+def buffers_of(model: nn.Module) -> State:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
+    state = model.state_dict()
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
+    }
+
+
+def set_buffers(model: nn.Module, values: State) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
 
 
 class World:
@@ -381,6 +399,19 @@ def sample_order(samples: int, epoch: int) -> Any:
     return np.random.RandomState([args.seed, epoch]).permutation(samples)
 
 
+def classes_of(dataset: Any) -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
+    if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
+        found += [getattr(column, "names", None) for column in columns.values()]
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    parts = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    inner = parts[0] if isinstance(parts, list) and parts else None
+    return [] if inner is None else classes_of(inner)
+
+
 @dataclass
 class Reader:
     """A dataset whose keys are jobs: a seed, and the indices of a batch."""
@@ -459,6 +490,8 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
 
 
 # --- The training step ---
+
+NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
 def scalars(values: Mapping[str, Any]) -> State:
@@ -540,36 +573,16 @@ def rates(optimizer: Optimizer) -> State:
     return {"lr": group.get("lr"), "momentum": momentum}
 
 
-NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
+def log_parameters(model: nn.Module, groups: list[State]) -> None:
+    def count(parameters: Any, frozen: bool = False) -> int:
+        return sum(p.size().numel() for p in parameters if p.requires_grad or frozen)
 
-
-def parameter_groups(model: nn.Module, rules: State) -> list[State]:
-    """One group for each pair of multipliers that the rules give."""
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    for name, parameter in model.named_parameters():
-        owner, _, own_name = name.rpartition(".")
-        module = model.get_submodule(owner)
-        parent = model.get_submodule(owner.rpartition(".")[0])
-        in_dcn = module is not parent and "DeformConv2d" in type(parent).__name__
-        lr_mult = decay_mult = 1.0
-        if isinstance(module, NORM_LAYERS):
-            decay_mult = rules.get("norm_decay_mult", 1.0)
-        elif own_name == "bias" and not in_dcn:
-            lr_mult = rules.get("bias_lr_mult", 1.0)
-            decay_mult = rules.get("bias_decay_mult", 1.0)
-        if parameter.requires_grad:
-            groups.setdefault((lr_mult, decay_mult), []).append(parameter)
-    return [
-        {"params": parameters, "lr_mult": lr_mult, "decay_mult": decay_mult}
-        for (lr_mult, decay_mult), parameters in groups.items()
-    ]
-
-
-def apply_multipliers(optimizer: Optimizer) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] *= group.pop("lr_mult")
-        if (decay_mult := group.pop("decay_mult")) != 1 and "weight_decay" in group:
-            group["weight_decay"] *= decay_mult
+    total = count(model.parameters(), frozen=True)
+    log.info(f"Training {count(model.parameters()):,} of {total:,} parameters.")
+    for group in groups:
+        lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
+        rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
+        log.info(f"Training a group of {count(group['params']):,} at {rate}.")
 
 
 class LossScaler(GradScaler):
@@ -594,6 +607,37 @@ class LossScaler(GradScaler):
         self.skipped += saved.get("skipped", 0)
         learnt = {"_growth_tracker": saved["_growth_tracker"]}
         self.load_state_dict(self.state_dict() | learnt)
+
+
+def parameter_groups(model: nn.Module, rules: State) -> list[State]:
+    """One group for each pair of multipliers that the rules give."""
+    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    named = model.named_parameters()
+    for name, parameter in named:
+        owner, _, own_name = name.rpartition(".")
+        module = model.get_submodule(owner)
+        parent = model.get_submodule(owner.rpartition(".")[0])
+        in_dcn = module is not parent and "DeformConv2d" in type(parent).__name__
+        lr_mult = decay_mult = 1.0
+        if isinstance(module, NORM_LAYERS):
+            decay_mult = rules.get("norm_decay_mult", 1.0)
+        elif own_name == "bias" and not in_dcn:
+            lr_mult = rules.get("bias_lr_mult", 1.0)
+            decay_mult = rules.get("bias_decay_mult", 1.0)
+        if not parameter.requires_grad:
+            continue
+        groups.setdefault((lr_mult, decay_mult), []).append(parameter)
+    return [
+        {"params": parameters, "lr_mult": lr_mult, "decay_mult": decay_mult}
+        for (lr_mult, decay_mult), parameters in groups.items()
+    ]
+
+
+def apply_multipliers(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] *= group.pop("lr_mult")
+        if (decay_mult := group.pop("decay_mult")) != 1 and "weight_decay" in group:
+            group["weight_decay"] *= decay_mult
 
 
 def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
@@ -708,24 +752,6 @@ def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> N
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
-def buffers_of(model: nn.Module) -> State:
-    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
-    state = model.state_dict()
-    named = model.named_buffers(remove_duplicate=False)
-    return {
-        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
-    }
-
-
-def set_buffers(model: nn.Module, values: State) -> None:
-    for name, value in values.items():
-        buffer = model.get_buffer(name)
-        if buffer.shape == value.shape:
-            buffer.detach().copy_(value)
-        else:  # such as a table that grows with the inputs
-            buffer.data = value.to(buffer.device, copy=True)
-
-
 def read_checkpoint(path: str | Path, **options: Any) -> State:
     try:
         path = Path(path).expanduser()
@@ -762,7 +788,7 @@ class Run:
     model: nn.Module
     optimizer: Any
     progress: Progress
-    settings: State
+    train_set: Any
     val_set: Any
     scaler: LossScaler
     unlogged: list[Any] = field(default_factory=list)  # steps since the last log line
@@ -775,6 +801,9 @@ class Run:
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
     as_read: State = field(default_factory=dict)  # the optimizer's state as loaded
+
+    def __post_init__(self) -> None:
+        self.settings: State = guarded_settings(self.train_set)
 
 
 def open_work_folder() -> None:
@@ -973,6 +1002,8 @@ def save(run: Run, name: str = "") -> None:
         "history": {"unlogged": unlogged, "rates": run.rates, "sizes": sizes},
         "run": {key: getattr(run, key) for key in notes} | {"format": 1},
     }
+    if classes := classes_of(run.train_set):
+        checkpoint["meta"].setdefault("CLASSES", classes)
     checkpoint |= run.as_read
     checkpoint["scaler"] = run.scaler.state_dict() | {
         "skipped": int(run.scaler.skipped)
@@ -987,6 +1018,7 @@ def epochs_left(run: Run) -> Iterator[int]:
     write_status("running")
     devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
     log.info(f"Training in {args.work_dir} on {devices}.")
+    log_parameters(run.model, run.optimizer.param_groups)
     for key, (count, length) in {
         "lr_schedule.warmup_iters": (LR_WARMUP_ITERS, progress.max_iters)
     }.items():

@@ -137,13 +137,7 @@ def train() -> None:
     is_stream = isinstance(train_set, IterableDataset)
     stream = Stream(train_set, progress, 0) if is_stream else None
     run = Run(
-        model,
-        optimizer,
-        progress,
-        guarded_settings(train_set),
-        val_set,
-        stream,
-        evaluation_owed=True,
+        model, optimizer, progress, train_set, val_set, stream, evaluation_owed=True
     )
     resume(run)  # from the newest checkpoint, if there is one
 
@@ -265,6 +259,9 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
 
 # --- Processes, seeds and the position in the run ---
 
+State = dict[str, Any]
+log = logging.getLogger("train")
+
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples and mappings."""
@@ -275,7 +272,8 @@ def to_device(value: Any, device: torch.device) -> Any:
         return getattr(value, "_make", type(value))(items)  # _make: a named tuple
     if isinstance(value, Mapping):
         value = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
-        value.update({key: to_device(item, device) for key, item in value.items()})
+        for key, item in list(value.items()):
+            value[key] = to_device(item, device)
     return value
 
 
@@ -283,8 +281,22 @@ def to_cpu(value: Any) -> Any:
     return to_device(value, torch.device("cpu"))
 
 
-State = dict[str, Any]
-log = logging.getLogger("train")
+def buffers_of(model: nn.Module) -> State:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
+    state = model.state_dict()
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
+    }
+
+
+def set_buffers(model: nn.Module, values: State) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
 
 
 class World:
@@ -429,6 +441,19 @@ def every_iters(progress: Progress, interval: int, start: int = 0) -> bool:
 
 def sample_order(samples: int, epoch: int) -> Any:
     return np.random.RandomState([args.seed, epoch]).permutation(samples)
+
+
+def classes_of(dataset: Any) -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
+    if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
+        found += [getattr(column, "names", None) for column in columns.values()]
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    parts = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    inner = parts[0] if isinstance(parts, list) and parts else None
+    return [] if inner is None else classes_of(inner)
 
 
 @dataclass
@@ -618,6 +643,18 @@ def rates(optimizer: Optimizer) -> State:
     return {"lr": group.get("lr"), "momentum": momentum}
 
 
+def log_parameters(model: nn.Module, groups: list[State]) -> None:
+    def count(parameters: Any, frozen: bool = False) -> int:
+        return sum(p.size().numel() for p in parameters if p.requires_grad or frozen)
+
+    total = count(model.parameters(), frozen=True)
+    log.info(f"Training {count(model.parameters()):,} of {total:,} parameters.")
+    for group in groups:
+        lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
+        rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
+        log.info(f"Training a group of {count(group['params']):,} at {rate}.")
+
+
 def distribute(model: nn.Module, **options: Any) -> nn.Module:
     """Give every rank the weights of rank 0, and average gradients from here on."""
     if world.size == 1:
@@ -708,24 +745,6 @@ def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> N
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
-def buffers_of(model: nn.Module) -> State:
-    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
-    state = model.state_dict()
-    named = model.named_buffers(remove_duplicate=False)
-    return {
-        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
-    }
-
-
-def set_buffers(model: nn.Module, values: State) -> None:
-    for name, value in values.items():
-        buffer = model.get_buffer(name)
-        if buffer.shape == value.shape:
-            buffer.detach().copy_(value)
-        else:  # such as a table that grows with the inputs
-            buffer.data = value.to(buffer.device, copy=True)
-
-
 def differing_buffers(model: nn.Module) -> list[State]:
     """For each rank, the buffers in which it differs from rank 0."""
     ranks = world.gather(buffers_of(model))
@@ -797,7 +816,7 @@ class Run:
     model: nn.Module
     optimizer: Any
     progress: Progress
-    settings: State
+    train_set: Any
     val_set: Any
     stream: Any
     unlogged: list[Any] = field(default_factory=list)  # steps since the last log line
@@ -810,6 +829,9 @@ class Run:
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
     as_read: State = field(default_factory=dict)  # the optimizer's state as loaded
+
+    def __post_init__(self) -> None:
+        self.settings: State = guarded_settings(self.train_set)
 
 
 def open_work_folder() -> None:
@@ -856,7 +878,7 @@ def call_in(builder: Callable[..., Any]) -> str:
             paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
         elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
             first, *rest = node.body[bool(ast.get_docstring(node)) :]
-            if node.name == "build_loss":
+            if node.name in ("build_loss", "build_batch_transform"):
                 rest = rest[:-1]  # That line only moves it to the device.
             call = node if rest else getattr(first, "value", node)
     for name in [node for node in ast.walk(call) if isinstance(node, ast.Name)]:
@@ -1014,6 +1036,8 @@ def save(run: Run, name: str = "") -> None:
         "history": {"unlogged": unlogged, "rates": run.rates, "sizes": sizes},
         "run": {key: getattr(run, key) for key in notes} | {"format": 1},
     }
+    if classes := classes_of(run.train_set):
+        checkpoint["meta"].setdefault("CLASSES", classes)
     checkpoint |= run.as_read
     checkpoint["loss"] = loss_state(build_loss())
     if run.stream:
@@ -1029,6 +1053,7 @@ def epochs_left(run: Run) -> Iterator[int]:
     write_status("running")
     devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
     log.info(f"Training in {args.work_dir} on {devices}.")
+    log_parameters(run.model, run.optimizer.param_groups)
     run.logged_at = (progress.iteration, time.perf_counter())
     run.rates = run.rates or rates(run.optimizer)
     if run.evaluation_owed:  # The run was stopped in the middle of one.

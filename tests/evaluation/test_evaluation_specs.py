@@ -106,7 +106,7 @@ def test_a_script_imports_only_the_packages_it_needs(lab, changes, packages):
         ({"type": "voc", "rule": "less"}, "no effect without `save_best`"),
         ({"type": "voc", "topk": 2}, "`eval.topk` has no effect"),
         ({"type": "voc", "min_score": 0.5}, "no effect without `save_images`"),
-        ({"type": "accuracy", "save_images": True}, "predictions are class scores"),
+        ({"type": "accuracy", "save_images": True}, "no effect on class scores"),
         ({"type": "miou"}, "needs `eval.num_classes`"),
         ({"type": "voc", "ensemble": True}, "whose output is an image"),
         ({"type": ["voc", "psnr"]}, "`voc` scores boxes and `psnr` scores images"),

@@ -95,7 +95,7 @@ error: `seed` must be a whole number from 0 to 4294967295, not `-1`
         (
             "lr_schedule: {_ref_: torch.optim.lr_scheduler.StepLR}",
             "9:22",
-            "use a `policy`",
+            "goes under `scheduler`",
         ),
         ("extends: exp.yaml", "9:10", "cycle"),
         ("---\nseed: 1", "9:1", "one YAML document"),

@@ -57,6 +57,7 @@ NEEDS = {
     "eval.ensemble": {"eval__type": "psnr"},
     "eval.save_images": {"eval__type": "psnr"},
 }
+AROUND = {"include_loss": {"loss": call("a.Loss")}}
 # Tested elsewhere, since they are the language or a whole block and not a value.
 STRUCTURE = (
     "extends",
@@ -168,7 +169,11 @@ def cases():
                     own = changed(block, {key.replace(".", "__"): value})
                     return changed(
                         EVALUATED,
-                        {"eval__topk": [1, 2], home: [own] if home == "hooks" else own},
+                        AROUND.get(key, {})
+                        | {
+                            "eval__topk": [1, 2],
+                            home: [own] if home == "hooks" else own,
+                        },
                     )
 
                 yield f"{name}.{kind}.{key}", make, rules, values

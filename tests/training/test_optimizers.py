@@ -27,6 +27,7 @@ def test_the_schema_has_torchs_optimizers_and_their_arguments():
             "type",
             "paramwise",
             "paramwise_cfg",
+            "include_loss",
         } == signature.keys() - {"params"}
         assert known["lr"]["default"] == signature["lr"].default
 

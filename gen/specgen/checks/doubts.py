@@ -1,5 +1,6 @@
 """What a valid spec says, and its author probably did not mean."""
 
+import re
 from collections.abc import Iterator
 
 from specgen.checks.reaches import reaches
@@ -31,9 +32,18 @@ def reordered(node: Node, is_argument: bool = False) -> Iterator[Problem]:
         yield from reordered(child, is_argument or node.is_call)
 
 
+def odd_batches(spec: Node) -> Iterator[Problem]:
+    mixer = spec["data.batch_transform"].callee
+    is_even = spec["data.drop_last"].value and not spec["data.batch_size"].value % 2
+    if re.fullmatch(r"timm\b.*Mixup", str(mixer.value)) and not is_even:
+        hint = "set `drop_last: true`, and an even `batch_size`"
+        yield Problem("timm's Mixup fails on a batch of odd size", mixer.place, hint)
+
+
 def doubts(spec: Node) -> list[Problem]:
     traits = Traits(spec)
     return [
         *unreached(traits),
+        *(odd_batches(spec) if traits.trains else ()),
         *(p for _, node in spec.items() for p in reordered(node)),
     ]

@@ -2,7 +2,7 @@
 
 import re
 
-from specgen.checks.traits import Traits
+from specgen.checks.traits import DETECTION_KINDS, Traits
 from specgen.language.nodes import Node
 
 # The short names count as whole words only: `terrain` is no error.
@@ -37,6 +37,12 @@ def names_of(kind: str, options: Node) -> list[str]:
         names += [f"{name}_{size}" for name in ("mAP", "AR") for size in "sml"]
         names += [f"AR@{cap.value}" for cap in options["max_dets"]]
         return [f"{iou.value}_{name}" for iou in options["iou_types"] for name in names]
+    if kind == "confusion":
+        prefix = "box_" * any(
+            k.value in DETECTION_KINDS for k in options["type"] if not k.is_call
+        )
+        figures = [f"{prefix}{name}" for name in ("f1", "precision", "recall")]
+        return [*(f"macro_{name}" for name in figures), *(f"{n}/" for n in figures)]
     fixed = {
         "voc": ["mAP", "AP/", "recall/"],
         "miou": ["mIoU", "mAcc", "aAcc", "IoU/", "Acc/"],
@@ -109,3 +115,15 @@ def direction(metric: str) -> str | None:
             if words.search(measured):
                 return None if TURNS[rule].search(measured) else rule
     return None
+
+
+def plateau_metric(traits: Traits, schedule: Node) -> str | None:
+    return watched_metric(traits, schedule["metric"], traits.spec["eval.save_best"])
+
+
+def plateau_mode(traits: Traits, schedule: Node) -> str | None:
+    """`eval.rule` holds where the schedule watches what `save_best` does."""
+    metric, options = plateau_metric(traits, schedule), traits.spec["eval"]
+    is_best = metric == watched_metric(traits, options["save_best"])
+    rule = (is_best and options["rule"].value) or direction(metric or "")
+    return {"greater": "max", "less": "min"}.get(rule or "")

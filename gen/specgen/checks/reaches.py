@@ -1,9 +1,10 @@
-"""How far into a run its warm-ups and milestones reach."""
+"""How far into a run its warm-ups, milestones and frozen stretches reach."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from specgen.checks.traits import Traits
+from specgen.checks.traits import Traits, unit_of
 from specgen.language.nodes import Node
 
 
@@ -33,6 +34,11 @@ def schedules_in_use(traits: Traits) -> Iterator[tuple[str, Node]]:
 
 
 def reaches(traits: Traits) -> Iterator[Reach]:
+    for number, rule in enumerate(traits.freeze_rules if traits.trains else (), 1):
+        if (until := rule["until"]) and (traits.by_epoch or unit_of(until) == "iters"):
+            count = until.holding(int(re.split(r"\D", str(until.value))[0]))
+            unit = unit_of(until)
+            yield Reach(f"freeze.{number}.until", count, unit, traits.spec[unit])
     for key, node in schedules_in_use(traits) if traits.trains else ():
         if node.is_call or not node["policy"]:
             continue

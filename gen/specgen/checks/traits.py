@@ -1,5 +1,6 @@
 """What kind of experiment a spec describes. Rules and templates both ask here."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -18,6 +19,41 @@ def unit_of(interval: Node) -> str:
 def is_on(node: Node) -> bool:
     """Whether a setting is on, or a flag could turn it on."""
     return bool(node.value or node.parts)
+
+
+def is_scheduler(schedule: Node) -> bool:
+    return not schedule.is_call and schedule["scheduler"].exists
+
+
+def inner_schedulers(call: Node) -> list[Node]:
+    """Those that one of torch's two joining schedulers is made of."""
+    joins = str(call.callee.value).endswith(("SequentialLR", "ChainedScheduler"))
+    return [node for node in call["schedulers"] if joins and node.is_call]
+
+
+def is_foreign_optimizer(optimizer: Node) -> bool:
+    return optimizer.is_call and not str(optimizer.callee.value).startswith("torch.")
+
+
+def is_timms_factory(optimizer: Node) -> bool:
+    return bool(re.match(r"timm\b.*create_optimizer_v2", str(optimizer.callee.value)))
+
+
+def has_users_groups(optimizer: Node) -> bool:
+    return is_foreign_optimizer(optimizer) or optimizer["paramwise"].is_call
+
+
+def may_have_scales(optimizer: Node) -> bool:
+    """Whether a parameter group may have an `lr_scale`."""
+    return has_users_groups(optimizer) or optimizer["paramwise.layer_decay"].exists
+
+
+def is_normalized(dataset: Node) -> bool:
+    return any(str(node.callee.value).endswith("Normalize") for node in dataset.walk())
+
+
+def is_pictures(dataset: Node) -> bool:
+    return not dataset.is_call and dataset["type"].value == "images"
 
 
 @dataclass(frozen=True)
@@ -79,12 +115,28 @@ class Traits:
     # The step
 
     @property
-    def forward(self) -> str:
-        return (
-            "function"
-            if self.spec["forward"].is_call
-            else str(self.spec["forward"].value)
+    def hub_detector(self) -> bool:
+        """Whether the model is a detector of Hugging Face, bare or with peft's adapters."""
+        model = self.spec["model"]
+        is_adapted = str(model.callee.value).startswith("peft")
+        names = [str(n.callee.value) for n in (model.walk() if is_adapted else [model])]
+        is_named = any(
+            re.match(r"transformers\b.*ForObjectDetection", n) for n in names
         )
+        return is_named or self.spec["forward"].value == "transformers"
+
+    @property
+    def forward(self) -> str:
+        node = self.spec["forward"]
+        is_open = not node.written or node.value == "loss_dict"
+        has_glue = self.spec["data.collate"].is_call or self.spec["select"]
+        if self.hub_detector and self.detects and is_open and not has_glue:
+            return "transformers"
+        return "function" if node.is_call else str(node.value)
+
+    @property
+    def detects_by_adapter(self) -> bool:
+        return self.forward == "transformers" and not self.spec["eval.predict"]
 
     @property
     def optimizers(self) -> list[Node]:
@@ -107,6 +159,27 @@ class Traits:
             for kind in ("lr", "momentum"):
                 if node := owner[f"{kind}_schedule"]:
                     yield kind, node
+
+    @property
+    def lr_schedules(self) -> list[Node]:
+        """The one of each optimizer, which may be empty."""
+        shared, named = self.spec["lr_schedule"], self.spec["optimizers"].items()
+        own = [node["lr_schedule"] or shared for _, node in named] or [shared]
+        return own if self.trains else []
+
+    @property
+    def plateaus(self) -> list[Node]:
+        built_in = [node for node in self.lr_schedules if not node.is_call]
+        return [node for node in built_in if node["policy"].value == "plateau"]
+
+    @property
+    def trains_loss(self) -> bool:
+        return self.trains and any(n["include_loss"].value for n in self.optimizers)
+
+    @property
+    def freeze_rules(self) -> list[Node]:
+        """The entries of `freeze` that are mappings."""
+        return [item for item in self.spec["freeze"] if item.items()]
 
     @property
     def takes_turns(self) -> bool:
@@ -232,10 +305,20 @@ class Traits:
         if self.kinds == ["loss"] and not self.user_metrics:
             return self.tests and (
                 self.spec["eval.predict"].exists
+                or self.pictures
+                and self.detects
                 or self.forward == "supervised"
                 and self.uses_forward
             )
         return self.tests
+
+    @property
+    def picks_worst(self) -> bool:
+        return self.predicts and self.spec["eval.save_images.pick"].value == "worst"
+
+    @property
+    def exports(self) -> bool:
+        return self.spec["export"].exists
 
     @property
     def scores_boxes(self) -> bool:
@@ -250,15 +333,26 @@ class Traits:
         return "coco" in self.kinds and "segm" in self.spec["eval.iou_types"].plain()
 
     @property
-    def built_in_datasets(self) -> bool:
+    def datasets(self) -> list[Node]:
         roles = ("train", "val", "test")
-        return any(
-            not part.is_call for role in roles for part in self.spec[f"data.{role}"]
-        )
+        return [part for role in roles for part in self.spec[f"data.{role}"]]
+
+    @property
+    def built_in_datasets(self) -> bool:
+        """Whether there is a `coco` or a `voc` one."""
+        return any(not d.is_call and not is_pictures(d) for d in self.datasets)
+
+    @property
+    def pictures(self) -> bool:
+        return any(map(is_pictures, self.spec["data.test"]))
 
     @property
     def detects(self) -> bool:
-        return self.scores_boxes or self.built_in_datasets
+        named = str(self.spec["model"].callee.value)
+        is_detector = self.hub_detector or "torchvision.models.detection" in named
+        is_told = self.spec["forward"].value == "transformers"
+        on_pictures = self.pictures and is_detector
+        return self.scores_boxes or self.built_in_datasets or is_told or on_pictures
 
     @property
     def prediction_kind(self) -> str:
@@ -271,7 +365,7 @@ class Traits:
             return "label_map"
         if self.scores_images or options["ensemble"].value:
             return "image"
-        if "accuracy" in self.kinds:
+        if {"accuracy", "confusion"} & {*self.kinds}:
             return "scores"
         return (
             "any" if is_on(options["save_images"]) or not options["type"] else "plain"

@@ -17,7 +17,7 @@ DISTRIBUTIONS = {
 } | {
     name: name
     for name in (
-        "albumentations", "hotcoco", "kornia", "numpy", "pycocotools", "safetensors",
+        "albumentations", "hotcoco", "kornia", "numpy", "peft", "pycocotools", "safetensors",
         "timm", "torchmetrics", "torchvision", "tqdm", "transformers", "wandb",
     )
 }  # fmt: skip

@@ -21,6 +21,7 @@ FOLDERS = (
     "storage",
     "run",
     "scoring",
+    "export",
     "openmmlab",
     "guards",
 )

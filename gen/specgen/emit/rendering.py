@@ -66,11 +66,14 @@ def script_text(plan: Plan) -> str:
     body = re.sub(r"(?m)^ +\n", "", fill("train.py.j2", **vars(plan)))
     body, linked = link(body, plan)
     paragraphs = groupby(linked.constants, lambda constant: constant.paragraph)
+    later = plan.export.libraries if plan.export else []  # Functions import these.
     header = fill(
         "header.py.j2",
         **vars(plan),
         settings=[list(constants) for _, constants in paragraphs],
-        requirements=json.dumps(imports.requirements(linked.imports)),
+        requirements=json.dumps(
+            sorted({*imports.requirements(linked.imports), *later})
+        ),
         library_imports=imports.library_imports(linked.imports),
         user_imports=imports.user_imports(linked.imports),
     )

@@ -105,6 +105,13 @@ def outermost_edits(
         yield settle_expression(source, node, node.body if holds else node.orelse)
 
 
+def without_unused_options(text: str) -> str:
+    """A function keeps its `**options` only where a branch that reads them is left."""
+    found = re.match(r"def [^\n]*?(, \*\*(\w+): Any)\)", text)
+    is_unused = found and not re.search(rf"\b{found[2]}\b", text[found.end() :])
+    return text.replace(found[1], "", 1) if found and is_unused else text
+
+
 @cache
 def switches_in(text: str) -> list[str]:
     return sorted(
@@ -125,7 +132,7 @@ def settled(text: str, values: tuple[bool, ...]) -> str:
         for start, end, replacement in edits:
             edited = edited[:start] + replacement + edited[end:]
         source = Source(edited)
-    return source.text.decode().rstrip()
+    return without_unused_options(source.text.decode().rstrip())
 
 
 @cache

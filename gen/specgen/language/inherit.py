@@ -28,9 +28,13 @@ def changes_kind(base: Node, child: Node, rules: Schema) -> bool:
         return any(
             child[key].plain() != base[key].plain() for key in ("_target_", "_ref_")
         )
+    if {"scheduler", "every"} == rules.get("properties", {}).keys():
+        return not base["scheduler"]
     key = rules.get("x-kind", "type")
     if key not in rules.get("properties", {}) or not child[key]:
         return False
+    if base["scheduler"] and not base.is_call:
+        return True
     if base.is_call:
         return not base[key]  # Otherwise `type` is one of the call's arguments.
     return base[key].exists and base[key].plain() != child[key].plain()

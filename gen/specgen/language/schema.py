@@ -35,12 +35,13 @@ def holds(condition: Schema, node: Node) -> bool:
     """Whether one of the schema's `if` conditions applies to `node`."""
     if "required" in condition:
         (key,) = condition["required"]
-        return (
-            not node.is_call and node[key].value in condition["properties"][key]["enum"]
-        )
+        if node.is_call or "properties" not in condition:
+            return not node.is_call and key in dict(node.items())
+        return node[key].value in condition["properties"][key]["enum"]
     if "anyOf" in condition:
         return node.is_call
-    return isinstance(node.value, {"array": list, "string": str}[condition["type"]])
+    types = {"array": list, "object": dict, "string": str}
+    return isinstance(node.value, types[condition["type"]])
 
 
 def resolve(schema: Schema, node: Node) -> Schema:

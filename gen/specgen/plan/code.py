@@ -20,7 +20,8 @@ from specgen.plan.literals import interpolated, literal
 GUARDED = re.compile(
     r"(model|loss|forward|select|freeze|epochs|iters|optimizers?|lr_schedule|momentum_schedule"
     r"|auto_scale_lr|accumulate|grad_clip)(\.|$)"
-    r"|data\.(train|val|batch_size|shuffle|drop_last|collate|group_by|sampler)$"
+    r"|data\.(train|val|batch_size|shuffle|drop_last|collate|group_by|sampler"
+    r"|val_collate|batch_transform)$"
 )
 # The settings are laid out in paragraphs, which begin at these keys.
 PARAGRAPHS = ("name", "dist", "eval")
@@ -36,7 +37,7 @@ class Builder:
     returns: str
     parameters: str = ""
     cached: bool = False
-    moves: bool = False  # to the device
+    moved: str = ""  # its name, where it goes to the device
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from specgen.checks.traits import is_pictures
 from specgen.language.calls import arguments
 from specgen.language.nodes import Node
 from specgen.plan.code import Builder, Code
@@ -28,6 +29,8 @@ class Data:
 def dataset_call(node: Node, role: str, has: Switches, code: Code) -> str:
     if node.is_call:
         return code.call(node)
+    if is_pictures(node):
+        return f"PictureFolder({code.keywords(arguments(node, ('type',)))})"
     has_masks = node["masks"].value if node["masks"] else has.scores_masks
     coco = "CocoMaskDataset" if has_masks else "CocoDataset"
     name = "VocDataset" if node["type"].value == "voc" else coco
@@ -93,6 +96,7 @@ def plan_collate(key: str, has: Switches, code: Code) -> str:
         "list": "collate_lists",
         "stack": "default_collate",
         "mmcv": "collate_containers",
+        "pictures": "collate_pictures",
     }[name]
 
 

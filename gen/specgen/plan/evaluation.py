@@ -5,8 +5,15 @@ from dataclasses import dataclass
 from specgen.checks.metric_names import user_metric_names
 from specgen.plan.code import Code
 from specgen.plan.literals import literal
-from specgen.plan.records import Records, draws, plan_records
-from specgen.plan.step import in_evaluation, inputs_and_targets, model_output, plan_step
+from specgen.plan.prediction import Predictor, own_predict, plan_predictor
+from specgen.plan.records import (
+    Records,
+    draws,
+    image_count,
+    inputs_in_batch,
+    plan_records,
+)
+from specgen.plan.step import in_evaluation, plan_step
 from specgen.plan.switches import Switches
 from specgen.plan.validating import held_out_contexts
 
@@ -22,18 +29,12 @@ class Scorer:
 
 
 @dataclass(frozen=True)
-class Predictor:
-    """The script's own `predict`, or the `own` function that it wraps in an ensemble."""
-
-    own: str
-    tries_mmcv: bool = False
-    inputs_and_targets: str = ""
-    output: str = ""
-
-
-@dataclass(frozen=True)
 class Evaluation:
     predictor: Predictor | None
+    loading: str  # of the weights to test
+    tested: str
+    confused: str
+    worst: str  # the inputs that the worst samples are drawn from
     optimizer_parameter: str
     scorers: list[Scorer]
     contexts: list[str]
@@ -75,6 +76,8 @@ def batch_scorers(has: Switches, code: Code) -> list[Scorer]:
     if "miou" in kinds:
         start = f"PixelCounts({options('num_classes ignore_index', code)})"
         scorers.append(Scorer("counts", start, pair, "counts.result(dataset)"))
+    if "confusion" in kinds and has.prediction_kind == "scores":
+        scorers.append(Scorer("pairs", "ClassPairs()", pair))
     if "evaluator" in kinds:
         start = (
             f"EvaluatorScores({code.function('eval.evaluator', 'evaluator')}, dataset)"
@@ -93,6 +96,11 @@ def whole_set_result(kind: str, has: Switches, code: Code) -> str:
         return f"score_voc(records, dataset, {options('iou mode plus_one', code)})"
     if kind == "recall":
         return f"score_recall(records, {options('proposals plus_one', code)})"
+    if kind == "confusion" and has.scores_boxes:
+        names = '["background", *class_names(dataset)]'
+        return f"score_confusion(box_pairs(records), {names})"
+    if kind == "confusion":
+        return "score_confusion(confused, classes_of(dataset))"
     if kind == "dataset":
         given = f", **{code.value('eval.options')}" if has.spec["eval.options"] else ""
         return f'named_numbers(dataset.evaluate(results{given}), "score")'
@@ -109,49 +117,43 @@ def user_scorers(has: Switches, code: Code) -> list[Scorer]:
     return scorers
 
 
-def own_predict(has: Switches, code: Code) -> str:
-    node = has.spec["eval.predict"]
-    if node.is_call or not node:
-        return code.function("eval.predict", "predict") if node else ""
-    if has.scores_boxes:
-        return f"partial(detect_{node.value}, dataset, indices, {has.scores_masks})"
-    return f"predict_{node.value}"
-
-
-def plan_predictor(has: Switches, code: Code, own: str) -> Predictor | None:
-    ensemble = has.spec["eval.ensemble"].value
-    if own or not has.predicts:
-        return Predictor(own) if own and ensemble else None
-    output = model_output(has, code)
-    if ensemble:
-        selects = has.spec["select.output"].exists
-        restore = (
-            f"lambda view: {model_output(has, code, 'view')}" if selects else "model"
-        )
-        output = f"self_ensemble({restore}, inputs)"
-    return Predictor(
-        own="",
-        tries_mmcv=has.scores_whole_set and not has.spec["select.inputs"],
-        inputs_and_targets=inputs_and_targets(has, code, not has.proven_outputs),
-        output=output,
-    )
-
-
 def labelled(has: Switches) -> str:
     if not (has.spec["data.test"] and has.predicts):
         return ""
     return 'targets and "boxes" in targets[0]' if has.detects else "targets is not None"
 
 
-def outputs(has: Switches) -> list[Scorer]:
+def confused(has: Switches) -> str:
+    """The counts of all ranks, where rank 0 cannot make them from its records."""
+    counts = {"scores": "pairs.total()", "label_map": "pixel_pairs(counts)"}
+    return counts.get(has.prediction_kind, "") if "confusion" in has.kinds else ""
+
+
+def loading(has: Switches) -> str:
+    load = f"load_weights(model, args.test, strict={has.tests_strictly})"
+    reads = has.built_in_datasets or has.pictures or has.tests_loss_parameters
+    if has.may_test_initial_weights:
+        return (
+            f"checkpoint = {load} if args.test else {{}}"
+            if reads
+            else f"if args.test: {load}"
+        )
+    return f"checkpoint = {load}" if reads else load
+
+
+def outputs(has: Switches, code: Code) -> list[Scorer]:
     """Where the predictions go."""
     kind = has.prediction_kind if has.predicts else ""
     scorers = [Scorer("kept", "{}")] * bool(kind)
     scorers += [Scorer("outputs", "{}")] * has.scores_whole_set
-    if draws(has) and has.trains:
+    if has.picks_worst:
+        judged = {"boxes": "boxes", "scores": "class"}.get(kind, kind)
+        start = f"Worst({image_count(has, code)}, judge_{judged}, dataset)"
+        scorers.append(Scorer("worst", start))
+    if (draws(has) or has.picks_worst) and has.trains:
         folder = '("images" if args.test else "eval_visuals")'
         return [*scorers, Scorer("pictures", f"args.work_dir / {folder}")]
-    if draws(has) or kind in ("image", "label_map", "any"):
+    if draws(has) or has.picks_worst or kind in ("image", "label_map", "any"):
         return [*scorers, Scorer("pictures", 'args.work_dir / "images"')]
     return scorers
 
@@ -162,7 +164,7 @@ def plan_evaluation(has: Switches, code: Code) -> Evaluation:
     scores_predictions = any(scorer.name != "means" for scorer in scorers)
     has_targets = labelled(has)
     reads_targets = bool(scores_predictions or users or (has_loss and has_targets))
-    reads_targets |= kind in ("boxes", "any")
+    reads_targets |= kind in ("boxes", "any") or has.picks_worst
     is_needed = reads_targets or draws(has) or has.sharded or has.scores_whole_set
     always = bool(kind) and (is_needed or not has.trains)
 
@@ -178,6 +180,7 @@ def plan_evaluation(has: Switches, code: Code) -> Evaluation:
         and has.inlines_loss
         and "evaluator" not in has.kinds
         and kind != "boxes"
+        and not (has.picks_worst or has.exports)
     ):
         predictor, prediction, predict = None, "predictions", "model(inputs)"
         batch = "(inputs, targets)" if reads_targets else "(inputs, _)"
@@ -193,11 +196,17 @@ def plan_evaluation(has: Switches, code: Code) -> Evaluation:
     results = [scorer.result for scorer in scorers if scorer.result]
     on_main = filter(None, [whole_set_result(k, has, code) for k in has.kinds])
     results += [f"on_main(lambda: {result})" for result in on_main]
+    predictions = f"{converter}({records}, dataset)" if converter else records
+    tested = "os.path.abspath(args.test)"
     return Evaluation(
+        loading=loading(has),
+        tested=f"args.test and {tested}" if has.may_test_initial_weights else tested,
+        worst=inputs_in_batch(has, code) if has.picks_worst else "",
+        confused=confused(has),
         predictor=predictor,
         optimizer_parameter=", optimizer: Any = None"
         * (has_loss and has.passes_optimizer),
-        scorers=scorers + users + outputs(has),
+        scorers=scorers + users + outputs(has, code),
         contexts=held_out_contexts(has, has_loss),
         batch=batch,
         prediction=prediction,
@@ -215,7 +224,10 @@ def plan_evaluation(has: Switches, code: Code) -> Evaluation:
             else "targets"
         ),
         records=plan_records(has, code) if kind else None,
-        writes_files=bool(kind) and (draws(has) or kind not in ("boxes", "scores")),
-        predictions=f"{converter}({records}, dataset)" if converter else records,
+        writes_files=bool(kind)
+        and (draws(has) or has.picks_worst or kind not in ("boxes", "scores")),
+        predictions=(
+            f"with_names({predictions}, dataset)" if has.pictures else predictions
+        ),
         results=results + [scorer.result for scorer in users] or ["{}"],
     )

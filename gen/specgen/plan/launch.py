@@ -13,6 +13,7 @@ class Launch:
     flags: str  # those without which the script cannot run
     nodes: int
     python_path: list[str]
+    weights_to_test: str  # where a script that only tests may be left without any
     contexts: list[str]  # what `main` runs in
 
 
@@ -20,11 +21,16 @@ def plan_launch(has: Switches, source: str) -> Launch:
     spec = has.spec
     name = in_docstring(str(spec["name"].value))
     contexts = {"recording_failures()": has.full, "cleanup": has.cleans_up}
+    has_weights = any(node["path"] for node in spec["load_from"])
+    given = ["args.test", *["args.export"] * has.exports]
+    given += ["args.load_from"] * has.loads_before_testing
+    is_sure = has.trains or isinstance(spec["load_from"].value, list)
     return Launch(
         title=f"{'Train' if has.trains else 'Test'} {name}.",
         source=in_docstring(source),
-        flags="" if has.trains or spec["load_from.path"] else " --test CHECKPOINT",
+        flags="" if has.trains or has_weights else " --test CHECKPOINT",
         nodes=spec["dist.nodes"].value,
         python_path=[literal(folder.value) for folder in spec["python_path"]],
+        weights_to_test="" if is_sure else f"({' or '.join(given)})",
         contexts=[context for context, is_used in contexts.items() if is_used],
     )

@@ -1,16 +1,29 @@
-"""Building the model and the loss."""
+"""Building the model and the loss, and their initial weights."""
 
 from dataclasses import dataclass
 
+from specgen.language.nodes import Node
 from specgen.plan.code import Builder, Code
+from specgen.plan.freezing import Freezing, plan_freezing
 from specgen.plan.switches import Switches
+
+
+@dataclass(frozen=True)
+class Load:
+    """One file of initial weights."""
+
+    module: str
+    path: str
+    if_given: bool  # A flag may leave the path empty.
+    options: str = ""
 
 
 @dataclass(frozen=True)
 class Model:
     imports: str
     placement: str
-    freeze: str
+    freezing: Freezing
+    initial_weights: list[Load]
     recomputed: str  # the classes whose activations are not kept
     compile_options: str
 
@@ -24,6 +37,29 @@ def recomputed_classes(has: Switches, code: Code) -> str:
     return code.value("dist.activation_checkpointing", "ACTIVATION_CHECKPOINTING")
 
 
+def plan_load(node: Node, key: str, path: str, code: Code) -> Load:
+    def given(name: str) -> str:
+        return code.value(f"{key}.{name}", node=node[name])
+
+    return Load(
+        module=f"submodule(model, {given('into')})" if node["into"] else "model",
+        path=path or given("path"),
+        if_given=bool(path or node["path"].parts),
+        options="".join(f", {n}={given(n)}" for n in ("take", "skip") if node[n]),
+    )
+
+
+def plan_loads(has: Switches, code: Code) -> list[Load]:
+    """Empty where `resume` loads what --load-from names, as it is."""
+    node, flag = has.spec["load_from"], Load("model", "args.load_from", True)
+    if not has.loads_parts:
+        return [flag] * has.defines_initial_weights
+    if not isinstance(node.value, list):
+        return [plan_load(node, "load_from", flag.path, code)]
+    numbered = enumerate(node, 1)
+    return [*(plan_load(n, f"load_from.{i}", "", code) for i, n in numbered), flag]
+
+
 def plan_model(has: Switches, code: Code) -> Model:
     spec = has.spec
     model, loss = spec["model"], spec["loss"]
@@ -33,13 +69,15 @@ def plan_model(has: Switches, code: Code) -> Model:
     if has.own_loss:
         call = code.call(loss)
         code.builder(
-            Builder("build_loss", "loss", call, "Any", cached=True, moves=True), loss
+            Builder("build_loss", "loss", call, "Any", cached=True, moved="criterion"),
+            loss,
         )
     has_mode = isinstance(spec["compile"].value, str)
     return Model(
         imports=code.value("imports") if has.imports else "",
         placement="" if has.sharded else ".to(world.device)",
-        freeze=code.value("freeze") if has.freeze else "",
+        freezing=plan_freezing(has, code),
+        initial_weights=plan_loads(has, code),
         recomputed=recomputed_classes(has, code),
         compile_options=(
             f"mode={code.value('compile', 'COMPILE_MODE')}" if has_mode else ""

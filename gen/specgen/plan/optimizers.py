@@ -3,11 +3,19 @@
 import math
 from dataclasses import dataclass
 
-from specgen.checks.traits import is_on
+from specgen.checks.traits import (
+    has_users_groups,
+    is_foreign_optimizer,
+    is_on,
+    is_scheduler,
+    is_timms_factory,
+    may_have_scales,
+)
 from specgen.language.calls import arguments
 from specgen.language.nodes import Node
 from specgen.plan.code import Builder, Code
 from specgen.plan.literals import identifier, literal
+from specgen.plan.schedulers import Scheduler, plan_scheduler, updates_made
 from specgen.plan.schedules import Schedule, plan_schedule
 from specgen.plan.step import in_training, scaled
 from specgen.plan.switches import Switches
@@ -36,8 +44,14 @@ class Optimizer:
     zero_grad: str
     creation: str  # in `train`: the construction, or the call of the builder
     builder: str  # empty where the construction is all there is to it
+    preparation: list[str]
     construction: str
     has_multipliers: bool
+    may_have_applied_scales: bool
+    applies_scales: bool  # once, since no schedule does
+    trains_loss: bool
+    averages_loss: bool
+    scheduler: Scheduler | None
     lr_factors: list[str]
     zeroes_momentum: bool
     lr: Schedule | None
@@ -68,14 +82,45 @@ class Entry:
         return self.node[option] if self.stem else Node()
 
 
+def layer_groups(entry: Entry, groups: str, code: Code) -> list[str]:
+    """The lines that leave `groups` split by layer."""
+    node, key = entry.node["paramwise.layer_decay"], entry.key("paramwise.layer_decay")
+    if not node or entry.node["paramwise"].is_call:
+        return []
+    depths = "timm_layers(model)"
+    if node["layers"]:
+        name = entry.named("layers").upper()
+        depths = (
+            f"named_layers(model, {code.value(f'{key}.layers', name, node['layers'])})"
+        )
+    rate = code.value(f"{key}.rate", entry.named("layer_decay").upper(), node["rate"])
+    return [f"groups = {groups}", f"groups = split_by_layer(groups, {depths}, {rate})"]
+
+
 def parameters(entry: Entry, has: Switches, code: Code) -> str:
     rules, key = entry.node["paramwise"], entry.key("paramwise")
     if rules.is_call:
         return f"{code.function(key, entry.named('parameter_groups'), rules)}(model)"
-    if rules:
-        return f"parameter_groups(model, {code.value(key, entry.named('paramwise').upper(), rules)})"
+    if has_multipliers(entry.node):
+        own = rules.holding({k: v for k, v in rules.items() if k != "layer_decay"})
+        name = entry.named("paramwise").upper()
+        return f"parameter_groups(model, {code.value(key, name, own)})"
     stays_frozen = has.spec["freeze"] and not has.may_unfreeze
-    return "trainable(model)" if stays_frozen else "model.parameters()"
+    each = "trainable(model)" if stays_frozen else "model.parameters()"
+    if rules:
+        return f'[{{"params": {each}}}]'
+    factory = str(entry.node.callee.value)
+    if not is_foreign_optimizer(entry.node):
+        return each
+    if is_timms_factory(entry.node):
+        return "model"
+    return f"model if asks_for_model({code.imported(factory)}) else {each}"
+
+
+def has_multipliers(node: Node) -> bool:
+    rules = node["paramwise"]
+    is_decay_alone = [key for key, _ in rules.items()] == ["layer_decay"]
+    return rules.exists and not (rules.is_call or is_decay_alone)
 
 
 def is_fused(node: Node, has: Switches) -> bool:
@@ -85,9 +130,11 @@ def is_fused(node: Node, has: Switches) -> bool:
     return not (node["foreach"] or node["differentiable"] or is_on(node["dampening"]))
 
 
-def construction(entry: Entry, has: Switches, code: Code) -> str:
-    node, groups = entry.node, parameters(entry, has, code)
-    own_keys = ("paramwise", *(ENTRY_KEYS if entry.stem else ()))
+def construction(entry: Entry, groups: str, has: Switches, code: Code) -> str:
+    node = entry.node
+    if node["include_loss"].value:
+        code.note(entry.key("include_loss"), node["include_loss"])
+    own_keys = ("paramwise", "include_loss", *(ENTRY_KEYS if entry.stem else ()))
     if node.is_call:
         call = code.call(node, own_keys, first="parameters")
         builder = Builder(
@@ -112,12 +159,27 @@ def construction(entry: Entry, has: Switches, code: Code) -> str:
     return f"torch.optim.{node['type'].value}({groups}, {', '.join(named)})"
 
 
-def schedule(entry: Entry, kind: str, has: Switches, code: Code) -> Schedule | None:
+def schedule_of(entry: Entry, kind: str, spec: Node) -> tuple[Node, str, str]:
+    """The entry's own or the shared one, with its key and the stem of its names."""
     key = f"{kind}_schedule"
-    if own := entry.own(key):
-        return plan_schedule(own, entry.key(key), kind, entry.stem, has.by_epoch, code)
-    shared = has.spec[key]
-    return plan_schedule(shared, key, kind, "", has.by_epoch, code) if shared else None
+    own = entry.own(key)
+    return (own, entry.key(key), entry.stem) if own else (spec[key], key, "")
+
+
+def schedule(entry: Entry, kind: str, has: Switches, code: Code) -> Schedule | None:
+    node, key, stem = schedule_of(entry, kind, has.spec)
+    if not node or is_scheduler(node):
+        return None
+    return plan_schedule(node, key, kind, stem, has.by_epoch, code)
+
+
+def scheduler(entry: Entry, turn: Turn, has: Switches, code: Code) -> Scheduler | None:
+    node, key, _ = schedule_of(entry, "lr", has.spec)
+    if not is_scheduler(node):
+        return None
+    accumulate = code.value("accumulate") if has.accumulates else ""
+    updates = updates_made(accumulate, turn.every)
+    return plan_scheduler(node, key, entry.named("scheduler"), updates, code)
 
 
 def clipping(entry: Entry, spec: Node, code: Code) -> str:
@@ -163,18 +225,23 @@ def plan_optimizer(
     if spec["auto_scale_lr"]:
         base = code.value("auto_scale_lr.base_batch_size", "BASE_BATCH_SIZE")
         factors.append(f"{global_batch} / {base}")
-    has_multipliers = node["paramwise"].exists and not node["paramwise"].is_call
     zeroes_momentum = node["type"].value == "SGD" and is_fused(node, has)
     zeroes_momentum &= bool(node["momentum"] or momentum) and not is_on(
         node["dampening"]
     )
-    built, builder = construction(entry, has, code), ""
-    if entry.stem or factors or has_multipliers or zeroes_momentum:
+    groups = parameters(entry, has, code)
+    preparation = layer_groups(entry, groups, code)
+    built = construction(entry, "groups" if preparation else groups, has, code)
+    trains_loss, builder = bool(node["include_loss"].value), ""
+    is_adjusted = has_multipliers(node) or may_have_scales(node) or zeroes_momentum
+    if entry.stem or factors or is_adjusted or trains_loss:
         builder = f"build_{entry.named('optimizer')}"
     module = f"model.get_submodule({literal(entry.name)})" if entry.stem else "model"
     variable = f"optimizers[{literal(entry.name)}]" if entry.stem else "optimizer"
     own = entry.own("loss")
     loss = code.function(entry.key("loss"), entry.named("loss"), own) if own else ""
+    turn = plan_turn(entry, loss, has, code)
+    stepped = scheduler(entry, turn, has, code)
     return Optimizer(
         name=literal(entry.name),
         variable=variable,
@@ -185,14 +252,20 @@ def plan_optimizer(
         creation=f"{builder}({module})" if builder else built,
         builder=builder,
         construction=built,
-        has_multipliers=has_multipliers,
+        preparation=preparation,
+        has_multipliers=has_multipliers(node),
+        may_have_applied_scales=has_users_groups(node),
+        applies_scales=may_have_scales(node) and not (lr or stepped),
+        trains_loss=trains_loss,
+        averages_loss=trains_loss and has.distributed,
+        scheduler=stepped,
         lr_factors=factors,
         zeroes_momentum=zeroes_momentum,
         lr=lr,
         momentum=momentum,
         clipping=clipping(entry, spec, code),
         norm_name=literal(f"grad_norm_{entry.name}" if entry.stem else "grad_norm"),
-        turn=plan_turn(entry, loss, has, code),
+        turn=turn,
         held_out_losses=(
             f"step_losses({loss}(model, batch))"
             if loss

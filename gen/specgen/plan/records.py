@@ -14,11 +14,28 @@ class Records:
     wanted: str = ""  # whether the sample `index` is kept or drawn; empty for all
     images: str = ""  # what boxes are drawn on
     min_score: str = ""
+    drawn: str = ""  # what else must hold, where a record may turn out to have boxes
 
 
 def draws(has: Switches) -> bool:
+    """Whether the first samples' predictions are written as pictures."""
     is_drawable = has.predicts and has.prediction_kind != "scores"
+    is_drawable &= not has.picks_worst
     return is_drawable and is_on(has.spec["eval.save_images"])
+
+
+def image_count(has: Switches, code: Code) -> str:
+    images = has.spec["eval.save_images"]
+    return code.value("eval.save_images", node=images["count"] or images)
+
+
+def inputs_in_batch(has: Switches, code: Code) -> str:
+    key = code.value("select.inputs") if has.spec["select.inputs"] else "0"
+    return f"batch[{key}{'[0]' * has.named_inputs}]"
+
+
+def min_score(code: Code) -> str:
+    return code.value("eval.min_score", default=0.3)
 
 
 def drawn(has: Switches, code: Code) -> str:
@@ -26,7 +43,7 @@ def drawn(has: Switches, code: Code) -> str:
     images = has.spec["eval.save_images"]
     if images.value is True and not images.parts:
         return ""
-    limit = code.value("eval.save_images")
+    limit = image_count(has, code)
     return limit if isinstance(images.value, bool) else f"index < {limit}"
 
 
@@ -34,9 +51,8 @@ def plan_boxes(has: Switches, code: Code) -> Records:
     record = "records_with_masks" if has.scores_masks else "detection_records"
     if not draws(has):
         return Records("boxes", record)
-    key = code.value("select.inputs") if has.spec["select.inputs"] else "0"
-    min_score = code.value("eval.min_score", default=0.3)
-    return Records("boxes", record, drawn(has, code), f"batch[{key}]", min_score)
+    images = inputs_in_batch(has, code)
+    return Records("boxes", record, drawn(has, code), images, min_score(code))
 
 
 def plan_records(has: Switches, code: Code) -> Records:
@@ -50,6 +66,11 @@ def plan_records(has: Switches, code: Code) -> Records:
         "plain": "plain_record(args.work_dir, index, prediction)",
         "any": "any_record(pictures, index, prediction, target_at(targets, indices.index(index)))",
     }[has.prediction_kind]
+    if has.pictures and has.prediction_kind == "any" and draws(has):
+        wanted = drawn(has, code)
+        boxes = inputs_in_batch(has, code), min_score(code), wanted and f" and {wanted}"
+        kept = f"args.test or {wanted}" if has.trains and wanted else ""
+        return Records("drawn", record, kept, *boxes)
     if not has.trains:
         return Records("drawn", record)
     if not draws(has):

@@ -32,13 +32,13 @@ class Saving:
     parts: list[str]  # the arguments of Run
 
 
-def run_parts(has: Switches) -> list[str]:
+def run_parts(has: Switches, schedulers: list[str]) -> list[str]:
     """In the order of the fields of the runtime's `Run`."""
     parts = {
         "model": True,
         "optimizers" if has.several_optimizers else "optimizer": True,
         "progress": True,
-        "guarded_settings(train_set)": True,
+        "train_set": True,
         "val_set": has.validates,
         "parallel": has.keeps_wrapper,
         "stream": has.may_stream,
@@ -47,13 +47,14 @@ def run_parts(has: Switches) -> list[str]:
         "best": has.best,
         "stalling": has.early_stopping,
         "hooks": has.user_hooks,
-        "classes": has.built_in_datasets,
+        f"[{', '.join(schedulers)}]": has.schedulers,
+        "frozen": has.trainable_only,
         "evaluation_owed=True": has.validates_first,
     }
     return [part for part, is_used in parts.items() if is_used]
 
 
-def plan_saving(has: Switches, code: Code) -> Saving:
+def plan_saving(has: Switches, code: Code, schedulers: list[str]) -> Saving:
     timers = []
 
     def when(stem: str, interval: Interval) -> str:
@@ -73,4 +74,4 @@ def plan_saving(has: Switches, code: Code) -> Saving:
         every = code.interval(f"hooks.{stem}", f"{stem}_every".upper(), hook["every"])
         name = BY_EPOCH if every.unit == "epochs" else BY_ITERATION
         extras.append(ExtraSave(when(stem, every), name, remark(hook)))
-    return Saving(due, timers, extras, run_parts(has))
+    return Saving(due, timers, extras, run_parts(has, schedulers))

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from specgen.checks import metric_names
+from specgen.checks.traits import Traits
 from specgen.language.nodes import Node
 from specgen.plan.code import Code
 from specgen.plan.phases import chained_phases
@@ -26,6 +28,7 @@ class Schedule:
     formula: str
     fraction: str = ""  # the share of the run that is over, where the formula uses it
     warm_up: str = ""  # what follows the formula's value
+    metric: str = ""  # what `plateau` watches
     peak: str = ""  # OneCycle's `max_lr`, which replaces the optimizer's rate
 
 
@@ -68,6 +71,21 @@ def one_cycle(t: Terms) -> str:
     return f"one_cycle({t.curve}, progress.elapsed, {length}, {t['pct_start']}, {', '.join(levels)},)"
 
 
+def plateau_metric(t: Terms) -> str:
+    name = metric_names.plateau_metric(Traits(t.code.spec), t.node)
+    own = t.node["metric"] if t.node["metric"].parts else Node(name)
+    return t.code.value(f"{t.key}.metric", f"{t.stem}_METRIC".upper(), own)
+
+
+def plateau(t: Terms) -> str:
+    told = Node(metric_names.plateau_mode(Traits(t.code.spec), t.node))
+    name = f"{t.stem}_MODE".upper()
+    mode = t.code.value(f"{t.key}.mode", name, t.node["mode"] or told)
+    names = "factor patience threshold threshold_mode cooldown min_lr eps"
+    given = [f", {name}={t[name]}" for name in names.split() if t.node[name].written]
+    return f"plateau(base, scores, mode={mode}{''.join(given)})"
+
+
 POLICIES: dict[str, Callable[[Terms], str]] = {
     "fixed": lambda _: "base",
     "step": step,
@@ -80,6 +98,7 @@ POLICIES: dict[str, Callable[[Terms], str]] = {
     "CosineRestart": lambda t: f"cosine_restart(base, {t.end}, {t.place}, {t['periods']}, {t['restart_weights']},)",
     "cyclic": cyclic,
     "OneCycle": one_cycle,
+    "plateau": plateau,
 }
 
 
@@ -118,5 +137,6 @@ def plan_schedule(
     )
     if policy == "fixed":
         return Schedule(name, kind, f"base {warmed}") if warmed else None
+    metric = plateau_metric(terms) if policy == "plateau" else ""
     stretches = policy in ("poly", "CosineAnnealing", "LinearAnnealing")
-    return Schedule(name, kind, formula, terms.share * stretches, warmed, peak)
+    return Schedule(name, kind, formula, terms.share * stretches, warmed, metric, peak)

@@ -8,6 +8,7 @@ from specgen.language.nodes import Node
 from specgen.plan.code import Code
 from specgen.plan.data import Data
 from specgen.plan.literals import literal
+from specgen.plan.records import min_score
 from specgen.plan.switches import Switches
 
 
@@ -24,17 +25,24 @@ class Slots:
     ema_interval: str
     ema_momentum: str
     ema_warm_up: str
+    export_collate: str
     find_unused_parameters: str
     flags: str
     folder: str
+    groups: str
+    ignore_index: str
     ignored_label: str
+    input_key: str
     keep: str
     keeps_optimizer: str
+    least_overlap: str
     log_level: str
     log_name: str
     loss_scale: str
     meta: str
+    min_score: str
     named_start: str
+    output_key: str
     profiler_active: str
     profiler_wait: str
     profiler_warmup: str
@@ -51,10 +59,14 @@ class Slots:
     val_keys: str
     val_workers: str
     wait_timeout: str
+    white: str
     workflow: str
     # Functions that the runtime calls, and must not import.
+    build_model: str = "build_model"
     connect_nodes: str = "connect_nodes"
     from_mmcv: str = "from_mmcv"
+    guarded_settings: str = "guarded_settings"
+    load_initial_weights: str = "load_initial_weights"
     loss: str = "build_loss()"
     validate: str = "validate"
 
@@ -95,8 +107,8 @@ def schedule_reaches(has: Switches, code: Code) -> str:
 
 
 def weights_reader(has: Switches) -> str:
-    spec = has.spec
-    if str(spec["load_from.path"].value).endswith(".safetensors"):
+    paths = [str(node["path"].value) for node in has.spec["load_from"]]
+    if any(path.endswith(".safetensors") for path in paths):
         return "read_safetensors"
     return "read_foreign_checkpoint" if has.foreign_weights else "read_checkpoint"
 
@@ -111,17 +123,19 @@ def plan_slots(has: Switches, code: Code, data: Data) -> Slots:
         hooks = has.hooks(kind)
         return code.hook_option(hooks[0], kind, name) if hooks else ""
 
-    def in_tests(testing: str, training: str) -> str:
-        if has.trains_and_tests:
-            return f"{testing} if args.test else {training}"
-        return training if has.trains else testing
+    def by_job(**choices: str) -> str:
+        *others, last = has.jobs
+        options = [f"{literal(choices[job])} if args.{job} else " for job in others]
+        return "".join(options) + literal(choices[last])
 
-    subfolder = in_tests('"test"', '""')
+    subfolder = by_job(export="export", test="test", train="")
+    pairs_boxes = has.detects and (has.picks_worst or "confusion" in has.kinds)
     trackers = "".join(
         f"{name}_tracker, " for name in sorted(spec["log.to"].plain() or ())
     )
     val_keys = [
         "data.val",
+        *["data.val_collate"] * spec["data.val_collate"].exists,
         *(f"vars.{name}" for name in sorted(spec["data.val"].variables())),
     ]
     return Slots(
@@ -137,16 +151,32 @@ def plan_slots(has: Switches, code: Code, data: Data) -> Slots:
         find_unused_parameters=given(
             "dist.find_unused_parameters", "FIND_UNUSED_PARAMETERS"
         ),
+        export_collate=(
+            data.collate if has.exported_role == "train" else data.val_collate
+        ),
+        ignore_index=given("eval.ignore_index"),
+        input_key=given("select.inputs") + "[0]" * has.named_inputs,
+        least_overlap=given("eval.iou") if "voc" in has.kinds else "0.5",
+        min_score=min_score(code) if pairs_boxes else "",
+        output_key=given("select.output"),
+        white=given("eval.data_range") if has.scores_images else "1",
         flags=unguarded_flags(spec, code),
+        groups=(
+            "all_groups(run.optimizer)"
+            if has.several_optimizers
+            else "run.optimizer.param_groups"
+        ),
         ignored_label=ignored_label(has),
         schedule_reaches=schedule_reaches(has, code),
         val_collate=data.val_collate,
         val_keys=f"{{{', '.join(map(literal, val_keys))}}}",
-        folder=f"args.work_dir, {subfolder}" if has.tests else "args.work_dir",
+        folder=(
+            f"args.work_dir, {subfolder}" if has.jobs != ["train"] else "args.work_dir"
+        ),
         keep=given("checkpoint.keep"),
         keeps_optimizer=given("resume.optimizer"),
         log_level=given("log.level"),
-        log_name=in_tests('"test.log"', '"train.log"'),
+        log_name=by_job(export="export.log", test="test.log", train="train.log"),
         loss_scale=given("fp16.loss_scale", "LOSS_SCALE"),
         meta=given("checkpoint.meta"),
         named_start=given("resume.from"),
@@ -156,7 +186,7 @@ def plan_slots(has: Switches, code: Code, data: Data) -> Slots:
         rates="rates_by_name" if has.several_optimizers else "rates",
         read_weights=weights_reader(has),
         shuffle="" if spec["data.sampler"] else code.setting("data.shuffle"),
-        skip=given("load_from.skip"),
+        skip="" if has.loads_parts else given("load_from.skip"),
         timeout=code.setting("dist.timeout", "TIMEOUT_SECONDS"),
         trackers=f"[{trackers.removesuffix(', ')}]",
         unit='"epoch"' if has.by_epoch else '"iter"',

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from specgen.plan.code import Code
+from specgen.plan.code import Builder, Code
 from specgen.plan.switches import Switches
 
 
@@ -10,6 +10,7 @@ from specgen.plan.switches import Switches
 class Step:
     kind: str  # the template in `step/`
     batch: str  # what the loop calls it
+    transformed: str
     losses: str
     scaled_loss: str
     closure: str
@@ -90,6 +91,11 @@ def forward_calls(has: Switches, code: Code) -> tuple[str, str, str]:
             "sum_losses",
             "held_out_outputs(model, batch)",
         ),
+        "transformers": (
+            "detector_losses(model, batch)",
+            "sum_losses",
+            "detector_losses(model, batch)",
+        ),
         "mmengine": (
             "mmengine_losses(model, batch)",
             "sum_losses",
@@ -112,6 +118,21 @@ def held_out_weight(has: Switches, code: Code) -> str:
     return f"counted_samples(batch[{code.value('select.targets')}], indices)"
 
 
+def transformed_batch(has: Switches, code: Code) -> str:
+    key = "data.batch_transform"
+    if not (has.trains and (node := has.spec[key])):
+        return ""
+    if node["_ref_"]:
+        transform = code.function(key, "batch_transform")
+    else:  # It may be a module with tensors of its own.
+        call, name = code.call(node), "build_batch_transform"
+        builder = Builder(name, key, call, "Any", cached=True, moved="transform")
+        transform = f"{code.builder(builder, node)}()"
+    if has.inlines_loss:
+        return f"{transform}(inputs, targets)"
+    return f"transformed({transform}, batch)"
+
+
 def step_kind(has: Switches) -> str:
     if has.steps_itself:
         return "by_itself"
@@ -131,6 +152,7 @@ def plan_step(has: Switches, code: Code) -> Step:
     return Step(
         kind=step_kind(has),
         batch="inputs, targets" if has.inlines_loss else "batch",
+        transformed=transformed_batch(has, code),
         losses=losses,
         scaled_loss=scaled(has, 'losses["loss"]', "window"),
         closure=", ".join(

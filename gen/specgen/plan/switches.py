@@ -4,13 +4,22 @@ import re
 from dataclasses import dataclass
 
 from specgen.checks.reaches import reaches
-from specgen.checks.traits import Traits, is_on, unit_of
+from specgen.checks.traits import (
+    Traits,
+    is_normalized,
+    is_on,
+    is_scheduler,
+    may_have_scales,
+    unit_of,
+)
 from specgen.language.nodes import Node
 
 
 def counts_epochs(spec: Node) -> bool:
     intervals = [spec[f"{key}.every"] for key in ("eval", "checkpoint", "log")]
     intervals += [hook["every"] for hook in spec["hooks"] if not hook.is_call]
+    intervals += [rule["until"] for rule in spec["freeze"]]
+    intervals += [node["every"] for node in spec.walk() if is_scheduler(node)]
     warm_ups = any(node["warmup_by_epoch"].value for node in spec.walk())
     warm_ups |= any(
         phase["smooth"].value
@@ -59,8 +68,15 @@ class Switches(Traits):
         return self.slurm and self.trains
 
     @property
-    def trains_and_tests(self) -> bool:
-        return self.trains and self.tests
+    def jobs(self) -> list[str]:
+        """What `main` can do. The last one runs where no flag names another."""
+        jobs = {"export": self.exports, "test": self.tests, "train": self.trains}
+        return [job for job, is_offered in jobs.items() if is_offered]
+
+    @property
+    def exported_role(self) -> str:
+        """The dataset on which an export is checked."""
+        return "val" if self.validates else "test" if self.tests else "train"
 
     # Devices
 
@@ -94,9 +110,8 @@ class Switches(Traits):
     @property
     def gathers(self) -> bool:
         """A script for one process gathers only in code that it shares with the others."""
-        gathering = {"accuracy", "miou"}.intersection(
-            self.kinds
-        ) and not self.counts_top1
+        kinds = {"miou", "confusion", *["accuracy"] * (not self.counts_top1)}
+        gathering = kinds.intersection(self.kinds) or self.picks_worst
         timed = "minutes" in [unit_of(node) for node in self.save_intervals]
         return bool(
             self.distributed
@@ -188,7 +203,11 @@ class Switches(Traits):
 
     @property
     def detection_losses(self) -> bool:
-        return self.forward == "loss_dict" and self.detects
+        return self.forward in ("loss_dict", "transformers") and self.detects
+
+    @property
+    def losses_need_train_mode(self) -> bool:
+        return self.forward == "loss_dict"
 
     @property
     def models_losses(self) -> bool:
@@ -201,8 +220,37 @@ class Switches(Traits):
         return self.user_hooks or self.tells_epoch
 
     @property
+    def may_unfreeze_untrained(self) -> bool:
+        return self.may_unfreeze and self.chooses_parameters
+
+    @property
+    def thaws(self) -> bool:
+        return self.trains and any(rule["until"] for rule in self.freeze_rules)
+
+    @property
+    def changes_training(self) -> bool:
+        """Whether the parameters that train can change as the run goes on."""
+        return self.may_unfreeze or self.thaws
+
+    @property
     def rewraps(self) -> bool:
-        return self.may_unfreeze and self.wraps_in_ddp
+        return self.changes_training and self.wraps_in_ddp
+
+    @property
+    def moves_builders(self) -> bool:
+        return self.own_loss or self.spec["data.batch_transform._target_"].exists
+
+    @property
+    def lr_scales(self) -> bool:
+        return any(map(may_have_scales, self.optimizers))
+
+    @property
+    def schedulers(self) -> bool:
+        return any(map(is_scheduler, self.lr_schedules))
+
+    @property
+    def plateau(self) -> bool:
+        return bool(self.plateaus)
 
     @property
     def ema_follows(self) -> bool:
@@ -275,9 +323,27 @@ class Switches(Traits):
     def collate_name(self) -> str:
         """Empty for a function of the user's."""
         node = self.spec["data.collate"]
-        return (
-            "" if node.is_call else node.value or ("list" if self.detects else "stack")
-        )
+        is_open = self.may_find_boxes and not self.trains
+        default = "list" if self.detects else "pictures" if is_open else "stack"
+        return "" if node.is_call else node.value or default
+
+    @property
+    def may_find_boxes(self) -> bool:
+        """Whether the predictions on a folder of pictures can be boxes."""
+        is_open = self.prediction_kind == "any" and not self.spec["eval.type"]
+        is_wanted = self.detects or is_open
+        return self.pictures and is_wanted and not self.selects_inputs
+
+    selects_inputs = Written("select.inputs")
+
+    @property
+    def selects_output(self) -> bool:
+        return self.spec["select.output"].exists and not self.spec["eval.predict"]
+
+    @property
+    def names_files(self) -> bool:
+        """Whether pictures are written under their samples' names."""
+        return self.pictures or self.picks_worst
 
     @property
     def stacks_samples(self) -> bool:
@@ -294,10 +360,11 @@ class Switches(Traits):
 
     @property
     def masks(self) -> bool:
-        parts = [
-            p for role in ("train", "val", "test") for p in self.spec[f"data.{role}"]
-        ]
-        return self.scores_masks or any(part["masks"].value for part in parts)
+        return self.scores_masks or any(part["masks"].value for part in self.datasets)
+
+    @property
+    def normalizes_pixels(self) -> bool:
+        return not any(map(is_normalized, self.datasets))
 
     # Hooks and logs
 
@@ -306,6 +373,10 @@ class Switches(Traits):
     @property
     def ema(self) -> bool:
         return bool(self.hooks("ema"))
+
+    @property
+    def ema_buffers(self) -> bool:
+        return any(hook["buffers"].value for hook in self.hooks("ema"))
 
     @property
     def early_stopping(self) -> bool:
@@ -349,7 +420,44 @@ class Switches(Traits):
     keep = Written("checkpoint.keep")
     meta = Written("checkpoint.meta")
     saves_in_background = On("checkpoint.async")
-    skips_weights = Written("load_from.skip")
+    trainable_only = On("checkpoint.trainable_only")
+
+    @property
+    def skips_weights(self) -> bool:
+        return any(node["skip"] for node in self.spec["load_from"])
+
+    @property
+    def loads_parts(self) -> bool:
+        node = self.spec["load_from"]
+        return isinstance(node.value, list) or bool(node["take"] or node["into"])
+
+    @property
+    def loads_before_testing(self) -> bool:
+        """Whether a test needs the initial weights too."""
+        return self.trainable_only or (self.loads_parts and not self.trains)
+
+    @property
+    def reads_meta(self) -> bool:
+        """Whether a script wants more of a weight file than its weights."""
+        names_classes = self.built_in_datasets or self.pictures or self.exports
+        return names_classes or self.tests_loss_parameters
+
+    @property
+    def tests_loss_parameters(self) -> bool:
+        return self.trains_loss and "loss" in self.kinds
+
+    @property
+    def defines_initial_weights(self) -> bool:
+        """Whether the script has a `load_initial_weights`, and something calls it."""
+        builds_again = {"safetensors", "pretrained"} & {
+            *(self.spec["export"].plain() or ())
+        }
+        needs_base = builds_again and self.spec["load_from"].exists
+        return self.loads_parts or self.trainable_only or bool(needs_base)
+
+    @property
+    def may_test_initial_weights(self) -> bool:
+        return self.loads_before_testing and not self.trains
 
     @property
     def best(self) -> bool:
@@ -376,7 +484,8 @@ class Switches(Traits):
         """Whether `loss` may have parameters: torch's classes named `...Loss` have none."""
         target = str(self.spec["loss._target_"].value or "")
         is_plain = re.fullmatch(r"torch\.nn\.(?!Linear|Adaptive)\w+Loss", target)
-        return self.own_loss and not is_plain
+        is_decided = any(node["include_loss"] for node in self.optimizers)
+        return self.own_loss and not (is_plain or is_decided)
 
     @property
     def own_optimizer(self) -> bool:
@@ -416,7 +525,7 @@ class Switches(Traits):
     @property
     def checks_saves(self) -> bool:
         """Whether the user's objects put values of their own into a checkpoint."""
-        is_users = self.own_optimizer or self.user_hooks
+        is_users = self.own_optimizer or self.user_hooks or self.schedulers
         return self.full or is_users or self.may_stream or self.sharded
 
     @property
@@ -460,8 +569,8 @@ class Switches(Traits):
 
     @property
     def repeats_rates(self) -> bool:
-        """Whether the optimizer's settings in a checkpoint differ from its first ones."""
-        return self.validates and (any(self.schedules) or self.user_hooks)
+        """Whether the optimizer's settings in a checkpoint are not restored, and differ."""
+        return self.validates and any(self.schedules) and not self.user_hooks
 
     # Evaluation
 
@@ -523,4 +632,4 @@ class Switches(Traits):
 
     @property
     def tests_strictly(self) -> bool:
-        return self.trains or not self.skips_weights
+        return self.trains or self.loads_parts or not self.skips_weights

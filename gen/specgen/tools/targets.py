@@ -94,7 +94,10 @@ def find(target: ImportPath, node: Node) -> Any:
 
 
 def gets_first_argument(keys: tuple[Any, ...]) -> bool:
-    """Whether the script passes the parameter groups or the dataset."""
+    """Whether the script passes the parameter groups, the optimizer or the dataset."""
+    if "lr_schedule" in keys and "scheduler" in keys:
+        inner = keys[keys.index("scheduler") + 1 :]
+        return set(inner) <= {"schedulers", None} and inner[-1:] != ("schedulers",)
     is_named_optimizer = len(keys) == 2 and keys[0] == "optimizers"
     return is_named_optimizer or keys in (("optimizer",), ("data", "sampler"))
 
@@ -113,7 +116,10 @@ def check_node(node: Node, schema: Schema, keys: tuple[Any, ...]) -> Iterator[Pr
         except SpecError as error:
             yield from error.problems
         else:
-            if (first := gets_first_argument(keys)) or node["_target_"]:
+            is_chain = path.value.endswith("ChainedScheduler")  # It takes a list first.
+            if (first := gets_first_argument(keys) and not is_chain) or node[
+                "_target_"
+            ]:
                 yield from check_arguments(callee, node, own_keys, first)
     if isinstance(node.value, list):
         for item in node:

@@ -31,6 +31,8 @@ class Progress:
             self.epochs, self.max_iters = length, length * self.iters_per_epoch
         else:
             self.max_iters = length
+        if has.plateau:
+            self.scores: dict[str, tuple[float, ...]] = {}  # of each evaluation so far
         self.allowed = 3 if args.smoke else sys.maxsize  # further iterations
         self.advance(0)
 

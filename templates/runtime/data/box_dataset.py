@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch.utils.data import Dataset
 from torchvision import tv_tensors
-from torchvision.transforms.v2.functional import pil_to_tensor
 
 from runtime.core.names import log
 from runtime.data.class_names import with_background, without_background
+from runtime.data.pictures import read_rgb
 from runtime.slots import has
 
 
@@ -52,22 +51,6 @@ def keep_trainable(target: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def read_rgb(entry: AnnotatedImage, exif: bool) -> torch.Tensor:
-    """Three channels from 0 to 1."""
-    try:
-        with Image.open(entry.path) as file:
-            image = ImageOps.exif_transpose(file) if exif else file
-            if file.size == entry.size != image.size:
-                image = file  # It was labelled as it is stored.
-            if image.mode.startswith("I;16"):  # Converting would cut it off at 255.
-                return torch.tensor(np.array(image, np.float32)).repeat(3, 1, 1) / 65535
-            if image.mode in ("I", "F"):
-                raise OSError("its pixels have 32 bits, and so no known white")
-            return torch.as_tensor(pil_to_tensor(image.convert("RGB")) / 255)
-    except OSError as error:
-        raise OSError(f"{entry.path}: {error}") from error
-
-
 class BoxDataset(Dataset[Any]):
     """Gives (image, target) as torchvision's detectors take them."""
 
@@ -80,7 +63,7 @@ class BoxDataset(Dataset[Any]):
         exif: bool,
     ) -> None:
         self.images, self.transforms, self.training = images, transforms, training
-        self.exif, self.has_warned = exif, False
+        self.exif, self.warned = exif, set[str]()
         if has.groups:
             self.flag = np.array([image.size[0] > image.size[1] for image in images])
         self.use_classes(classes)
@@ -116,10 +99,11 @@ class BoxDataset(Dataset[Any]):
                         f"is not among {self.classes}."
                     )
 
-    def warn(self, text: str) -> None:
-        if not self.has_warned:
+    def warn(self, kind: str, text: str) -> None:
+        """Each kind of fault is named for the first image that has it."""
+        if kind not in self.warned:
             log.warning(f"WARNING: {text}")
-        self.has_warned = True
+        self.warned.add(kind)
 
     def __len__(self) -> int:
         return len(self.images)
@@ -137,14 +121,19 @@ class BoxDataset(Dataset[Any]):
 
     def __getitem__(self, index: int) -> tuple[Any, dict[str, Any]]:
         entry = self.images[index]
-        image = tv_tensors.Image(read_rgb(entry, self.exif))
+        image = tv_tensors.Image(read_rgb(entry.path, self.exif, entry.size))
         height, width = image.shape[-2:]
         boxes = entry.boxes or []
         is_outside = [b.corners[0] >= width or b.corners[1] >= height for b in boxes]
         if boxes and all(is_outside):
-            self.warn(f"{entry.source}: all boxes of {entry.path} lie outside of it.")
+            self.warn(
+                "outside",
+                f"{entry.source}: all boxes of {entry.path} lie outside of it.",
+            )
         elif boxes and all(entry.size) and entry.size != (width, height):
-            self.warn(f"{entry.source} gives another size than {entry.path} has.")
+            self.warn(
+                "size", f"{entry.source} gives another size than {entry.path} has."
+            )
         if self.training:
             boxes = [box for box in boxes if not (box.iscrowd or box.difficult)]
         target = self.make_target(boxes, (height, width))
@@ -166,7 +155,9 @@ class BoxDataset(Dataset[Any]):
         if not self.training and boxes:
             back = target["boxes"] * torch.tensor(target.get("to_original", (1, 1)) * 2)
             if (back - torch.tensor([box.corners for box in boxes])).abs().max() > 2:
-                self.warn("`transforms` moves boxes, and only a resize is undone.")
+                self.warn(
+                    "moved", "`transforms` moves boxes, and only a resize is undone."
+                )
         return image.as_subclass(torch.Tensor), target | {"image_id": entry.image_id}
 
 

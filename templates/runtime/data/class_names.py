@@ -1,7 +1,22 @@
-"""The names of a detection dataset's classes."""
+"""The names of a dataset's classes."""
 
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
+
+
+def classes_of(dataset: Any) -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
+    if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
+        found += [getattr(column, "names", None) for column in columns.values()]
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    parts = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    inner = parts[0] if isinstance(parts, list) and parts else None
+    return [] if inner is None else classes_of(inner)
 
 
 def without_background(classes: Sequence[Any]) -> list[str]:

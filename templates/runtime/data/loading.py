@@ -23,3 +23,7 @@ def collate_lists(samples: list[Any]) -> Any:
     if isinstance(samples[0], (list, tuple)):
         return tuple(list(field) for field in zip(*samples, strict=True))
     return (samples,)
+
+
+def transformed(transform: Any, batch: Any) -> Any:
+    return transform(*batch) if isinstance(batch, (list, tuple)) else transform(batch)

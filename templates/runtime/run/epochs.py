@@ -16,7 +16,7 @@ from runtime.run.saving import save
 from runtime.run.state import Run
 from runtime.run.work_folder import write_status
 from runtime.slots import args, has, spec
-from runtime.step.optimizers import trainable, warn_of_untrained
+from runtime.step.optimizers import log_parameters, trainable, warn_of_untrained
 from runtime.step.profiling import make_profiler
 from runtime.storage.background import writer
 from runtime.storage.log_files import rewind_logs
@@ -43,11 +43,15 @@ def epochs_left(run: Run) -> Iterator[int]:
         log.info("The model and the loader are ready.")
     devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
     log.info(f"Training in {args.work_dir} on {devices}.")
+    log_parameters(run.model, spec.groups)
     if has.chooses_parameters:
-        warn_of_untrained(run.model, run.optimizer)
+        warn_of_untrained(run.model, spec.groups)
+    if has.plateau:
+        if args.no_validate:
+            warn_once("With --no-validate, `policy: plateau` never lowers the rate.")
     if has.foreign_loss:
         if isinstance(spec.loss, nn.Module) and trainable(spec.loss):
-            warn_once("The parameters of `loss` do not train. Put them in `model`.")
+            warn_once("The parameters of `loss` do not train: see `include_loss`.")
     if has.open_ended_schedule:
         for key, (count, length) in spec.schedule_reaches.items():
             if count >= length:
@@ -83,6 +87,8 @@ def epochs_left(run: Run) -> Iterator[int]:
                 run.as_read = {}
     while not (progress.finished or stop.agreed):
         yield progress.epoch
+        if has.may_unfreeze_untrained:
+            warn_of_untrained(run.model, spec.groups)
     finished = (
         progress.finished and not run.evaluation_owed
         if has.validates

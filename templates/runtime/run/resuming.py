@@ -14,6 +14,7 @@ from runtime.scale.parallel import reopen_window
 from runtime.scale.sharding import shard_checkpoint
 from runtime.slots import args, has, spec
 from runtime.storage.checkpoints import link_latest, read_checkpoint
+from runtime.storage.frozen_weights import put_frozen_back
 from runtime.storage.gradients import restore_gradients
 from runtime.storage.optimizer_state import restore_optimizer
 from runtime.storage.search import (
@@ -62,6 +63,13 @@ def restore(run: Run, saved: State) -> None:
             run.as_read = {"optimizer": saved["optimizer"]}
     if has.pending_gradients:
         restore_gradients(model, saved.get("gradients", []))
+        if has.trains_loss:
+            restore_gradients(spec.loss, saved.get("loss_gradients", []))
+    if has.schedulers:
+        # With new settings, or without a state, they catch up from their start.
+        if saved["run"].get("settings") == run.settings:
+            for scheduler, state in zip(run.schedulers, saved.get("schedulers", [])):
+                scheduler.restore(state)
     if has.reopens_window:
         reopen_window(run.parallel)
     if has.fp16:
@@ -143,10 +151,16 @@ def resume(run: Run) -> None:
             on_main(lambda: set_aside([], 0))
         elif has.best:
             refuse_to_replace_best(run.settings, [], -1)
-        if args.load_from:
-            load_weights(run.model, args.load_from, strict=False)
-            if has.ema:
-                run.ema.restore({})
+        if has.loads_parts:
+            if not has.trainable_only:
+                spec.load_initial_weights(run.model)
+                if has.ema:
+                    run.ema.restore({})
+        elif not has.trainable_only:
+            if args.load_from:
+                load_weights(run.model, args.load_from, strict=False)
+                if has.ema:
+                    run.ema.restore({})
         return
     if has.resumes_mmcv:
         if is_named:
@@ -191,6 +205,8 @@ def resume(run: Run) -> None:
             and path.resolve().parent == args.work_dir.resolve()
         ):
             saved["run"]["files"] = [path.resolve().name]
+    if has.trainable_only:
+        put_frozen_back(run.model, saved, path)
     restore(run, saved)
     for name, value in saved["run"].get("flags", {}).items():
         if run.flags.get(name, value) != value:

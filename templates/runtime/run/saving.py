@@ -1,5 +1,6 @@
 """Writing a checkpoint."""
 
+import itertools
 import sys
 
 import torch
@@ -7,11 +8,13 @@ import torch
 from runtime.core.devices import to_cpu, to_device
 from runtime.core.names import State
 from runtime.core.world import on_main, world
+from runtime.data.class_names import classes_of
 from runtime.run.history import checked_steps
 from runtime.run.state import Run
 from runtime.slots import args, has, spec
 from runtime.storage.background import store_in_background
 from runtime.storage.checkpoints import store
+from runtime.storage.frozen_weights import leave_frozen_out
 from runtime.storage.gradients import pending_gradients
 from runtime.storage.optimizer_state import optimizer_state
 from runtime.storage.sharded_checkpoints import store_sharded
@@ -22,6 +25,8 @@ def save(run: Run, name: str = "") -> None:
     """Write a checkpoint. All ranks call this together."""
     model, now, unlogged = run.model, run.progress, checked_steps(run)
     named = model.named_parameters()
+    if has.trains_loss:
+        named = itertools.chain(named, spec.loss.named_parameters("loss"))
     bad = [key for key, p in named if p.requires_grad and not p.isfinite().all()]
     if has.ranks_may_differ:
         bad = max(world.gather(bad))
@@ -61,20 +66,28 @@ def save(run: Run, name: str = "") -> None:
         "history": {"unlogged": unlogged, "rates": run.rates, "sizes": sizes},
         "run": {key: getattr(run, key) for key in notes} | {"format": 1},
     }
-    if has.built_in_datasets:
-        checkpoint["meta"] = {"CLASSES": run.classes} | checkpoint["meta"]
+    if classes := classes_of(run.train_set):
+        checkpoint["meta"].setdefault("CLASSES", classes)
+    if has.plateau:
+        checkpoint["progress"]["scores"] = now.scores
+    if has.schedulers:
+        checkpoint["schedulers"] = [scheduler.state() for scheduler in run.schedulers]
     if has.repeats_rates:
         checkpoint |= run.as_read
     if has.user_hooks:
         checkpoint["hooks"] = run.hooks.state()
     if has.pending_gradients:
         checkpoint["gradients"] = pending_gradients(model)
+        if has.trains_loss:
+            checkpoint["loss_gradients"] = pending_gradients(spec.loss)
     if has.fp16:
         checkpoint["scaler"] = run.scaler.state_dict() | {
             "skipped": int(run.scaler.skipped)
         }
     if has.ema:
         checkpoint |= run.ema.state()
+    if has.trainable_only:
+        leave_frozen_out(checkpoint, run.frozen)
     if has.best:
         checkpoint["best"] = run.best.state()
     if has.early_stopping:

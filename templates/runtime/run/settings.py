@@ -18,8 +18,8 @@ def call_in(builder: Callable[..., Any]) -> str:
             paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
         elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
             first, *rest = node.body[bool(ast.get_docstring(node)) :]
-            if has.own_loss:
-                if node.name == "build_loss":
+            if has.moves_builders:
+                if node.name in ("build_loss", "build_batch_transform"):
                     rest = rest[:-1]  # That line only moves it to the device.
             call = node if rest else getattr(first, "value", node)
     for name in [node for node in ast.walk(call) if isinstance(node, ast.Name)]:

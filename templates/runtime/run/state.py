@@ -11,6 +11,7 @@ from runtime.slots import has, spec
 from runtime.step.ema import MovingAverage
 from runtime.step.hooks import Hooks
 from runtime.step.precision import LossScaler
+from runtime.step.schedulers import Scheduler
 from runtime.storage.best import Best
 
 
@@ -21,7 +22,7 @@ class Run:
     model: nn.Module
     optimizer: Any
     progress: Progress
-    settings: State
+    train_set: Any
     if has.validates:
         val_set: Any
     if has.keeps_wrapper:
@@ -38,8 +39,10 @@ class Run:
         stalling: Best
     if has.user_hooks:
         hooks: Hooks
-    if has.built_in_datasets:
-        classes: list[str]
+    if has.schedulers:
+        schedulers: list[Scheduler]
+    if has.trainable_only:
+        frozen: dict[str, int]  # checksums of the weights that checkpoints leave out
     unlogged: list[Any] = field(default_factory=list)  # steps since the last log line
     rates: State = field(default_factory=dict)  # of the latest step
     sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
@@ -57,3 +60,6 @@ class Run:
         profiler: Any = None
     if has.full:
         bar: Any = None
+
+    def __post_init__(self) -> None:
+        self.settings: State = spec.guarded_settings(self.train_set)

@@ -37,7 +37,7 @@ def distribute(model: nn.Module, **options: Any) -> nn.Module:
     parallel = DistributedDataParallel(
         model, forward_sync_buffers=spec.broadcast_buffers, **options
     )
-    if has.may_unfreeze:
+    if has.changes_training:
         vars(parallel)["trained"] = [p.requires_grad for p in model.parameters()]
     if world.size > 2:
         # DDP regroups gradients after its first pass, which reorders sums of three or
@@ -73,8 +73,10 @@ def reopen_window(parallel: nn.Module) -> None:
 
 def follow_freezing(parallel: Any) -> Any:
     """DDP averages just the parameters that trained when it was made, so make it anew."""
+    if world.size == 1:
+        return parallel
     parameters = list(parallel.parameters())
-    if world.size == 1 or parallel.trained == [p.requires_grad for p in parameters]:
+    if parallel.trained == [p.requires_grad for p in parameters]:
         return parallel
     pending = [parameter.grad for parameter in parameters]
     parallel.zero_grad()

@@ -29,6 +29,14 @@ def as_batch(entries: Any) -> Tensor:
     return torch.stack([torch.as_tensor(entry) for entry in entries])
 
 
+def chosen_class(scores: Any) -> int:
+    """From a score or a share for each class, or from a label."""
+    scores = torch.as_tensor(scores).squeeze()
+    if scores.dim() > 1 or (scores.dim() == 0 and scores % 1):
+        raise ValueError(f"Expected a score per class, but got {scores.shape}.")
+    return int(scores.argmax() if scores.dim() else scores)
+
+
 class Hits:
     """Counts the samples whose class is among their k highest scores."""
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from runtime.core.buffers import buffers_of, set_buffers
 from runtime.core.world import from_main, world
 from runtime.slots import has, spec
 from runtime.step.losses import call_with_batch
-from runtime.storage.weights import buffers_of, set_buffers
 
 
 @contextmanager

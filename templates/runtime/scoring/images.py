@@ -11,14 +11,22 @@ from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
 from runtime.data.class_names import class_names
+from runtime.data.pictures import PictureFolder
 from runtime.scoring.detections import detection_record
 from runtime.scoring.segmentation import label_map
+from runtime.slots import has
 
 
 def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Image:
     pixels = (image.detach().cpu().float() - low) * (255 / (high - low))
     pixels = pixels.reshape(-1, *pixels.shape[-2:]).permute(1, 2, 0).squeeze(2)
     return Image.fromarray(pixels.clamp(0, 255).round().byte().numpy())
+
+
+def in_view(image: Tensor) -> Image.Image:
+    """A normalised image is stretched back between black and white."""
+    black, white = min(float(image.min()), 0), max(float(image.max()), 1)
+    return as_picture(image, black, white).convert("RGB")
 
 
 def save_picture(picture: Image.Image, folder: Path, name: str) -> str:
@@ -56,9 +64,7 @@ def save_boxes(
     dataset: Any,
     min_score: float,
 ) -> None:
-    # A normalised image is stretched back into view.
-    black, white = min(float(image.min()), 0), max(float(image.max()), 1)
-    picture = as_picture(image, black, white).convert("RGB")
+    picture = in_view(image)
     pen, colours = ImageDraw.Draw(picture), class_colours().tolist()
     names = dict(enumerate(class_names(dataset), 1))
     record = detection_record(index, found, None)
@@ -70,6 +76,11 @@ def save_boxes(
             text = f"{names.get(label, label)} {score:.2f}"
             corner = (box[0] + 3, box[1] + 2)
             pen.text(corner, text, "white", stroke_width=1, stroke_fill="black")
+    if has.pictures:
+        if isinstance(dataset, PictureFolder):  # With its ending, the name is unique.
+            own = folder / dataset.paths[index].relative_to(dataset.root)
+            save_picture(picture, own.parent, own.name)
+            return
     save_picture(picture, folder, f"{index:06}")
 
 

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from runtime.scoring.classification import class_record
 from runtime.scoring.coco_results import coco_results
 from runtime.scoring.detections import detection_record
 from runtime.scoring.images import save_image
+from runtime.slots import has
 
 
 def as_plain(value: Any) -> Any:
@@ -34,6 +36,10 @@ def any_record(pictures: Path, index: int, prediction: Any, target: Any) -> Any:
     """Boxes and images are known by their form."""
     if isinstance(prediction, Mapping) and {"boxes", "scores"} <= prediction.keys():
         return detection_record(index, prediction, target)
+    if has.pictures:
+        is_vector = isinstance(prediction, Tensor) and prediction.dim() == 1
+        if is_vector and len(prediction) > 1:  # a score for each class
+            return class_record(index, prediction)
     is_image = isinstance(prediction, Tensor) and prediction.dim() in (3, 4)
     if is_image and prediction.shape[-3] in (1, 3):
         return {"index": index, "file": save_image(pictures, index, prediction)}

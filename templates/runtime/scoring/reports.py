@@ -1,10 +1,11 @@
 """Writing down the result of an evaluation."""
 
 import math
+import shutil
 from collections.abc import Mapping
 
 from runtime.core.names import State, log
-from runtime.slots import args
+from runtime.slots import args, has
 
 score_log = log.getChild("scores")
 
@@ -17,8 +18,11 @@ def with_values(metrics: State) -> State:
 def remove_earlier_outputs() -> None:
     """The files of another test must not pass for this one's."""
     for name in ("images", "arrays"):
-        for path in args.work_dir.glob(f"{name}/{'[0-9]' * 6}*"):
-            path.unlink()
+        if has.names_files:
+            shutil.rmtree(args.work_dir / name, ignore_errors=True)
+        else:
+            for path in args.work_dir.glob(f"{name}/{'[0-9]' * 6}*"):
+                path.unlink()
 
 
 def log_table(convention: str, heading: str, metrics: Mapping[str, float]) -> None:

@@ -21,6 +21,7 @@ from runtime.core.randomness import reseed
 from runtime.core.world import gather_on_main, world
 from runtime.slots import args, has, spec
 from runtime.step.losses import scalars
+from runtime.step.optimizers import all_groups
 
 
 class LoaderView(DataLoader[Any]):
@@ -87,7 +88,7 @@ class Hooks:
             group.setdefault("initial_lr", group["lr"])
         self.initial_rates = self.rates()
         if has.full:
-            stages = ["before_run", "after_run"]
+            stages = ["before_run", "after_run", "after_evaluate"]
             for when, unit in itertools.product(("before", "after"), ("epoch", "iter")):
                 stages += [f"{when}_{mode}{unit}" for mode in ("", "train_", "val_")]
             for hook in hooks:
@@ -97,13 +98,10 @@ class Hooks:
                     )
 
     def groups(self) -> list[State]:
-        if has.several_optimizers:
-            optimizers = self.runner.optimizer.values()
-            return [
-                group for optimizer in optimizers for group in optimizer.param_groups
-            ]
-        else:
-            return list(self.runner.optimizer.param_groups)
+        optimizer = self.runner.optimizer
+        return (
+            all_groups(optimizer) if has.several_optimizers else optimizer.param_groups
+        )
 
     def rates(self) -> list[State]:
         """The groups' settings, which a hook may change for good."""
@@ -121,6 +119,10 @@ class Hooks:
             runner.inner_iter = now.inner_iter
         if stage != "after_train_epoch":  # That one still belongs to the old epoch.
             runner.epoch = now.epoch
+        if has.shows_metrics:
+            if stage == "after_evaluate":  # It belongs to the last iteration's epoch.
+                runner.mode = "train"
+                runner.epoch = max(now.epoch - now.between_epochs, 0)
         if not stage.endswith("iter"):
             reseed(args.seed, stage, now.iteration, world.rank)
         general = stage.replace("train_", "").replace("val_", "")

@@ -1,45 +1,20 @@
-"""Choosing parameters by name: freezing, and mmcv's per-parameter rules."""
+"""Groups of parameters: mmcv's rules, and a rate that decays layer by layer."""
 
 import sys
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from runtime.core.names import State, warn_once
 from runtime.slots import has
-
-NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
-
-
-def matches(name: str, *patterns: str) -> bool:
-    """Whether a pattern fits `name` or a module that holds it."""
-    return any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)
-
-
-def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    for pattern in patterns:
-        names = [name for name in parameters if matches(name, pattern)]
-        if not names:
-            modules = ", ".join(dict(model.named_children()))
-            sys.exit(f"freeze: {pattern!r} fits no parameter. Modules: {modules}.")
-        for name in names:
-            parameters[name].requires_grad_(False)
-
-
-def keep_frozen_norms_in_eval(model: nn.Module, patterns: Sequence[str]) -> None:
-    for name, module in model.named_modules():
-        if isinstance(module, NORM_LAYERS) and matches(f"{name}.weight", *patterns):
-            module.eval()
+from runtime.step.freezing import NORM_LAYERS, matching
 
 
 def parameter_groups(model: nn.Module, rules: State) -> list[State]:
     """One group for each pair of multipliers that the rules give."""
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    if has.may_unfreeze:
-        frozen = []
     if has.custom_keys:
         custom = rules.get("custom_keys", {})
         longest_first = sorted(custom, key=lambda key: (-len(key), key))
@@ -53,11 +28,14 @@ def parameter_groups(model: nn.Module, rules: State) -> list[State]:
                 )
     if has.bypass_duplicate:
         seen: dict[nn.Parameter, str] = {}
-    for name, parameter in (
-        model.named_parameters(remove_duplicate=rules.get("bypass_duplicate", True))
-        if has.bypass_duplicate
-        else model.named_parameters()
-    ):
+        once = rules.get("bypass_duplicate", True)
+        named = model.named_parameters(remove_duplicate=once)
+    else:
+        named = model.named_parameters()
+    if has.may_unfreeze:
+        # Those that are frozen may train later, and stand last.
+        named = iter(sorted(named, key=lambda entry: not entry[1].requires_grad))
+    for name, parameter in named:
         owner, _, own_name = name.rpartition(".")
         module = model.get_submodule(owner)
         parent = model.get_submodule(owner.rpartition(".")[0])
@@ -87,14 +65,10 @@ def parameter_groups(model: nn.Module, rules: State) -> list[State]:
         if has.bypass_duplicate:
             if seen.setdefault(parameter, name) != name:
                 sys.exit(f"{name} is also {seen[parameter]}: see `bypass_duplicate`.")
-        if parameter.requires_grad:
-            groups.setdefault((lr_mult, decay_mult), []).append(parameter)
-        if has.may_unfreeze:
+        if not has.may_unfreeze:
             if not parameter.requires_grad:
-                frozen.append(((lr_mult, decay_mult), parameter))
-    if has.may_unfreeze:
-        for multipliers, parameter in frozen:  # They may train later.
-            groups.setdefault(multipliers, []).append(parameter)
+                continue
+        groups.setdefault((lr_mult, decay_mult), []).append(parameter)
     return [
         {"params": parameters, "lr_mult": lr_mult, "decay_mult": decay_mult}
         for (lr_mult, decay_mult), parameters in groups.items()
@@ -106,3 +80,39 @@ def apply_multipliers(optimizer: Optimizer) -> None:
         group["lr"] *= group.pop("lr_mult")
         if (decay_mult := group.pop("decay_mult")) != 1 and "weight_decay" in group:
             group["weight_decay"] *= decay_mult
+
+
+def named_layers(model: nn.Module, layers: Sequence[Sequence[str]]) -> dict[Any, int]:
+    """How many layers each parameter lies behind those that no pattern names."""
+    depths: dict[Any, int] = {}
+    for depth, patterns in zip(range(len(layers), 0, -1), layers, strict=True):
+        found = matching(model, patterns, "layer_decay.layers")
+        if not (new := [parameter for parameter in found if parameter not in depths]):
+            sys.exit(f"layer_decay.layers: earlier layers hold all of {patterns}.")
+        depths |= dict.fromkeys(new, depth)
+    return depths
+
+
+def timm_layers(model: Any) -> dict[Any, int]:
+    """How many layers each parameter lies behind the head, as timm counts them."""
+    layers = {}
+    if hasattr(model, "group_matcher"):
+        from timm.models import group_parameters
+
+        matcher = model.group_matcher(coarse=False)
+        layers = group_parameters(model, matcher, reverse=True)
+    if not (last := max(layers.values(), default=0)):
+        name = type(model).__name__
+        sys.exit(f"timm cannot split {name} into layers: set `layer_decay.layers`.")
+    return {p: last - layers.get(name, last) for name, p in model.named_parameters()}
+
+
+def split_by_layer(groups: list[State], depths: dict[Any, int], rate: float) -> Any:
+    """A group's `lr_scale` multiplies whatever rate the schedule gives."""
+    split: dict[tuple[int, int], State] = {}
+    for number, group in enumerate(groups):
+        for parameter in group["params"]:
+            depth = depths.get(parameter, 0)
+            empty = group | {"params": [], "lr_scale": rate**depth}
+            split.setdefault((depth, number), empty)["params"].append(parameter)
+    return [split[key] for key in sorted(split)]  # The log shows the first one's rate.

@@ -85,6 +85,8 @@ def read_sharded_weights(path: Path) -> State:
     """The whole tensors, from a folder of shards."""
     rest = read_checkpoint(path / "rest.pth")
     wanted = {key: rest[key] for key in ("state_dict", "meta")}
+    if has.trainable_only:
+        wanted["frozen"] = rest.get("frozen", {})
     return read_shards(path, wanted, torch.empty)
 
 

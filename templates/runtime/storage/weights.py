@@ -4,28 +4,11 @@ from typing import Any
 
 from torch import nn
 
+from runtime.core.buffers import buffers_of
 from runtime.core.devices import to_cpu
 from runtime.core.names import State
 from runtime.core.world import gather_on_main, world
 from runtime.slots import has
-
-
-def buffers_of(model: nn.Module) -> State:
-    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
-    state = model.state_dict()
-    named = model.named_buffers(remove_duplicate=False)
-    return {
-        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
-    }
-
-
-def set_buffers(model: nn.Module, values: State) -> None:
-    for name, value in values.items():
-        buffer = model.get_buffer(name)
-        if buffer.shape == value.shape:
-            buffer.detach().copy_(value)
-        else:  # such as a table that grows with the inputs
-            buffer.data = value.to(buffer.device, copy=True)
 
 
 def differing_buffers(model: nn.Module) -> list[State]:

@@ -47,7 +47,9 @@ def options_fit_the_kinds(spec: Node, traits: Traits) -> Problems:
                 f"unless `eval.type` has one of {listing(rules['x-for'])}",
                 "eval.",
             )
-    if traits.scores_boxes and not is_on(options["save_images"]):
+    if not (traits.detects or traits.pictures):
+        yield from idle(options, "min_score", "where there are no boxes", "eval.")
+    elif not (is_on(options["save_images"]) or "confusion" in traits.kinds):
         yield from idle(options, "min_score", "without `save_images`", "eval.")
     if not traits.evaluates:
         yield from idle(
@@ -74,10 +76,15 @@ def options_fit_the_kinds(spec: Node, traits: Traits) -> Problems:
             options["ensemble"],
             spec["select.inputs"],
         )
-    if traits.prediction_kind == "scores":
-        yield from idle(
-            options, "save_images", "where predictions are class scores", "eval."
+    if traits.picks_worst and traits.prediction_kind in ("any", "plain"):
+        yield Problem(
+            "`pick: worst` needs an `eval.type` that tells what an error is",
+            options["save_images.pick"].where,
+            "add one such as `accuracy`, `coco`, `miou` or `psnr`",
         )
+    elif traits.prediction_kind == "scores" and not traits.picks_worst:
+        reason = "on class scores, unless it has `pick: worst`"
+        yield from idle(options, "save_images", reason, "eval.")
     if not traits.predicts:
         yield from idle(
             options, "save_images ensemble", "where only the loss is computed", "eval."
@@ -93,6 +100,10 @@ def options_fit_the_kinds(spec: Node, traits: Traits) -> Problems:
 @rule
 def kinds_can_share_a_pass(spec: Node, traits: Traits) -> Problems:
     scored = {SCORED[kind]: kind for kind in traits.kinds if kind in SCORED}
+    has_classes = not (traits.scores_images or traits.detects) or traits.scores_boxes
+    if "confusion" in traits.kinds and not has_classes:
+        message = "`confusion` counts class scores, the pixels of `miou`, or the boxes of `coco` or `voc`"
+        yield Problem(message, spec["eval.type"].where)
     if len(scored) > 1:
         needs = " and ".join(f"`{kind}` scores {what}" for what, kind in scored.items())
         yield Problem(
@@ -110,7 +121,7 @@ def kinds_can_share_a_pass(spec: Node, traits: Traits) -> Problems:
             )
 
 
-def can_be_watched(traits: Traits, owner: Node, *choices: Node) -> Problems:
+def is_given(traits: Traits, owner: Node, *choices: Node) -> Problems:
     metric = metric_names.watched_metric(traits, *choices)
     place = choices[0].place or owner.where
     if metric is None:
@@ -125,14 +136,17 @@ def can_be_watched(traits: Traits, owner: Node, *choices: Node) -> Problems:
         hint = did_you_mean(metric, known) or f"it gives {listing(main)}"
         if choices[0] or len(choices) == 1:
             yield Problem(f"this evaluation gives no metric `{metric}`", place, hint)
-    elif not (
-        owner["rule"]
-        or metric_names.direction(metric)
-        or (not choices[0] and traits.spec["eval.rule"])
-    ):
+
+
+def can_be_watched(traits: Traits, owner: Node, *choices: Node) -> Problems:
+    metric = metric_names.watched_metric(traits, *choices)
+    rule = owner["rule"] or (not choices[0] and traits.spec["eval.rule"])
+    yield from is_given(traits, owner, *choices)
+    is_known = metric and metric_names.may_produce(traits, metric)
+    if metric and is_known and not (rule or metric_names.direction(metric)):
         yield Problem(
             f"cannot tell whether a higher `{metric}` is better",
-            place,
+            choices[0].place or owner.where,
             "add `rule: greater` or `rule: less`",
         )
 
@@ -153,4 +167,23 @@ def early_stopping_has_a_metric(spec: Node, traits: Traits) -> Problems:
         else:
             yield Problem(
                 "`early_stopping` needs an `eval.type` and `data.val`", hook.where
+            )
+
+
+@rule
+def plateaus_have_a_metric(spec: Node, traits: Traits) -> Problems:
+    for node in traits.plateaus:
+        metric = metric_names.plateau_metric(traits, node)
+        if not traits.evaluates:
+            hint = "for the validation loss, write `eval: loss`"
+            yield Problem(
+                "`plateau` needs an `eval.type` and `data.val`", node.where, hint
+            )
+        elif not (metric and metric_names.may_produce(traits, metric)):
+            yield from is_given(traits, node, node["metric"], spec["eval.save_best"])
+        elif not (node["mode"] or metric_names.plateau_mode(traits, node)):
+            yield Problem(
+                f"cannot tell whether a higher `{metric}` is better",
+                node["metric"].place or node.where,
+                "add `mode: max` or `mode: min`",
             )

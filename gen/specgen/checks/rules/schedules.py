@@ -1,11 +1,11 @@
 """Rules for rate and momentum schedules."""
 
 from specgen.checks.rules.rule import Problems, conflict, exclusive, idle, rule
-from specgen.checks.traits import Traits
+from specgen.checks.traits import Traits, is_scheduler, unit_of
 from specgen.language.diagnostics import Problem
 from specgen.language.nodes import Node
 
-TORCH_SCHEDULERS = "torch.optim.lr_scheduler."
+SCHEDULERS = ("torch.optim.lr_scheduler", "timm.scheduler")
 
 
 def has_one_floor(kind: str, node: Node) -> Problems:
@@ -16,7 +16,9 @@ def has_one_floor(kind: str, node: Node) -> Problems:
 
 def counts_what_the_run_has(node: Node, traits: Traits) -> Problems:
     policy, by_epoch = node["policy"].value, node["by_epoch"]
-    if by_epoch.value and policy in ("cyclic", "OneCycle"):
+    if policy == "plateau":
+        yield from idle(node, "by_epoch", "on `plateau`, which counts evaluations")
+    elif by_epoch.value and policy in ("cyclic", "OneCycle"):
         message = f"`{policy}` counts iterations, so `by_epoch` cannot be true"
         yield Problem(message, by_epoch.where)
     elif by_epoch.value and not traits.by_epoch and policy != "fixed":
@@ -56,7 +58,7 @@ def periods_cover_the_run(spec: Node, node: Node) -> Problems:
 @rule
 def policies_can_apply(spec: Node, traits: Traits) -> Problems:
     for kind, node in traits.schedules if traits.trains else ():
-        if not node.is_call:
+        if not (node.is_call or is_scheduler(node)):
             yield from counts_what_the_run_has(node, traits)
             yield from has_one_floor(kind, node)
             yield from options_agree(node, spec["iters"])
@@ -93,10 +95,48 @@ def phases_can_apply(_: Node, traits: Traits) -> Problems:
                 yield from has_one_floor(kind, phase)
 
 
+def scheduler_fits(node: Node) -> Problems:
+    call, every = node["scheduler"], node["every"]
+    counts_epochs = unit_of(every) == "epochs"
+    if call["t_in_epochs"] and call["t_in_epochs"].value != counts_epochs:
+        message = "`t_in_epochs` and `every` name different units"
+        yield conflict(message, call["t_in_epochs"], every, "remove `t_in_epochs`")
+    is_factory = str(call.callee.value).endswith("create_scheduler_v2")
+    if is_factory and (call["step_on_epochs"].value is not False) != counts_epochs:
+        message = "`step_on_epochs` and `every` name different units"
+        hint = "`1 iter` needs `step_on_epochs: false` and `updates_per_epoch`"
+        yield conflict(message, call["step_on_epochs"] or call.callee, every, hint)
+
+
+def rates_are_kept(schedule: Node, optimizer: Node, spec: Node) -> Problems:
+    """These two schedulers give each group a rate of their own."""
+    call = schedule["scheduler"]
+    if str(call.callee.value).endswith(("OneCycleLR", "CyclicLR")):
+        rules = Node() if optimizer["paramwise"].is_call else optimizer["paramwise"]
+        entries = [entry for node in rules.walk() for entry in node.items()]
+        factors = [node for key, node in entries if str(key).endswith("lr_mult")]
+        if isinstance(call["max_lr"].value, list):
+            factors = []
+        for factor in filter(None, [*factors[:1], spec["auto_scale_lr"]]):
+            message = "this scheduler replaces the rates, and so their multipliers"
+            hint = "use `policy: OneCycle` or `policy: cyclic`"
+            yield conflict(message, call.callee, factor, hint)
+
+
 @rule
-def schedules_are_functions(_: Node, traits: Traits) -> Problems:
+def schedulers_can_be_stepped(spec: Node, traits: Traits) -> Problems:
     for kind, node in traits.schedules:
-        if kind == "lr" and str(node.callee.value).startswith(TORCH_SCHEDULERS):
-            message = "a schedule cannot be one of torch's schedulers"
-            hint = "use a `policy`, or a function from `(iteration, max_iters)` to a factor"
-            yield Problem(message, node.callee.place, hint)
+        call = node["scheduler"] if is_scheduler(node) else node
+        path, place = str(call.callee.value), call.callee.place
+        is_known = kind == "lr" and path.startswith(SCHEDULERS)
+        if is_known and "Plateau" in path:
+            hint = "write `policy: plateau`, with the same options and a `metric`"
+            yield Problem("this scheduler needs a metric", place, hint)
+        elif is_known and node.is_call:
+            hint = "write `{scheduler: {_target_: ...}, every: 1 epoch}`, or `1 iter`"
+            yield Problem("a scheduler object goes under `scheduler`", place, hint)
+        elif is_scheduler(node):
+            yield from scheduler_fits(node)
+    for node, optimizer in zip(traits.lr_schedules, traits.optimizers, strict=False):
+        if is_scheduler(node):
+            yield from rates_are_kept(node, optimizer, spec)

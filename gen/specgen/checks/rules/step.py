@@ -28,7 +28,8 @@ def losses_are_used(spec: Node, traits: Traits) -> Problems:
 @rule
 def selection_is_used(spec: Node, traits: Traits) -> Problems:
     in_step = traits.uses_forward and traits.forward == "supervised"
-    if not in_step and not (traits.predicts and not spec["eval.predict"]):
+    calls_model = (traits.predicts or traits.exports) and not spec["eval.predict"]
+    if not (in_step or calls_model):
         yield from idle(
             spec,
             "select",

@@ -7,8 +7,9 @@ from specgen.language.nodes import Node
 
 TRAINING_KEYS = (
     "data.train data.shuffle data.drop_last data.group_by data.sampler data.persistent_workers "
+    "data.batch_transform "
     "optimizer optimizers lr_schedule momentum_schedule auto_scale_lr accumulate grad_clip "
-    "init_weights workflow freeze fp16 bf16 hooks checkpoint resume log.every log.to"
+    "init_weights workflow freeze fp16 bf16 hooks resume log.every log.to"
 )
 
 
@@ -69,6 +70,14 @@ def testing_has_no_training_keys(spec: Node, traits: Traits) -> Problems:
         yield from idle(
             spec, f"{TRAINING_KEYS} data.val", "in a spec without `epochs` or `iters`"
         )
+        # Its weights may come from checkpoints that leave the frozen ones out.
+        is_partial = spec["checkpoint.trainable_only"].value
+        keys = "checkpoint.every checkpoint.keep checkpoint.meta checkpoint.async"
+        yield from idle(
+            spec,
+            keys if is_partial else "checkpoint",
+            "in a spec without `epochs` or `iters`",
+        )
         if spec["data.val_batch_size"]:
             yield from idle(
                 spec, "data.batch_size", "in a test that has `data.val_batch_size`"
@@ -99,7 +108,7 @@ def checkpoints_are_named(spec: Node, _: Traits) -> Problems:
     if start.parts and start.value in ("auto", "never", None):
         hint = "every script has `--resume-from` already"
         yield Problem("`resume.from` can use a var only in a path", start.place, hint)
-    if spec["load_from"] and not spec["load_from.path"] and not spec["load_from.skip"]:
+    if spec["load_from"].value == {}:
         yield Problem("`load_from` needs `path`", spec["load_from"].where)
 
 

@@ -1,0 +1,1119 @@
+# /// script
+# requires-python = ">=3.10"
+# dependencies = ["numpy", "peft", "timm", "torch>=2.14", "torchvision", "transformers"]
+# ///
+"""Train lora.
+
+    python train.py
+    torchrun --nproc-per-node N train.py
+
+Stop it at any time: the same command goes on from the newest checkpoint.
+Launch it by its path, from the folder that your imports and data paths start at.
+Rendered from lora.yaml: edit that, and run `specgen render` again.
+"""
+
+import argparse
+import ast
+import atexit
+import copy
+import itertools
+import json
+import logging
+import math
+import os
+import random
+import re
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from peft import LoraConfig, get_peft_model
+from timm.data import create_transform
+from torch import Tensor, nn
+from torch import distributed as dist
+from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils.data import default_collate
+from torchvision.datasets import ImageFolder
+from transformers import AutoModelForImageClassification
+
+sys.path.insert(0, os.getcwd())  # Import from the launch folder, as `python -m` does.
+
+
+SELECT_OUTPUT = "logits"
+BATCH_SIZE = 32
+LR = 0.001
+LR_WARMUP_ITERS = 10
+LR_WARMUP_RATIO = 0.1
+
+LOG_EVERY_ITERS = 50
+
+parser = argparse.ArgumentParser(usage="%(prog)s [options]", allow_abbrev=False)
+add = parser.add_argument
+add("--base", type=str, default="facebook/dinov2-small", help="%(default)s")
+add("--data-root", type=str, default="data/cells", help="%(default)s")
+add("--epochs", type=int, default=2, help="%(default)s")
+add("--num-classes", type=int, default=3, help="%(default)s")
+add("--size", type=int, default=56, help="%(default)s")
+add("--work-dir", default="work_dirs/lora", help="folder of the run")
+add("--seed", type=int, default=0, help="everything random follows from it")
+add("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
+add("--resume-from", metavar="CHECKPOINT", help="go on, even with new settings")
+add("--load-from", metavar="WEIGHTS", help="initial weights")
+add("--smoke", action="store_true", help="a short trial in a temporary folder")
+add("--no-validate", action="store_true", help="train without evaluating")
+add("--test", metavar="CHECKPOINT", help="score these weights, and train nothing")
+add("--export", metavar="CHECKPOINT", help="hand these weights on, and train nothing")
+args = parser.parse_args([])  # The defaults, until `main` reads the command line.
+
+
+def build_model() -> nn.Module:
+    return get_peft_model(
+        model=AutoModelForImageClassification.from_pretrained(
+            args.base, num_labels=args.num_classes
+        ),
+        peft_config=LoraConfig(
+            lora_alpha=16,
+            modules_to_save=["classifier"],
+            r=16,
+            target_modules=["query", "value"],
+        ),
+    )
+
+
+def build_train_set() -> Any:
+    return ImageFolder(
+        root=f"{args.data_root}/train",
+        transform=create_transform(
+            input_size=args.size, is_training=True, scale=[0.6, 1.0]
+        ),
+    )
+
+
+def build_val_set() -> Any:
+    return ImageFolder(
+        root=f"{args.data_root}/val",
+        transform=create_transform(input_size=args.size),
+    )
+
+
+def lr_at(base: float, progress: "Progress") -> float:
+    fraction = progress.elapsed / progress.max_iters
+    lr = base * (1 + math.cos(math.pi * fraction)) / 2
+    return lr * linear_warmup(progress.iteration, LR_WARMUP_ITERS, LR_WARMUP_RATIO)
+
+
+def load_initial_weights(model: nn.Module) -> None:
+    if args.load_from:
+        load_weights(model, args.load_from, strict=False)
+
+
+def compute_losses(model: Any, batch: Any) -> dict[str, Any]:
+    inputs, targets = batch
+    return {"loss": cross_entropy(model(inputs)[SELECT_OUTPUT], targets)}
+
+
+def train() -> None:
+    stop.listen()  # From here on, a signal makes the run save and stop.
+    model = seeded(build_model).to(world.device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=True)
+    parallel = distribute(model)  # DDP, under torchrun
+    train_set = seeded(build_train_set)
+    val_set = None if args.no_validate else seeded(build_val_set)
+    progress = Progress(len(train_set), BATCH_SIZE * world.size, args.epochs)
+    load_initial_weights(model)  # Checkpoints leave out those that stay frozen.
+    frozen = frozen_checksums(model)
+    run = Run(model, optimizer, progress, train_set, val_set, frozen)
+    resume(run)  # from the newest checkpoint, if there is one
+
+    model.train()
+    for epoch in epochs_left(run):
+        for batch in train_batches(train_set, epoch, progress):
+            set_lr(optimizer, lr_at, progress)
+            losses = compute_losses(parallel, batch)
+            losses["loss"].backward()
+            optimizer.step()
+            zero_grad(optimizer)
+
+            record_step(run, losses)
+            progress.advance()
+            if progress.inner_iter % LOG_EVERY_ITERS == 0 or progress.finished:
+                log_losses(run)
+            stop.vote(progress.iteration)  # Has a signal asked the run to stop?
+        if progress.between_epochs or progress.finished:
+            validate(run)
+        save(run)
+
+
+def validate(run: "Run") -> None:
+    """If a signal cuts the evaluation short, the resumed run does it first."""
+    run.evaluation_owed = not args.no_validate
+    if args.no_validate:
+        return
+    with suppress(InterruptedError):
+        metrics = evaluate(run.model, run.val_set)
+        write_json("metrics.json", metrics)
+        log_record(run, "val", metrics)
+        run.evaluation_owed = False
+
+
+def predict(model: Any, batch: Any) -> tuple[Any, Any]:
+    inputs, targets = batch
+    return model(inputs)[SELECT_OUTPUT], targets
+
+
+def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
+    batches = split_into_batches(dataset)
+    hits = []
+    kept = {}
+    with evaluation_mode(model):
+        for indices, batch in val_batches(dataset, batches):
+            predictions, targets = predict(model, batch)
+            hits += top1_hits(predictions, targets)
+            if args.test:
+                for index, prediction in zip(indices, predictions, strict=True):
+                    kept[index] = class_record(index, prediction)
+    if args.test:
+        write_json("predictions.json", in_dataset_order(kept))
+    return {"top1": float(np.mean(np.concatenate(world.gather(hits))))}
+
+
+def test() -> None:
+    model = seeded(build_model).to(world.device)
+    load_initial_weights(model)
+    load_weights(model, args.test, strict=True)
+    write_status("running")
+    dataset = seeded(build_val_set)
+    metrics = evaluate(model, dataset)
+    tested = {"checkpoint": os.path.abspath(args.test), "data": "data.val"}
+    write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
+    write_json("metrics.json", metrics)
+    log.info(f"test {describe(metrics)}  (written to {args.work_dir})")
+    write_status("finished")
+
+
+def export() -> None:
+    model = seeded(build_model).to(world.device)
+    load_initial_weights(model)  # Checkpoints leave out those that stay frozen.
+    checkpoint = load_weights(model, args.export, strict=True)
+    write_status("running")
+    classes = checkpoint.get("meta", {}).get("CLASSES", [])
+    name_labels(model, classes)
+    batch = first_batch(seeded(build_val_set))
+    formats = {"pretrained": export_pretrained}
+    example = Example(model, predict, batch)
+    gaps = on_main(lambda: write_export(example, formats))
+    source = {"checkpoint": os.path.abspath(args.export), "classes": classes}
+    write_json("exported.json", source | {"differences": gaps})
+    log.info(f"The export is in {args.work_dir}.")
+    write_status("finished")
+
+
+def main() -> None:
+    parser.parse_args(namespace=args)
+    if not (args.epochs >= 1):
+        parser.error("--epochs must be at least 1")
+    if not 0 <= args.seed < 2**32:
+        parser.error("--seed must be from 0 to 4294967295")
+    if args.test and args.export:
+        parser.error("--test and --export exclude each other")
+    if args.export and args.device == "auto":
+        args.device = "cpu"  # A graph stays on the device that it was traced on.
+    world.join()
+    open_work_folder()
+    if args.export:
+        export()
+    elif args.test:
+        test()
+    else:
+        train()
+    world.leave()
+
+
+# Support code, from here to the end.
+
+
+def guarded_settings(train_set: Any) -> dict[str, Any]:
+    """A record for checkpoints: a run resumes by itself only while it is the same."""
+    return {
+        "seed": args.seed,
+        "samples in data.train": len(train_set),
+        "data.batch_size": BATCH_SIZE,
+        "data.collate": "stack",
+        "data.drop_last": False,
+        "data.shuffle": True,
+        "data.train": call_in(build_train_set),
+        "data.val": call_in(build_val_set),
+        "epochs": args.epochs,
+        "forward": "supervised",
+        "lr_schedule.by_epoch": False,
+        "lr_schedule.min_lr": 0.0,
+        "lr_schedule.policy": "CosineAnnealing",
+        "lr_schedule.warmup": "linear",
+        "lr_schedule.warmup_iters": LR_WARMUP_ITERS,
+        "lr_schedule.warmup_ratio": LR_WARMUP_RATIO,
+        "model": call_in(build_model),
+        "optimizer.lr": LR,
+        "optimizer.type": "AdamW",
+        "select.output": SELECT_OUTPUT,
+        "vars.base": args.base,
+        "vars.data_root": args.data_root,
+        "vars.num_classes": args.num_classes,
+        "vars.size": args.size,
+    }
+
+
+# --- Processes, seeds and the position in the run ---
+
+State = dict[str, Any]
+log = logging.getLogger("train")
+
+
+@cache
+def warn_once(text: str) -> None:
+    log.warning(f"WARNING: {text}")
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """Move the tensors in any nesting of lists, tuples and mappings."""
+    if isinstance(value, (Tensor, nn.Module)):
+        return value.to(device, non_blocking=device.type == "cuda")
+    if isinstance(value, (list, tuple)):
+        items = [to_device(item, device) for item in value]
+        return getattr(value, "_make", type(value))(items)  # _make: a named tuple
+    if isinstance(value, Mapping):
+        value = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
+        for key, item in list(value.items()):
+            value[key] = to_device(item, device)
+    return value
+
+
+def linear_warmup(iteration: int, length: int, ratio: float) -> float:
+    return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
+
+
+def buffers_of(model: nn.Module) -> State:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
+    state = model.state_dict()
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
+    }
+
+
+def set_buffers(model: nn.Module, values: State) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
+
+
+class World:
+    """The processes of this run, and the device of this one."""
+
+    rank, size, device = 0, 1, torch.device("cpu")
+
+    def join(self) -> None:
+        found = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        self.device = torch.device(found if args.device == "auto" else args.device)
+        if self.device.type != "cpu":
+            index = int(os.getenv("LOCAL_RANK", "0"))
+            torch.accelerator.set_device_index(index)
+        if "RANK" in os.environ:
+            store, self.rank, self.size = next(dist.rendezvous("env://"))
+            # A restarted group must not find the addresses of the dead one.
+            store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
+            backend = dist.get_default_backend_for_device(self.device)
+            dist.init_process_group(backend, None, None, self.size, self.rank, store)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def leave(self) -> None:
+        if "RANK" in os.environ:
+            self.gather(None)
+            dist.destroy_process_group()
+
+
+world = World()
+
+
+def on_main(action: Callable[[], Any]) -> Any:
+    """Run `action` on rank 0, and give every rank the outcome."""
+    return world.gather(action() if world.rank == 0 else None)[0]
+
+
+class Progress:
+    """How far the run has come. Data order, schedules and seeds follow from this."""
+
+    iteration = epoch = sample = 0  # done so far; `sample` counts within the epoch
+    ended_early = False
+    waited = 0.0  # seconds spent waiting for batches, since the last log line
+
+    def __init__(self, samples: int, batch: int, length: int) -> None:
+        self.samples, self.batch = samples, batch  # in an epoch, and in a step
+        self.iters_per_epoch = len(range(0, samples, batch))
+        if not self.iters_per_epoch:
+            sys.exit(f"data.train has {samples} samples: too few for a batch.")
+        if len(set(sizes := world.gather(samples))) > 1:
+            sys.exit(f"The ranks' data.train differ in length: {sizes}.")
+        self.epochs, self.max_iters = length, length * self.iters_per_epoch
+        self.allowed = 3 if args.smoke else sys.maxsize  # further iterations
+        self.advance(0)
+
+    def advance(self, steps: int = 1) -> None:
+        self.iteration, self.allowed = self.iteration + steps, self.allowed - steps
+        self.sample += steps * self.batch
+        if self.sample >= self.samples:
+            self.epoch, self.sample = self.epoch + 1, 0
+        self.between_epochs = self.sample == 0
+        rest = range(self.sample, self.samples)
+        self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
+        coming = len(rest[: self.batch])  # samples in the next batch
+        self.share = math.ceil(coming / world.size)
+        # Unlike `iteration`, this follows the data when the batch size changes.
+        self.elapsed = self.epoch * self.iters_per_epoch + self.inner_iter
+        self.iters_left = min(self.max_iters - self.elapsed, self.allowed)
+        self.finished = self.iters_left <= 0 or self.ended_early
+
+
+def reseed(*position: int | str) -> None:
+    """Make what is drawn next depend on `position` alone, so no state needs saving."""
+    seed = zlib.crc32(repr(position).encode())
+    random.seed(seed)
+    np.random.seed(seed ^ 1)  # NumPy and torch would draw the same bits from one seed.
+    torch.default_generator.manual_seed(seed)  # far quicker than torch.manual_seed
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    elif world.device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
+def seeded(build: Callable[[], Any]) -> Any:
+    """Build the same thing on every rank, whatever was built before it."""
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(args.seed)
+    return build()
+
+
+class Stop:
+    """A signal only sets a flag, so that the loop can save before it ends."""
+
+    signals = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+    signalled = agreed = False
+    next_vote, voted_at, vote_time = 0, 0, -math.inf
+
+    def listen(self) -> None:
+        for number in self.signals:
+            signal.signal(number, lambda *_: setattr(self, "signalled", True))
+
+    def vote(self, iteration: int) -> None:
+        # The ranks compare flags about once a second, since each step would be slow.
+        if iteration >= self.next_vote or (self.signalled and world.size == 1):
+            steps, now = iteration - self.voted_at, time.monotonic()
+            stride = min(int(steps / (now - self.vote_time)), 2 * steps)
+            wishes, strides = zip(*world.gather((self.signalled, stride)))
+            self.agreed, self.next_vote = any(wishes), iteration + strides[0]
+            self.voted_at, self.vote_time = iteration, now
+
+
+stop = Stop()
+
+
+# --- Data ---
+
+
+def sample_order(samples: int, epoch: int) -> Any:
+    return np.random.RandomState([args.seed, epoch]).permutation(samples)
+
+
+def classes_of(dataset: Any) -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
+    if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
+        found += [getattr(column, "names", None) for column in columns.values()]
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    parts = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    inner = parts[0] if isinstance(parts, list) and parts else None
+    return [] if inner is None else classes_of(inner)
+
+
+def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
+    """This rank's batches for the rest of the epoch, unless the run ends before."""
+    asked = time.perf_counter()
+    order = sample_order(progress.samples, epoch)
+    order = np.resize(order, len(order) + world.size)  # No rank runs short.
+    while progress.epoch == epoch and not (progress.finished or stop.agreed):
+        first = progress.sample + world.rank * progress.share
+        indices = order[first : first + progress.share].tolist()
+        reseed(f"{args.seed} load {progress.iteration} {world.rank}")
+        batch = default_collate([data[index] for index in indices])
+        progress.waited += time.perf_counter() - asked
+        reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
+        yield to_device(batch, world.device)
+        asked = time.perf_counter()
+
+
+# --- The training step ---
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
+def set_lr(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
+
+
+def rates(optimizer: Optimizer) -> State:
+    group = optimizer.param_groups[0]
+    momentum = group.get("momentum", group.get("betas", [None])[0])
+    return {"lr": group.get("lr"), "momentum": momentum}
+
+
+def log_parameters(model: nn.Module, groups: list[State]) -> None:
+    def count(parameters: Any, frozen: bool = False) -> int:
+        return sum(p.size().numel() for p in parameters if p.requires_grad or frozen)
+
+    total = count(model.parameters(), frozen=True)
+    log.info(f"Training {count(model.parameters()):,} of {total:,} parameters.")
+    for group in groups:
+        lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
+        rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
+        log.info(f"Training a group of {count(group['params']):,} at {rate}.")
+
+
+def distribute(model: nn.Module, **options: Any) -> nn.Module:
+    """Give every rank the weights of rank 0, and average gradients from here on."""
+    if world.size == 1:
+        return model
+    parallel = DistributedDataParallel(model, forward_sync_buffers=False, **options)
+    if world.size > 2:
+        # DDP regroups gradients after its first pass, which reorders sums of three or
+        # more. A throwaway pass makes a resumed run add up as an unbroken one does.
+        empty_pass(parallel, [p for p in model.parameters() if p.requires_grad])
+        model.zero_grad()
+    return parallel
+
+
+def empty_pass(parallel: Any, parameters: list[nn.Parameter]) -> None:
+    """A pass that adds 0 to the gradients of `parameters`, and needs no batch."""
+    model, parallel.module = parallel.module, nn.Module()
+    parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
+    parallel(None).backward()
+    parallel.module = model
+
+
+# --- Logs and checkpoints ---
+
+
+def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
+    """The file takes its name only once all of it is on the disk."""
+    path = args.work_dir / name
+    unfinished = path.with_name(f".unfinished{world.rank}{path.suffix}.tmp")
+    with unfinished.open("wb") as file:
+        write(file)
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished.replace(path)
+
+
+def write_json(name: str, value: Any) -> None:
+    text = f"{json.dumps(value, default=float)}\n"
+    if world.rank == 0:
+        write_file(name, lambda file: file.write(text.encode()))
+
+
+def checksum(weight: Tensor) -> int:
+    return zlib.crc32(weight.detach().cpu().flatten().view(torch.uint8).numpy().data)
+
+
+def frozen_checksums(model: nn.Module) -> dict[str, int]:
+    state, named = model.state_dict(), model.named_parameters(remove_duplicate=False)
+    names = [n for n, p in named if not (p.requires_grad or nn.parameter.is_lazy(p))]
+    return {name: checksum(state[name]) for name in names if name in state}
+
+
+def leave_frozen_out(checkpoint: State, frozen: dict[str, int]) -> None:
+    """One that has changed all the same, as a momentum teacher's do, stays in."""
+    weights = checkpoint["state_dict"]
+    checkpoint["frozen"] = {
+        n: c for n, c in frozen.items() if checksum(weights[n]) == c
+    }
+    for name in checkpoint["frozen"]:
+        del weights[name]
+
+
+def put_frozen_back(model: nn.Module, checkpoint: State, path: str | Path) -> None:
+    """The model's own weights take their place, if they are the same as then."""
+    own, frozen = model.state_dict(), checkpoint.get("frozen", {})
+    if other := [n for n, c in frozen.items() if n not in own or checksum(own[n]) != c]:
+        sys.exit(
+            f"{path} was trained on other frozen weights: {len(other)} differ, such as "
+            f"{other[0]}. Give the same `model`, `load_from` and --seed as then."
+        )
+    checkpoint.get("state_dict", {}).update({name: own[name] for name in frozen})
+
+
+def rewind_logs(sizes: State) -> None:
+    """Drop the records that came after a checkpoint, since they are about to repeat."""
+    names = ("train.log", "train.log.json", "eval.log")
+    paths = list(filter(Path.exists, map(args.work_dir.joinpath, names)))
+    if not sizes and any(b'{"mode"' in path.read_bytes() for path in paths):
+        aside = tempfile.mkdtemp(prefix="replaced_", dir=args.work_dir)
+        for path in paths:  # No checkpoint here leads up to them.
+            shutil.copy(path, aside)
+    for path in paths:
+        with path.open("r+b") as file:
+            size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
+            later = file.read() if path.name == "train.log" else b""  # Warnings stay.
+            file.truncate(file.seek(size))
+            file.write(re.sub(rb"(?m)^\S+ \S+ (train|val) .*\n", b"", later))
+    if not any(path.stat().st_size for path in args.work_dir.glob("train.log.json")):
+        append_json({"torch": str(torch.__version__), "world_size": world.size})
+
+
+def append_json(record: State) -> None:
+    with (args.work_dir / "train.log.json").open("a") as file:
+        print(json.dumps(record, default=float), file=file)
+
+
+def describe(values: State) -> str:
+    return "  ".join(f"{k} {v:.4g}" for k, v in values.items() if v is not None)
+
+
+def optimizer_state(model: nn.Module, optimizer: Optimizer) -> State:
+    known = {id(parameter): name for name, parameter in model.named_parameters()}
+    names = [known.get(id(p)) for g in optimizer.param_groups for p in g["params"]]
+    return optimizer.state_dict() | {"type": type(optimizer).__name__, "names": names}
+
+
+def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> None:
+    own = optimizer_state(model, optimizer)  # Rates and groups stay this script's.
+    if (saved["type"], saved["names"]) != (own["type"], own["names"]):
+        sys.exit("With another optimizer or parameters, only `script: full` resumes.")
+    own["state"] |= saved["state"]
+    optimizer.load_state_dict(own)
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():  # Fused updates assume the parameter's layout.
+            is_dense = (
+                torch.is_tensor(value) and value.dim() > 1 and not value.is_sparse
+            )
+            if is_dense and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def differing_buffers(model: nn.Module) -> list[State]:
+    """For each rank, the buffers in which it differs from rank 0."""
+    ranks = world.gather(buffers_of(model))
+    return [
+        {k: v for k, v in own.items() if not v.to_dense().equal(ranks[0][k].to_dense())}
+        for own in ranks
+    ]
+
+
+def read_checkpoint(path: str | Path, **options: Any) -> State:
+    try:
+        path = Path(path).expanduser()
+        return dict(torch.load(path, "cpu", weights_only=True, **options))
+    except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
+        cause = type(error).__name__
+        sys.exit(f"Cannot read {path}: {cause}. `script: full` may get further.")
+
+
+def link_latest(name: str) -> None:
+    (args.work_dir / ".latest.tmp").unlink(missing_ok=True)
+    (args.work_dir / ".latest.tmp").symlink_to(name)
+    (args.work_dir / ".latest.tmp").replace(args.work_dir / "latest.pth")
+
+
+def store(name: str, checkpoint: State) -> None:
+    write_file(name, lambda file: torch.save(checkpoint, file))
+    link_latest(name)
+
+
+def iteration_of(path: Path) -> int:
+    return int(read_checkpoint(path).get("meta", {}).get("iter", 0))
+
+
+def refuse_to_overwrite(path: Path) -> None:
+    remedy = "Give another --work-dir; `script: full` would move it aside."
+    sys.exit(f"{path} is in the way. {remedy}")
+
+
+@dataclass
+class Run:
+    """A run that is going on. Its checkpoints hold all that changes here."""
+
+    model: nn.Module
+    optimizer: Any
+    progress: Progress
+    train_set: Any
+    val_set: Any
+    frozen: dict[str, int]  # checksums of the weights that checkpoints leave out
+    unlogged: list[Any] = field(default_factory=list)  # steps since the last log line
+    rates: State = field(default_factory=dict)  # of the latest step
+    sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
+    files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
+    origins: list[str] = field(default_factory=list)  # what --resume-from named
+    # A resume warns of a change in these, and refuses one in `settings`.
+    flags: State = field(default_factory=lambda: {"--load-from": args.load_from})
+    logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
+    evaluation_owed: bool = False
+    as_read: State = field(default_factory=dict)  # the optimizer's state as loaded
+
+    def __post_init__(self) -> None:
+        self.settings: State = guarded_settings(self.train_set)
+
+
+def open_work_folder() -> None:
+    if args.smoke:
+        scratch = TemporaryDirectory(prefix="smoke_")
+        atexit.register(scratch.cleanup)
+        args.work_dir = world.gather(scratch.name)[0]
+    args.work_dir = Path(
+        args.work_dir, "export" if args.export else "test" if args.test else ""
+    ).expanduser()
+    args.work_dir.mkdir(parents=True, exist_ok=True)
+    name = "export.log" if args.export else "test.log" if args.test else "train.log"
+    text_log = logging.FileHandler(args.work_dir / name, "a", "utf-8", delay=True)
+    for handler in (logging.StreamHandler(sys.stdout), text_log):
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
+        log.addHandler(handler)
+    log.setLevel("ERROR" if world.rank else "INFO")
+    log.propagate = False
+
+
+def write_status(state: str) -> None:
+    write_json("status.json", {"state": state})
+    atexit.unregister(write_json)
+    if state == "running":  # An exit before the next status is a failure.
+        atexit.register(write_json, "status.json", {"state": "failed"})
+
+
+def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
+    checkpoint = read_checkpoint(path)
+    put_frozen_back(model, checkpoint, path)
+    weights = checkpoint.get("state_dict", checkpoint)
+    missing, unexpected = model.load_state_dict(weights, strict=False)
+    if missing and (strict or unexpected or not weights):
+        sys.exit(f"{path} lacks the weights {missing}. `script: full` tries harder.")
+    report = log.warning if missing or unexpected else log.info
+    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
+    return checkpoint
+
+
+SCRIPT = ast.parse(Path(__file__).read_bytes())
+
+
+def call_in(builder: Callable[..., Any]) -> str:
+    """What a `build_` function does, as text with its imports spelled out."""
+    paths: dict[str, str] = {}
+    for node in SCRIPT.body:
+        if isinstance(node, ast.ImportFrom):
+            paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
+        elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
+            first, *rest = node.body[bool(ast.get_docstring(node)) :]
+            call = node if rest else getattr(first, "value", node)
+    for name in [node for node in ast.walk(call) if isinstance(node, ast.Name)]:
+        name.id = paths.get(name.id, name.id)
+    return ast.unparse(call)
+
+
+def record_step(run: Run, losses: State) -> None:
+    """Losses stay on their device until a line is due, so no step waits for them."""
+    values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
+    now = run.progress
+    run.unlogged.append((now.iteration + 1, world.rank, now.share, values))
+    run.rates = rates(run.optimizer)
+
+
+def checked_steps(run: Run) -> list[Any]:
+    """The steps that are not logged yet. A loss that is not finite ends the run."""
+    for *_, values in run.unlogged:
+        values.update({name: float(value) for name, value in values.items()})
+    steps = sorted(step for own in world.gather(run.unlogged) for step in own)
+    stop.next_vote = 0  # The ranks are in step now, so a vote is cheap.
+    for iteration, rank, _, values in steps:
+        for name, value in values.items():
+            if "loss" in name and not math.isfinite(value):
+                sys.exit(f"At iteration {iteration} on rank {rank}: {name} is {value}.")
+    return steps
+
+
+def log_record(run: Run, mode: str, values: State) -> None:
+    """As in mmcv's logs, `epoch` and `iter` count from 1."""
+    now = run.progress
+    epoch = now.epoch + (now.sample > 0)
+    inner = now.inner_iter or now.iters_per_epoch
+    text = describe(values)
+    log.info(f"{mode} epoch {epoch}  iter {inner}  {text}")
+    if world.rank == 0:
+        place = {"mode": mode, "epoch": epoch, "iter": inner, "step": now.iteration}
+        record = place | {"lr": run.rates["lr"]} | values
+        append_json(record)
+
+
+def log_losses(run: Run) -> None:
+    """One line, with the means over the samples and ranks since the last one."""
+    totals, counts = Counter[str](), Counter[str]()
+    for _, _, samples, values in checked_steps(run):
+        for name, value in values.items():
+            if math.isfinite(value):
+                totals[name] += value * samples
+                counts[name] += samples
+    values = run.rates | {name: totals[name] / counts[name] for name in totals}
+    before, run.logged_at = run.logged_at, (run.progress.iteration, time.perf_counter())
+    steps = run.progress.iteration - before[0]
+    values["time"], run.unlogged = (run.logged_at[1] - before[1]) / steps, []
+    values["data_time"], run.progress.waited = run.progress.waited / steps, 0.0
+    if world.device.type == "cuda":
+        values["memory"] = torch.cuda.max_memory_allocated() // 2**20
+    log_record(run, "train", values)
+
+
+def restore(run: Run, saved: State) -> None:
+    model, ranks = run.model, saved["rank_buffers"]
+    saved["state_dict"].update(ranks[world.rank % len(ranks)])
+    model.load_state_dict(saved["state_dict"])
+    restore_optimizer(model, run.optimizer, saved["optimizer"])
+    vars(run.progress).update(saved["progress"], batch=run.progress.batch)
+    run.progress.advance(0)
+    vars(run).update(
+        saved["history"] | saved["run"], settings=run.settings, flags=run.flags
+    )
+    run.unlogged = [] if world.rank else run.unlogged  # Rank 0 takes them all over.
+    if run.evaluation_owed:  # Its save comes before any step has set the rates.
+        run.as_read = {"optimizer": saved["optimizer"]}
+
+
+def content_of(start: Path) -> str:
+    return f"content {zlib.crc32(start.read_bytes())}"
+
+
+def began_at(start: Path, origins: list[str]) -> bool:
+    """Whether the run began at this file, and not at one that it has replaced."""
+    is_named = os.path.abspath(start) in origins
+    # The run's own files change as it goes on, and older runs kept no content.
+    is_own = start.resolve().parent == args.work_dir.resolve()
+    knows_content = any(origin.startswith("content ") for origin in origins)
+    if is_own or not knows_content or not start.exists():
+        return is_named
+    return is_named and content_of(start) in origins
+
+
+def resume(run: Run) -> None:
+    """Go on from this run's newest checkpoint, or else from the one that is named."""
+    start = args.resume_from and Path(args.resume_from).expanduser()
+    path = args.work_dir / "latest.pth"
+    if not path.exists():  # A copy of the folder may lack the link.
+        found = [*args.work_dir.glob("epoch_*"), *args.work_dir.glob("iter_*")]
+        found = [file for file in found if file.suffix in (".pth", ".dcp")]
+        path = max(found, key=iteration_of, default=start)
+    path = world.gather(path)[0]
+    if not path:
+        return
+    saved = read_checkpoint(path)
+    if saved.get("run", {}).get("format") != 1:
+        sys.exit(f"{path} holds no run to resume. Try --load-from, or `format: mmcv`.")
+    old, new = saved["run"].get("settings", run.settings), run.settings
+    keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
+    changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
+    # Where the run began at the named checkpoint, the same command goes on.
+    is_named = start and (keys or not began_at(start, saved["run"]["origins"]))
+    if is_named and path.resolve() != start.resolve():
+        refuse_to_overwrite(path)
+    if changes and not is_named:
+        remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
+        sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
+    if is_named:
+        saved["run"]["origins"] += [os.path.abspath(start), content_of(path)]
+        saved["progress"]["ended_early"] = False
+    if path.resolve().parent != args.work_dir.resolve():  # Its files are not here.
+        saved["run"]["files"], saved["history"]["sizes"] = [], {}
+    put_frozen_back(run.model, saved, path)
+    restore(run, saved)
+    for name, value in saved["run"].get("flags", {}).items():
+        if run.flags.get(name, value) != value:
+            change = f"{name} was {value!r} for {path}, and is {run.flags[name]!r} now"
+            if run.progress.finished and not is_named:
+                sys.exit(f"That run has finished: {change}. Give another --work-dir.")
+            log.warning(f"WARNING: {change}. The run goes on from there.")
+    if changes:
+        log.warning(f"Going on with new settings:{changes}")
+    log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
+
+
+def save(run: Run, name: str = "") -> None:
+    """Write a checkpoint. All ranks call this together."""
+    model, now, unlogged = run.model, run.progress, checked_steps(run)
+    named = model.named_parameters()
+    bad = [key for key, p in named if p.requires_grad and not p.isfinite().all()]
+    if bad:
+        sys.exit(f"Not saving: an update has made {bad[0]} non-finite.")
+    own = f"iter_{now.iteration}" if now.sample else f"epoch_{now.epoch}"
+    name = f"{name or own}.pth"
+    run.files = [file for file in run.files if file != name] + [name]
+    sizes = {path.name: path.stat().st_size for path in args.work_dir.glob("*.log*")}
+    place = ("iteration", "epoch", "sample", "batch", "ended_early")
+    notes = ("settings", "files", "origins", "flags", "evaluation_owed")
+    checkpoint: State = {
+        "meta": {"epoch": now.epoch, "iter": now.iteration},
+        "state_dict": model.state_dict(),
+        "rank_buffers": differing_buffers(model),
+        "optimizer": optimizer_state(model, run.optimizer),
+        "progress": {key: getattr(now, key) for key in place},
+        "history": {"unlogged": unlogged, "rates": run.rates, "sizes": sizes},
+        "run": {key: getattr(run, key) for key in notes} | {"format": 1},
+    }
+    if classes := classes_of(run.train_set):
+        checkpoint["meta"].setdefault("CLASSES", classes)
+    checkpoint |= run.as_read
+    leave_frozen_out(checkpoint, run.frozen)
+    if world.rank == 0:
+        store(name, to_device(checkpoint, torch.device("cpu")))
+
+
+def epochs_left(run: Run) -> Iterator[int]:
+    """Takes up the logs and an open evaluation, counts epochs, and keeps the status."""
+    progress = run.progress
+    if world.rank == 0:
+        rewind_logs(run.sizes)
+    write_status("running")
+    devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
+    log.info(f"Training in {args.work_dir} on {devices}.")
+    log_parameters(run.model, run.optimizer.param_groups)
+    for key, (count, length) in {
+        "lr_schedule.warmup_iters": (LR_WARMUP_ITERS, progress.max_iters)
+    }.items():
+        if count >= length:
+            warn_once(f"`{key}` has {count}, and the run ends at {length}.")
+    run.logged_at = (progress.iteration, time.perf_counter())
+    if run.evaluation_owed:  # The run was stopped in the middle of one.
+        validate(run)
+        save(run)
+        run.as_read = {}
+    while not (progress.finished or stop.agreed):
+        yield progress.epoch
+    finished = progress.finished and not run.evaluation_owed
+    if args.smoke:
+        resume(run)  # Does the checkpoint load?
+    write_status(state := "finished" if finished else "stopped")
+    log.info(f"The run has {state} at iteration {progress.iteration}.")
+
+
+# --- Evaluation ---
+
+
+def top1_hits(scores: Tensor, targets: Tensor) -> list[bool]:
+    """Whether each sample's class has the highest score, but for ignored samples."""
+    if scores.dim() != 2 or scores.shape[1] == 1:
+        raise ValueError(f"Expected a score per class, but got {scores.shape}.")
+    labels = (
+        targets.argmax(1)
+        if targets.shape == scores.shape
+        else targets.view(len(scores))
+    )
+    return (scores.argmax(1) == labels)[labels != -100].tolist()
+
+
+def class_record(index: int, scores: Any) -> dict[str, Any]:
+    scores = torch.as_tensor(scores)
+    label = int(scores.argmax() if scores.dim() else scores)
+    return {"index": index, "label": label, "scores": scores.tolist()}
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """No gradients in the block. After it, modes and buffers are as they were."""
+    modes, own = {part: part.training for part in model.modules()}, buffers_of(model)
+    # What is scored is what a checkpoint holds: the buffers of rank 0.
+    shared = world.gather(own)[0]
+    set_buffers(model, shared)
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        model.train(modes[model])
+        for part, training in modes.items():
+            part.training = training
+        set_buffers(model, own)
+
+
+def split_into_batches(dataset: Any) -> list[range]:
+    """The same batches for any process count, so the score is the same too."""
+    indices = range(len(dataset))
+    if not indices:
+        sys.exit("There is nothing to evaluate: the dataset is empty.")
+    batches = [indices[start:][:BATCH_SIZE] for start in indices[::BATCH_SIZE]]
+    return batches[: 2 if args.smoke else None]
+
+
+def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
+    """This rank's share of `batches`, each with its indices."""
+    for indices in batches[world.rank :: world.size]:
+        if stop.signalled:
+            break
+        reseed(f"{args.seed} evaluate {indices}")
+        batch = default_collate([dataset[index] for index in indices])
+        reseed(args.seed, "predict", indices.start)
+        yield indices, to_device(batch, world.device)
+    if any(world.gather(stop.signalled)):
+        stop.agreed = True
+        raise InterruptedError
+
+
+def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
+    kept = {k: v for own in world.gather(kept) for k, v in own.items()}
+    return [kept[index] for index in sorted(kept)]
+
+
+# --- Export ---
+
+
+def first_batch(dataset: Any) -> Any:
+    """Three samples: for fewer than two, a tracer would fix the batch size."""
+    samples = list(itertools.islice(filter(lambda s: s is not None, dataset), 3))
+    if not samples:
+        sys.exit("There is no sample to check an export on.")
+    return to_device(default_collate((samples * 3)[:3]), world.device)
+
+
+def named_tensors(value: Any, name: str = "") -> dict[str, Tensor]:
+    """Those in any nesting of lists and mappings."""
+    if isinstance(value, Tensor):
+        return {name or "output": value}
+    listed = enumerate(value) if isinstance(value, (list, tuple)) else ()
+    entries = value.items() if isinstance(value, Mapping) else listed
+    found = [named_tensors(v, f"{name}_{k}" if name else str(k)) for k, v in entries]
+    return {name: tensor for part in found for name, tensor in part.items()}
+
+
+class Example(nn.Module):
+    """The model as `predict` calls it: tensors in, and a tensor or a dict of them out."""
+
+    def __init__(
+        self, model: nn.Module, predict: Callable[..., Any], batch: Any
+    ) -> None:
+        super().__init__()
+        self.model, self.predict, self.batch = model.eval(), predict, batch
+        calls: list[Any] = []
+        hook = model.register_forward_pre_hook(
+            lambda _, *call: calls.append(call), with_kwargs=True
+        )
+        try:
+            self.expected = self.predictions_of(model)
+        except (TypeError, NotImplementedError) as error:
+            remedy = "`select` or `eval.predict` says how to call it"
+            sys.exit(f"An export is checked on the model's outputs; {remedy}. {error}")
+        hook.remove()
+        call: Any = calls[0] if calls else ((), {})
+        self.arguments, self.keywords = call
+        given = dict(enumerate(self.arguments)) | self.keywords
+        self.inputs = {k: v for k, v in given.items() if isinstance(v, Tensor)}
+
+    def predictions_of(self, model: nn.Module) -> State:
+        with torch.no_grad():
+            return named_tensors(self.predict(model.eval(), self.batch)[0])
+
+    def forward(self, *tensors: Tensor) -> Any:
+        given = dict(zip(self.inputs, tensors, strict=True))
+        arguments = [given.get(i, value) for i, value in enumerate(self.arguments)]
+        keywords = {key: given.get(key, value) for key, value in self.keywords.items()}
+        output = self.model(*arguments, **keywords)
+        output = output[SELECT_OUTPUT]
+        return output if isinstance(output, Tensor) else named_tensors(output)
+
+
+def largest_gap(found: State, expected: State) -> float:
+    """Between two sets of outputs, as a share of each output's greatest value."""
+    shapes = [{k: list(v.shape) for k, v in each.items()} for each in (found, expected)]
+    if shapes[0] != shapes[1] or not expected:
+        raise ValueError(f"the export gives {shapes[0]}, and the model {shapes[1]}")
+    gaps = [0.0]
+    for name in (name for name in expected if expected[name].numel()):
+        own, true = found[name].double().cpu(), expected[name].double().cpu()
+        gap = torch.where(own == true, 0, own - true).abs().max()
+        gaps.append(float(gap / true.nan_to_num(0, 0, 0).abs().max().clamp(min=1e-6)))
+        if not gaps[-1] <= 1e-3:
+            raise ValueError(
+                f"its `{name}` is off by {float(gap):.3g} from the model's"
+            )
+    return max(gaps)
+
+
+def fresh_model() -> Any:
+    model = seeded(build_model).to(world.device)
+    load_initial_weights(model)
+    return model
+
+
+def export_pretrained(example: Example, folder: Path) -> float:
+    model: Any = example.model
+    if not hasattr(model, "save_pretrained"):
+        raise ValueError(f"{type(model).__name__} has no `save_pretrained`")
+    model.save_pretrained(str(folder))
+    if (folder / "adapter_config.json").exists():  # peft's, without the model under it
+        loaded = type(model).from_pretrained(fresh_model().unload(), str(folder))
+    else:
+        loaded = type(model).from_pretrained(str(folder))
+    found = example.predictions_of(loaded.to(world.device))
+    return largest_gap(found, example.expected)
+
+
+def write_export(example: Example, formats: dict[str, Any]) -> dict[str, float]:
+    """No file takes its place before all formats have passed their checks."""
+    gaps = {}
+    with TemporaryDirectory(prefix=".unfinished", dir=args.work_dir) as scratch:
+        for name, write in formats.items():
+            try:
+                gaps[name] = write(example, Path(scratch))
+            except Exception as error:  # noqa: BLE001 - a tracer can raise anything
+                cause = "\n".join(str(error).strip().splitlines()[:12])
+                sys.exit(f"Cannot export `{name}`: {type(error).__name__}: {cause}")
+            log.info(f"Exported `{name}`. Its outputs are within {gaps[name]:.1e}.")
+        for path in sorted(Path(scratch).iterdir()):
+            if path.is_dir():
+                shutil.rmtree(args.work_dir / path.name, ignore_errors=True)
+            path.replace(args.work_dir / path.name)
+    return gaps
+
+
+def name_labels(model: nn.Module, classes: list[str]) -> None:
+    """In a config of Hugging Face that has only numbers for them."""
+    config: Any = getattr(model, "config", None)
+    numbered = [f"LABEL_{label}" for label in range(len(classes))]
+    if classes and list((getattr(config, "id2label", None) or {}).values()) == numbered:
+        config.id2label = dict(enumerate(classes))
+        config.label2id = {name: label for label, name in enumerate(classes)}
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1595 @@
+# /// script
+# requires-python = ">=3.10"
+# dependencies = ["numpy", "onnx", "onnxruntime", "onnxscript", "pillow", "safetensors", "timm", "torch>=2.14", "torchvision"]
+# ///
+"""Train timm_recipe.
+
+    python train.py
+    torchrun --nproc-per-node N train.py
+
+Stop it at any time: the same command goes on from the newest checkpoint.
+Launch it by its path, from the folder that your imports and data paths start at.
+Rendered from timm_recipe.yaml: edit that, and run `specgen render` again.
+"""
+
+import argparse
+import ast
+import atexit
+import copy
+import csv
+import io
+import itertools
+import json
+import logging
+import math
+import os
+import random
+import re
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import warnings
+import zlib
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from timm import create_model
+from timm.data import Mixup, create_transform
+from timm.optim import create_optimizer_v2
+from timm.scheduler import CosineLRScheduler
+from torch import Tensor, nn
+from torch import distributed as dist
+from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.serialization import get_unsafe_globals_in_checkpoint
+from torch.utils.data import ConcatDataset, Subset, default_collate
+from torchvision.datasets import ImageFolder
+
+sys.path.insert(0, os.getcwd())  # Import from the launch folder, as `python -m` does.
+
+
+BATCH_SIZE = 32
+DROP_LAST = True
+
+EVAL_SAVE_IMAGES = 8
+LOG_EVERY_ITERS = 50
+EMA_INTERVAL = 1
+EMA_MOMENTUM = 0.02
+EMA_WARM_UP = 0
+
+
+def truth(text: str) -> bool:
+    if text.lower() not in ("true", "1", "yes", "false", "0", "no"):
+        raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}")
+    return text.lower() in ("true", "1", "yes")
+
+
+parser = argparse.ArgumentParser(usage="%(prog)s [options]", allow_abbrev=False)
+add = parser.add_argument
+add("--data-root", type=str, default="data/cells", help="%(default)s")
+add("--epochs", type=int, default=4, help="%(default)s")
+add("--num-classes", type=int, default=3, help="%(default)s")
+add("--size", type=int, default=64, help="%(default)s")
+add("--pretrained", type=truth, nargs="?", const=True, default=True, metavar="BOOL")
+add("--no-pretrained", dest="pretrained", action="store_false")
+add("--work-dir", default="work_dirs/timm_recipe", help="folder of the run")
+add("--seed", type=int, default=0, help="everything random follows from it")
+add("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
+add("--resume-from", metavar="CHECKPOINT", help="go on, even with new settings")
+add("--load-from", metavar="WEIGHTS", help="initial weights")
+add("--smoke", action="store_true", help="a short trial in a temporary folder")
+add("--no-validate", action="store_true", help="train without evaluating")
+add("--test", metavar="CHECKPOINT", help="score these weights, and train nothing")
+add("--export", metavar="CHECKPOINT", help="hand these weights on, and train nothing")
+args = parser.parse_args([])  # The defaults, until `main` reads the command line.
+
+
+def build_model() -> nn.Module:
+    return create_model(
+        model_name="resnet18.a1_in1k",
+        num_classes=args.num_classes,
+        pretrained=args.pretrained,
+    )
+
+
+def build_train_set() -> Any:
+    return ImageFolder(
+        root=f"{args.data_root}/train",
+        transform=create_transform(
+            input_size=args.size, is_training=True, scale=[0.6, 1.0]
+        ),
+    )
+
+
+def build_val_set() -> Any:
+    return ImageFolder(
+        root=f"{args.data_root}/val",
+        transform=create_transform(input_size=args.size),
+    )
+
+
+@cache
+def build_batch_transform() -> Any:
+    transform = Mixup(
+        cutmix_alpha=1.0,
+        label_smoothing=0.1,
+        mixup_alpha=0.2,
+        num_classes=args.num_classes,
+    )
+    return to_device(transform, world.device)
+
+
+def create_optimizer(parameters: Any) -> Any:
+    return create_optimizer_v2(
+        parameters,
+        layer_decay=0.8,
+        lr=0.002,
+        opt="adamw",
+        weight_decay=0.05,
+    )
+
+
+def build_scheduler(optimizer: Optimizer) -> Any:
+    return CosineLRScheduler(optimizer, t_initial=args.epochs)
+
+
+def build_optimizer(model: nn.Module) -> Optimizer:
+    optimizer = create_optimizer(model)
+    drop_applied_scales(optimizer)
+    return optimizer
+
+
+def train() -> None:
+    stop.listen()  # From here on, a signal makes the run save and stop.
+    model = seeded(build_model).to(world.device)
+    optimizer = build_optimizer(model)
+    parallel = distribute(model)  # DDP, under torchrun
+    seeded(build_batch_transform)
+    train_set = seeded(build_train_set)
+    val_set = None if args.no_validate else seeded(build_val_set)
+    progress = Progress(len(train_set), BATCH_SIZE * world.size, args.epochs)
+    ema = MovingAverage(model)
+    scheduler = Scheduler(build_scheduler, optimizer)
+    run = Run(model, optimizer, progress, train_set, val_set, ema, [scheduler])
+    resume(run)  # from the newest checkpoint, if there is one
+
+    model.train()
+    for epoch in epochs_left(run):
+        for inputs, targets in train_batches(train_set, epoch, progress):
+            inputs, targets = build_batch_transform()(inputs, targets)
+            scheduler.reach(progress.epoch)
+            losses = {"loss": cross_entropy(parallel(inputs), targets)}
+            losses["loss"].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            ema.update()
+
+            record_step(run, losses)
+            progress.advance()
+            if progress.inner_iter % LOG_EVERY_ITERS == 0 or progress.finished:
+                log_losses(run)
+            stop.vote(progress.iteration)  # Has a signal asked the run to stop?
+        if progress.between_epochs or progress.finished:
+            validate(run)
+        save(run)
+
+
+def validate(run: "Run") -> None:
+    """If a signal cuts the evaluation short, the resumed run does it first."""
+    run.evaluation_owed = not args.no_validate
+    if args.no_validate:
+        return
+    with suppress(InterruptedError):
+        with run.ema.applied():
+            metrics = evaluate(run.model, run.val_set)
+        reported = with_values(metrics)
+        write_json("metrics.json", reported)
+        log_record(run, "val", reported)
+        run.evaluation_owed = False
+
+
+def predict(model: Any, batch: Any) -> tuple[Any, Any]:
+    inputs, targets = batch
+    return model(inputs), targets
+
+
+def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
+    batches = split_into_batches(dataset)
+    hits = []
+    pairs = ClassPairs()
+    kept = {}
+    worst = Worst(EVAL_SAVE_IMAGES, judge_class, dataset)
+    pictures = args.work_dir / ("images" if args.test else "eval_visuals")
+    with evaluation_mode(model):
+        for indices, batch in val_batches(dataset, batches):
+            predictions, targets = predict(model, batch)
+            hits += top1_hits(predictions, targets)
+            pairs.add(predictions, targets)
+            worst.add(indices, batch[0], predictions, targets)
+            if args.test:
+                for index, prediction in zip(indices, predictions, strict=True):
+                    kept[index] = class_record(index, prediction)
+    worst.write(pictures)
+    confused = pairs.total()
+    if args.test:
+        write_json("predictions.json", in_dataset_order(kept))
+    metrics = {"top1": float(np.mean(np.concatenate(world.gather(hits))))}
+    metrics |= on_main(lambda: score_confusion(confused, classes_of(dataset)))
+    return metrics
+
+
+def test() -> None:
+    model = seeded(build_model).to(world.device)
+    load_weights(model, args.test, strict=True)
+    write_status("running")
+    dataset = seeded(build_val_set)
+    on_main(remove_earlier_outputs)
+    metrics = with_values(evaluate(model, dataset))
+    tested = {"checkpoint": os.path.abspath(args.test), "data": "data.val"}
+    write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
+    write_json("metrics.json", metrics)
+    log.info(f"test {describe(headline(metrics))}  (written to {args.work_dir})")
+    write_status("finished")
+
+
+def export() -> None:
+    model = seeded(build_model).to(world.device)
+    checkpoint = load_weights(model, args.export, strict=True)
+    write_status("running")
+    classes = checkpoint.get("meta", {}).get("CLASSES", [])
+    batch = first_batch(seeded(build_val_set))
+    formats = {"safetensors": export_safetensors, "onnx": export_onnx}
+    example = Example(model, predict, batch)
+    gaps = on_main(lambda: write_export(example, formats))
+    source = {"checkpoint": os.path.abspath(args.export), "classes": classes}
+    write_json("exported.json", source | {"differences": gaps})
+    log.info(f"The export is in {args.work_dir}.")
+    write_status("finished")
+
+
+def main() -> None:
+    parser.parse_args(namespace=args)
+    if not (args.epochs >= 1):
+        parser.error("--epochs must be at least 1")
+    if not 0 <= args.seed < 2**32:
+        parser.error("--seed must be from 0 to 4294967295")
+    if args.test and args.export:
+        parser.error("--test and --export exclude each other")
+    if args.export and args.device == "auto":
+        args.device = "cpu"  # A graph stays on the device that it was traced on.
+    world.join()
+    open_work_folder()
+    if args.export:
+        export()
+    elif args.test:
+        test()
+    else:
+        train()
+    world.leave()
+
+
+# Support code, from here to the end.
+
+
+def guarded_settings(train_set: Any) -> dict[str, Any]:
+    """A record for checkpoints: a run resumes by itself only while it is the same."""
+    return {
+        "seed": args.seed,
+        "samples in data.train": len(train_set),
+        "data.batch_size": BATCH_SIZE,
+        "data.batch_transform": call_in(build_batch_transform),
+        "data.collate": "stack",
+        "data.drop_last": DROP_LAST,
+        "data.shuffle": True,
+        "data.train": call_in(build_train_set),
+        "data.val": call_in(build_val_set),
+        "epochs": args.epochs,
+        "forward": "supervised",
+        "lr_schedule": call_in(build_scheduler),
+        "lr_schedule.every": "epochs",
+        "model": call_in(build_model),
+        "optimizer": call_in(create_optimizer),
+        "vars.data_root": args.data_root,
+        "vars.epochs": args.epochs,
+        "vars.num_classes": args.num_classes,
+        "vars.pretrained": args.pretrained,
+        "vars.size": args.size,
+    }
+
+
+# --- Processes, seeds and the position in the run ---
+
+State = dict[str, Any]
+log = logging.getLogger("train")
+
+
+@cache
+def warn_once(text: str) -> None:
+    log.warning(f"WARNING: {text}")
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """Move the tensors in any nesting of lists, tuples and mappings."""
+    if isinstance(value, (Tensor, nn.Module)):
+        return value.to(device, non_blocking=device.type == "cuda")
+    if isinstance(value, (list, tuple)):
+        items = [to_device(item, device) for item in value]
+        return getattr(value, "_make", type(value))(items)  # _make: a named tuple
+    if isinstance(value, Mapping):
+        value = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
+        for key, item in list(value.items()):
+            value[key] = to_device(item, device)
+    return value
+
+
+def buffers_of(model: nn.Module) -> State:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
+    state = model.state_dict()
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
+    }
+
+
+def set_buffers(model: nn.Module, values: State) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
+
+
+class World:
+    """The processes of this run, and the device of this one."""
+
+    rank, size, device = 0, 1, torch.device("cpu")
+
+    def join(self) -> None:
+        found = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        self.device = torch.device(found if args.device == "auto" else args.device)
+        if self.device.type != "cpu":
+            index = int(os.getenv("LOCAL_RANK", "0"))
+            torch.accelerator.set_device_index(index)
+        if "RANK" in os.environ:
+            store, self.rank, self.size = next(dist.rendezvous("env://"))
+            # A restarted group must not find the addresses of the dead one.
+            store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
+            backend = dist.get_default_backend_for_device(self.device)
+            dist.init_process_group(backend, None, None, self.size, self.rank, store)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def leave(self) -> None:
+        if "RANK" in os.environ:
+            self.gather(None)
+            dist.destroy_process_group()
+
+
+world = World()
+
+
+def on_main(action: Callable[[], Any]) -> Any:
+    """Run `action` on rank 0, and give every rank the outcome."""
+    return world.gather(action() if world.rank == 0 else None)[0]
+
+
+class Progress:
+    """How far the run has come. Data order, schedules and seeds follow from this."""
+
+    iteration = epoch = sample = 0  # done so far; `sample` counts within the epoch
+    ended_early = False
+    waited = 0.0  # seconds spent waiting for batches, since the last log line
+
+    def __init__(self, samples: int, batch: int, length: int) -> None:
+        self.samples, self.batch = samples, batch  # in an epoch, and in a step
+        # No batch starts at this sample or later.
+        self.end = samples - batch + 1 if DROP_LAST else samples
+        self.iters_per_epoch = len(range(0, self.end, batch))
+        if not self.iters_per_epoch:
+            sys.exit(f"data.train has {samples} samples: too few for a batch.")
+        if len(set(sizes := world.gather(samples))) > 1:
+            sys.exit(f"The ranks' data.train differ in length: {sizes}.")
+        self.epochs, self.max_iters = length, length * self.iters_per_epoch
+        self.allowed = 3 if args.smoke else sys.maxsize  # further iterations
+        self.advance(0)
+
+    def advance(self, steps: int = 1) -> None:
+        self.iteration, self.allowed = self.iteration + steps, self.allowed - steps
+        self.sample += steps * self.batch
+        if self.sample >= self.end:
+            self.epoch, self.sample = self.epoch + 1, 0
+        self.between_epochs = self.sample == 0
+        rest = range(self.sample, self.end)
+        self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
+        rest = range(self.sample, self.samples)
+        coming = len(rest[: self.batch])  # samples in the next batch
+        self.share = math.ceil(coming / world.size)
+        # Unlike `iteration`, this follows the data when the batch size changes.
+        self.elapsed = self.epoch * self.iters_per_epoch + self.inner_iter
+        self.iters_left = min(self.max_iters - self.elapsed, self.allowed)
+        self.finished = self.iters_left <= 0 or self.ended_early
+
+
+def reseed(*position: int | str) -> None:
+    """Make what is drawn next depend on `position` alone, so no state needs saving."""
+    seed = zlib.crc32(repr(position).encode())
+    random.seed(seed)
+    np.random.seed(seed ^ 1)  # NumPy and torch would draw the same bits from one seed.
+    torch.default_generator.manual_seed(seed)  # far quicker than torch.manual_seed
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    elif world.device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
+def seeded(build: Callable[[], Any]) -> Any:
+    """Build the same thing on every rank, whatever was built before it."""
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(args.seed)
+    return build()
+
+
+class Stop:
+    """A signal only sets a flag, so that the loop can save before it ends."""
+
+    signals = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+    signalled = agreed = False
+    next_vote, voted_at, vote_time = 0, 0, -math.inf
+
+    def listen(self) -> None:
+        for number in self.signals:
+            signal.signal(number, lambda *_: setattr(self, "signalled", True))
+
+    def vote(self, iteration: int) -> None:
+        # The ranks compare flags about once a second, since each step would be slow.
+        if iteration >= self.next_vote or (self.signalled and world.size == 1):
+            steps, now = iteration - self.voted_at, time.monotonic()
+            stride = min(int(steps / (now - self.vote_time)), 2 * steps)
+            wishes, strides = zip(*world.gather((self.signalled, stride)))
+            self.agreed, self.next_vote = any(wishes), iteration + strides[0]
+            self.voted_at, self.vote_time = iteration, now
+
+
+stop = Stop()
+
+
+# --- Data ---
+
+
+def sample_order(samples: int, epoch: int) -> Any:
+    return np.random.RandomState([args.seed, epoch]).permutation(samples)
+
+
+def classes_of(dataset: Any) -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
+    if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
+        found += [getattr(column, "names", None) for column in columns.values()]
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    parts = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    inner = parts[0] if isinstance(parts, list) and parts else None
+    return [] if inner is None else classes_of(inner)
+
+
+def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
+    """This rank's batches for the rest of the epoch, unless the run ends before."""
+    asked = time.perf_counter()
+    order = sample_order(progress.samples, epoch)
+    order = np.resize(order, len(order) + world.size)  # No rank runs short.
+    while progress.epoch == epoch and not (progress.finished or stop.agreed):
+        first = progress.sample + world.rank * progress.share
+        indices = order[first : first + progress.share].tolist()
+        reseed(f"{args.seed} load {progress.iteration} {world.rank}")
+        batch = default_collate([data[index] for index in indices])
+        progress.waited += time.perf_counter() - asked
+        reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
+        yield to_device(batch, world.device)
+        asked = time.perf_counter()
+
+
+# --- The training step ---
+
+
+def widened(value: Tensor) -> Tensor:
+    """A copy to average in. In 16 bits, most updates would be rounded away."""
+    return value.detach().to(torch.promote_types(value.dtype, torch.float32), copy=True)
+
+
+class BufferAverage:
+    """An average of the floating-point buffers, but for masks that hold infinities."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, saved = model, model.state_dict()
+        self.names = {
+            name
+            for name, b in model.named_buffers(remove_duplicate=False)
+            if name in saved and b.is_floating_point() and not b.is_sparse
+            if nn.parameter.is_lazy(b) or b.isfinite().all()
+        }
+        self.average: State = {}
+        self.start_at({})
+
+    def start_at(self, values: State) -> None:
+        for name in sorted(self.names):
+            if not nn.parameter.is_lazy(buffer := self.model.get_buffer(name)):
+                self.average[name] = widened(values.get(name, buffer).to(buffer.device))
+
+    def update(self, rate: float) -> None:
+        # A module may replace a buffer, or give it a new shape.
+        for name in self.names:
+            value, average = self.model.get_buffer(name), self.average.get(name)
+            if average is None or average.shape != value.shape:
+                self.average[name] = widened(value)
+            else:
+                average.lerp_(value.to(average.dtype), rate)
+
+
+class MovingAverage:
+    """An average of the parameters, in which the momentum weighs the newest value."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.raw = model, dict(model.named_parameters())
+        self.average: State = {}
+        self.lazy = [name for name, p in self.raw.items() if nn.parameter.is_lazy(p)]
+        self.updates = 0
+        self.follow()
+        self.buffers = BufferAverage(model)
+
+    def follow(self, *names: str) -> None:
+        """Take in the parameters that have begun to train, or have got their shape."""
+        for name, p in self.raw.items():
+            is_due = (p.requires_grad or name in names) and not nn.parameter.is_lazy(p)
+            if is_due and name not in self.average:
+                self.average[name] = widened(p)
+
+    @torch.no_grad()
+    def update(self) -> None:
+        if self.updates == 0:  # Resumed or not, lazy parameters join here.
+            self.average = {n: a for n, a in self.average.items() if n not in self.lazy}
+            self.follow()
+        if self.updates % EMA_INTERVAL == 0:
+            warming = (1 + self.updates) / max(EMA_WARM_UP + self.updates, 1)
+            values = [self.raw[name].to(a.dtype) for name, a in self.average.items()]
+            rate = min(EMA_MOMENTUM, warming)
+            torch._foreach_lerp_(list(self.average.values()), values, rate)
+            self.buffers.update(rate)
+        self.updates += 1
+
+    @torch.no_grad()
+    def assign(self, values: State) -> None:
+        for name in self.average.keys() & values.keys():
+            self.raw[name].copy_(values[name])
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Inside the block, the model has the averaged weights."""
+        trained = {name: self.raw[name].detach().clone() for name in self.average}
+        self.assign(self.average)
+        live = buffers_of(self.model)
+        set_buffers(self.model, self.buffers.average)
+        try:
+            yield
+        finally:
+            self.assign(trained)
+            set_buffers(self.model, live)
+
+    def state(self) -> State:
+        """A checkpoint's weights are the average."""
+        state = self.model.state_dict()
+        averages = {id(self.raw[name]): value for name, value in self.average.items()}
+        for name, parameter in self.model.named_parameters(remove_duplicate=False):
+            if id(parameter) in averages:
+                state[name] = averages[id(parameter)]
+        raw = {name: self.raw[name].detach() for name in self.average}
+        raw |= {name: state[name] for name in self.buffers.average}
+        state.update(self.buffers.average)
+        return {"state_dict": state, "ema": {"raw": raw, "updates": self.updates}}
+
+    def restore(self, checkpoint: State) -> None:
+        """The model has just been given the checkpoint's weights."""
+        saved = checkpoint.get("ema", {"raw": {}, "updates": 0})
+        self.average, self.updates = {}, saved["updates"]
+        self.follow(*saved["raw"])
+        for name in self.average.keys() & saved["raw"].keys():
+            self.average[name].copy_(checkpoint["state_dict"][name])  # not rounded
+        self.assign(saved["raw"])
+        self.buffers.start_at(checkpoint.get("state_dict", {}))
+        ranks = checkpoint.get("rank_buffers", [{}])
+        live = saved["raw"] | ranks[world.rank % len(ranks)]
+        set_buffers(self.model, {n: live[n] for n in self.buffers.names & {*live}})
+
+
+def drop_applied_scales(optimizer: Optimizer) -> None:
+    """`lr_scale` counts once, and OpenMMLab's groups have it in their rate already."""
+    for group in optimizer.param_groups:
+        if "lr_scale" in group:
+            scaled = optimizer.defaults["lr"] * group["lr_scale"]
+            if group["lr_scale"] != 1 and math.isclose(group["lr"], scaled):
+                del group["lr_scale"]
+
+
+def rates(optimizer: Optimizer) -> State:
+    group = optimizer.param_groups[0]
+    momentum = group.get("momentum", group.get("betas", [None])[0])
+    return {"lr": group.get("lr"), "momentum": momentum}
+
+
+def log_parameters(model: nn.Module, groups: list[State]) -> None:
+    def count(parameters: Any, frozen: bool = False) -> int:
+        return sum(p.size().numel() for p in parameters if p.requires_grad or frozen)
+
+    total = count(model.parameters(), frozen=True)
+    log.info(f"Training {count(model.parameters()):,} of {total:,} parameters.")
+    for group in groups:
+        lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
+        lr = lr and lr * group.get("lr_scale", 1)
+        rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
+        log.info(f"Training a group of {count(group['params']):,} at {rate}.")
+
+
+def warn_of_untrained(model: nn.Module, groups: list[State]) -> None:
+    held = {id(parameter) for group in groups for parameter in group["params"]}
+    named = model.named_parameters()
+    left = [name for name, p in named if p.requires_grad and id(p) not in held]
+    if modules := list(dict.fromkeys(name.partition(".")[0] for name in left)):
+        warn_once(f"No optimizer trains {modules}. Give them one, or `freeze` them.")
+
+
+class Scheduler:
+    """Steps a scheduler of torch or timm until it stands where the run does."""
+
+    def __init__(self, build: Callable[[Optimizer], Any], optimizer: Optimizer) -> None:
+        built = build(optimizer)
+        self.inner = built[0] if isinstance(built, tuple) else built  # timm's factory
+        if "Plateau" in type(self.inner).__name__:
+            sys.exit("This scheduler needs a metric: use `policy: plateau` instead.")
+        self.is_timms = hasattr(self.inner, "step_update")
+        self.optimizer, self.steps = optimizer, 0
+        # After a resume, torch has not seen the update that came before.
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        self.take_rates()
+
+    def take_rates(self) -> None:
+        """torch's schedulers go on from these, so they are kept as it gave them."""
+        self.rates = [group["lr"] for group in self.optimizer.param_groups]
+        if not self.is_timms:  # timm has applied `lr_scale`.
+            for group in self.optimizer.param_groups:
+                group["lr"] = group["lr"] * group.get("lr_scale", 1)
+
+    def reach(self, steps: int) -> None:
+        while self.steps < steps:
+            self.steps += 1
+            for group, rate in zip(self.optimizer.param_groups, self.rates):
+                group["lr"] = rate
+            if self.is_timms:  # Its `t_in_epochs` decides which of the two acts.
+                self.inner.step(self.steps)
+                self.inner.step_update(self.steps)
+            else:
+                self.inner.step()
+            self.take_rates()
+
+    def state(self) -> State:
+        groups: Any = [group | {"params": []} for group in self.optimizer.param_groups]
+        own = {"steps": self.steps, "rates": self.rates, "groups": groups}
+        return own | {"inner": self.inner.state_dict()}
+
+    def restore(self, saved: State) -> None:
+        self.inner.load_state_dict(saved["inner"])
+        self.steps, self.rates = saved["steps"], saved["rates"]
+        for group, values in zip(self.optimizer.param_groups, saved["groups"]):
+            group.update(values, params=group["params"])
+
+
+def distribute(model: nn.Module, **options: Any) -> nn.Module:
+    """Give every rank the weights of rank 0, and average gradients from here on."""
+    if world.size == 1:
+        return model
+    parallel = DistributedDataParallel(model, forward_sync_buffers=False, **options)
+    if world.size > 2:
+        # DDP regroups gradients after its first pass, which reorders sums of three or
+        # more. A throwaway pass makes a resumed run add up as an unbroken one does.
+        empty_pass(parallel, [p for p in model.parameters() if p.requires_grad])
+        model.zero_grad()
+    return parallel
+
+
+def empty_pass(parallel: Any, parameters: list[nn.Parameter]) -> None:
+    """A pass that adds 0 to the gradients of `parameters`, and needs no batch."""
+    model, parallel.module = parallel.module, nn.Module()
+    parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
+    parallel(None).backward()
+    parallel.module = model
+
+
+# --- Logs and checkpoints ---
+
+
+def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
+    """The file takes its name only once all of it is on the disk."""
+    path = args.work_dir / name
+    unfinished = path.with_name(f".unfinished{world.rank}{path.suffix}.tmp")
+    with unfinished.open("wb") as file:
+        write(file)
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished.replace(path)
+
+
+def write_json(name: str, value: Any) -> None:
+    text = f"{json.dumps(value, default=float)}\n"
+    if world.rank == 0:
+        write_file(name, lambda file: file.write(text.encode()))
+
+
+def rewind_logs(sizes: State) -> None:
+    """Drop the records that came after a checkpoint, since they are about to repeat."""
+    names = ("train.log", "train.log.json", "eval.log")
+    paths = list(filter(Path.exists, map(args.work_dir.joinpath, names)))
+    if not sizes and any(b'{"mode"' in path.read_bytes() for path in paths):
+        aside = tempfile.mkdtemp(prefix="replaced_", dir=args.work_dir)
+        for path in paths:  # No checkpoint here leads up to them.
+            shutil.copy(path, aside)
+    for path in paths:
+        with path.open("r+b") as file:
+            size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
+            later = file.read() if path.name == "train.log" else b""  # Warnings stay.
+            file.truncate(file.seek(size))
+            file.write(re.sub(rb"(?m)^\S+ \S+ (train|val) .*\n", b"", later))
+    if not any(path.stat().st_size for path in args.work_dir.glob("train.log.json")):
+        append_json({"torch": str(torch.__version__), "world_size": world.size})
+
+
+def append_json(record: State) -> None:
+    with (args.work_dir / "train.log.json").open("a") as file:
+        print(json.dumps(record, default=float), file=file)
+
+
+def describe(values: State) -> str:
+
+    def show(value: Any) -> str:
+        if isinstance(value, dict):
+            return f"({describe(value)})"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    return "  ".join(f"{k} {show(v)}" for k, v in values.items() if v is not None)
+
+
+def headline(metrics: State) -> State:
+    """Names with a `/` are cells of a table."""
+    return {name: value for name, value in metrics.items() if "/" not in name}
+
+
+def optimizer_state(model: nn.Module, optimizer: Optimizer) -> State:
+    known = {id(parameter): name for name, parameter in model.named_parameters()}
+    names = [known.get(id(p)) for g in optimizer.param_groups for p in g["params"]]
+    return optimizer.state_dict() | {"type": type(optimizer).__name__, "names": names}
+
+
+def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> None:
+    own = optimizer_state(model, optimizer)  # Rates and groups stay this script's.
+    if (saved["type"], saved["names"]) != (own["type"], own["names"]):
+        sys.exit("With another optimizer or parameters, only `script: full` resumes.")
+    own["state"] |= saved["state"]
+    del own["type"], own["names"]
+    optimizer.load_state_dict(own)
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():  # Fused updates assume the parameter's layout.
+            is_dense = (
+                torch.is_tensor(value) and value.dim() > 1 and not value.is_sparse
+            )
+            if is_dense and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def differing_buffers(model: nn.Module) -> list[State]:
+    """For each rank, the buffers in which it differs from rank 0."""
+    ranks = world.gather(buffers_of(model))
+    return [
+        {k: v for k, v in own.items() if not v.to_dense().equal(ranks[0][k].to_dense())}
+        for own in ranks
+    ]
+
+
+def read_checkpoint(path: str | Path, **options: Any) -> State:
+    try:
+        path = Path(path).expanduser()
+        return dict(torch.load(path, "cpu", weights_only=True, **options))
+    except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
+        cause = type(error).__name__
+        sys.exit(f"Cannot read {path}: {cause}. `script: full` may get further.")
+
+
+def write_checkpoint(name: str | Path, checkpoint: State) -> None:
+    """Refuses what `read_checkpoint` would refuse, while the run can still be mended."""
+
+    def write(file: Any) -> None:
+        torch.save(checkpoint, file)
+        file.flush()
+        if unsafe := get_unsafe_globals_in_checkpoint(file.name):
+            sys.exit(f"{name} would not load safely, since it holds {unsafe}.")
+
+    write_file(name, write)
+
+
+def link_latest(name: str) -> None:
+    (args.work_dir / ".latest.tmp").unlink(missing_ok=True)
+    (args.work_dir / ".latest.tmp").symlink_to(name)
+    (args.work_dir / ".latest.tmp").replace(args.work_dir / "latest.pth")
+
+
+def store(name: str, checkpoint: State) -> None:
+    write_checkpoint(name, checkpoint)
+    link_latest(name)
+
+
+def iteration_of(path: Path) -> int:
+    return int(read_checkpoint(path).get("meta", {}).get("iter", 0))
+
+
+def refuse_to_overwrite(path: Path) -> None:
+    remedy = "Give another --work-dir; `script: full` would move it aside."
+    sys.exit(f"{path} is in the way. {remedy}")
+
+
+@dataclass
+class Run:
+    """A run that is going on. Its checkpoints hold all that changes here."""
+
+    model: nn.Module
+    optimizer: Any
+    progress: Progress
+    train_set: Any
+    val_set: Any
+    ema: MovingAverage
+    schedulers: list[Scheduler]
+    unlogged: list[Any] = field(default_factory=list)  # steps since the last log line
+    rates: State = field(default_factory=dict)  # of the latest step
+    sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
+    files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
+    origins: list[str] = field(default_factory=list)  # what --resume-from named
+    # A resume warns of a change in these, and refuses one in `settings`.
+    flags: State = field(default_factory=lambda: {"--load-from": args.load_from})
+    logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
+    evaluation_owed: bool = False
+    as_read: State = field(default_factory=dict)  # the optimizer's state as loaded
+
+    def __post_init__(self) -> None:
+        self.settings: State = guarded_settings(self.train_set)
+
+
+def open_work_folder() -> None:
+    if args.smoke:
+        scratch = TemporaryDirectory(prefix="smoke_")
+        atexit.register(scratch.cleanup)
+        args.work_dir = world.gather(scratch.name)[0]
+    args.work_dir = Path(
+        args.work_dir, "export" if args.export else "test" if args.test else ""
+    ).expanduser()
+    args.work_dir.mkdir(parents=True, exist_ok=True)
+    name = "export.log" if args.export else "test.log" if args.test else "train.log"
+    text_log = logging.FileHandler(args.work_dir / name, "a", "utf-8", delay=True)
+    for handler in (logging.StreamHandler(sys.stdout), text_log):
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
+        log.addHandler(handler)
+    log.setLevel("ERROR" if world.rank else "INFO")
+    log.propagate = False
+
+
+def write_status(state: str) -> None:
+    write_json("status.json", {"state": state})
+    atexit.unregister(write_json)
+    if state == "running":  # An exit before the next status is a failure.
+        atexit.register(write_json, "status.json", {"state": "failed"})
+
+
+def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
+    checkpoint = read_checkpoint(path)
+    weights = checkpoint.get("state_dict", checkpoint)
+    missing, unexpected = model.load_state_dict(weights, strict=False)
+    if missing and (strict or unexpected or not weights):
+        sys.exit(f"{path} lacks the weights {missing}. `script: full` tries harder.")
+    report = log.warning if missing or unexpected else log.info
+    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
+    return checkpoint
+
+
+SCRIPT = ast.parse(Path(__file__).read_bytes())
+
+
+def call_in(builder: Callable[..., Any]) -> str:
+    """What a `build_` function does, as text with its imports spelled out."""
+    paths: dict[str, str] = {}
+    for node in SCRIPT.body:
+        if isinstance(node, ast.ImportFrom):
+            paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
+        elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
+            first, *rest = node.body[bool(ast.get_docstring(node)) :]
+            if node.name in ("build_loss", "build_batch_transform"):
+                rest = rest[:-1]  # That line only moves it to the device.
+            call = node if rest else getattr(first, "value", node)
+    for name in [node for node in ast.walk(call) if isinstance(node, ast.Name)]:
+        name.id = paths.get(name.id, name.id)
+    return ast.unparse(call)
+
+
+def record_step(run: Run, losses: State) -> None:
+    """Losses stay on their device until a line is due, so no step waits for them."""
+    values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
+    now = run.progress
+    run.unlogged.append((now.iteration + 1, world.rank, now.share, values))
+    run.rates = rates(run.optimizer)
+
+
+def checked_steps(run: Run) -> list[Any]:
+    """The steps that are not logged yet. A loss that is not finite ends the run."""
+    for *_, values in run.unlogged:
+        values.update({name: float(value) for name, value in values.items()})
+    steps = sorted(step for own in world.gather(run.unlogged) for step in own)
+    stop.next_vote = 0  # The ranks are in step now, so a vote is cheap.
+    for iteration, rank, _, values in steps:
+        for name, value in values.items():
+            if "loss" in name and not math.isfinite(value):
+                sys.exit(f"At iteration {iteration} on rank {rank}: {name} is {value}.")
+    return steps
+
+
+def log_record(run: Run, mode: str, values: State) -> None:
+    """As in mmcv's logs, `epoch` and `iter` count from 1."""
+    now = run.progress
+    epoch = now.epoch + (now.sample > 0)
+    inner = now.inner_iter or now.iters_per_epoch
+    text = describe(headline(values) if mode == "val" else values)
+    log.info(f"{mode} epoch {epoch}  iter {inner}  {text}")
+    if world.rank == 0:
+        place = {"mode": mode, "epoch": epoch, "iter": inner, "step": now.iteration}
+        record = place | {"lr": run.rates["lr"]} | values
+        record = {key: value for key, value in record.items() if value is not None}
+        append_json(record)
+
+
+def log_losses(run: Run) -> None:
+    """One line, with the means over the samples and ranks since the last one."""
+    totals, counts = Counter[str](), Counter[str]()
+    for _, _, samples, values in checked_steps(run):
+        for name, value in values.items():
+            if math.isfinite(value):
+                totals[name] += value * samples
+                counts[name] += samples
+    values = run.rates | {name: totals[name] / counts[name] for name in totals}
+    before, run.logged_at = run.logged_at, (run.progress.iteration, time.perf_counter())
+    steps = run.progress.iteration - before[0]
+    values["time"], run.unlogged = (run.logged_at[1] - before[1]) / steps, []
+    values["data_time"], run.progress.waited = run.progress.waited / steps, 0.0
+    if world.device.type == "cuda":
+        values["memory"] = torch.cuda.max_memory_allocated() // 2**20
+    log_record(run, "train", values)
+
+
+def restore(run: Run, saved: State) -> None:
+    model, ranks = run.model, saved["rank_buffers"]
+    saved["state_dict"].update(ranks[world.rank % len(ranks)])
+    model.load_state_dict(saved["state_dict"])
+    restore_optimizer(model, run.optimizer, saved["optimizer"])
+    vars(run.progress).update(saved["progress"], batch=run.progress.batch)
+    run.progress.advance(0)
+    vars(run).update(
+        saved["history"] | saved["run"], settings=run.settings, flags=run.flags
+    )
+    run.unlogged = [] if world.rank else run.unlogged  # Rank 0 takes them all over.
+    if run.evaluation_owed:  # Its save comes before any step has set the rates.
+        run.as_read = {"optimizer": saved["optimizer"]}
+    # With new settings, or without a state, they catch up from their start.
+    if saved["run"].get("settings") == run.settings:
+        for scheduler, state in zip(run.schedulers, saved.get("schedulers", [])):
+            scheduler.restore(state)
+    run.ema.restore(saved)
+
+
+def content_of(start: Path) -> str:
+    return f"content {zlib.crc32(start.read_bytes())}"
+
+
+def began_at(start: Path, origins: list[str]) -> bool:
+    """Whether the run began at this file, and not at one that it has replaced."""
+    is_named = os.path.abspath(start) in origins
+    # The run's own files change as it goes on, and older runs kept no content.
+    is_own = start.resolve().parent == args.work_dir.resolve()
+    knows_content = any(origin.startswith("content ") for origin in origins)
+    if is_own or not knows_content or not start.exists():
+        return is_named
+    return is_named and content_of(start) in origins
+
+
+def resume(run: Run) -> None:
+    """Go on from this run's newest checkpoint, or else from the one that is named."""
+    start = args.resume_from and Path(args.resume_from).expanduser()
+    path = args.work_dir / "latest.pth"
+    if not path.exists():  # A copy of the folder may lack the link.
+        found = [*args.work_dir.glob("epoch_*"), *args.work_dir.glob("iter_*")]
+        found = [file for file in found if file.suffix in (".pth", ".dcp")]
+        path = max(found, key=iteration_of, default=start)
+    path = world.gather(path)[0]
+    if not path:
+        if args.load_from:
+            load_weights(run.model, args.load_from, strict=False)
+            run.ema.restore({})
+        return
+    saved = read_checkpoint(path)
+    if saved.get("run", {}).get("format") != 1:
+        sys.exit(f"{path} holds no run to resume. Try --load-from, or `format: mmcv`.")
+    old, new = saved["run"].get("settings", run.settings), run.settings
+    keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
+    changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
+    # Where the run began at the named checkpoint, the same command goes on.
+    is_named = start and (keys or not began_at(start, saved["run"]["origins"]))
+    if is_named and path.resolve() != start.resolve():
+        refuse_to_overwrite(path)
+    if changes and not is_named:
+        remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
+        sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
+    if is_named:
+        saved["run"]["origins"] += [os.path.abspath(start), content_of(path)]
+        saved["progress"]["ended_early"] = False
+    if path.resolve().parent != args.work_dir.resolve():  # Its files are not here.
+        saved["run"]["files"], saved["history"]["sizes"] = [], {}
+    restore(run, saved)
+    for name, value in saved["run"].get("flags", {}).items():
+        if run.flags.get(name, value) != value:
+            change = f"{name} was {value!r} for {path}, and is {run.flags[name]!r} now"
+            if run.progress.finished and not is_named:
+                sys.exit(f"That run has finished: {change}. Give another --work-dir.")
+            log.warning(f"WARNING: {change}. The run goes on from there.")
+    if changes:
+        log.warning(f"Going on with new settings:{changes}")
+    log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
+
+
+def save(run: Run, name: str = "") -> None:
+    """Write a checkpoint. All ranks call this together."""
+    model, now, unlogged = run.model, run.progress, checked_steps(run)
+    named = model.named_parameters()
+    bad = [key for key, p in named if p.requires_grad and not p.isfinite().all()]
+    if bad:
+        sys.exit(f"Not saving: an update has made {bad[0]} non-finite.")
+    own = f"iter_{now.iteration}" if now.sample else f"epoch_{now.epoch}"
+    name = f"{name or own}.pth"
+    run.files = [file for file in run.files if file != name] + [name]
+    sizes = {path.name: path.stat().st_size for path in args.work_dir.glob("*.log*")}
+    place = ("iteration", "epoch", "sample", "batch", "ended_early")
+    notes = ("settings", "files", "origins", "flags", "evaluation_owed")
+    checkpoint: State = {
+        "meta": {"epoch": now.epoch, "iter": now.iteration},
+        "state_dict": model.state_dict(),
+        "rank_buffers": differing_buffers(model),
+        "optimizer": optimizer_state(model, run.optimizer),
+        "progress": {key: getattr(now, key) for key in place},
+        "history": {"unlogged": unlogged, "rates": run.rates, "sizes": sizes},
+        "run": {key: getattr(run, key) for key in notes} | {"format": 1},
+    }
+    if classes := classes_of(run.train_set):
+        checkpoint["meta"].setdefault("CLASSES", classes)
+    checkpoint["schedulers"] = [scheduler.state() for scheduler in run.schedulers]
+    checkpoint |= run.as_read
+    checkpoint |= run.ema.state()
+    if world.rank == 0:
+        store(name, to_device(checkpoint, torch.device("cpu")))
+
+
+def epochs_left(run: Run) -> Iterator[int]:
+    """Takes up the logs and an open evaluation, counts epochs, and keeps the status."""
+    progress = run.progress
+    if world.rank == 0:
+        rewind_logs(run.sizes)
+    write_status("running")
+    devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
+    log.info(f"Training in {args.work_dir} on {devices}.")
+    log_parameters(run.model, run.optimizer.param_groups)
+    warn_of_untrained(run.model, run.optimizer.param_groups)
+    run.logged_at = (progress.iteration, time.perf_counter())
+    if run.evaluation_owed:  # The run was stopped in the middle of one.
+        validate(run)
+        save(run)
+        run.as_read = {}
+    while not (progress.finished or stop.agreed):
+        yield progress.epoch
+    finished = progress.finished and not run.evaluation_owed
+    if args.smoke:
+        resume(run)  # Does the checkpoint load?
+    write_status(state := "finished" if finished else "stopped")
+    log.info(f"The run has {state} at iteration {progress.iteration}.")
+
+
+# --- Evaluation ---
+
+
+def top1_hits(scores: Tensor, targets: Tensor) -> list[bool]:
+    """Whether each sample's class has the highest score, but for ignored samples."""
+    if scores.dim() != 2 or scores.shape[1] == 1:
+        raise ValueError(f"Expected a score per class, but got {scores.shape}.")
+    labels = (
+        targets.argmax(1)
+        if targets.shape == scores.shape
+        else targets.view(len(scores))
+    )
+    return (scores.argmax(1) == labels)[labels != -100].tolist()
+
+
+def chosen_class(scores: Any) -> int:
+    """From a score or a share for each class, or from a label."""
+    scores = torch.as_tensor(scores).squeeze()
+    if scores.dim() > 1 or (scores.dim() == 0 and scores % 1):
+        raise ValueError(f"Expected a score per class, but got {scores.shape}.")
+    return int(scores.argmax() if scores.dim() else scores)
+
+
+def class_record(index: int, scores: Any) -> dict[str, Any]:
+    scores = torch.as_tensor(scores)
+    label = int(scores.argmax() if scores.dim() else scores)
+    return {"index": index, "label": label, "scores": scores.tolist()}
+
+
+score_log = log.getChild("scores")
+
+
+def with_values(metrics: State) -> State:
+    """A metric without ground truth has none."""
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+def remove_earlier_outputs() -> None:
+    """The files of another test must not pass for this one's."""
+    for name in ("images", "arrays"):
+        shutil.rmtree(args.work_dir / name, ignore_errors=True)
+
+
+def log_table(convention: str, heading: str, metrics: Mapping[str, float]) -> None:
+    """Lay out the metrics whose names have the form `column/row`."""
+    cells = [name.split("/", 1) for name in metrics if "/" in name]
+    columns = dict.fromkeys(column for column, _ in cells)
+    rows = dict.fromkeys(row for _, row in cells)
+    width = max(map(len, [heading, *rows]))
+    score_log.info(convention)
+    score_log.info(f"{heading:{width}}" + "".join(f"{name:>13}" for name in columns))
+    for row in rows:
+        values = [metrics.get(f"{column}/{row}", math.nan) for column in columns]
+        texts = [f"{v:13}" if isinstance(v, int) else f"{v:13.4f}" for v in values]
+        score_log.info(f"{row:{width}}" + "".join(texts).replace("nan", "  -"))
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """No gradients in the block. After it, modes and buffers are as they were."""
+    modes, own = {part: part.training for part in model.modules()}, buffers_of(model)
+    # What is scored is what a checkpoint holds: the buffers of rank 0.
+    shared = world.gather(own)[0]
+    set_buffers(model, shared)
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        model.train(modes[model])
+        for part, training in modes.items():
+            part.training = training
+        set_buffers(model, own)
+
+
+def split_into_batches(dataset: Any) -> list[range]:
+    """The same batches for any process count, so the score is the same too."""
+    indices = range(len(dataset))
+    if not indices:
+        sys.exit("There is nothing to evaluate: the dataset is empty.")
+    batches = [indices[start:][:BATCH_SIZE] for start in indices[::BATCH_SIZE]]
+    return batches[: 2 if args.smoke else None]
+
+
+def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
+    """This rank's share of `batches`, each with its indices."""
+    for indices in batches[world.rank :: world.size]:
+        if stop.signalled:
+            break
+        reseed(f"{args.seed} evaluate {indices}")
+        batch = default_collate([dataset[index] for index in indices])
+        reseed(args.seed, "predict", indices.start)
+        yield indices, to_device(batch, world.device)
+    if any(world.gather(stop.signalled)):
+        stop.agreed = True
+        raise InterruptedError
+
+
+def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
+    kept = {k: v for own in world.gather(kept) for k, v in own.items()}
+    return [kept[index] for index in sorted(kept)]
+
+
+def file_of(dataset: Any, index: int) -> Path | None:
+    """The file of a sample, where the dataset lists them as torchvision's or ours do."""
+    if isinstance(dataset, Subset):
+        return file_of(dataset.dataset, int(dataset.indices[index]))
+    if isinstance(dataset, ConcatDataset):
+        part = bisect_right(dataset.cumulative_sizes, index)
+        first = [0, *dataset.cumulative_sizes][part]
+        return file_of(dataset.datasets[part], index - first)
+    for name in ("paths", "samples", "images"):
+        entries = getattr(dataset, name, None)
+        if isinstance(entries, list) and len(entries) == len(dataset):
+            entry = entries[index]
+            entry = (
+                entry[0] if isinstance(entry, tuple) else getattr(entry, "path", entry)
+            )
+            if isinstance(entry, (str, os.PathLike)):
+                return Path(entry)
+    return None
+
+
+class ClassPairs:
+    """Samples by true and predicted class."""
+
+    def __init__(self) -> None:
+        self.counts = Counter[tuple[int, int]]()
+
+    def add(self, predictions: Any, targets: Any) -> None:
+        pairs = zip(map(chosen_class, targets), map(chosen_class, predictions))
+        self.counts.update(pair for pair in pairs if pair[0] != -100)
+
+    def total(self) -> Counter[tuple[int, int]]:
+        return sum(world.gather(self.counts), Counter())
+
+
+def axis_strip(title: str, names: Sequence[str], side: int, length: int) -> Image.Image:
+    """A title that reads upwards, and beside it a name for each `side` pixels."""
+    font = ImageFont.load_default(13)
+    width = int(max(map(font.getlength, names), default=0)) + 36
+    strip = Image.new("RGB", (length, width), "white")
+    ImageDraw.Draw(strip).text((length / 2, 6), title, "black", font, "mt")
+    strip = strip.rotate(90, expand=True)
+    for place, name in enumerate(names):
+        spot = (width - 6, side * (place + 0.5))
+        ImageDraw.Draw(strip).text(spot, name, "black", font, "rm")
+    return strip
+
+
+def draw_matrix(matrix: Any, names: Sequence[str]) -> Image.Image:
+    """The darker a cell, the greater its share of its row. Many classes get no text."""
+    shown = names if len(names) <= 40 else []
+    side = max(48, 9 * len(str(matrix.max()))) if shown else -(-800 // len(names))
+    depths = np.sqrt(matrix / matrix.sum(1, keepdims=True).clip(1))
+    colours = (255 - depths[..., None] * [245, 190, 110]).astype(np.uint8)
+    cells = Image.fromarray(colours.repeat(side, 0).repeat(side, 1))
+    pen, font = ImageDraw.Draw(cells), ImageFont.load_default(13)
+    for row, column in np.argwhere(matrix) if shown else []:
+        ink = "white" if depths[row, column] > 0.6 else "black"
+        middle = (side * (column + 0.5), side * (row + 0.5))
+        pen.text(middle, str(matrix[row, column]), ink, font, "mm")
+    rows, columns = (
+        axis_strip(t, shown, side, cells.width) for t in ("true", "predicted")
+    )
+    picture = Image.new("RGB", (rows.width + cells.width,) * 2, "white")
+    picture.paste(rows)
+    picture.paste(cells, (rows.width, 0))
+    picture.paste(columns.rotate(90, expand=True), (rows.width, cells.height))
+    return picture
+
+
+def write_matrix(matrix: Any, names: Sequence[str]) -> None:
+    rows = [[name, *map(str, row)] for name, row in zip(names, matrix, strict=True)]
+    rows, table = [["true/predicted", *names], *rows], io.StringIO()
+    csv.writer(table).writerows(rows)
+    write_file("confusion.csv", lambda file: file.write(table.getvalue().encode()))
+    write_file(
+        "confusion.png", lambda file: draw_matrix(matrix, names).save(file, "PNG")
+    )
+    widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
+    for row in rows if len(names) <= 20 else []:
+        cells = "".join(map(str.rjust, row[1:], widths[1:]))
+        score_log.info(row[0].ljust(widths[0]) + cells)
+
+
+def score_confusion(pairs: Counter[Any], classes: Sequence[str]) -> dict[str, float]:
+    """As scikit-learn's figures: over the classes that occur, with 0 for 0 / 0."""
+    if not pairs:
+        return {}
+    if (lowest := min(map(min, pairs))) < 0:
+        raise ValueError(f"`confusion` counts labels from 0, but got {lowest}.")
+    count = max(len(classes), max(map(max, pairs)) + 1)
+    names = [*classes, *map(str, range(len(classes), count))]
+    names = [f"{n} ({i})" if names.count(n) > 1 else n for i, n in enumerate(names)]
+    matrix = np.zeros((count, count), int)
+    for cell, samples in pairs.items():
+        matrix[cell] = samples
+    write_matrix(matrix, names)
+    right, true, predicted = matrix.diagonal(), matrix.sum(1), matrix.sum(0)
+    present = np.flatnonzero(true + predicted)
+    figures = {
+        "precision": right / predicted.clip(1),
+        "recall": right / true.clip(1),
+        "f1": 2 * right / (true + predicted).clip(1),
+    }
+    metrics = {f"macro_{k}": float(v[present].mean()) for k, v in figures.items()}
+    for name, values in figures.items():
+        metrics |= {f"{name}/{names[i]}": float(values[i]) for i in present}
+    log_table("Confusion: the matrix is in confusion.csv and .png", "class", metrics)
+    return metrics
+
+
+def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Image:
+    pixels = (image.detach().cpu().float() - low) * (255 / (high - low))
+    pixels = pixels.reshape(-1, *pixels.shape[-2:]).permute(1, 2, 0).squeeze(2)
+    return Image.fromarray(pixels.clamp(0, 255).round().byte().numpy())
+
+
+def in_view(image: Tensor) -> Image.Image:
+    """A normalised image is stretched back between black and white."""
+    black, white = min(float(image.min()), 0), max(float(image.max()), 1)
+    return as_picture(image, black, white).convert("RGB")
+
+
+def save_picture(picture: Image.Image, folder: Path, name: str) -> str:
+    folder.mkdir(parents=True, exist_ok=True)
+    picture.save(folder / f"{name}.png")
+    return f"{folder.name}/{name}.png"
+
+
+Verdict = tuple[float, Callable[[], Image.Image]]  # the errors, and how to draw them
+
+
+def side_by_side(panels: dict[str, Image.Image]) -> Image.Image:
+    """Each under its title. Small ones are enlarged."""
+    font, height = ImageFont.load_default(14), max(
+        224, *(p.height for p in panels.values())
+    )
+    sizes = [(round(p.width * height / p.height), height) for p in panels.values()]
+    widths = [max(w, int(font.getlength(t))) + 8 for t, (w, _) in zip(panels, sizes)]
+    sheet, left = Image.new("RGB", (sum(widths), height + 28), "white"), 4
+    for (title, panel), size, width in zip(panels.items(), sizes, widths, strict=True):
+        ImageDraw.Draw(sheet).text((left, 4), title, "black", font)
+        sheet.paste(panel.resize(size, Image.Resampling.NEAREST), (left, 24))
+        left += width
+    return sheet
+
+
+def shown_input(image: Any) -> Image.Image:
+    """Of more than three channels, the first three."""
+    if not isinstance(image, Tensor) or image.dim() not in (2, 3):
+        found = getattr(image, "shape", type(image).__name__)
+        raise ValueError(f"`eval.save_images` draws pictures, but an input is {found}.")
+    image = image.reshape(-1, *image.shape[-2:])
+    return in_view(image[:3] if len(image) >= 3 else image[:1])
+
+
+def judge_class(image: Any, scores: Any, target: Any, dataset: Any) -> Verdict:
+    """The errors are how far the best of the other classes is ahead of the true one."""
+    found = chosen_class(scores)
+    true = found if target is None else chosen_class(target)
+    errors = float(found != true)
+    if target is not None and true == -100:
+        errors = -torch.inf
+    elif target is not None and (scores := torch.as_tensor(scores)).numel() > 1:
+        others = scores[torch.arange(len(scores), device=scores.device) != true]
+        errors = float(others.max() - scores[true])
+
+    def draw() -> Image.Image:
+        names = dict(enumerate(classes_of(dataset)))
+        truth = "" if target is None else f"truth: {names.get(true, true)}, "
+        title = f"{truth}prediction: {names.get(found, found)}"
+        return side_by_side({title: shown_input(image)})
+
+    return errors, draw
+
+
+class Worst:
+    """The pictures of the worst samples so far. Of two that tie, the earlier stays."""
+
+    def __init__(self, count: int, judge: Callable[..., Verdict], dataset: Any) -> None:
+        self.count, self.judge, self.dataset = count, judge, dataset
+        self.drawn: dict[tuple[float, int], Any] = {}  # by errors and minus the index
+
+    def add(self, indices: Any, images: Any, predictions: Any, targets: Any) -> None:
+        targets = [None] * len(indices) if targets is None else targets
+        for index, *sample in zip(indices, images, predictions, targets, strict=True):
+            errors, draw = self.judge(*sample, self.dataset)
+            rank = (math.inf if math.isnan(errors) else errors, -index)
+            if len(self.drawn) == self.count and rank > min(self.drawn):
+                del self.drawn[min(self.drawn)]
+            if len(self.drawn) < self.count and errors != -math.inf:
+                self.drawn[rank] = draw()
+
+    def write(self, folder: Path) -> None:
+        """Each under its own file's name, and `worst.json` with the worst first."""
+        drawn = {k: v for own in world.gather(self.drawn) for k, v in own.items()}
+        if world.rank > 0 or not drawn:
+            return
+        if not args.test:  # A test has begun with an empty folder.
+            shutil.rmtree(folder, ignore_errors=True)
+        listed = []
+        for rank in sorted(drawn, reverse=True)[: self.count]:
+            errors, index = rank[0], -rank[1]
+            source = file_of(self.dataset, index)
+            name = source.stem if source else f"sample_{index}"
+            while (folder / f"{name}.png").exists():
+                name += f"_{index}"
+            save_picture(drawn[rank], folder, name)
+            entry = {"picture": f"{name}.png", "index": index, "errors": errors}
+            listed.append(entry | {"file": source and str(source)})
+        (folder / "worst.json").write_text(f"{json.dumps(listed, indent=1)}\n")
+
+
+# --- Export ---
+
+
+def first_batch(dataset: Any) -> Any:
+    """Three samples: for fewer than two, a tracer would fix the batch size."""
+    samples = list(itertools.islice(filter(lambda s: s is not None, dataset), 3))
+    if not samples:
+        sys.exit("There is no sample to check an export on.")
+    return to_device(default_collate((samples * 3)[:3]), world.device)
+
+
+def named_tensors(value: Any, name: str = "") -> dict[str, Tensor]:
+    """Those in any nesting of lists and mappings."""
+    if isinstance(value, Tensor):
+        return {name or "output": value}
+    listed = enumerate(value) if isinstance(value, (list, tuple)) else ()
+    entries = value.items() if isinstance(value, Mapping) else listed
+    found = [named_tensors(v, f"{name}_{k}" if name else str(k)) for k, v in entries]
+    return {name: tensor for part in found for name, tensor in part.items()}
+
+
+class Example(nn.Module):
+    """The model as `predict` calls it: tensors in, and a tensor or a dict of them out."""
+
+    def __init__(
+        self, model: nn.Module, predict: Callable[..., Any], batch: Any
+    ) -> None:
+        super().__init__()
+        self.model, self.predict, self.batch = model.eval(), predict, batch
+        calls: list[Any] = []
+        hook = model.register_forward_pre_hook(
+            lambda _, *call: calls.append(call), with_kwargs=True
+        )
+        try:
+            self.expected = self.predictions_of(model)
+        except (TypeError, NotImplementedError) as error:
+            remedy = "`select` or `eval.predict` says how to call it"
+            sys.exit(f"An export is checked on the model's outputs; {remedy}. {error}")
+        hook.remove()
+        call: Any = calls[0] if calls else ((), {})
+        self.arguments, self.keywords = call
+        given = dict(enumerate(self.arguments)) | self.keywords
+        self.inputs = {k: v for k, v in given.items() if isinstance(v, Tensor)}
+
+    def predictions_of(self, model: nn.Module) -> State:
+        with torch.no_grad():
+            return named_tensors(self.predict(model.eval(), self.batch)[0])
+
+    def forward(self, *tensors: Tensor) -> Any:
+        given = dict(zip(self.inputs, tensors, strict=True))
+        arguments = [given.get(i, value) for i, value in enumerate(self.arguments)]
+        keywords = {key: given.get(key, value) for key, value in self.keywords.items()}
+        output = self.model(*arguments, **keywords)
+        return output if isinstance(output, Tensor) else named_tensors(output)
+
+
+def largest_gap(found: State, expected: State) -> float:
+    """Between two sets of outputs, as a share of each output's greatest value."""
+    shapes = [{k: list(v.shape) for k, v in each.items()} for each in (found, expected)]
+    if shapes[0] != shapes[1] or not expected:
+        raise ValueError(f"the export gives {shapes[0]}, and the model {shapes[1]}")
+    gaps = [0.0]
+    for name in (name for name in expected if expected[name].numel()):
+        own, true = found[name].double().cpu(), expected[name].double().cpu()
+        gap = torch.where(own == true, 0, own - true).abs().max()
+        gaps.append(float(gap / true.nan_to_num(0, 0, 0).abs().max().clamp(min=1e-6)))
+        if not gaps[-1] <= 1e-3:
+            raise ValueError(
+                f"its `{name}` is off by {float(gap):.3g} from the model's"
+            )
+    return max(gaps)
+
+
+def fresh_model() -> Any:
+    model = seeded(build_model).to(world.device)
+    return model
+
+
+def export_safetensors(example: Example, folder: Path) -> float:
+    from safetensors.torch import load_file, save_file
+
+    path = folder / "model.safetensors"
+    if path.exists():  # `save_pretrained` has written it, and it has been checked.
+        return 0.0
+    # The format knows no shared tensors, so each name gets a copy.
+    state = {
+        k: v.cpu().contiguous().clone() for k, v in example.model.state_dict().items()
+    }
+    save_file(state, path, {"format": "pt"})
+    (model := fresh_model()).load_state_dict(load_file(path))
+    return largest_gap(example.predictions_of(model), example.expected)
+
+
+def traced(example: Example) -> Any:
+    """A graph for any batch size."""
+    if not example.inputs:
+        raise ValueError("a graph takes tensors, and the model is not called with any")
+    inputs = tuple(example.inputs.values())
+    shapes = tuple({0: torch.export.Dim.DYNAMIC} if t.dim() else None for t in inputs)
+    return torch.export.export(example.eval(), inputs, dynamic_shapes=(shapes,))
+
+
+def gap_at_any_size(example: Example, run: Callable[[list[Tensor]], Any]) -> float:
+    """On the whole batch, on its first sample, and on the batch twice over."""
+    gaps = []
+    for rows in ([0, 1, 2], [0], [0, 1, 2] * 2):
+        inputs = [t[rows] if t.dim() else t for t in example.inputs.values()]
+        with torch.no_grad():
+            found, expected = run(inputs), example(*inputs)
+        gaps.append(largest_gap(named_tensors(found), named_tensors(expected)))
+    return max(gaps)
+
+
+def export_onnx(example: Example, folder: Path) -> float:
+    from onnxruntime import InferenceSession
+
+    program, path = traced(example), folder / "model.onnx"
+    names = [k if isinstance(k, str) else f"input{k or ''}" for k in example.inputs]
+    outputs = list(named_tensors(example(*example.inputs.values())))
+    axes = tuple({0: "batch"} if t.dim() else None for t in example.inputs.values())
+    converted: Any = torch.onnx.export(
+        program,
+        input_names=names,
+        output_names=outputs,
+        dynamic_shapes=(axes,),
+        verbose=False,
+    )
+    converted.save(path)
+    session = InferenceSession(path, providers=["CPUExecutionProvider"])
+
+    def run(inputs: list[Tensor]) -> State:
+        given = {name: t.cpu().numpy() for name, t in zip(names, inputs, strict=True)}
+        taken = {entry.name: given[entry.name] for entry in session.get_inputs()}
+        return dict(zip(outputs, map(torch.tensor, session.run(None, taken))))
+
+    return gap_at_any_size(example, run)
+
+
+def write_export(example: Example, formats: dict[str, Any]) -> dict[str, float]:
+    """No file takes its place before all formats have passed their checks."""
+    gaps = {}
+    with TemporaryDirectory(prefix=".unfinished", dir=args.work_dir) as scratch:
+        for name, write in formats.items():
+            try:
+                gaps[name] = write(example, Path(scratch))
+            except Exception as error:  # noqa: BLE001 - a tracer can raise anything
+                cause = "\n".join(str(error).strip().splitlines()[:12])
+                sys.exit(f"Cannot export `{name}`: {type(error).__name__}: {cause}")
+            log.info(f"Exported `{name}`. Its outputs are within {gaps[name]:.1e}.")
+        for path in sorted(Path(scratch).iterdir()):
+            if path.is_dir():
+                shutil.rmtree(args.work_dir / path.name, ignore_errors=True)
+            path.replace(args.work_dir / path.name)
+    return gaps
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""Reading pictures, and the `images` dataset."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
+
+from runtime.core.names import warn_once
+from runtime.slots import has, spec
+
+
+def read_rgb(path: Path, exif: bool, labelled_size: Any = None) -> Tensor:
+    """Three channels from 0 to 1."""
+    try:
+        with Image.open(path) as file:
+            image = ImageOps.exif_transpose(file) if exif else file
+            if file.size == labelled_size != image.size:
+                image = file  # It was labelled as it is stored.
+            if image.mode.startswith("I;16"):  # Converting would cut it off at 255.
+                return torch.tensor(np.array(image, np.float32)).repeat(3, 1, 1) / 65535
+            if image.mode in ("I", "F"):
+                raise OSError("its pixels have 32 bits, and so no known white")
+            return torch.as_tensor(pil_to_tensor(image.convert("RGB")) / 255)
+    except OSError as error:
+        raise OSError(f"{path}: {error}") from error
+
+
+def find_pictures(root: Path) -> list[Path]:
+    """Hidden files and folders are passed over, and other kinds of file are named."""
+    endings = [
+        "jpg",
+        "jpeg",
+        "jfif",
+        "png",
+        "bmp",
+        "gif",
+        "tif",
+        "tiff",
+        "webp",
+        "avif",
+        "ppm",
+        "pgm",
+    ]
+    files = []
+    for folder, inner, names in os.walk(root, followlinks=True):
+        inner[:] = [name for name in inner if not name.startswith(".")]
+        files += [Path(folder, name) for name in names if not name.startswith(".")]
+    paths = sorted(path for path in files if path.suffix[1:].lower() in endings)
+    if not paths:
+        sys.exit(
+            f"{root} holds no pictures." if root.is_dir() else f"{root} is no folder."
+        )
+    if others := sorted({*files} - {*paths}):
+        warn_once(f"Passing over {len(others)} other files, such as {others[0]}.")
+    for path in paths:
+        try:
+            Image.open(path).close()
+        except OSError as error:
+            sys.exit(f"{path} is no picture: {error}")
+    return paths
+
+
+class PictureFolder:
+    """The pictures below `root`, without labels."""
+
+    def __init__(
+        self, root: str, transform: Callable[..., Any] | None = None, exif: bool = True
+    ) -> None:
+        self.root, self.transform, self.exif = Path(root).expanduser(), transform, exif
+        self.paths = find_pictures(self.root)
+        self.classes: list[str] = []  # The checkpoint may know them.
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> Any:
+        image = read_rgb(self.paths[index], self.exif)
+        if has.may_find_boxes:
+            height, width = image.shape[-2:]
+        if self.transform:
+            made = self.transform(to_pil_image((255 * image).round().byte()))
+            image = pil_to_tensor(made) / 255 if isinstance(made, Image.Image) else made
+        if has.selects_inputs:
+            return {spec.input_key: image}
+        elif has.may_find_boxes:
+            back = (width / image.shape[-1], height / image.shape[-2])
+            return image.as_subclass(Tensor), {"image_id": index, "to_original": back}
+        else:
+            return (image,)
+
+
+def collate_pictures(samples: list[Any]) -> Any:
+    """One tensor where they have one size. A detector takes either that or a list."""
+    images, targets = (list(field) for field in zip(*samples, strict=True))
+    is_even = len({image.shape for image in images}) == 1
+    return torch.stack(images) if is_even else images, targets

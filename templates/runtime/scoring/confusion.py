@@ -1,0 +1,122 @@
+"""The confusion matrix, and precision and recall by class."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from runtime.core.world import world
+from runtime.scoring.classification import chosen_class
+from runtime.scoring.detections import Record
+from runtime.scoring.matching import paired_boxes, paired_labels
+from runtime.scoring.reports import log_table, score_log
+from runtime.slots import has, spec
+from runtime.storage.files import write_file
+
+
+class ClassPairs:
+    """Samples by true and predicted class."""
+
+    def __init__(self) -> None:
+        self.counts = Counter[tuple[int, int]]()
+
+    def add(self, predictions: Any, targets: Any) -> None:
+        pairs = zip(map(chosen_class, targets), map(chosen_class, predictions))
+        self.counts.update(pair for pair in pairs if pair[0] != spec.ignored_label)
+
+    def total(self) -> Counter[tuple[int, int]]:
+        return sum(world.gather(self.counts), Counter())
+
+
+def pixel_pairs(pixels: Any) -> Counter[tuple[int, int]]:
+    cells = enumerate(sum(world.gather(pixels.counts)).tolist())  # type: ignore[union-attr]
+    return Counter({divmod(cell, pixels.classes): n for cell, n in cells if n})
+
+
+def box_pairs(records: Sequence[Record]) -> Counter[tuple[int, int]]:
+    labelled = [record for record in records if "true_boxes" in record]
+    return Counter(paired_labels(r, pair) for r in labelled for pair in paired_boxes(r))
+
+
+def axis_strip(title: str, names: Sequence[str], side: int, length: int) -> Image.Image:
+    """A title that reads upwards, and beside it a name for each `side` pixels."""
+    font = ImageFont.load_default(13)
+    width = int(max(map(font.getlength, names), default=0)) + 36
+    strip = Image.new("RGB", (length, width), "white")
+    ImageDraw.Draw(strip).text((length / 2, 6), title, "black", font, "mt")
+    strip = strip.rotate(90, expand=True)
+    for place, name in enumerate(names):
+        spot = (width - 6, side * (place + 0.5))
+        ImageDraw.Draw(strip).text(spot, name, "black", font, "rm")
+    return strip
+
+
+def draw_matrix(matrix: Any, names: Sequence[str]) -> Image.Image:
+    """The darker a cell, the greater its share of its row. Many classes get no text."""
+    shown = names if len(names) <= 40 else []
+    side = max(48, 9 * len(str(matrix.max()))) if shown else -(-800 // len(names))
+    depths = np.sqrt(matrix / matrix.sum(1, keepdims=True).clip(1))
+    colours = (255 - depths[..., None] * [245, 190, 110]).astype(np.uint8)
+    cells = Image.fromarray(colours.repeat(side, 0).repeat(side, 1))
+    pen, font = ImageDraw.Draw(cells), ImageFont.load_default(13)
+    for row, column in np.argwhere(matrix) if shown else []:
+        ink = "white" if depths[row, column] > 0.6 else "black"
+        middle = (side * (column + 0.5), side * (row + 0.5))
+        pen.text(middle, str(matrix[row, column]), ink, font, "mm")
+    rows, columns = (
+        axis_strip(t, shown, side, cells.width) for t in ("true", "predicted")
+    )
+    picture = Image.new("RGB", (rows.width + cells.width,) * 2, "white")
+    picture.paste(rows)
+    picture.paste(cells, (rows.width, 0))
+    picture.paste(columns.rotate(90, expand=True), (rows.width, cells.height))
+    return picture
+
+
+def write_matrix(matrix: Any, names: Sequence[str]) -> None:
+    rows = [[name, *map(str, row)] for name, row in zip(names, matrix, strict=True)]
+    rows, table = [["true/predicted", *names], *rows], io.StringIO()
+    csv.writer(table).writerows(rows)
+    write_file("confusion.csv", lambda file: file.write(table.getvalue().encode()))
+    write_file(
+        "confusion.png", lambda file: draw_matrix(matrix, names).save(file, "PNG")
+    )
+    widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
+    for row in rows if len(names) <= 20 else []:
+        cells = "".join(map(str.rjust, row[1:], widths[1:]))
+        score_log.info(row[0].ljust(widths[0]) + cells)
+
+
+def score_confusion(pairs: Counter[Any], classes: Sequence[str]) -> dict[str, float]:
+    """As scikit-learn's figures: over the classes that occur, with 0 for 0 / 0."""
+    if not pairs:
+        return {}
+    if (lowest := min(map(min, pairs))) < 0:
+        raise ValueError(f"`confusion` counts labels from 0, but got {lowest}.")
+    count = max(len(classes), max(map(max, pairs)) + 1)
+    names = [*classes, *map(str, range(len(classes), count))]
+    names = [f"{n} ({i})" if names.count(n) > 1 else n for i, n in enumerate(names)]
+    matrix = np.zeros((count, count), int)
+    for cell, samples in pairs.items():
+        matrix[cell] = samples
+    write_matrix(matrix, names)
+    right, true, predicted = matrix.diagonal(), matrix.sum(1), matrix.sum(0)
+    present = np.flatnonzero(true + predicted)
+    figures = {
+        "precision": right / predicted.clip(1),
+        "recall": right / true.clip(1),
+        "f1": 2 * right / (true + predicted).clip(1),
+    }
+    if has.scores_boxes:
+        # The background is no class, and `voc` has a `recall` of its own.
+        present = present[present > 0]
+        figures = {f"box_{name}": values for name, values in figures.items()}
+    metrics = {f"macro_{k}": float(v[present].mean()) for k, v in figures.items()}
+    for name, values in figures.items():
+        metrics |= {f"{name}/{names[i]}": float(values[i]) for i in present}
+    log_table("Confusion: the matrix is in confusion.csv and .png", "class", metrics)
+    return metrics
