@@ -23,6 +23,11 @@ BLOCKS = {
     "momentum_phase": "Phases of a momentum schedule",
     "hook": "Built-in hooks",
 }
+# Mappings that a key takes beside its other forms.
+FORMS = {
+    "frozen": "A mapping in `freeze`",
+    "scheduler": "A scheduler object as `lr_schedule`",
+}
 
 
 def accepts(schema: Schema) -> str:
@@ -117,6 +122,11 @@ def block(name: str) -> Iterator[str]:
 def reference() -> str:
     parts = [OPENING, "## Keys\n", table(root_schema()["properties"])]
     parts += [part for name in BLOCKS for part in block(name)]
+    for name, heading in FORMS.items():
+        parts += [
+            f"\n## {heading}\n",
+            table(root_schema()["$defs"][name]["properties"]),
+        ]
     return "\n".join(part.strip(" ") for part in parts if part).rstrip() + "\n"
 
 

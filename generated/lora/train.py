@@ -90,7 +90,7 @@ def build_model() -> nn.Module:
             lora_alpha=16,
             modules_to_save=["classifier"],
             r=16,
-            target_modules=["query", "value"],
+            target_modules=["query", "value", "q_proj", "v_proj"],
         ),
     )
 

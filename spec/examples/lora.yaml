@@ -13,7 +13,7 @@ model:
     _target_: peft.LoraConfig
     r: 16
     lora_alpha: 16
-    target_modules: [query, value]
+    target_modules: [query, value, q_proj, v_proj]  # Their names differ between versions.
     modules_to_save: [classifier]
 select: {output: logits}
 data:

@@ -58,6 +58,8 @@ NEEDS = {
     "eval.save_images": {"eval__type": "psnr"},
 }
 AROUND = {"include_loss": {"loss": call("a.Loss")}}
+HOMES = {"images": "data__test"}
+REFUSED = [("LBFGS", "include_loss"), ("plateau", "by_epoch")]
 # Tested elsewhere, since they are the language or a whole block and not a value.
 STRUCTURE = (
     "extends",
@@ -146,6 +148,7 @@ def cases():
             block = {DEFS[name]["x-kind"]: kind}
             found = resolve(DEFS[name], from_plain(block))
             keys = list(keys_below(found["properties"], ""))
+            own_home = HOMES.get(kind, home)
             block |= {
                 key: values[0]
                 for key, _, values in keys
@@ -162,10 +165,12 @@ def cases():
                     if key == "nesterov"
                     else {"weight_decay": 0.1} if "paramwise" in key else {}
                 )
-                if "paramwise" in key and kind != "SGD":
+                if key.endswith("layer_decay.layers"):
+                    needs["paramwise"] = {"layer_decay": {"rate": 0.5}}
+                if ("paramwise" in key and kind != "SGD") or (kind, key) in REFUSED:
                     continue
 
-                def make(value, block=block | needs, key=key, home=home):
+                def make(value, block=block | needs, key=key, home=own_home):
                     own = changed(block, {key.replace(".", "__"): value})
                     return changed(
                         EVALUATED,

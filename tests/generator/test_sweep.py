@@ -87,4 +87,4 @@ def test_pairs_train_alike_in_both_forms_and_each_resumes_the_other(lab, number)
     assert_same_run(result, second.run(ranks=ranks))
     assert result.status == "finished"
     assert all(weight.isfinite().all() for weight in result.weights.values())
-    assert result.checkpoint()["meta"]["iter"] == result.column("step")[-1] > 0
+    assert result.checkpoint()["meta"]["iter"] == result.column("step", None)[-1] > 0

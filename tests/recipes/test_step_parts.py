@@ -173,7 +173,9 @@ def test_include_loss_needs_something_to_train(lab):
 
 @pytest.mark.parametrize("trip", ["step 4 SIGTERM", "evaluate 1 SIGTERM"])
 def test_after_evaluate_sees_the_new_metrics_before_the_save(lab, trip):
-    script = lab.script(**SCORED, hooks=[call("toys.recipes.AfterEvaluation")], log=1)
+    script = lab.script(
+        **SCORED, hooks=[call("toys.recipes.AfterEvaluation")], log="1 iter"
+    )
     whole = script.run(ranks=2, work="whole", env=TRACE)
     seen = sorted(read_trace(lab.folder / "trace", "evaluated"), key=lambda s: s[:2])
     scores = whole.column("top1", "val")

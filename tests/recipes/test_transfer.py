@@ -72,7 +72,7 @@ def test_a_run_resumes_before_at_and_after_the_thaw(lab, dist, ranks):
         hooks=[{"type": "ema", "momentum": 0.3}],
         accumulate=2,
         epochs=3,
-        log=1,
+        log="1 iter",
         checkpoint={"trainable_only": True},
     )
     whole = script.run(ranks=ranks, work="whole")
@@ -126,7 +126,7 @@ def test_several_files_fill_sub_modules_in_order(lab, dist):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"freeze": {"names": "stem", "until": 1}}, "'stem' fits no parameter"),
+        ({"freeze": {"names": "stem", "until": "1 epoch"}}, "'stem' fits no parameter"),
         ({"load_from": [{"path": "w.pth", "into": "stem"}]}, "has no 'stem'. Modules"),
         ({"load_from": [{"path": "w.pth", "take": "stem"}]}, "w.pth has no 'stem'"),
         ({"load_from": [{"path": "w.pth", "into": "head"}]}, "w.pth"),

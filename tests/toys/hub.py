@@ -10,7 +10,7 @@ WIDTHS = {
     "decoder_ffn_dim": 16,
     "num_queries": 12,
 }
-DEPTHS = {"encoder_layers": 1, "decoder_layers": 1}
+DEPTHS = {"encoder_layers": 1, "decoder_layers": 2}
 DEPTHS |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
 VIT = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 VIT |= {"patch_size": 8}

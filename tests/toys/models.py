@@ -27,7 +27,7 @@ class Net(nn.Module):
         trace(
             "step" if is_training else "evaluate",
             rank(),
-            len(points),
+            points.shape[0],
             str(scores.dtype),
         )
         return scores * torch.nan if poisoned else scores
