@@ -61,6 +61,7 @@ def environment(**more):
         "WANDB_MODE": "offline",
     }
     quiet |= {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+    quiet |= {"NO_ALBUMENTATIONS_UPDATE": "1", "HF_DATASETS_OFFLINE": "1"}
     return {**os.environ, "PYTHONPATH": paths, **quiet} | {
         k: str(v) for k, v in more.items()
     }

@@ -110,6 +110,16 @@ AXES = {
         "grouped": {"data__group_by": ref("toys.data.thirds")},
         "transformed": {"data__batch_transform": ref("toys.recipes.jitter")},
         "sampler": {"data__sampler": call("torch.utils.data.RandomSampler")},
+        "reseeded": {"data__reseed": ref("toys.streams.reseed"), "data__workers": 2},
+        "stream": {
+            "data__train": call("toys.data.Stream", size=24),
+            "data__split": "script",
+        },
+        "parts": {
+            "data__train": call("toys.data.OwnPart", size=24),
+            "data__split": "dataset",
+            "data__workers": 2,
+        },
         "joined": {
             "data__train": [call("toys.data.Points", size=12, noisy=True)] * 2,
             "data__collate": ref("toys.data.doubled_collate"),

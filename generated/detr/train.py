@@ -16,11 +16,14 @@ import argparse
 import ast
 import atexit
 import copy
+import heapq
 import io
+import itertools
 import json
 import logging
 import math
 import os
+import pickle
 import random
 import re
 import shutil
@@ -30,7 +33,15 @@ import tempfile
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import (
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -225,15 +236,15 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
         for indices, batch in val_batches(dataset, batches):
             predictions, targets = detect(model, batch)
             require_one_each(predictions, indices)
-            kept |= detection_records(indices, predictions, targets)
-            for index, image, found in zip(indices, batch[0], predictions, strict=True):
+            found = detection_records(indices, predictions, targets)
+            kept |= found
+            if args.test:
+                with spool.batch() as spooled:
+                    spooled |= found
+            for index, image, boxes in zip(indices, batch[0], predictions, strict=True):
                 if index < EVAL_SAVE_IMAGES:
-                    save_boxes(pictures, index, image, found, dataset, EVAL_MIN_SCORE)
+                    save_boxes(pictures, index, image, boxes, dataset, EVAL_MIN_SCORE)
     records = in_dataset_order(kept)
-    if args.test:
-        write_json(
-            "predictions.json", with_names(coco_results(records, dataset), dataset)
-        )
     metrics = on_main(
         lambda: score_coco(records, dataset, EVAL_IOU_TYPES, EVAL_MAX_DETS)
     )
@@ -255,6 +266,7 @@ def test() -> None:
     write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
     write_json("metrics.json", metrics)
     log.info(f"test {describe(headline(metrics))}  (written to {args.work_dir})")
+    spool.write(lambda records: with_names(coco_results(records, dataset), dataset))
     write_status("finished")
 
 
@@ -321,6 +333,9 @@ def warn_once(text: str) -> None:
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples and mappings."""
+    is_plain = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
+        value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
     if isinstance(value, (list, tuple)):
@@ -507,6 +522,11 @@ def every_epochs(progress: Progress, interval: int, start: int = 0) -> bool:
 
 
 # --- Data ---
+
+
+def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
+    reseed(seed)  # Augmentations come out alike in whichever process loads them.
+    return [dataset[index] for index in indices]
 
 
 def collate_lists(samples: list[Any]) -> Any:
@@ -775,16 +795,20 @@ def share_classes(dataset: Any, classes: Sequence[str]) -> None:
             part.use_classes(classes)
 
 
+def share_of(order: Any, progress: Progress) -> Any:
+    """This rank's indices for the next batch."""
+    first = progress.sample + world.rank * progress.share
+    # The order wraps round, so that no rank's last batch is short.
+    return order.take(np.arange(first, first + progress.share), mode="wrap").tolist()
+
+
 def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
     """This rank's batches for the rest of the epoch, unless the run ends before."""
     asked = time.perf_counter()
     order = sample_order(progress.samples, epoch)
-    order = np.resize(order, len(order) + world.size)  # No rank runs short.
     while progress.epoch == epoch and not (progress.finished or stop.agreed):
-        first = progress.sample + world.rank * progress.share
-        indices = order[first : first + progress.share].tolist()
-        reseed(f"{args.seed} load {progress.iteration} {world.rank}")
-        batch = collate_lists([data[index] for index in indices])
+        seed = f"{args.seed} load {progress.iteration} {world.rank}"
+        batch = collate_lists(load_samples(data, seed, share_of(order, progress)))
         progress.waited += time.perf_counter() - asked
         reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
         yield to_device(batch, world.device)
@@ -1630,35 +1654,7 @@ def require_one_each(predictions: Any, indices: range) -> None:
         )
 
 
-def split_into_batches(dataset: Any) -> list[range]:
-    """The same batches for any process count, so the score is the same too."""
-    indices = range(len(dataset))
-    if not indices:
-        sys.exit("There is nothing to evaluate: the dataset is empty.")
-    batches = [indices[start:][:BATCH_SIZE] for start in indices[::BATCH_SIZE]]
-    return batches[: 2 if args.smoke else None]
-
-
-def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
-    """This rank's share of `batches`, each with its indices."""
-    for indices in batches[world.rank :: world.size]:
-        if stop.signalled:
-            break
-        reseed(f"{args.seed} evaluate {indices}")
-        batch = collate_lists([dataset[index] for index in indices])
-        reseed(args.seed, "predict", indices.start)
-        yield indices, to_device(batch, world.device)
-    if any(world.gather(stop.signalled)):
-        stop.agreed = True
-        raise InterruptedError
-
-
-def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
-    kept = {k: v for own in gather_on_main(kept) for k, v in own.items()}
-    return [kept[index] for index in sorted(kept)]
-
-
-def with_names(records: list[Any], pictures: Any) -> list[Any]:
+def with_names(records: Iterable[Any], pictures: Any) -> Iterator[Any]:
     """Each prediction names its `file` and, where that is known, its `class`."""
     for record in records:
         if "file" in record:
@@ -1671,14 +1667,57 @@ def with_names(records: list[Any], pictures: Any) -> list[Any]:
             names = dict(enumerate(pictures.classes))
         if (label := record.get("category_id", record.get("label"))) in names:
             record["class"] = names[label]
-    return records
+        yield record
 
 
-def coco_results(records: Sequence[Record], dataset: Any) -> list[Record]:
+class Spool:
+    """Predictions wait on the disk, and an error with them waits for the metrics."""
+
+    batches, error = 0, ""
+
+    @contextmanager
+    def batch(self) -> Iterator[dict[int, Any]]:
+        path = args.work_dir / f".predictions{world.rank}.tmp"
+        try:
+            yield (records := dict[int, Any]())  # by index
+            with path.open("ab" if self.batches else "wb") as file:
+                pickle.dump(records, file)
+            self.batches += 1
+        except Exception as error:
+            if not self.error:
+                log.exception("Cannot keep a prediction:")
+                self.error = repr(error)
+
+    def read(self, rank: int, batches: int) -> Generator[Any, None, None]:
+        with (path := args.work_dir / f".predictions{rank}.tmp").open("a+b") as file:
+            file.seek(0)
+            for _ in range(batches):
+                yield from pickle.load(file).items()
+        path.unlink()
+
+    def write(self, convert: Any = iter) -> None:
+        """`convert` gets the records in the dataset's order, one at a time."""
+        (args.work_dir / "predictions.json").unlink(missing_ok=True)
+        counts, errors = zip(*world.gather((self.batches, self.error)))
+        self.error = max(errors)
+        pairs = heapq.merge(*map(self.read, range(world.size), counts))
+        if self.error:
+            sys.exit(f"The metrics are written, but no predictions: {self.error}")
+        texts = (json.dumps(e, default=float) for e in convert(r for _, r in pairs))
+        entries = (f"{', ' * bool(n)}{text}".encode() for n, text in enumerate(texts))
+        parts = itertools.chain([b"["], entries, [b"]\n"])
+        on_main(lambda: write_file("predictions.json", lambda f: f.writelines(parts)))
+
+
+spool = Spool()
+
+
+def coco_results(records: Iterable[Record], dataset: Any) -> Iterator[Record]:
     """The detections in COCO's results format, with the dataset's own ids."""
-    parts, results = getattr(dataset, "datasets", [dataset]), []
-    maps = [getattr(part, "category_by_label", None) for part in parts]
-    by_sample = (ids for ids, p in zip(maps, parts, strict=True) for _ in range(len(p)))
+    parts = getattr(dataset, "datasets", [dataset])
+    *maps, last = [getattr(part, "category_by_label", None) for part in parts]
+    spans = map(itertools.repeat, maps, map(len, parts))
+    by_sample = itertools.chain(*spans, itertools.repeat(last))
     for record, ids in zip(records, by_sample, strict=False):
         columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
         rows = zip(*(column.tolist() for column in columns), strict=True)
@@ -1691,8 +1730,7 @@ def coco_results(records: Sequence[Record], dataset: Any) -> list[Record]:
                 "bbox": box,
                 "score": score,
             }
-            results.append(result)
-    return results
+            yield result
 
 
 def coco_truth(records: Sequence[Record], names: dict[int, str]) -> Any:
@@ -1834,6 +1872,35 @@ def score_voc(
     convention = f"VOC: IoU {iou}, mode {mode}, plus_one {plus_one}"
     log_table(f"{convention}; difficult boxes do not count", "class", details)
     return {"mAP": float(np.mean(precisions)) if precisions else math.nan} | details
+
+
+def split_into_batches(dataset: Any) -> list[range]:
+    """The same batches for any process count, so the score is the same too."""
+    indices = range(len(dataset))
+    if not indices:
+        sys.exit("There is nothing to evaluate: the dataset is empty.")
+    batches = [indices[start:][:BATCH_SIZE] for start in indices[::BATCH_SIZE]]
+    return batches[: 2 if args.smoke else None]
+
+
+def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
+    """This rank's share of `batches`, each with its indices."""
+    own = batches[world.rank :: world.size]
+    for indices in own:
+        if stop.signalled:
+            break
+        seed = f"{args.seed} evaluate {indices}"
+        batch = collate_lists(load_samples(dataset, seed, indices))
+        reseed(args.seed, "predict", indices.start)
+        yield indices, to_device(batch, world.device)
+    if any(world.gather(stop.signalled)):
+        stop.agreed = True
+        raise InterruptedError
+
+
+def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
+    kept = {k: v for own in gather_on_main(kept) for k, v in own.items()}
+    return [kept[index] for index in sorted(kept)]
 
 
 def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Image:

@@ -17,10 +17,13 @@ import ast
 import atexit
 import copy
 import fcntl
+import heapq
+import itertools
 import json
 import logging
 import math
 import os
+import pickle
 import random
 import re
 import shutil
@@ -31,10 +34,18 @@ import time
 import traceback
 import zlib
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import (
+    Callable,
+    Generator,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -135,16 +146,14 @@ def validate(run: "Run") -> None:
 def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
     batches = split_into_batches(dataset)
     hits = []
-    kept = {}
     with evaluation_mode(model):
         for indices, (inputs, targets) in val_batches(dataset, batches):
             predictions = model(inputs)
             hits += top1_hits(predictions, targets)
             if args.test:
-                for index, prediction in zip(indices, predictions, strict=True):
-                    kept[index] = class_record(index, prediction)
-    if args.test:
-        write_json("predictions.json", in_dataset_order(kept))
+                with spool.batch() as kept:
+                    for index, prediction in zip(indices, predictions, strict=True):
+                        kept[index] = class_record(index, prediction)
     return {"top1": float(np.mean(np.concatenate(world.gather(hits))))}
 
 
@@ -158,6 +167,7 @@ def test() -> None:
     write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
     write_json("metrics.json", metrics)
     log.info(f"test {describe(headline(metrics))}  (written to {args.work_dir})")
+    spool.write()
     write_status("finished")
 
 
@@ -208,6 +218,9 @@ log = logging.getLogger("train")
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples and mappings."""
+    is_plain = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
+        value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
     if isinstance(value, (list, tuple)):
@@ -412,8 +425,20 @@ stop = Stop()
 # --- Data ---
 
 
-def load_samples(dataset: Any, indices: Sequence[int]) -> list[Any]:
-    """An error names its sample."""
+@cache
+def loads_batches(kind: Any) -> bool:
+    """A subclass that overrides `__getitem__` alone must not be passed over."""
+    owners = [c for c in kind.__mro__ if {"__getitem__", "__getitems__"} & {*vars(c)}]
+    return bool(owners and vars(owners[0]).get("__getitems__"))
+
+
+def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
+    reseed(seed)  # Augmentations come out alike in whichever process loads them.
+    if loads_batches(dataset.__class__):
+        samples = dataset.__getitems__(list(indices))
+        if isinstance(samples, list) and len(samples) == len(indices):
+            return samples
+        reseed(seed)  # That was a ready batch, and `collate` takes samples.
     samples = []
     for index in indices:
         try:
@@ -441,16 +466,20 @@ def classes_of(dataset: Any) -> list[str]:
     return [] if inner is None else classes_of(inner)
 
 
+def share_of(order: Any, progress: Progress) -> Any:
+    """This rank's indices for the next batch."""
+    first = progress.sample + world.rank * progress.share
+    # The order wraps round, so that no rank's last batch is short.
+    return order.take(np.arange(first, first + progress.share), mode="wrap").tolist()
+
+
 def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
     """This rank's batches for the rest of the epoch, unless the run ends before."""
     asked = time.perf_counter()
     order = sample_order(progress.samples, epoch)
-    order = np.resize(order, len(order) + world.size)  # No rank runs short.
     while progress.epoch == epoch and not (progress.finished or stop.agreed):
-        first = progress.sample + world.rank * progress.share
-        indices = order[first : first + progress.share].tolist()
-        reseed(f"{args.seed} load {progress.iteration} {world.rank}")
-        batch = default_collate(load_samples(data, indices))
+        seed = f"{args.seed} load {progress.iteration} {world.rank}"
+        batch = default_collate(load_samples(data, seed, share_of(order, progress)))
         progress.waited += time.perf_counter() - asked
         reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
         yield to_device(batch, world.device)
@@ -1063,6 +1092,48 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         set_buffers(model, own)
 
 
+class Spool:
+    """Predictions wait on the disk, and an error with them waits for the metrics."""
+
+    batches, error = 0, ""
+
+    @contextmanager
+    def batch(self) -> Iterator[dict[int, Any]]:
+        path = args.work_dir / f".predictions{world.rank}.tmp"
+        try:
+            yield (records := dict[int, Any]())  # by index
+            with path.open("ab" if self.batches else "wb") as file:
+                pickle.dump(records, file)
+            self.batches += 1
+        except Exception as error:
+            if not self.error:
+                log.exception("Cannot keep a prediction:")
+                self.error = repr(error)
+
+    def read(self, rank: int, batches: int) -> Generator[Any, None, None]:
+        with (path := args.work_dir / f".predictions{rank}.tmp").open("a+b") as file:
+            file.seek(0)
+            for _ in range(batches):
+                yield from pickle.load(file).items()
+        path.unlink()
+
+    def write(self, convert: Any = iter) -> None:
+        """`convert` gets the records in the dataset's order, one at a time."""
+        (args.work_dir / "predictions.json").unlink(missing_ok=True)
+        counts, errors = zip(*world.gather((self.batches, self.error)))
+        self.error = max(errors)
+        pairs = heapq.merge(*map(self.read, range(world.size), counts))
+        if self.error:
+            sys.exit(f"The metrics are written, but no predictions: {self.error}")
+        texts = (json.dumps(e, default=float) for e in convert(r for _, r in pairs))
+        entries = (f"{', ' * bool(n)}{text}".encode() for n, text in enumerate(texts))
+        parts = itertools.chain([b"["], entries, [b"]\n"])
+        on_main(lambda: write_file("predictions.json", lambda f: f.writelines(parts)))
+
+
+spool = Spool()
+
+
 def split_into_batches(dataset: Any) -> list[range]:
     """The same batches for any process count, so the score is the same too."""
     indices = range(count_samples(dataset))
@@ -1074,22 +1145,18 @@ def split_into_batches(dataset: Any) -> list[range]:
 
 def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
     """This rank's share of `batches`, each with its indices."""
-    for indices in batches[world.rank :: world.size]:
+    own = batches[world.rank :: world.size]
+    for indices in own:
         stop.notice_orphaning()
         if stop.signalled:
             break
-        reseed(f"{args.seed} evaluate {indices}")
-        batch = default_collate(load_samples(dataset, indices))
+        seed = f"{args.seed} evaluate {indices}"
+        batch = default_collate(load_samples(dataset, seed, indices))
         reseed(args.seed, "predict", indices.start)
         yield indices, to_device(batch, world.device)
     if any(world.gather(stop.signalled)):
         stop.agreed = True
         raise InterruptedError
-
-
-def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
-    kept = {k: v for own in gather_on_main(kept) for k, v in own.items()}
-    return [kept[index] for index in sorted(kept)]
 
 
 # --- Guards and repairs, which `script: lean` leaves out ---
@@ -1098,8 +1165,8 @@ def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
 def count_samples(dataset: Any) -> int:
     if isinstance(dataset, IterableDataset):
         sys.exit(
-            "An iterable dataset can only be the one `data.train` of an `iters` run "
-            "without `sampler`, `group_by` or an interval in epochs."
+            f"{type(dataset).__name__} is a stream: say who shares it out, in "
+            "`data.split`. It takes no `sampler` and no `group_by`."
         )
     return len(dataset)
 

@@ -14,16 +14,27 @@ Rendered from editing_test.yaml: edit that, and run `specgen render` again.
 import argparse
 import atexit
 import copy
+import heapq
+import itertools
 import json
 import logging
 import math
 import os
+import pickle
 import random
 import sys
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import (
+    Callable,
+    Generator,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -69,18 +80,17 @@ def predict(model: Any, batch: Any) -> tuple[Any, Any]:
 
 def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
     batches = split_into_batches(dataset)
-    kept = {}
     pictures = args.work_dir / "images"
     with evaluation_mode(model):
         for indices, batch in val_batches(dataset, batches):
             predictions, _ = predict(model, batch)
             require_one_each(predictions, indices)
-            for index, prediction in zip(indices, predictions, strict=True):
-                kept[index] = {
-                    "index": index,
-                    "file": save_image(pictures, index, prediction),
-                }
-    write_json("predictions.json", in_dataset_order(kept))
+            with spool.batch() as kept:
+                for index, prediction in zip(indices, predictions, strict=True):
+                    kept[index] = {
+                        "index": index,
+                        "file": save_image(pictures, index, prediction),
+                    }
     return {}
 
 
@@ -95,6 +105,7 @@ def test() -> None:
     write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
     write_json("metrics.json", metrics)
     log.info(f"test {describe(metrics)}  (written to {args.work_dir})")
+    spool.write()
     write_status("finished")
 
 
@@ -122,6 +133,9 @@ log = logging.getLogger("train")
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples and mappings."""
+    is_plain = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
+        value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
     if isinstance(value, (list, tuple)):
@@ -208,6 +222,26 @@ def seeded(build: Callable[[], Any]) -> Any:
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(args.seed)
     return build()
+
+
+# --- Data ---
+
+
+@cache
+def loads_batches(kind: Any) -> bool:
+    """A subclass that overrides `__getitem__` alone must not be passed over."""
+    owners = [c for c in kind.__mro__ if {"__getitem__", "__getitems__"} & {*vars(c)}]
+    return bool(owners and vars(owners[0]).get("__getitems__"))
+
+
+def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
+    reseed(seed)  # Augmentations come out alike in whichever process loads them.
+    if loads_batches(dataset.__class__):
+        samples = dataset.__getitems__(list(indices))
+        if isinstance(samples, list) and len(samples) == len(indices):
+            return samples
+        reseed(seed)  # That was a ready batch, and `collate` takes samples.
+    return [dataset[index] for index in indices]
 
 
 # --- Logs and checkpoints ---
@@ -373,6 +407,58 @@ def require_one_each(predictions: Any, indices: range) -> None:
         )
 
 
+class Spool:
+    """Predictions wait on the disk, and an error with them waits for the metrics."""
+
+    batches, error = 0, ""
+
+    @contextmanager
+    def batch(self) -> Iterator[dict[int, Any]]:
+        path = args.work_dir / f".predictions{world.rank}.tmp"
+        try:
+            yield (records := dict[int, Any]())  # by index
+            with path.open("ab" if self.batches else "wb") as file:
+                pickle.dump(records, file)
+            self.batches += 1
+        except Exception as error:
+            if not self.error:
+                log.exception("Cannot keep a prediction:")
+                self.error = repr(error)
+
+    def read(self, rank: int, batches: int) -> Generator[Any, None, None]:
+        with (path := args.work_dir / f".predictions{rank}.tmp").open("a+b") as file:
+            file.seek(0)
+            for _ in range(batches):
+                yield from pickle.load(file).items()
+        path.unlink()
+
+    def write(self, convert: Any = iter) -> None:
+        """`convert` gets the records in the dataset's order, one at a time."""
+        (args.work_dir / "predictions.json").unlink(missing_ok=True)
+        counts, errors = zip(*world.gather((self.batches, self.error)))
+        self.error = max(errors)
+        pairs = heapq.merge(*map(self.read, range(world.size), counts))
+        if self.error:
+            sys.exit(f"The metrics are written, but no predictions: {self.error}")
+        texts = (json.dumps(e, default=float) for e in convert(r for _, r in pairs))
+        entries = (f"{', ' * bool(n)}{text}".encode() for n, text in enumerate(texts))
+        parts = itertools.chain([b"["], entries, [b"]\n"])
+        on_main(lambda: write_file("predictions.json", lambda f: f.writelines(parts)))
+
+
+spool = Spool()
+
+
+def self_ensemble(restore: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    """The mean output over the 8 flips and rotations, each undone again."""
+    outputs = []
+    for turns in range(4):
+        turned = images.rot90(turns, (-2, -1))
+        for output in (restore(turned), restore(turned.flip(-1)).flip(-1)):
+            outputs.append(output.rot90(-turns, (-2, -1)))
+    return torch.stack(outputs).mean(0)
+
+
 def split_into_batches(dataset: Any) -> list[range]:
     """The same batches for any process count, so the score is the same too."""
     indices = range(len(dataset))
@@ -384,26 +470,12 @@ def split_into_batches(dataset: Any) -> list[range]:
 
 def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
     """This rank's share of `batches`, each with its indices."""
-    for indices in batches[world.rank :: world.size]:
-        reseed(f"{args.seed} evaluate {indices}")
-        batch = default_collate([dataset[index] for index in indices])
+    own = batches[world.rank :: world.size]
+    for indices in own:
+        seed = f"{args.seed} evaluate {indices}"
+        batch = default_collate(load_samples(dataset, seed, indices))
         reseed(args.seed, "predict", indices.start)
         yield indices, to_device(batch, world.device)
-
-
-def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
-    kept = {k: v for own in world.gather(kept) for k, v in own.items()}
-    return [kept[index] for index in sorted(kept)]
-
-
-def self_ensemble(restore: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
-    """The mean output over the 8 flips and rotations, each undone again."""
-    outputs = []
-    for turns in range(4):
-        turned = images.rot90(turns, (-2, -1))
-        for output in (restore(turned), restore(turned.flip(-1)).flip(-1)):
-            outputs.append(output.rot90(-turns, (-2, -1)))
-    return torch.stack(outputs).mean(0)
 
 
 def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Image:

@@ -214,6 +214,9 @@ def warn_once(text: str) -> None:
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples and mappings."""
+    is_plain = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
+        value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
     if isinstance(value, (list, tuple)):
@@ -382,6 +385,23 @@ def every_epochs(progress: Progress, interval: int, start: int = 0) -> bool:
 # --- Data ---
 
 
+@cache
+def loads_batches(kind: Any) -> bool:
+    """A subclass that overrides `__getitem__` alone must not be passed over."""
+    owners = [c for c in kind.__mro__ if {"__getitem__", "__getitems__"} & {*vars(c)}]
+    return bool(owners and vars(owners[0]).get("__getitems__"))
+
+
+def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
+    reseed(seed)  # Augmentations come out alike in whichever process loads them.
+    if loads_batches(dataset.__class__):
+        samples = dataset.__getitems__(list(indices))
+        if isinstance(samples, list) and len(samples) == len(indices):
+            return samples
+        reseed(seed)  # That was a ready batch, and `collate` takes samples.
+    return [dataset[index] for index in indices]
+
+
 def sample_order(samples: int, epoch: int) -> Any:
     return np.random.RandomState([args.seed, epoch]).permutation(samples)
 
@@ -399,16 +419,20 @@ def classes_of(dataset: Any) -> list[str]:
     return [] if inner is None else classes_of(inner)
 
 
+def share_of(order: Any, progress: Progress) -> Any:
+    """This rank's indices for the next batch."""
+    first = progress.sample + world.rank * progress.share
+    # The order wraps round, so that no rank's last batch is short.
+    return order.take(np.arange(first, first + progress.share), mode="wrap").tolist()
+
+
 def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
     """This rank's batches for the rest of the epoch, unless the run ends before."""
     asked = time.perf_counter()
     order = sample_order(progress.samples, epoch)
-    order = np.resize(order, len(order) + world.size)  # No rank runs short.
     while progress.epoch == epoch and not (progress.finished or stop.agreed):
-        first = progress.sample + world.rank * progress.share
-        indices = order[first : first + progress.share].tolist()
-        reseed(f"{args.seed} load {progress.iteration} {world.rank}")
-        batch = default_collate([data[index] for index in indices])
+        seed = f"{args.seed} load {progress.iteration} {world.rank}"
+        batch = default_collate(load_samples(data, seed, share_of(order, progress)))
         progress.waited += time.perf_counter() - asked
         reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
         yield to_device(batch, world.device)

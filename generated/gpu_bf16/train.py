@@ -16,11 +16,14 @@ import argparse
 import ast
 import atexit
 import copy
+import heapq
+import itertools
 import json
 import logging
 import math
 import multiprocessing
 import os
+import pickle
 import random
 import re
 import shutil
@@ -30,9 +33,17 @@ import tempfile
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import (
+    Callable,
+    Generator,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -94,8 +105,8 @@ def train() -> None:
     train_set = seeded(build_train_set)
     val_set = None if args.no_validate else seeded(build_val_set)
     progress = Progress(len(train_set), BATCH_SIZE * world.size, EPOCHS)
-    loader = make_loader(
-        Reader(train_set), Jobs(progress), default_collate, WORKERS, persistent=True
+    loader = load_ahead(
+        make_loader(Reader(train_set), Jobs(progress), default_collate, WORKERS)
     )
     run = Run(model, optimizer, progress, train_set, val_set)
     resume(run)  # from the newest checkpoint, if there is one
@@ -136,16 +147,14 @@ def validate(run: "Run") -> None:
 def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
     batches = split_into_batches(dataset)
     hits = []
-    kept = {}
     with evaluation_mode(model):
         for indices, (inputs, targets) in val_batches(dataset, batches):
             predictions = model(inputs)
             hits += top1_hits(predictions, targets)
             if args.test:
-                for index, prediction in zip(indices, predictions, strict=True):
-                    kept[index] = class_record(index, prediction)
-    if args.test:
-        write_json("predictions.json", in_dataset_order(kept))
+                with spool.batch() as kept:
+                    for index, prediction in zip(indices, predictions, strict=True):
+                        kept[index] = class_record(index, prediction)
     return {"top1": float(np.mean(np.concatenate(world.gather(hits))))}
 
 
@@ -161,6 +170,7 @@ def test() -> None:
     write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
     write_json("metrics.json", metrics)
     log.info(f"test {describe(metrics)}  (written to {args.work_dir})")
+    spool.write()
     write_status("finished")
 
 
@@ -273,6 +283,11 @@ class World:
 world = World()
 
 
+def on_main(action: Callable[[], Any]) -> Any:
+    """Run `action` on rank 0, and give every rank the outcome."""
+    return world.gather(action() if world.rank == 0 else None)[0]
+
+
 class Progress:
     """How far the run has come. Data order, schedules and seeds follow from this."""
 
@@ -353,6 +368,23 @@ stop = Stop()
 # --- Data ---
 
 
+@cache
+def loads_batches(kind: Any) -> bool:
+    """A subclass that overrides `__getitem__` alone must not be passed over."""
+    owners = [c for c in kind.__mro__ if {"__getitem__", "__getitems__"} & {*vars(c)}]
+    return bool(owners and vars(owners[0]).get("__getitems__"))
+
+
+def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
+    reseed(seed)  # Augmentations come out alike in whichever process loads them.
+    if loads_batches(dataset.__class__):
+        samples = dataset.__getitems__(list(indices))
+        if isinstance(samples, list) and len(samples) == len(indices):
+            return samples
+        reseed(seed)  # That was a ready batch, and `collate` takes samples.
+    return [dataset[index] for index in indices]
+
+
 def sample_order(samples: int, epoch: int) -> Any:
     return np.random.RandomState([args.seed, epoch]).permutation(samples)
 
@@ -376,10 +408,8 @@ class Reader:
 
     dataset: Any
 
-    def __getitem__(self, job: Any) -> list[Any]:
-        seed, indices = job
-        reseed(seed)  # Augmentations come out alike in whichever process loads them.
-        return [self.dataset[index] for index in indices]
+    def __getitem__(self, job: Any) -> Any:
+        return load_samples(self.dataset, *job)
 
 
 def ignore_stop_signals(_worker: int) -> None:
@@ -421,29 +451,42 @@ def start_loading(loader: Any) -> Iterator[Any]:
     return batches
 
 
+def load_ahead(loader: Any) -> Iterator[Any]:
+    """One pass for the whole run, so workers load on through evaluations and saves."""
+    yield from start_loading(loader)  # not before the run has resumed
+
+
+def share_of(order: Any, progress: Progress) -> Any:
+    """This rank's indices for the next batch."""
+    first = progress.sample + world.rank * progress.share
+    # The order wraps round, so that no rank's last batch is short.
+    return order.take(np.arange(first, first + progress.share), mode="wrap").tolist()
+
+
 @dataclass
 class Jobs:
-    """A seed and this rank's indices, for each batch in the rest of the epoch."""
+    """A seed and this rank's indices, for each batch to come."""
 
     progress: Progress
 
     def __iter__(self) -> Iterator[Any]:
-        now = self.progress
-        order = sample_order(now.samples, now.epoch)
-        # It wraps round, so that no rank's last batch is short.
-        order = np.resize(order, now.samples + world.size)
-        starts = range(now.sample, now.samples, now.batch)
-        for iteration, start in enumerate(starts, now.iteration):
-            share = math.ceil(min(now.batch, now.samples - start) / world.size)
-            indices = order[start + world.rank * share :][:share].tolist()
-            seed = f"{args.seed} load {iteration} {world.rank}"
-            yield seed, indices
+        now = copy.copy(self.progress)
+        while not now.finished:
+            yield from self.rest_of_epoch(now)
+
+    def rest_of_epoch(self, now: Progress) -> Iterator[Any]:
+        epoch = now.epoch
+        order = sample_order(now.samples, epoch)
+        while now.epoch == epoch and not now.finished:
+            seed = f"{args.seed} load {now.iteration} {world.rank}"
+            yield seed, share_of(order, now)
+            now.advance()
 
 
 def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
     """This rank's batches for the rest of the epoch, unless the run ends before."""
     asked = time.perf_counter()
-    loaded = start_loading(data)
+    loaded = iter(data)
     while progress.epoch == epoch and not (progress.finished or stop.agreed):
         batch = next(loaded)
         progress.waited += time.perf_counter() - asked
@@ -896,6 +939,48 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         set_buffers(model, own)
 
 
+class Spool:
+    """Predictions wait on the disk, and an error with them waits for the metrics."""
+
+    batches, error = 0, ""
+
+    @contextmanager
+    def batch(self) -> Iterator[dict[int, Any]]:
+        path = args.work_dir / f".predictions{world.rank}.tmp"
+        try:
+            yield (records := dict[int, Any]())  # by index
+            with path.open("ab" if self.batches else "wb") as file:
+                pickle.dump(records, file)
+            self.batches += 1
+        except Exception as error:
+            if not self.error:
+                log.exception("Cannot keep a prediction:")
+                self.error = repr(error)
+
+    def read(self, rank: int, batches: int) -> Generator[Any, None, None]:
+        with (path := args.work_dir / f".predictions{rank}.tmp").open("a+b") as file:
+            file.seek(0)
+            for _ in range(batches):
+                yield from pickle.load(file).items()
+        path.unlink()
+
+    def write(self, convert: Any = iter) -> None:
+        """`convert` gets the records in the dataset's order, one at a time."""
+        (args.work_dir / "predictions.json").unlink(missing_ok=True)
+        counts, errors = zip(*world.gather((self.batches, self.error)))
+        self.error = max(errors)
+        pairs = heapq.merge(*map(self.read, range(world.size), counts))
+        if self.error:
+            sys.exit(f"The metrics are written, but no predictions: {self.error}")
+        texts = (json.dumps(e, default=float) for e in convert(r for _, r in pairs))
+        entries = (f"{', ' * bool(n)}{text}".encode() for n, text in enumerate(texts))
+        parts = itertools.chain([b"["], entries, [b"]\n"])
+        on_main(lambda: write_file("predictions.json", lambda f: f.writelines(parts)))
+
+
+spool = Spool()
+
+
 def split_into_batches(dataset: Any) -> list[range]:
     """The same batches for any process count, so the score is the same too."""
     indices = range(len(dataset))
@@ -905,12 +990,24 @@ def split_into_batches(dataset: Any) -> list[range]:
     return batches[: 2 if args.smoke else None]
 
 
+VAL_LOADERS = dict[int, Any]()
+
+
+def load_held_out(dataset: Any, jobs: list[Any], collate: Any) -> Iterator[Any]:
+    """With the workers of the evaluation before, where they may stay."""
+    workers, persistent = WORKERS, True
+    loader = make_loader(Reader(dataset), [], collate, workers, persistent)
+    loader = VAL_LOADERS.setdefault(id(dataset), loader)
+    loader.sampler[:] = jobs
+    yield from start_loading(loader)
+
+
 def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
     """This rank's share of `batches`, each with its indices."""
     own = batches[world.rank :: world.size]
     jobs = [(f"{args.seed} evaluate {indices}", indices) for indices in own]
-    loaded = start_loading(make_loader(Reader(dataset), jobs, default_collate, WORKERS))
-    for indices in batches[world.rank :: world.size]:
+    loaded = load_held_out(dataset, jobs, default_collate)
+    for indices in own:
         if stop.signalled:
             break
         batch = next(loaded)
@@ -919,11 +1016,6 @@ def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
     if any(world.gather(stop.signalled)):
         stop.agreed = True
         raise InterruptedError
-
-
-def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
-    kept = {k: v for own in world.gather(kept) for k, v in own.items()}
-    return [kept[index] for index in sorted(kept)]
 
 
 if __name__ == "__main__":

@@ -115,12 +115,8 @@ def train() -> None:
     parallel = spread(Apply(model), range(GPUS))  # DataParallel, on GPUs
     train_set = seeded(build_train_set)
     progress = Progress(len(train_set), BATCH_SIZE * GPUS, EPOCHS)
-    loader = make_loader(
-        Reader(train_set),
-        Jobs(progress),
-        default_collate,
-        WORKERS * GPUS,
-        persistent=True,
+    loader = load_ahead(
+        make_loader(Reader(train_set), Jobs(progress), default_collate, WORKERS * GPUS)
     )
     run = Run(model, optimizer, progress, train_set)
     resume(run)  # from the newest checkpoint, if there is one
@@ -305,6 +301,23 @@ stop = Stop()
 # --- Data ---
 
 
+@cache
+def loads_batches(kind: Any) -> bool:
+    """A subclass that overrides `__getitem__` alone must not be passed over."""
+    owners = [c for c in kind.__mro__ if {"__getitem__", "__getitems__"} & {*vars(c)}]
+    return bool(owners and vars(owners[0]).get("__getitems__"))
+
+
+def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
+    reseed(seed)  # Augmentations come out alike in whichever process loads them.
+    if loads_batches(dataset.__class__):
+        samples = dataset.__getitems__(list(indices))
+        if isinstance(samples, list) and len(samples) == len(indices):
+            return samples
+        reseed(seed)  # That was a ready batch, and `collate` takes samples.
+    return [dataset[index] for index in indices]
+
+
 def sample_order(samples: int, epoch: int) -> Any:
     return np.random.RandomState([args.seed, epoch]).permutation(samples)
 
@@ -328,10 +341,8 @@ class Reader:
 
     dataset: Any
 
-    def __getitem__(self, job: Any) -> list[Any]:
-        seed, indices = job
-        reseed(seed)  # Augmentations come out alike in whichever process loads them.
-        return [self.dataset[index] for index in indices]
+    def __getitem__(self, job: Any) -> Any:
+        return load_samples(self.dataset, *job)
 
 
 def ignore_stop_signals(_worker: int) -> None:
@@ -371,26 +382,40 @@ def start_loading(loader: Any) -> Iterator[Any]:
     return batches
 
 
+def load_ahead(loader: Any) -> Iterator[Any]:
+    """One pass for the whole run, so workers load on through evaluations and saves."""
+    yield from start_loading(loader)  # not before the run has resumed
+
+
+def share_of(order: Any, progress: Progress) -> Any:
+    """This rank's indices for the next batch."""
+    return order[progress.sample :][: progress.share].tolist()
+
+
 @dataclass
 class Jobs:
-    """A seed and this rank's indices, for each batch in the rest of the epoch."""
+    """A seed and this rank's indices, for each batch to come."""
 
     progress: Progress
 
     def __iter__(self) -> Iterator[Any]:
-        now = self.progress
-        order = sample_order(now.samples, now.epoch)
-        starts = range(now.sample, now.samples, now.batch)
-        for iteration, start in enumerate(starts, now.iteration):
-            indices = order[start : start + now.batch].tolist()
-            seed = f"{args.seed} load {iteration} {world.rank}"
-            yield seed, indices
+        now = copy.copy(self.progress)
+        while not now.finished:
+            yield from self.rest_of_epoch(now)
+
+    def rest_of_epoch(self, now: Progress) -> Iterator[Any]:
+        epoch = now.epoch
+        order = sample_order(now.samples, epoch)
+        while now.epoch == epoch and not now.finished:
+            seed = f"{args.seed} load {now.iteration} {world.rank}"
+            yield seed, share_of(order, now)
+            now.advance()
 
 
 def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
     """This rank's batches for the rest of the epoch, unless the run ends before."""
     asked = time.perf_counter()
-    loaded = start_loading(data)
+    loaded = iter(data)
     while progress.epoch == epoch and not (progress.finished or stop.agreed):
         batch = next(loaded)
         progress.waited += time.perf_counter() - asked

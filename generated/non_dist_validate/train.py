@@ -15,11 +15,13 @@ import argparse
 import ast
 import atexit
 import copy
+import itertools
 import json
 import logging
 import math
 import multiprocessing
 import os
+import pickle
 import random
 import re
 import shutil
@@ -30,7 +32,14 @@ import time
 import zlib
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import (
+    Callable,
+    Generator,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -132,12 +141,8 @@ def train() -> None:
     train_set = seeded(build_train_set)
     val_set = None if args.no_validate else seeded(build_val_set)
     progress = Progress(len(train_set), BATCH_SIZE * GPUS, EPOCHS)
-    loader = make_loader(
-        Reader(train_set),
-        Jobs(progress),
-        default_collate,
-        WORKERS * GPUS,
-        persistent=True,
+    loader = load_ahead(
+        make_loader(Reader(train_set), Jobs(progress), default_collate, WORKERS * GPUS)
     )
     run = Run(model, optimizer, progress, train_set, val_set, scaler)
     resume(run)  # from the newest checkpoint, if there is one
@@ -203,17 +208,15 @@ def predict(model: Any, batch: Any) -> tuple[Any, Any]:
 def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
     batches = split_into_batches(dataset)
     hits = Hits(EVAL_TOPK)
-    kept = {}
     with evaluation_mode(model):
         for indices, batch in val_batches(dataset, batches):
             predictions, targets = predict(model, batch)
             require_one_each(predictions, indices)
             hits.add(predictions, targets)
             if args.test:
-                for index, prediction in zip(indices, predictions, strict=True):
-                    kept[index] = class_record(index, prediction)
-    if args.test:
-        write_json("predictions.json", in_dataset_order(kept))
+                with spool.batch() as kept:
+                    for index, prediction in zip(indices, predictions, strict=True):
+                        kept[index] = class_record(index, prediction)
     return hits.result()
 
 
@@ -227,6 +230,7 @@ def test() -> None:
     write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
     write_json("metrics.json", metrics)
     log.info(f"test {describe(metrics)}  (written to {args.work_dir})")
+    spool.write()
     write_status("finished")
 
 
@@ -348,6 +352,11 @@ class World:
 world = World()
 
 
+def on_main(action: Callable[[], Any]) -> Any:
+    """Run `action` on rank 0, and give every rank the outcome."""
+    return action()
+
+
 class Progress:
     """How far the run has come. Data order, schedules and seeds follow from this."""
 
@@ -443,6 +452,23 @@ def val_units(progress: Progress) -> range:
 # --- Data ---
 
 
+@cache
+def loads_batches(kind: Any) -> bool:
+    """A subclass that overrides `__getitem__` alone must not be passed over."""
+    owners = [c for c in kind.__mro__ if {"__getitem__", "__getitems__"} & {*vars(c)}]
+    return bool(owners and vars(owners[0]).get("__getitems__"))
+
+
+def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
+    reseed(seed)  # Augmentations come out alike in whichever process loads them.
+    if loads_batches(dataset.__class__):
+        samples = dataset.__getitems__(list(indices))
+        if isinstance(samples, list) and len(samples) == len(indices):
+            return samples
+        reseed(seed)  # That was a ready batch, and `collate` takes samples.
+    return [dataset[index] for index in indices]
+
+
 def sample_order(samples: int, epoch: int) -> Any:
     return np.random.RandomState([args.seed, epoch]).permutation(samples)
 
@@ -466,10 +492,8 @@ class Reader:
 
     dataset: Any
 
-    def __getitem__(self, job: Any) -> list[Any]:
-        seed, indices = job
-        reseed(seed)  # Augmentations come out alike in whichever process loads them.
-        return [self.dataset[index] for index in indices]
+    def __getitem__(self, job: Any) -> Any:
+        return load_samples(self.dataset, *job)
 
 
 def ignore_stop_signals(_worker: int) -> None:
@@ -509,26 +533,40 @@ def start_loading(loader: Any) -> Iterator[Any]:
     return batches
 
 
+def load_ahead(loader: Any) -> Iterator[Any]:
+    """One pass for the whole run, so workers load on through evaluations and saves."""
+    yield from start_loading(loader)  # not before the run has resumed
+
+
+def share_of(order: Any, progress: Progress) -> Any:
+    """This rank's indices for the next batch."""
+    return order[progress.sample :][: progress.share].tolist()
+
+
 @dataclass
 class Jobs:
-    """A seed and this rank's indices, for each batch in the rest of the epoch."""
+    """A seed and this rank's indices, for each batch to come."""
 
     progress: Progress
 
     def __iter__(self) -> Iterator[Any]:
-        now = self.progress
-        order = sample_order(now.samples, now.epoch)
-        starts = range(now.sample, now.samples, now.batch)
-        for iteration, start in enumerate(starts, now.iteration):
-            indices = order[start : start + now.batch].tolist()
-            seed = f"{args.seed} load {iteration} {world.rank}"
-            yield seed, indices
+        now = copy.copy(self.progress)
+        while not now.finished:
+            yield from self.rest_of_epoch(now)
+
+    def rest_of_epoch(self, now: Progress) -> Iterator[Any]:
+        epoch = now.epoch
+        order = sample_order(now.samples, epoch)
+        while now.epoch == epoch and not now.finished:
+            seed = f"{args.seed} load {now.iteration} {world.rank}"
+            yield seed, share_of(order, now)
+            now.advance()
 
 
 def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
     """This rank's batches for the rest of the epoch, unless the run ends before."""
     asked = time.perf_counter()
-    loaded = start_loading(data)
+    loaded = iter(data)
     while progress.epoch == epoch and not (progress.finished or stop.agreed):
         batch = next(loaded)
         progress.waited += time.perf_counter() - asked
@@ -1166,37 +1204,6 @@ def require_one_each(predictions: Any, indices: range) -> None:
         )
 
 
-def split_into_batches(dataset: Any) -> list[range]:
-    """The same batches for any process count, so the score is the same too."""
-    indices = range(len(dataset))
-    if not indices:
-        sys.exit("There is nothing to evaluate: the dataset is empty.")
-    batches = [indices[start:][:BATCH_SIZE] for start in indices[::BATCH_SIZE]]
-    return batches[: 2 if args.smoke else None]
-
-
-def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
-    """This rank's share of `batches`, each with its indices."""
-    own = batches
-    jobs = [(f"{args.seed} evaluate {indices}", indices) for indices in own]
-    loaded = start_loading(
-        make_loader(Reader(dataset), jobs, default_collate, WORKERS * GPUS)
-    )
-    for indices in batches:
-        if stop.signalled:
-            break
-        batch = next(loaded)
-        reseed(args.seed, "predict", indices.start)
-        yield indices, to_device(batch, world.device)
-    if stop.signalled:
-        stop.agreed = True
-        raise InterruptedError
-
-
-def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
-    return [kept[index] for index in sorted(kept)]
-
-
 class Means:
     """Weighted means by name. Not every batch or rank needs to give every name."""
 
@@ -1212,6 +1219,83 @@ class Means:
 
     def result(self) -> dict[str, float]:
         return {name: self.totals[name] / self.counts[name] for name in self.totals}
+
+
+class Spool:
+    """Predictions wait on the disk, and an error with them waits for the metrics."""
+
+    batches, error = 0, ""
+
+    @contextmanager
+    def batch(self) -> Iterator[dict[int, Any]]:
+        path = args.work_dir / f".predictions{world.rank}.tmp"
+        try:
+            yield (records := dict[int, Any]())  # by index
+            with path.open("ab" if self.batches else "wb") as file:
+                pickle.dump(records, file)
+            self.batches += 1
+        except Exception as error:
+            if not self.error:
+                log.exception("Cannot keep a prediction:")
+                self.error = repr(error)
+
+    def read(self, rank: int, batches: int) -> Generator[Any, None, None]:
+        with (path := args.work_dir / f".predictions{rank}.tmp").open("a+b") as file:
+            file.seek(0)
+            for _ in range(batches):
+                yield from pickle.load(file).items()
+        path.unlink()
+
+    def write(self, convert: Any = iter) -> None:
+        """`convert` gets the records in the dataset's order, one at a time."""
+        (args.work_dir / "predictions.json").unlink(missing_ok=True)
+        pairs = self.read(0, self.batches)
+        if self.error:
+            sys.exit(f"The metrics are written, but no predictions: {self.error}")
+        texts = (json.dumps(e, default=float) for e in convert(r for _, r in pairs))
+        entries = (f"{', ' * bool(n)}{text}".encode() for n, text in enumerate(texts))
+        parts = itertools.chain([b"["], entries, [b"]\n"])
+        on_main(lambda: write_file("predictions.json", lambda f: f.writelines(parts)))
+
+
+spool = Spool()
+
+
+def split_into_batches(dataset: Any) -> list[range]:
+    """The same batches for any process count, so the score is the same too."""
+    indices = range(len(dataset))
+    if not indices:
+        sys.exit("There is nothing to evaluate: the dataset is empty.")
+    batches = [indices[start:][:BATCH_SIZE] for start in indices[::BATCH_SIZE]]
+    return batches[: 2 if args.smoke else None]
+
+
+VAL_LOADERS = dict[int, Any]()
+
+
+def load_held_out(dataset: Any, jobs: list[Any], collate: Any) -> Iterator[Any]:
+    """With the workers of the evaluation before, where they may stay."""
+    workers, persistent = WORKERS * GPUS, True
+    loader = make_loader(Reader(dataset), [], collate, workers, persistent)
+    loader = VAL_LOADERS.setdefault(id(dataset), loader)
+    loader.sampler[:] = jobs
+    yield from start_loading(loader)
+
+
+def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
+    """This rank's share of `batches`, each with its indices."""
+    own = batches
+    jobs = [(f"{args.seed} evaluate {indices}", indices) for indices in own]
+    loaded = load_held_out(dataset, jobs, default_collate)
+    for indices in own:
+        if stop.signalled:
+            break
+        batch = next(loaded)
+        reseed(args.seed, "predict", indices.start)
+        yield indices, to_device(batch, world.device)
+    if stop.signalled:
+        stop.agreed = True
+        raise InterruptedError
 
 
 if __name__ == "__main__":

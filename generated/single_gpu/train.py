@@ -15,6 +15,7 @@ import argparse
 import ast
 import atexit
 import copy
+import itertools
 import json
 import logging
 import math
@@ -30,7 +31,7 @@ import time
 import zlib
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -192,6 +193,9 @@ def warn_once(text: str) -> None:
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples and mappings."""
+    is_plain = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
+        value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
     if isinstance(value, (list, tuple)):
@@ -297,6 +301,20 @@ stop = Stop()
 # --- Data ---
 
 
+@cache
+def loads_batches(kind: Any) -> bool:
+    """A subclass that overrides `__getitem__` alone must not be passed over."""
+    owners = [c for c in kind.__mro__ if {"__getitem__", "__getitems__"} & {*vars(c)}]
+    return bool(owners and vars(owners[0]).get("__getitems__"))
+
+
+def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
+    reseed(seed)  # Augmentations come out alike in whichever process loads them.
+    if loads_batches(dataset.__class__):
+        return dataset.__getitems__(list(indices))
+    return [dataset[index] for index in indices]
+
+
 class SampledOrder:
     """The order that the user's sampler gives, drawn alike on every rank."""
 
@@ -312,7 +330,16 @@ class SampledOrder:
         reseed(args.seed, "sampler", epoch)
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
-        order = np.array(list(self.sampler))
+        indices = iter(self.sampler)
+        order = np.array(list(itertools.islice(indices, 1)))
+        if order.ndim == 1 and order.dtype.kind in "iu":  # 8 bytes each, and no list
+            missing = itertools.repeat(-sys.maxsize)
+            padded = itertools.chain(order, indices, missing)
+            order = np.fromiter(padded, np.int64, self.samples)
+            if order[-1] == -sys.maxsize:
+                order = order[: order.argmin()]
+        if rest := list(indices):
+            order = np.array([*order, *rest])
         if order.shape != (self.samples,):
             sys.exit(
                 f"data.sampler must give {self.samples} single indices in each epoch, "
@@ -340,10 +367,8 @@ class Reader:
 
     dataset: Any
 
-    def __getitem__(self, job: Any) -> list[Any]:
-        seed, indices = job
-        reseed(seed)  # Augmentations come out alike in whichever process loads them.
-        return [self.dataset[index] for index in indices]
+    def __getitem__(self, job: Any) -> Any:
+        return load_samples(self.dataset, *job)
 
 
 def ignore_stop_signals(_worker: int) -> None:
@@ -385,21 +410,29 @@ def start_loading(loader: Any) -> Iterator[Any]:
     return batches
 
 
+def share_of(order: Any, progress: Progress) -> Any:
+    """This rank's indices for the next batch."""
+    return order[progress.sample :][: progress.share].tolist()
+
+
 @dataclass
 class Jobs:
-    """A seed and this rank's indices, for each batch in the rest of the epoch."""
+    """A seed and this rank's indices, for each batch to come."""
 
     progress: Progress
     order: Any
 
     def __iter__(self) -> Iterator[Any]:
-        now = self.progress
-        order = self.order(now.epoch)
-        starts = range(now.sample, now.samples, now.batch)
-        for iteration, start in enumerate(starts, now.iteration):
-            indices = order[start : start + now.batch].tolist()
-            seed = f"{args.seed} load {iteration} {world.rank}"
-            yield seed, indices
+        now = copy.copy(self.progress)
+        yield from self.rest_of_epoch(now)
+
+    def rest_of_epoch(self, now: Progress) -> Iterator[Any]:
+        epoch = now.epoch
+        order = self.order(epoch)
+        while now.epoch == epoch and not now.finished:
+            seed = f"{args.seed} load {now.iteration} {world.rank}"
+            yield seed, share_of(order, now)
+            now.advance()
 
 
 def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:

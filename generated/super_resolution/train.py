@@ -16,12 +16,14 @@ import argparse
 import ast
 import atexit
 import copy
+import heapq
 import itertools
 import json
 import logging
 import math
 import multiprocessing
 import os
+import pickle
 import random
 import re
 import shutil
@@ -30,14 +32,23 @@ import sys
 import tempfile
 import time
 import zlib
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections import Counter, deque
+from collections.abc import (
+    Callable,
+    Generator,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
+from numbers import Number
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -183,7 +194,6 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
     batches = split_into_batches(dataset)
     means = Means()
     pixels = Pixels(EVAL_DATA_RANGE, EVAL_CROP_BORDER, EVAL_CHANNEL, EVAL_QUANTIZE)
-    kept = {}
     pictures = args.work_dir / ("images" if args.test else "eval_visuals")
     pixels.log_convention()
     with evaluation_mode(model):
@@ -192,13 +202,14 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
             require_one_each(predictions, indices)
             for pair in pixels.pairs(predictions, targets):
                 means.add({"psnr": psnr(*pair), "ssim": ssim(*pair)}, 1)
-            for index, prediction in zip(indices, predictions, strict=True):
-                kept[index] = {
-                    "index": index,
-                    "file": save_image(pictures, index, prediction, EVAL_DATA_RANGE),
-                }
-    if args.test:
-        write_json("predictions.json", in_dataset_order(kept))
+            with spool.batch() as kept:
+                for index, prediction in zip(indices, predictions, strict=True):
+                    kept[index] = {
+                        "index": index,
+                        "file": save_image(
+                            pictures, index, prediction, EVAL_DATA_RANGE
+                        ),
+                    }
     return means.result()
 
 
@@ -213,6 +224,7 @@ def test() -> None:
     write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
     write_json("metrics.json", metrics)
     log.info(f"test {describe(metrics)}  (written to {args.work_dir})")
+    spool.write()
     write_status("finished")
 
 
@@ -263,8 +275,16 @@ State = dict[str, Any]
 log = logging.getLogger("train")
 
 
+@cache
+def warn_once(text: str) -> None:
+    log.warning(f"WARNING: {text}")
+
+
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples and mappings."""
+    is_plain = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
+        value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
     if isinstance(value, (list, tuple)):
@@ -439,6 +459,23 @@ def every_iters(progress: Progress, interval: int, start: int = 0) -> bool:
 # --- Data ---
 
 
+@cache
+def loads_batches(kind: Any) -> bool:
+    """A subclass that overrides `__getitem__` alone must not be passed over."""
+    owners = [c for c in kind.__mro__ if {"__getitem__", "__getitems__"} & {*vars(c)}]
+    return bool(owners and vars(owners[0]).get("__getitems__"))
+
+
+def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
+    reseed(seed)  # Augmentations come out alike in whichever process loads them.
+    if loads_batches(dataset.__class__):
+        samples = dataset.__getitems__(list(indices))
+        if isinstance(samples, list) and len(samples) == len(indices):
+            return samples
+        reseed(seed)  # That was a ready batch, and `collate` takes samples.
+    return [dataset[index] for index in indices]
+
+
 def sample_order(samples: int, epoch: int) -> Any:
     return np.random.RandomState([args.seed, epoch]).permutation(samples)
 
@@ -456,16 +493,41 @@ def classes_of(dataset: Any) -> list[str]:
     return [] if inner is None else classes_of(inner)
 
 
+def sample_checksum(value: Any) -> int:
+    """Of the tensors, arrays, pictures and plain values in a sample."""
+    if isinstance(value, (Mapping, list, tuple)):
+        items = value.values() if isinstance(value, Mapping) else value
+        value = repr([sample_checksum(item) for item in items])
+    elif isinstance(value, Tensor):
+        value = value.to_dense().float().numpy(force=True)
+    if hasattr(value, "tobytes") and getattr(value, "dtype", None) != "object":
+        return zlib.crc32(value.tobytes())
+    is_plain = isinstance(value, (str, bytes, Number))
+    return zlib.crc32(repr(value).encode()) if is_plain else 0
+
+
+def fingerprint(samples: Sequence[Any]) -> list[int]:
+    """Four samples stand for the batch."""
+    return [sample_checksum(sample) for sample in samples[:: -len(samples) // 4 or 1]]
+
+
+def require_same_stream(fingerprints: Sequence[list[int]], name: str) -> None:
+    if any(own != fingerprints[0] for own in fingerprints):
+        raise ValueError(
+            f"The ranks read different samples from {name}. If it yields each rank's "
+            "own part, set `data.split: dataset`. If each rank is to keep only a share "
+            "of what it reads, set `data.split: script`."
+        )
+
+
 @dataclass
 class Reader:
     """A dataset whose keys are jobs: a seed, and the indices of a batch."""
 
     dataset: Any
 
-    def __getitem__(self, job: Any) -> list[Any]:
-        seed, indices = job
-        reseed(seed)  # Augmentations come out alike in whichever process loads them.
-        return [self.dataset[index] for index in indices]
+    def __getitem__(self, job: Any) -> Any:
+        return load_samples(self.dataset, *job)
 
 
 def ignore_stop_signals(_worker: int) -> None:
@@ -509,23 +571,118 @@ def start_loading(loader: Any) -> Iterator[Any]:
     return batches
 
 
+END_OF_PASS = object()
+NOT_REPEATED = "data.train gave other samples when read again: the resume is not exact."
+
+
+def start_of_pass(passes: int) -> State:
+    return {"read": 0, "passes": passes, "pass_start": 0, "state": None}
+
+
+class Cursor:
+    """Reads an iterable dataset pass after pass. It goes into a worker, if there is one.
+
+    A place is a mark before the latest batch, with the dataset's state there, and the
+    way `until` that batch's end. So a resume can check the state on that batch.
+    """
+
+    at: State
+    mark: State
+
+    def __init__(self, dataset: Any, batch: int) -> None:
+        # A worker that is spawned knows neither the flags nor the world.
+        self.dataset, self.batch, self.collate = dataset, batch, default_collate
+        self.seed: Any = args.seed
+        self.samples: Iterator[Any] | None = None
+        self.length = 0  # of the latest whole pass
+
+    def state(self) -> Any:
+        has_state = hasattr(self.dataset, "state_dict")
+        return copy.deepcopy(self.dataset.state_dict()) if has_state else None
+
+    def open_pass(self, state: Any = None) -> Any:
+        reseed(self.seed, "pass", self.at["passes"])
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(self.at["passes"])
+        if state is not None:
+            self.dataset.load_state_dict(copy.deepcopy(state))
+        return iter(self.dataset)
+
+    def read(self) -> Any:
+        at, number = self.at, self.at["read"] - self.at["pass_start"]
+        if self.samples is None:
+            self.samples = self.open_pass()
+        reseed(self.seed, "stream", at["read"])
+        try:
+            sample = next(self.samples, END_OF_PASS)
+        except Exception as error:
+            source = f"sample {number} of data.train"
+            raise RuntimeError(f"Cannot load {source}: {error!r}") from error
+        if sample is END_OF_PASS:
+            self.samples, self.length = None, number
+            at.update(passes=at["passes"] + 1, pass_start=at["read"])
+        else:
+            at["read"] += 1
+        return sample
+
+    def place_after(self, batch: Sequence[Any]) -> State:
+        until = [self.at["passes"], self.at["read"], len(batch)]
+        place = self.mark | {"until": until, "check": fingerprint(batch)}
+        if batch and self.samples is not None:  # A state at a pass's end is ambiguous.
+            self.mark = self.at | {"state": self.state()}
+        return place
+
+    def replay(self, place: State, state: Any) -> bool:
+        """From `state`, or else from the start of the pass. True if the batch recurs."""
+        self.at = {key: place[key] for key in ("read", "passes", "pass_start")}
+        self.mark = self.at | {"state": place["state"]}
+        passes, read, last = place.get("until", [place["passes"], place["read"], 0])
+        if state is None:
+            self.at["read"] = self.at["pass_start"]
+        self.samples, batch = self.open_pass(state), deque[Any](maxlen=last)
+        while (self.at["passes"], self.at["read"]) < (passes, read):
+            if (sample := self.read()) is not END_OF_PASS:
+                batch.append(sample)
+            if self.at["read"] > read:
+                break
+        return bool(self.place_after(list(batch))["check"] == place.get("check", []))
+
+    def go_to(self, place: State) -> bool:
+        if place["state"] is not None:
+            untouched = self.state()
+            if self.replay(place, place["state"]):
+                return True
+            self.dataset.load_state_dict(untouched)  # A shuffle buffer was not in it.
+        elif not hasattr(self.dataset, "set_epoch"):
+            for _ in range(place["passes"] * (self.state() is None)):
+                next(iter(self.dataset), None)  # It may count its passes to shuffle.
+        return self.replay(place, None)
+
+
+def share_of(order: Any, progress: Progress) -> Any:
+    """This rank's indices for the next batch."""
+    first = progress.sample + world.rank * progress.share
+    # The order wraps round, so that no rank's last batch is short.
+    return order.take(np.arange(first, first + progress.share), mode="wrap").tolist()
+
+
 @dataclass
 class Jobs:
-    """A seed and this rank's indices, for each batch in the rest of the epoch."""
+    """A seed and this rank's indices, for each batch to come."""
 
     progress: Progress
 
     def __iter__(self) -> Iterator[Any]:
-        now = self.progress
-        order = sample_order(now.samples, now.epoch)
-        # It wraps round, so that no rank's last batch is short.
-        order = np.resize(order, now.samples + world.size)
-        starts = range(now.sample, now.samples, now.batch)
-        for iteration, start in enumerate(starts, now.iteration):
-            share = math.ceil(min(now.batch, now.samples - start) / world.size)
-            indices = order[start + world.rank * share :][:share].tolist()
-            seed = f"{args.seed} load {iteration} {world.rank}"
-            yield seed, indices
+        now = copy.copy(self.progress)
+        yield from self.rest_of_epoch(now)
+
+    def rest_of_epoch(self, now: Progress) -> Iterator[Any]:
+        epoch = now.epoch
+        order = sample_order(now.samples, epoch)
+        while now.epoch == epoch and not now.finished:
+            seed = f"{args.seed} load {now.iteration} {world.rank}"
+            yield seed, share_of(order, now)
+            now.advance()
 
 
 def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
@@ -540,86 +697,60 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
         asked = time.perf_counter()
 
 
-ENDLESS = sys.maxsize  # the samples in an epoch of an iterable dataset
+def epoch_length(dataset: Any) -> int:
+    if not isinstance(dataset, IterableDataset):
+        return len(dataset)
+    return sys.maxsize
 
 
-class StreamReader:
-    """Reads an iterable dataset round and round, and keeps this rank's share."""
+class StreamReader(Cursor):
+    """Reads each global batch, and keeps this rank's share."""
 
-    def __init__(self, dataset: Any, batch: int) -> None:
-        # A worker that is spawned knows neither the flags nor the world.
-        self.dataset, self.collate_samples = dataset, default_collate
-        self.seed, self.batch = args.seed, batch
-        self.rank, self.ranks = world.rank, world.size
-        self.place: State = {"read": 0, "passes": 0, "pass_start": 0, "state": None}
-        self.samples: Iterator[Any] | None = None
+    def __init__(self, dataset: Any, batch: int, start: State) -> None:
+        super().__init__(dataset, batch)
+        self.start, self.rank, self.ranks = start, world.rank, world.size
 
-    def read(self) -> Any:
-        place = self.place
-        if self.samples is None:
-            reseed(self.seed, "pass", place["passes"])
-            if hasattr(self.dataset, "set_epoch"):
-                self.dataset.set_epoch(place["passes"])
-            if place["state"] is not None:
-                self.dataset.load_state_dict(place["state"])
-            self.samples = iter(self.dataset)
-        reseed(self.seed, "stream", place["read"])
-        try:
-            sample = next(self.samples)
-        except StopIteration:
-            if place["read"] == place["pass_start"]:
-                raise RuntimeError("data.train yields no samples.") from None
-            self.samples = None
-            place.update(
-                passes=place["passes"] + 1, pass_start=place["read"], state=None
-            )
-            return self.read()
-        except Exception as error:
-            source = f"sample {place['read'] - place['pass_start']} of data.train"
-            raise RuntimeError(f"Cannot load {source}: {error!r}") from error
-        place["read"] += 1
-        return sample
-
-    def __getitem__(self, start: int) -> list[Any]:
-        if self.samples is None and self.place["state"] is None:
-            # Without a saved state, the only way back is through this pass again.
-            self.place["read"] = self.place["pass_start"]
-            while self.place["read"] < start:
-                self.read()
-        samples = [self.read() for _ in range(self.batch)]
-        if hasattr(self.dataset, "state_dict"):
-            self.place["state"] = copy.deepcopy(self.dataset.state_dict())
-        share = self.batch // self.ranks
-        return samples[self.rank * share :][:share]
-
-    def collate(self, samples: list[Any]) -> tuple[Any, State]:
-        return self.collate_samples(samples), dict(self.place)
+    def __getitem__(self, count: int) -> tuple[Any, Any]:
+        is_exact, self.start = not self.start or self.go_to(self.start), {}
+        samples: list[Any] = []
+        while len(samples) < count:
+            if (sample := self.read()) is not END_OF_PASS:
+                samples.append(sample)
+            elif not self.length:
+                raise RuntimeError("data.train yields no samples.")
+        # Pinning would rebuild a dict, and turn the tuples of a state into lists.
+        note = SimpleNamespace(place=self.place_after(samples), is_exact=is_exact)
+        share = count // self.ranks
+        return self.collate(samples[self.rank * share :][:share]), note
 
 
 class Stream:
-    """This rank's batches of an iterable dataset, from wherever `progress` stands."""
+    """This rank's batches of an iterable dataset, from its `place` on."""
 
     def __init__(self, dataset: Any, progress: Progress, workers: int) -> None:
-        if workers > 1:
-            log.warning(
-                "One worker reads an iterable dataset, to keep its order fixed."
-            )
-        self.reader = StreamReader(dataset, progress.batch)
-        self.progress, self.workers = progress, min(workers, 1)
-        self.place = self.reader.place  # after the latest batch
+        self.place = start_of_pass(0)
+        self.batches = self.read(dataset, progress, min(workers, 1))
 
     def __iter__(self) -> Iterator[Any]:
-        starts = itertools.count(self.progress.sample, self.progress.batch)
-        loaded = start_loading(
-            make_loader(self.reader, starts, self.reader.collate, self.workers)
-        )
-        while True:
-            batch, self.place = next(loaded)
+        return self.batches
+
+    def sizes(self, now: Progress) -> Iterator[int]:
+        """The samples to read for each batch to come."""
+        while not now.finished:
+            now.advance()
+            yield now.batch
+
+    def read(self, dataset: Any, progress: Progress, workers: int) -> Iterator[Any]:
+        reader = StreamReader(dataset, progress.batch, self.place)
+        loader = make_loader(reader, self.sizes(copy.copy(progress)), tuple, workers)
+        taken = 0
+        for batch, note in start_loading(loader):
+            self.place = note.place
+            if not note.is_exact:
+                warn_once(NOT_REPEATED)
+            if (taken := taken + 1).bit_count() == 1:  # ever more rarely
+                require_same_stream(world.gather(self.place["check"]), "data.train")
             yield batch
-
-
-def epoch_length(dataset: Any) -> int:
-    return ENDLESS if isinstance(dataset, IterableDataset) else len(dataset)
 
 
 # --- The training step ---
@@ -1126,34 +1257,6 @@ def require_one_each(predictions: Any, indices: range) -> None:
         )
 
 
-def split_into_batches(dataset: Any) -> list[range]:
-    """The same batches for any process count, so the score is the same too."""
-    indices = range(len(dataset))
-    if not indices:
-        sys.exit("There is nothing to evaluate: the dataset is empty.")
-    batches = [indices[start:][:VAL_BATCH_SIZE] for start in indices[::VAL_BATCH_SIZE]]
-    return batches[: 2 if args.smoke else None]
-
-
-def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
-    """This rank's share of `batches`, each with its indices."""
-    for indices in batches[world.rank :: world.size]:
-        if stop.signalled:
-            break
-        reseed(f"{args.seed} evaluate {indices}")
-        batch = default_collate([dataset[index] for index in indices])
-        reseed(args.seed, "predict", indices.start)
-        yield indices, to_device(batch, world.device)
-    if any(world.gather(stop.signalled)):
-        stop.agreed = True
-        raise InterruptedError
-
-
-def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
-    kept = {k: v for own in world.gather(kept) for k, v in own.items()}
-    return [kept[index] for index in sorted(kept)]
-
-
 class Means:
     """Weighted means by name. Not every batch or rank needs to give every name."""
 
@@ -1173,6 +1276,52 @@ class Means:
             totals.update(own_totals)
             counts.update(own_counts)
         return {name: totals[name] / counts[name] for name in totals}
+
+
+class Spool:
+    """Predictions wait on the disk, and an error with them waits for the metrics."""
+
+    batches, error = 0, ""
+
+    @contextmanager
+    def batch(self) -> Iterator[dict[int, Any]]:
+        path = args.work_dir / f".predictions{world.rank}.tmp"
+        try:
+            yield (records := dict[int, Any]())  # by index
+            if not args.test:
+                return
+            with path.open("ab" if self.batches else "wb") as file:
+                pickle.dump(records, file)
+            self.batches += 1
+        except Exception as error:
+            if not args.test:
+                raise
+            if not self.error:
+                log.exception("Cannot keep a prediction:")
+                self.error = repr(error)
+
+    def read(self, rank: int, batches: int) -> Generator[Any, None, None]:
+        with (path := args.work_dir / f".predictions{rank}.tmp").open("a+b") as file:
+            file.seek(0)
+            for _ in range(batches):
+                yield from pickle.load(file).items()
+        path.unlink()
+
+    def write(self, convert: Any = iter) -> None:
+        """`convert` gets the records in the dataset's order, one at a time."""
+        (args.work_dir / "predictions.json").unlink(missing_ok=True)
+        counts, errors = zip(*world.gather((self.batches, self.error)))
+        self.error = max(errors)
+        pairs = heapq.merge(*map(self.read, range(world.size), counts))
+        if self.error:
+            sys.exit(f"The metrics are written, but no predictions: {self.error}")
+        texts = (json.dumps(e, default=float) for e in convert(r for _, r in pairs))
+        entries = (f"{', ' * bool(n)}{text}".encode() for n, text in enumerate(texts))
+        parts = itertools.chain([b"["], entries, [b"]\n"])
+        on_main(lambda: write_file("predictions.json", lambda f: f.writelines(parts)))
+
+
+spool = Spool()
 
 
 def self_ensemble(restore: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
@@ -1258,6 +1407,30 @@ def ssim(output: Tensor, target: Tensor) -> float:
     luminance = (2 * product + c1) / (squares + c1)
     structure = (2 * covariance + c2) / (variances + c2)
     return float((luminance * structure).mean())
+
+
+def split_into_batches(dataset: Any) -> list[range]:
+    """The same batches for any process count, so the score is the same too."""
+    indices = range(len(dataset))
+    if not indices:
+        sys.exit("There is nothing to evaluate: the dataset is empty.")
+    batches = [indices[start:][:VAL_BATCH_SIZE] for start in indices[::VAL_BATCH_SIZE]]
+    return batches[: 2 if args.smoke else None]
+
+
+def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
+    """This rank's share of `batches`, each with its indices."""
+    own = batches[world.rank :: world.size]
+    for indices in own:
+        if stop.signalled:
+            break
+        seed = f"{args.seed} evaluate {indices}"
+        batch = default_collate(load_samples(dataset, seed, indices))
+        reseed(args.seed, "predict", indices.start)
+        yield indices, to_device(batch, world.device)
+    if any(world.gather(stop.signalled)):
+        stop.agreed = True
+        raise InterruptedError
 
 
 def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Image:

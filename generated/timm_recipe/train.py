@@ -17,12 +17,14 @@ import ast
 import atexit
 import copy
 import csv
+import heapq
 import io
 import itertools
 import json
 import logging
 import math
 import os
+import pickle
 import random
 import re
 import shutil
@@ -34,7 +36,14 @@ import warnings
 import zlib
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import (
+    Callable,
+    Generator,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -210,7 +219,6 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
     batches = split_into_batches(dataset)
     hits = []
     pairs = ClassPairs()
-    kept = {}
     worst = Worst(EVAL_SAVE_IMAGES, judge_class, dataset)
     pictures = args.work_dir / ("images" if args.test else "eval_visuals")
     with evaluation_mode(model):
@@ -220,12 +228,11 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
             pairs.add(predictions, targets)
             worst.add(indices, batch[0], predictions, targets)
             if args.test:
-                for index, prediction in zip(indices, predictions, strict=True):
-                    kept[index] = class_record(index, prediction)
+                with spool.batch() as kept:
+                    for index, prediction in zip(indices, predictions, strict=True):
+                        kept[index] = class_record(index, prediction)
     worst.write(pictures)
     confused = pairs.total()
-    if args.test:
-        write_json("predictions.json", in_dataset_order(kept))
     metrics = {"top1": float(np.mean(np.concatenate(world.gather(hits))))}
     metrics |= on_main(lambda: score_confusion(confused, classes_of(dataset)))
     return metrics
@@ -242,6 +249,7 @@ def test() -> None:
     write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
     write_json("metrics.json", metrics)
     log.info(f"test {describe(headline(metrics))}  (written to {args.work_dir})")
+    spool.write()
     write_status("finished")
 
 
@@ -323,6 +331,9 @@ def warn_once(text: str) -> None:
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples and mappings."""
+    is_plain = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
+        value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
     if isinstance(value, (list, tuple)):
@@ -475,6 +486,11 @@ stop = Stop()
 # --- Data ---
 
 
+def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
+    reseed(seed)  # Augmentations come out alike in whichever process loads them.
+    return [dataset[index] for index in indices]
+
+
 def sample_order(samples: int, epoch: int) -> Any:
     return np.random.RandomState([args.seed, epoch]).permutation(samples)
 
@@ -492,16 +508,20 @@ def classes_of(dataset: Any) -> list[str]:
     return [] if inner is None else classes_of(inner)
 
 
+def share_of(order: Any, progress: Progress) -> Any:
+    """This rank's indices for the next batch."""
+    first = progress.sample + world.rank * progress.share
+    # The order wraps round, so that no rank's last batch is short.
+    return order.take(np.arange(first, first + progress.share), mode="wrap").tolist()
+
+
 def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
     """This rank's batches for the rest of the epoch, unless the run ends before."""
     asked = time.perf_counter()
     order = sample_order(progress.samples, epoch)
-    order = np.resize(order, len(order) + world.size)  # No rank runs short.
     while progress.epoch == epoch and not (progress.finished or stop.agreed):
-        first = progress.sample + world.rank * progress.share
-        indices = order[first : first + progress.share].tolist()
-        reseed(f"{args.seed} load {progress.iteration} {world.rank}")
-        batch = default_collate([data[index] for index in indices])
+        seed = f"{args.seed} load {progress.iteration} {world.rank}"
+        batch = default_collate(load_samples(data, seed, share_of(order, progress)))
         progress.waited += time.perf_counter() - asked
         reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
         yield to_device(batch, world.device)
@@ -1195,34 +1215,6 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         set_buffers(model, own)
 
 
-def split_into_batches(dataset: Any) -> list[range]:
-    """The same batches for any process count, so the score is the same too."""
-    indices = range(len(dataset))
-    if not indices:
-        sys.exit("There is nothing to evaluate: the dataset is empty.")
-    batches = [indices[start:][:BATCH_SIZE] for start in indices[::BATCH_SIZE]]
-    return batches[: 2 if args.smoke else None]
-
-
-def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
-    """This rank's share of `batches`, each with its indices."""
-    for indices in batches[world.rank :: world.size]:
-        if stop.signalled:
-            break
-        reseed(f"{args.seed} evaluate {indices}")
-        batch = default_collate([dataset[index] for index in indices])
-        reseed(args.seed, "predict", indices.start)
-        yield indices, to_device(batch, world.device)
-    if any(world.gather(stop.signalled)):
-        stop.agreed = True
-        raise InterruptedError
-
-
-def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
-    kept = {k: v for own in world.gather(kept) for k, v in own.items()}
-    return [kept[index] for index in sorted(kept)]
-
-
 def file_of(dataset: Any, index: int) -> Path | None:
     """The file of a sample, where the dataset lists them as torchvision's or ours do."""
     if isinstance(dataset, Subset):
@@ -1241,6 +1233,72 @@ def file_of(dataset: Any, index: int) -> Path | None:
             if isinstance(entry, (str, os.PathLike)):
                 return Path(entry)
     return None
+
+
+class Spool:
+    """Predictions wait on the disk, and an error with them waits for the metrics."""
+
+    batches, error = 0, ""
+
+    @contextmanager
+    def batch(self) -> Iterator[dict[int, Any]]:
+        path = args.work_dir / f".predictions{world.rank}.tmp"
+        try:
+            yield (records := dict[int, Any]())  # by index
+            with path.open("ab" if self.batches else "wb") as file:
+                pickle.dump(records, file)
+            self.batches += 1
+        except Exception as error:
+            if not self.error:
+                log.exception("Cannot keep a prediction:")
+                self.error = repr(error)
+
+    def read(self, rank: int, batches: int) -> Generator[Any, None, None]:
+        with (path := args.work_dir / f".predictions{rank}.tmp").open("a+b") as file:
+            file.seek(0)
+            for _ in range(batches):
+                yield from pickle.load(file).items()
+        path.unlink()
+
+    def write(self, convert: Any = iter) -> None:
+        """`convert` gets the records in the dataset's order, one at a time."""
+        (args.work_dir / "predictions.json").unlink(missing_ok=True)
+        counts, errors = zip(*world.gather((self.batches, self.error)))
+        self.error = max(errors)
+        pairs = heapq.merge(*map(self.read, range(world.size), counts))
+        if self.error:
+            sys.exit(f"The metrics are written, but no predictions: {self.error}")
+        texts = (json.dumps(e, default=float) for e in convert(r for _, r in pairs))
+        entries = (f"{', ' * bool(n)}{text}".encode() for n, text in enumerate(texts))
+        parts = itertools.chain([b"["], entries, [b"]\n"])
+        on_main(lambda: write_file("predictions.json", lambda f: f.writelines(parts)))
+
+
+spool = Spool()
+
+
+def split_into_batches(dataset: Any) -> list[range]:
+    """The same batches for any process count, so the score is the same too."""
+    indices = range(len(dataset))
+    if not indices:
+        sys.exit("There is nothing to evaluate: the dataset is empty.")
+    batches = [indices[start:][:BATCH_SIZE] for start in indices[::BATCH_SIZE]]
+    return batches[: 2 if args.smoke else None]
+
+
+def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
+    """This rank's share of `batches`, each with its indices."""
+    own = batches[world.rank :: world.size]
+    for indices in own:
+        if stop.signalled:
+            break
+        seed = f"{args.seed} evaluate {indices}"
+        batch = default_collate(load_samples(dataset, seed, indices))
+        reseed(args.seed, "predict", indices.start)
+        yield indices, to_device(batch, world.device)
+    if any(world.gather(stop.signalled)):
+        stop.agreed = True
+        raise InterruptedError
 
 
 class ClassPairs:

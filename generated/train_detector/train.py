@@ -16,6 +16,7 @@ import argparse
 import ast
 import atexit
 import copy
+import heapq
 import io
 import itertools
 import json
@@ -34,7 +35,15 @@ import time
 import zlib
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import (
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -235,10 +244,12 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
         for indices, batch in val_batches(dataset, batches):
             predictions, targets = predict(model, batch)
             require_one_each(predictions, indices)
-            kept |= detection_records(indices, predictions, targets)
+            found = detection_records(indices, predictions, targets)
+            kept |= found
+            if args.test:
+                with spool.batch() as spooled:
+                    spooled |= found
     records = in_dataset_order(kept)
-    if args.test:
-        write_json("predictions.json", coco_results(records, dataset))
     return on_main(lambda: score_coco(records, dataset, EVAL_IOU_TYPES, EVAL_MAX_DETS))
 
 
@@ -252,6 +263,7 @@ def test() -> None:
     write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
     write_json("metrics.json", metrics)
     log.info(f"test {describe(headline(metrics))}  (written to {args.work_dir})")
+    spool.write(lambda records: coco_results(records, dataset))
     write_status("finished")
 
 
@@ -443,6 +455,15 @@ def on_main(action: Callable[[], Any]) -> Any:
     return world.gather(action() if world.rank == 0 else None)[0]
 
 
+def on_any_rank(flag: bool) -> bool:
+    """One small collective, where `gather` takes two and a pickle."""
+    if world.size > 1:
+        flags = torch.tensor(int(flag))
+        dist.all_reduce(flags, group=world.group)
+        return bool(flags)
+    return flag
+
+
 def gather_on_main(value: Any) -> list[Any]:
     """Every rank's `value` on rank 0, and an empty list elsewhere."""
     values = [value] * world.size if world.rank == 0 else []
@@ -543,6 +564,23 @@ stop = Stop()
 # --- Data ---
 
 
+@cache
+def loads_batches(kind: Any) -> bool:
+    """A subclass that overrides `__getitem__` alone must not be passed over."""
+    owners = [c for c in kind.__mro__ if {"__getitem__", "__getitems__"} & {*vars(c)}]
+    return bool(owners and vars(owners[0]).get("__getitems__"))
+
+
+def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
+    reseed(seed)  # Augmentations come out alike in whichever process loads them.
+    if loads_batches(dataset.__class__):
+        samples = dataset.__getitems__(list(indices))
+        if isinstance(samples, list) and len(samples) == len(indices):
+            return samples
+        reseed(seed)  # That was a ready batch, and `collate` takes samples.
+    return [dataset[index] for index in indices]
+
+
 def collate_lists(samples: list[Any]) -> Any:
     """One list per field, for samples whose sizes differ."""
     if isinstance(samples[0], dict):
@@ -625,10 +663,8 @@ class Reader:
 
     dataset: Any
 
-    def __getitem__(self, job: Any) -> list[Any]:
-        seed, indices = job
-        reseed(seed)  # Augmentations come out alike in whichever process loads them.
-        return [self.dataset[index] for index in indices]
+    def __getitem__(self, job: Any) -> Any:
+        return load_samples(self.dataset, *job)
 
 
 def ignore_stop_signals(_worker: int) -> None:
@@ -670,24 +706,31 @@ def start_loading(loader: Any) -> Iterator[Any]:
     return batches
 
 
+def share_of(order: Any, progress: Progress) -> Any:
+    """This rank's indices for the next batch."""
+    first = progress.sample + world.rank * progress.share
+    # The order wraps round, so that no rank's last batch is short.
+    return order.take(np.arange(first, first + progress.share), mode="wrap").tolist()
+
+
 @dataclass
 class Jobs:
-    """A seed and this rank's indices, for each batch in the rest of the epoch."""
+    """A seed and this rank's indices, for each batch to come."""
 
     progress: Progress
     order: Any
 
     def __iter__(self) -> Iterator[Any]:
-        now = self.progress
-        order = self.order(now.epoch)
-        # It wraps round, so that no rank's last batch is short.
-        order = np.resize(order, now.samples + world.size)
-        starts = range(now.sample, now.samples, now.batch)
-        for iteration, start in enumerate(starts, now.iteration):
-            share = math.ceil(min(now.batch, now.samples - start) / world.size)
-            indices = order[start + world.rank * share :][:share].tolist()
-            seed = f"{args.seed} load {iteration} {world.rank}"
-            yield seed, indices
+        now = copy.copy(self.progress)
+        yield from self.rest_of_epoch(now)
+
+    def rest_of_epoch(self, now: Progress) -> Iterator[Any]:
+        epoch = now.epoch
+        order = self.order(epoch)
+        while now.epoch == epoch and not now.finished:
+            seed = f"{args.seed} load {now.iteration} {world.rank}"
+            yield seed, share_of(order, now)
+            now.advance()
 
 
 def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
@@ -937,7 +980,7 @@ class Hooks:
         vars(self.runner).pop("outputs", None)
 
     def end_if_asked(self) -> None:
-        if any(world.gather(bool(self.runner.should_stop))):
+        if on_any_rank(bool(self.runner.should_stop)):
             end_early(self.progress)
 
     def begin(self) -> None:
@@ -1596,41 +1639,54 @@ def require_one_each(predictions: Any, indices: range) -> None:
         )
 
 
-def split_into_batches(dataset: Any) -> list[range]:
-    """The same batches for any process count, so the score is the same too."""
-    indices = range(len(dataset))
-    if not indices:
-        sys.exit("There is nothing to evaluate: the dataset is empty.")
-    batches = [indices[start:][:BATCH_SIZE] for start in indices[::BATCH_SIZE]]
-    return batches[: 2 if args.smoke else None]
+class Spool:
+    """Predictions wait on the disk, and an error with them waits for the metrics."""
+
+    batches, error = 0, ""
+
+    @contextmanager
+    def batch(self) -> Iterator[dict[int, Any]]:
+        path = args.work_dir / f".predictions{world.rank}.tmp"
+        try:
+            yield (records := dict[int, Any]())  # by index
+            with path.open("ab" if self.batches else "wb") as file:
+                pickle.dump(records, file)
+            self.batches += 1
+        except Exception as error:
+            if not self.error:
+                log.exception("Cannot keep a prediction:")
+                self.error = repr(error)
+
+    def read(self, rank: int, batches: int) -> Generator[Any, None, None]:
+        with (path := args.work_dir / f".predictions{rank}.tmp").open("a+b") as file:
+            file.seek(0)
+            for _ in range(batches):
+                yield from pickle.load(file).items()
+        path.unlink()
+
+    def write(self, convert: Any = iter) -> None:
+        """`convert` gets the records in the dataset's order, one at a time."""
+        (args.work_dir / "predictions.json").unlink(missing_ok=True)
+        counts, errors = zip(*world.gather((self.batches, self.error)))
+        self.error = max(errors)
+        pairs = heapq.merge(*map(self.read, range(world.size), counts))
+        if self.error:
+            sys.exit(f"The metrics are written, but no predictions: {self.error}")
+        texts = (json.dumps(e, default=float) for e in convert(r for _, r in pairs))
+        entries = (f"{', ' * bool(n)}{text}".encode() for n, text in enumerate(texts))
+        parts = itertools.chain([b"["], entries, [b"]\n"])
+        on_main(lambda: write_file("predictions.json", lambda f: f.writelines(parts)))
 
 
-def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
-    """This rank's share of `batches`, each with its indices."""
-    own = batches[world.rank :: world.size]
-    jobs = [(f"{args.seed} evaluate {indices}", indices) for indices in own]
-    loaded = start_loading(make_loader(Reader(dataset), jobs, collate_lists, WORKERS))
-    for indices in batches[world.rank :: world.size]:
-        if stop.signalled:
-            break
-        batch = next(loaded)
-        reseed(args.seed, "predict", indices.start)
-        yield indices, to_device(batch, world.device)
-    if any(world.gather(stop.signalled)):
-        stop.agreed = True
-        raise InterruptedError
+spool = Spool()
 
 
-def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
-    kept = {k: v for own in gather_on_main(kept) for k, v in own.items()}
-    return [kept[index] for index in sorted(kept)]
-
-
-def coco_results(records: Sequence[Record], dataset: Any) -> list[Record]:
+def coco_results(records: Iterable[Record], dataset: Any) -> Iterator[Record]:
     """The detections in COCO's results format, with the dataset's own ids."""
-    parts, results = getattr(dataset, "datasets", [dataset]), []
-    maps = [getattr(part, "category_by_label", None) for part in parts]
-    by_sample = (ids for ids, p in zip(maps, parts, strict=True) for _ in range(len(p)))
+    parts = getattr(dataset, "datasets", [dataset])
+    *maps, last = [getattr(part, "category_by_label", None) for part in parts]
+    spans = map(itertools.repeat, maps, map(len, parts))
+    by_sample = itertools.chain(*spans, itertools.repeat(last))
     for record, ids in zip(records, by_sample, strict=False):
         columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
         rows = zip(*(column.tolist() for column in columns), strict=True)
@@ -1643,8 +1699,7 @@ def coco_results(records: Sequence[Record], dataset: Any) -> list[Record]:
                 "bbox": box,
                 "score": score,
             }
-            results.append(result)
-    return results
+            yield result
 
 
 def coco_truth(records: Sequence[Record], names: dict[int, str]) -> Any:
@@ -1733,6 +1788,48 @@ def score_coco(
     cap = f"at most {max(max_dets)} detections per image and class"
     log_table(f"COCO: IoU 0.50 to 0.95, {cap}", "class", metrics)
     return metrics
+
+
+def split_into_batches(dataset: Any) -> list[range]:
+    """The same batches for any process count, so the score is the same too."""
+    indices = range(len(dataset))
+    if not indices:
+        sys.exit("There is nothing to evaluate: the dataset is empty.")
+    batches = [indices[start:][:BATCH_SIZE] for start in indices[::BATCH_SIZE]]
+    return batches[: 2 if args.smoke else None]
+
+
+VAL_LOADERS = dict[int, Any]()
+
+
+def load_held_out(dataset: Any, jobs: list[Any], collate: Any) -> Iterator[Any]:
+    """With the workers of the evaluation before, where they may stay."""
+    workers, persistent = WORKERS, PERSISTENT_WORKERS
+    loader = make_loader(Reader(dataset), [], collate, workers, persistent)
+    loader = VAL_LOADERS.setdefault(id(dataset), loader)
+    loader.sampler[:] = jobs
+    yield from start_loading(loader)
+
+
+def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
+    """This rank's share of `batches`, each with its indices."""
+    own = batches[world.rank :: world.size]
+    jobs = [(f"{args.seed} evaluate {indices}", indices) for indices in own]
+    loaded = load_held_out(dataset, jobs, collate_lists)
+    for indices in own:
+        if stop.signalled:
+            break
+        batch = next(loaded)
+        reseed(args.seed, "predict", indices.start)
+        yield indices, to_device(batch, world.device)
+    if any(world.gather(stop.signalled)):
+        stop.agreed = True
+        raise InterruptedError
+
+
+def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
+    kept = {k: v for own in gather_on_main(kept) for k, v in own.items()}
+    return [kept[index] for index in sorted(kept)]
 
 
 if __name__ == "__main__":

@@ -152,9 +152,9 @@ def test_the_worker_count_may_change(lab):
 
 
 @pytest.mark.parametrize(
-    ("dataset", "loaded"), [("Points", 10), ("StatefulStream", 12)]
+    ("dataset", "loaded"), [("Points", 10), ("StatefulStream", 16)]
 )
-def test_no_consumed_sample_is_loaded_again(lab, dataset, loaded):
+def test_only_a_streams_last_batch_is_loaded_again(lab, dataset, loaded):
     script = lab.script(data__train=call(f"toys.data.{dataset}"), epochs=None, iters=12)
     script.run(env={"TRIP": "step 9 SIGTERM"})
     script.run(env={"TRACE": "trace"})

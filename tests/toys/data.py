@@ -1,8 +1,9 @@
+import os
 import random
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from toys.faults import rank, trace, trip
 
@@ -44,10 +45,26 @@ class Stream(IterableDataset):
     def __init__(self, size=22):
         self.points = Points(size, noisy=True)
 
+    def __len__(self):
+        return len(self.points)
+
     def __iter__(self):
         return (
             self.points[index] for index in torch.randperm(len(self.points)).tolist()
         )
+
+
+class OwnPart(Stream):
+    def indices(self):
+        return range(rank(), len(self.points), int(os.getenv("WORLD_SIZE", "1")))
+
+    def __len__(self):
+        return len(self.indices())
+
+    def __iter__(self):
+        info = get_worker_info()
+        own = self.indices()[info.id :: info.num_workers] if info else self.indices()
+        return (self.points[index] for index in own)
 
 
 class StatefulStream(Stream):
@@ -95,3 +112,13 @@ def pictures(masks):
 
 def own_shard():
     return Points(size=8 + 4 * rank())
+
+
+def unnamed():
+    return Stream()
+
+
+def listed(size):
+    from toys.streams import sample
+
+    return [sample(number) for number in range(size)]

@@ -122,9 +122,6 @@ def test_ranks_share_out_an_iterable_dataset(lab):
         lab.script(**common, data__workers=2).run(ranks=2, work="two").weights,
         1e-3,
     )
-    assert ("has no len()" if lab.is_lean else "of an `iters` run") in lab.script(
-        data__train=call("toys.data.Stream")
-    ).fail(work="epochs").output
 
 
 @pytest.mark.parametrize("persistent", [True, False])

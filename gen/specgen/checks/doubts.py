@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from specgen.checks.reaches import reaches
-from specgen.checks.traits import Traits
+from specgen.checks.traits import Traits, is_on, looks_like_stream
 from specgen.language.calls import keeps_order
 from specgen.language.diagnostics import Problem
 from specgen.language.nodes import Node
@@ -40,10 +40,27 @@ def odd_batches(spec: Node) -> Iterator[Problem]:
         yield Problem("timm's Mixup fails on a batch of odd size", mixer.place, hint)
 
 
+def unseen_hooks(traits: Traits) -> Iterator[Problem]:
+    spec = traits.spec
+    is_stream = spec["data.split"] or any(map(looks_like_stream, spec["data.train"]))
+    wish = spec["data.persistent_workers"]
+    wants_new_workers = not wish.value if wish else traits.user_hooks
+    if (
+        is_stream
+        and is_on(spec["data.workers"])
+        and traits.by_epoch
+        and wants_new_workers
+    ):
+        message = "a stream keeps its workers, which do not see what a hook does to it"
+        hint = "set `workers: 0` if they must, or else `persistent_workers: true`"
+        yield Problem(message, spec["data.workers"].place, hint)
+
+
 def doubts(spec: Node) -> list[Problem]:
     traits = Traits(spec)
     return [
         *unreached(traits),
+        *unseen_hooks(traits),
         *(odd_batches(spec) if traits.trains else ()),
         *(p for _, node in spec.items() for p in reordered(node)),
     ]

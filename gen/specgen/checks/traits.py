@@ -56,6 +56,12 @@ def is_pictures(dataset: Node) -> bool:
     return not dataset.is_call and dataset["type"].value == "images"
 
 
+def looks_like_stream(dataset: Node) -> bool:
+    names = " ".join(str(node.callee.value) for node in dataset.walk() if node.is_call)
+    is_named = re.search("webdataset|iterable|stream", names, re.IGNORECASE)
+    return bool(is_named) or any(is_on(node["streaming"]) for node in dataset.walk())
+
+
 @dataclass(frozen=True)
 class Traits:
     spec: Node

@@ -21,7 +21,7 @@ GUARDED = re.compile(
     r"(model|loss|forward|select|freeze|epochs|iters|optimizers?|lr_schedule|momentum_schedule"
     r"|auto_scale_lr|accumulate|grad_clip)(\.|$)"
     r"|data\.(train|val|batch_size|shuffle|drop_last|collate|group_by|sampler"
-    r"|val_collate|batch_transform)$"
+    r"|val_collate|batch_transform|reseed)$"
 )
 # The settings are laid out in paragraphs, which begin at these keys.
 PARAGRAPHS = ("name", "dist", "eval")

@@ -14,6 +14,8 @@ class Data:
     collate: str
     val_collate: str
     workers: str
+    keeps_val_workers: str
+    reseed: str
     val_batch_size: str
     test_builder: str
     test_key: str
@@ -22,7 +24,8 @@ class Data:
     epoch_length: str = ""
     run_length: str = ""
     order: str = ""
-    loader_arguments: str = ""
+    loader: str = ""
+    stream: str = ""  # its class
     source: str = ""  # of the loop's batches
 
 
@@ -108,11 +111,26 @@ def plan_val_batch_size(has: Switches, code: Code) -> str:
     return code.value("data.val_batch_size", default=1)
 
 
-def plan_persistence(has: Switches, code: Code) -> str:
+def plan_persistence(has: Switches, code: Code, hooks_see_it: bool) -> str:
     """Workers that stayed would not see what a hook does to the dataset."""
     if has.spec["data.persistent_workers"]:
         return code.value("data.persistent_workers")
-    return str(not has.user_hooks)
+    return str(not hooks_see_it)
+
+
+def plan_reseed(has: Switches, code: Code) -> str:
+    return code.function("data.reseed", "reseed") if has.reseeds else ""
+
+
+def plan_loader(has: Switches, code: Code, collate: str, workers: str) -> str:
+    reader = "EpochReader" if has.tells_epoch else "Reader"
+    jobs = "Jobs(progress, order)" if has.own_order else "Jobs(progress)"
+    given = f"{reader}(train_set), {jobs}, {collate}, {workers}"
+    if has.loads_ahead:
+        return f"load_ahead(make_loader({given}))"
+    if has.workers:
+        given += f", persistent={plan_persistence(has, code, has.user_hooks)}"
+    return f"make_loader({given})"
 
 
 def plan_data(has: Switches, code: Code) -> Data:
@@ -121,6 +139,10 @@ def plan_data(has: Switches, code: Code) -> Data:
     builders = {role: plan_dataset(role, has, code) for role in used if used[role]}
     for_any_run = Data(
         workers=code.value("data.workers") if has.workers else "0",
+        keeps_val_workers=plan_persistence(
+            has, code, has.user_hooks and has.val_phases
+        ),
+        reseed=plan_reseed(has, code),
         val_batch_size=plan_val_batch_size(has, code),
         collate=plan_collate("collate", has, code),
         val_collate=plan_collate(
@@ -136,11 +158,9 @@ def plan_data(has: Switches, code: Code) -> Data:
         devices = device_count(has, code)
         workers += f" * {devices}" * has.workers
     global_batch = f"{code.value('data.batch_size')} * {devices}"
-    reader = "EpochReader" if has.tells_epoch else "Reader"
-    jobs = "Jobs(progress, order)" if has.own_order else "Jobs(progress)"
-    loading = f"{reader}(train_set), {jobs}, {for_any_run.collate}, {workers}"
-    if has.workers:
-        loading += f", persistent={plan_persistence(has, code)}"
+    if has.may_stream and has.splits_itself:
+        parts = f"split_among(train_set, {workers})"
+        code.guarded["ranks and workers of data.split"] = parts
     source = "loader" if has.loader else "train_set"
     return replace(
         for_any_run,
@@ -150,6 +170,7 @@ def plan_data(has: Switches, code: Code) -> Data:
         epoch_length="order.samples" if has.own_order else count_samples(has),
         run_length=code.value("epochs" if has.by_epoch else "iters"),
         order=plan_order(has, code, devices),
-        loader_arguments=loading,
+        loader=plan_loader(has, code, for_any_run.collate, workers),
+        stream="SplitStream" if has.splits_itself else "Stream",
         source=f"stream or {source}" if has.may_stream else source,
     )

@@ -8,7 +8,6 @@ from specgen.plan.literals import literal
 from specgen.plan.prediction import Predictor, own_predict, plan_predictor
 from specgen.plan.records import (
     Records,
-    draws,
     image_count,
     inputs_in_batch,
     plan_records,
@@ -51,7 +50,8 @@ class Evaluation:
     metric_targets: str
     records: Records | None
     writes_files: bool
-    predictions: str
+    converter: str  # from records to the entries of `predictions.json`
+    samples: str
     results: list[str]
 
 
@@ -144,18 +144,26 @@ def loading(has: Switches) -> str:
 def outputs(has: Switches, code: Code) -> list[Scorer]:
     """Where the predictions go."""
     kind = has.prediction_kind if has.predicts else ""
-    scorers = [Scorer("kept", "{}")] * bool(kind)
+    scorers = [Scorer("kept", "{}")] * has.scores_boxes
     scorers += [Scorer("outputs", "{}")] * has.scores_whole_set
     if has.picks_worst:
         judged = {"boxes": "boxes", "scores": "class"}.get(kind, kind)
         start = f"Worst({image_count(has, code)}, judge_{judged}, dataset)"
         scorers.append(Scorer("worst", start))
-    if (draws(has) or has.picks_worst) and has.trains:
+    if (has.draws or has.picks_worst) and has.trains:
         folder = '("images" if args.test else "eval_visuals")'
         return [*scorers, Scorer("pictures", f"args.work_dir / {folder}")]
-    if draws(has) or has.picks_worst or kind in ("image", "label_map", "any"):
+    if has.draws or has.picks_worst or kind in ("image", "label_map", "any"):
         return [*scorers, Scorer("pictures", 'args.work_dir / "images"')]
     return scorers
+
+
+def converter(has: Switches) -> str:
+    name = {"boxes": "coco_results", "any": "any_results"}.get(has.prediction_kind)
+    entries = f"{name}(records, dataset)" if name else "records"
+    if has.pictures:
+        entries = f"with_names({entries}, dataset)"
+    return "" if entries == "records" else f"lambda records: {entries}"
 
 
 def plan_evaluation(has: Switches, code: Code) -> Evaluation:
@@ -165,7 +173,7 @@ def plan_evaluation(has: Switches, code: Code) -> Evaluation:
     has_targets = labelled(has)
     reads_targets = bool(scores_predictions or users or (has_loss and has_targets))
     reads_targets |= kind in ("boxes", "any") or has.picks_worst
-    is_needed = reads_targets or draws(has) or has.sharded or has.scores_whole_set
+    is_needed = reads_targets or has.draws or has.sharded or has.scores_whole_set
     always = bool(kind) and (is_needed or not has.trains)
 
     own = own_predict(has, code)
@@ -191,12 +199,9 @@ def plan_evaluation(has: Switches, code: Code) -> Evaluation:
         on_all_ranks = f"{losses} if {has_targets} else {{}}" if has_targets else losses
         losses = "losses"
     image_scores = [f'"{k}": {k}(*pair)' for k in has.kinds if k in ("psnr", "ssim")]
-    records = "records" if has.scores_boxes else "in_dataset_order(kept)"
-    converter = {"boxes": "coco_results", "any": "any_results"}.get(kind)
     results = [scorer.result for scorer in scorers if scorer.result]
     on_main = filter(None, [whole_set_result(k, has, code) for k in has.kinds])
     results += [f"on_main(lambda: {result})" for result in on_main]
-    predictions = f"{converter}({records}, dataset)" if converter else records
     tested = "os.path.abspath(args.test)"
     return Evaluation(
         loading=loading(has),
@@ -225,9 +230,8 @@ def plan_evaluation(has: Switches, code: Code) -> Evaluation:
         ),
         records=plan_records(has, code) if kind else None,
         writes_files=bool(kind)
-        and (draws(has) or has.picks_worst or kind not in ("boxes", "scores")),
-        predictions=(
-            f"with_names({predictions}, dataset)" if has.pictures else predictions
-        ),
+        and (has.draws or has.picks_worst or kind not in ("boxes", "scores")),
+        converter=converter(has) if kind else "",
+        samples="samples_in(dataset)" if has.may_score_streams else "len(dataset)",
         results=results + [scorer.result for scorer in users] or ["{}"],
     )

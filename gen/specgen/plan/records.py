@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from specgen.checks.traits import is_on
 from specgen.plan.code import Code
 from specgen.plan.switches import Switches
 
@@ -11,17 +10,16 @@ from specgen.plan.switches import Switches
 class Records:
     layout: str  # the template in `records/`
     record: str
+    keeps: str  # whether predictions are written; empty if they always are
     wanted: str = ""  # whether the sample `index` is kept or drawn; empty for all
     images: str = ""  # what boxes are drawn on
     min_score: str = ""
     drawn: str = ""  # what else must hold, where a record may turn out to have boxes
 
 
-def draws(has: Switches) -> bool:
-    """Whether the first samples' predictions are written as pictures."""
-    is_drawable = has.predicts and has.prediction_kind != "scores"
-    is_drawable &= not has.picks_worst
-    return is_drawable and is_on(has.spec["eval.save_images"])
+def keeps_predictions(has: Switches, code: Code) -> str:
+    wish = code.value("eval.save_predictions") if has.optional_predictions else ""
+    return " and ".join(filter(None, ["args.test" * has.trains, wish]))
 
 
 def image_count(has: Switches, code: Code) -> str:
@@ -49,10 +47,11 @@ def drawn(has: Switches, code: Code) -> str:
 
 def plan_boxes(has: Switches, code: Code) -> Records:
     record = "records_with_masks" if has.scores_masks else "detection_records"
-    if not draws(has):
-        return Records("boxes", record)
+    keeps = keeps_predictions(has, code)
+    if not has.draws:
+        return Records("boxes", record, keeps)
     images = inputs_in_batch(has, code)
-    return Records("boxes", record, drawn(has, code), images, min_score(code))
+    return Records("boxes", record, keeps, drawn(has, code), images, min_score(code))
 
 
 def plan_records(has: Switches, code: Code) -> Records:
@@ -66,14 +65,12 @@ def plan_records(has: Switches, code: Code) -> Records:
         "plain": "plain_record(args.work_dir, index, prediction)",
         "any": "any_record(pictures, index, prediction, target_at(targets, indices.index(index)))",
     }[has.prediction_kind]
-    if has.pictures and has.prediction_kind == "any" and draws(has):
-        wanted = drawn(has, code)
-        boxes = inputs_in_batch(has, code), min_score(code), wanted and f" and {wanted}"
-        kept = f"args.test or {wanted}" if has.trains and wanted else ""
-        return Records("drawn", record, kept, *boxes)
-    if not has.trains:
-        return Records("drawn", record)
-    if not draws(has):
-        return Records("tested", record)
-    wanted = drawn(has, code)
-    return Records("drawn", record, wanted and f"args.test or {wanted}")
+    keeps = keeps_predictions(has, code)
+    if not has.draws:
+        return Records("tested", record, keeps)
+    shown = drawn(has, code)
+    wanted = keeps and shown and f"{keeps} or {shown}"
+    if has.pictures and has.prediction_kind == "any":
+        boxes = inputs_in_batch(has, code), min_score(code), shown and f" and {shown}"
+        return Records("drawn", record, keeps, wanted, *boxes)
+    return Records("drawn", record, keeps, wanted)

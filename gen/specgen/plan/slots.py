@@ -8,7 +8,7 @@ from specgen.language.nodes import Node
 from specgen.plan.code import Code
 from specgen.plan.data import Data
 from specgen.plan.literals import literal
-from specgen.plan.records import min_score
+from specgen.plan.records import keeps_predictions, min_score
 from specgen.plan.switches import Switches
 
 
@@ -35,6 +35,8 @@ class Slots:
     input_key: str
     keep: str
     keeps_optimizer: str
+    keeps_predictions: str
+    keeps_workers: str
     least_overlap: str
     log_level: str
     log_name: str
@@ -48,6 +50,7 @@ class Slots:
     profiler_warmup: str
     rates: str
     read_weights: str
+    reseed: str
     schedule_reaches: str
     shuffle: str
     skip: str
@@ -133,6 +136,7 @@ def plan_slots(has: Switches, code: Code, data: Data) -> Slots:
     trackers = "".join(
         f"{name}_tracker, " for name in sorted(spec["log.to"].plain() or ())
     )
+    keeps = keeps_predictions(has, code)
     val_keys = [
         "data.val",
         *["data.val_collate"] * spec["data.val_collate"].exists,
@@ -175,6 +179,9 @@ def plan_slots(has: Switches, code: Code, data: Data) -> Slots:
         ),
         keep=given("checkpoint.keep"),
         keeps_optimizer=given("resume.optimizer"),
+        keeps_predictions=f"({keeps})" if " " in keeps else keeps,
+        keeps_workers=data.keeps_val_workers,
+        reseed=data.reseed,
         log_level=given("log.level"),
         log_name=by_job(export="export.log", test="test.log", train="train.log"),
         loss_scale=given("fp16.loss_scale", "LOSS_SCALE"),

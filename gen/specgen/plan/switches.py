@@ -9,13 +9,14 @@ from specgen.checks.traits import (
     is_normalized,
     is_on,
     is_scheduler,
+    looks_like_stream,
     may_have_scales,
     unit_of,
 )
 from specgen.language.nodes import Node
 
 
-def counts_epochs(spec: Node) -> bool:
+def has_epoch_intervals(spec: Node) -> bool:
     intervals = [spec[f"{key}.every"] for key in ("eval", "checkpoint", "log")]
     intervals += [hook["every"] for hook in spec["hooks"] if not hook.is_call]
     intervals += [rule["until"] for rule in spec["freeze"]]
@@ -27,6 +28,11 @@ def counts_epochs(spec: Node) -> bool:
         for phase in spec[f"{key}_schedule"]
     )
     return warm_ups or any(unit_of(node) == "epochs" for node in intervals)
+
+
+def is_torchvisions(dataset: Node) -> bool:
+    """Those are read by index, a sample at a time."""
+    return str(dataset.callee.value).startswith("torchvision.datasets.")
 
 
 class Written:
@@ -118,6 +124,8 @@ class Switches(Traits):
             or gathering
             or timed
             or self.user_hooks
+            or self.may_score_streams
+            or (self.may_stream and self.splits_itself)
             or self.needs_closure
         )
 
@@ -305,15 +313,70 @@ class Switches(Traits):
         """Whether an epoch can need more indices than its order has."""
         return self.distributed or self.groups
 
+    reseeds = Written("data.reseed")
+
+    @property
+    def counts_epochs(self) -> bool:
+        return self.by_epoch or has_epoch_intervals(self.spec)
+
+    def may_be_stream(self, role: str, is_usual: bool = False) -> bool:
+        """Where streams are not usual, `data.split` or the dataset's call must tell."""
+        parts = list(self.spec[f"data.{role}"])
+        is_own = len(parts) == 1 and parts[0].is_call and not is_torchvisions(parts[0])
+        is_told = is_usual or self.spec["data.split"].exists
+        return is_own and (is_told or looks_like_stream(parts[0]))
+
     @property
     def may_stream(self) -> bool:
-        train = list(self.spec["data.train"])
-        may_be_iterable = len(train) == 1 and train[0].is_call and not self.own_order
-        return may_be_iterable and not self.by_epoch and not counts_epochs(self.spec)
+        is_open = self.trains and not self.own_order
+        return is_open and self.may_be_stream("train", not self.counts_epochs)
+
+    @property
+    def may_score_streams(self) -> bool:
+        return self.may_be_stream("test") or (
+            self.validates and self.may_be_stream("val")
+        )
+
+    @property
+    def may_stream_batchwise(self) -> bool:
+        return self.val_phases and not self.by_epoch and self.may_be_stream("val")
+
+    @property
+    def splits_itself(self) -> bool:
+        return bool(self.spec["data.split"].value == "dataset")
+
+    @property
+    def compares_streams(self) -> bool:
+        return self.distributed and not self.spec["data.split"]
+
+    @property
+    def may_load_batches(self) -> bool:
+        return any(d.is_call and not is_torchvisions(d) for d in self.datasets)
+
+    @property
+    def takes_ready_batches(self) -> bool:
+        """Whether all that `__getitems__` gives goes to a function of the user's."""
+        return self.own_val_collate and not (self.trains and self.collate_name)
+
+    @property
+    def joins_datasets(self) -> bool:
+        roles = ("train", "val", "test")
+        return any(list(self.spec[f"data.{role}"])[1:] for role in roles)
+
+    @property
+    def val_loader(self) -> bool:
+        return self.workers or self.reseeds
 
     @property
     def loader(self) -> bool:
-        return self.workers or self.own_order or self.may_stream
+        return self.val_loader or self.own_order or self.may_stream
+
+    @property
+    def loads_ahead(self) -> bool:
+        """Whether nothing can change the dataset between epochs, so no worker waits."""
+        wish = self.spec["data.persistent_workers"]
+        stay = not wish or (wish.value and not wish.parts)
+        return self.workers and stay and not (self.user_hooks or self.tells_epoch)
 
     @property
     def may_lack_workers(self) -> bool:
@@ -582,6 +645,25 @@ class Switches(Traits):
             self.val_phases and self.spec["workflow"].plain()[0][0] == "val"
         )
         return (self.evaluates and at_zero) or opens_with_val
+
+    optional_predictions = Written("eval.save_predictions")
+
+    @property
+    def draws(self) -> bool:
+        """Whether the first samples' predictions are written as pictures."""
+        is_drawable = self.predicts and self.prediction_kind != "scores"
+        is_drawable &= not self.picks_worst
+        return is_drawable and is_on(self.spec["eval.save_images"])
+
+    @property
+    def draws_in_training(self) -> bool:
+        """Whether an evaluation makes a test's records, for their pictures."""
+        return self.draws and self.trains and self.prediction_kind != "boxes"
+
+    @property
+    def may_drop_records(self) -> bool:
+        is_for_pictures = self.draws and self.prediction_kind != "boxes"
+        return is_for_pictures and (self.trains or self.optional_predictions)
 
     @property
     def evaluates_in_workflow(self) -> bool:

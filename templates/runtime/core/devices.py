@@ -7,9 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from runtime.slots import has
+
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples and mappings."""
+    if has.may_lack_workers:
+        is_plain = type(value) is Tensor and value.layout == torch.strided
+        if (
+            device.type == "cuda"
+            and is_plain
+            and value.is_cpu
+            and value.is_contiguous()
+        ):
+            value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
     if isinstance(value, (list, tuple)):

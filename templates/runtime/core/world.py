@@ -123,6 +123,16 @@ def on_main(action: Callable[[], Any]) -> Any:
         return world.gather(action() if world.rank == 0 else None)[0]
 
 
+def on_any_rank(flag: bool) -> bool:
+    """One small collective, where `gather` takes two and a pickle."""
+    if has.distributed:
+        if world.size > 1:
+            flags = torch.tensor(int(flag))
+            dist.all_reduce(flags, group=world.group)
+            return bool(flags)
+    return flag
+
+
 def gather_on_main(value: Any) -> list[Any]:
     """Every rank's `value` on rank 0, and an empty list elsewhere."""
     values = [value] * world.size if world.rank == 0 else []

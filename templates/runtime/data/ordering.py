@@ -1,5 +1,6 @@
 """Orders of an epoch other than a plain shuffle."""
 
+import itertools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -59,7 +60,16 @@ class SampledOrder:
         reseed(args.seed, "sampler", epoch)
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
-        order = np.array(list(self.sampler))
+        indices = iter(self.sampler)
+        order = np.array(list(itertools.islice(indices, 1)))
+        if order.ndim == 1 and order.dtype.kind in "iu":  # 8 bytes each, and no list
+            missing = itertools.repeat(-sys.maxsize)
+            padded = itertools.chain(order, indices, missing)
+            order = np.fromiter(padded, np.int64, self.samples)
+            if order[-1] == -sys.maxsize:
+                order = order[: order.argmin()]
+        if rest := list(indices):
+            order = np.array([*order, *rest])
         if order.shape != (self.samples,):
             sys.exit(
                 f"data.sampler must give {self.samples} single indices in each epoch, "

@@ -1,100 +1,102 @@
-"""Training batches from an iterable dataset."""
+"""Training on a stream that the script shares out among the ranks."""
 
 import copy
-import itertools
 import sys
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from runtime.core.names import State, log, warn_once
+from runtime.core.names import State, warn_once
 from runtime.core.progress import Progress
-from runtime.core.randomness import reseed
 from runtime.core.world import world
+from runtime.data.cursor import END_OF_PASS, NOT_REPEATED, Cursor, start_of_pass
+from runtime.data.fingerprints import require_same_stream
 from runtime.data.workers import make_loader, start_loading
-from runtime.slots import args, has, spec
-
-ENDLESS = sys.maxsize  # the samples in an epoch of an iterable dataset
-
-
-class StreamReader:
-    """Reads an iterable dataset round and round, and keeps this rank's share."""
-
-    def __init__(self, dataset: Any, batch: int) -> None:
-        # A worker that is spawned knows neither the flags nor the world.
-        self.dataset, self.collate_samples = dataset, spec.collate
-        self.seed, self.batch = args.seed, batch
-        self.rank, self.ranks = world.rank, world.size
-        self.place: State = {"read": 0, "passes": 0, "pass_start": 0, "state": None}
-        self.samples: Iterator[Any] | None = None
-
-    def read(self) -> Any:
-        place = self.place
-        if self.samples is None:
-            reseed(self.seed, "pass", place["passes"])
-            if hasattr(self.dataset, "set_epoch"):
-                self.dataset.set_epoch(place["passes"])
-            if place["state"] is not None:
-                self.dataset.load_state_dict(place["state"])
-            self.samples = iter(self.dataset)
-        reseed(self.seed, "stream", place["read"])
-        try:
-            sample = next(self.samples)
-        except StopIteration:
-            if place["read"] == place["pass_start"]:
-                raise RuntimeError("data.train yields no samples.") from None
-            self.samples = None
-            place.update(
-                passes=place["passes"] + 1, pass_start=place["read"], state=None
-            )
-            return self.read()
-        except Exception as error:
-            source = f"sample {place['read'] - place['pass_start']} of data.train"
-            raise RuntimeError(f"Cannot load {source}: {error!r}") from error
-        place["read"] += 1
-        return sample
-
-    def __getitem__(self, start: int) -> list[Any]:
-        if self.samples is None and self.place["state"] is None:
-            # Without a saved state, the only way back is through this pass again.
-            self.place["read"] = self.place["pass_start"]
-            while self.place["read"] < start:
-                self.read()
-        samples = [self.read() for _ in range(self.batch)]
-        if hasattr(self.dataset, "state_dict"):
-            self.place["state"] = copy.deepcopy(self.dataset.state_dict())
-        share = self.batch // self.ranks
-        return samples[self.rank * share :][:share]
-
-    def collate(self, samples: list[Any]) -> tuple[Any, State]:
-        return self.collate_samples(samples), dict(self.place)
-
-
-class Stream:
-    """This rank's batches of an iterable dataset, from wherever `progress` stands."""
-
-    def __init__(self, dataset: Any, progress: Progress, workers: int) -> None:
-        if workers > 1:
-            log.warning(
-                "One worker reads an iterable dataset, to keep its order fixed."
-            )
-        if has.shuffle_set:
-            if spec.shuffle:
-                warn_once("`data.shuffle` has no effect on an iterable dataset.")
-        self.reader = StreamReader(dataset, progress.batch)
-        self.progress, self.workers = progress, min(workers, 1)
-        self.place = self.reader.place  # after the latest batch
-
-    def __iter__(self) -> Iterator[Any]:
-        starts = itertools.count(self.progress.sample, self.progress.batch)
-        loaded = start_loading(
-            make_loader(self.reader, starts, self.reader.collate, self.workers)
-        )
-        while True:
-            batch, self.place = next(loaded)
-            yield batch
+from runtime.slots import has, spec
 
 
 def epoch_length(dataset: Any) -> int:
-    return ENDLESS if isinstance(dataset, IterableDataset) else len(dataset)
+    if not isinstance(dataset, IterableDataset):
+        return len(dataset)
+    if not has.counts_epochs:
+        return sys.maxsize
+    else:
+        if not hasattr(dataset, "__len__"):
+            sys.exit("data.train is a stream without a length, so count in `iters`.")
+        return sum(world.gather(len(dataset))) if has.splits_itself else len(dataset)
+
+
+class StreamReader(Cursor):
+    """Reads each global batch, and keeps this rank's share."""
+
+    def __init__(self, dataset: Any, batch: int, start: State) -> None:
+        super().__init__(dataset, batch)
+        self.start, self.rank, self.ranks = start, world.rank, world.size
+
+    def __getitem__(self, count: int) -> tuple[Any, Any]:
+        is_exact, self.start = not self.start or self.go_to(self.start), {}
+        samples: list[Any] = []
+        while len(samples) < count:
+            if (sample := self.read()) is not END_OF_PASS:
+                samples.append(sample)
+            elif not self.length:
+                raise RuntimeError("data.train yields no samples.")
+        # Pinning would rebuild a dict, and turn the tuples of a state into lists.
+        note = SimpleNamespace(place=self.place_after(samples), is_exact=is_exact)
+        if has.counts_epochs:
+            note.length, samples = self.length, samples[: self.batch]
+            share = -(-len(samples) // self.ranks)
+            samples *= self.ranks  # It wraps round, so that no rank runs short.
+        else:
+            share = count // self.ranks
+        return self.collate(samples[self.rank * share :][:share]), note
+
+
+class Stream:
+    """This rank's batches of an iterable dataset, from its `place` on."""
+
+    def __init__(self, dataset: Any, progress: Progress, workers: int) -> None:
+        if has.workers:
+            if workers > 1:
+                warn_once(
+                    "One worker reads a stream, unless `data.split` is `dataset`."
+                )
+        if has.shuffle_set:
+            if spec.shuffle:
+                warn_once("`data.shuffle` has no effect on an iterable dataset.")
+        self.place = start_of_pass(0)
+        self.batches = self.read(dataset, progress, min(workers, 1))
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.batches
+
+    def sizes(self, now: Progress) -> Iterator[int]:
+        """The samples to read for each batch to come."""
+        while not now.finished:
+            if has.counts_epochs:
+                left = now.samples - now.sample
+                now.advance()
+                yield left if now.between_epochs else now.batch
+            else:
+                now.advance()
+                yield now.batch
+
+    def read(self, dataset: Any, progress: Progress, workers: int) -> Iterator[Any]:
+        reader = StreamReader(dataset, progress.batch, self.place)
+        loader = make_loader(reader, self.sizes(copy.copy(progress)), tuple, workers)
+        if has.compares_streams:
+            taken = 0
+        for batch, note in start_loading(loader):
+            self.place = note.place
+            if not note.is_exact:
+                warn_once(NOT_REPEATED)
+            if has.counts_epochs:
+                if note.length not in (0, progress.samples):
+                    said = f"its length says {progress.samples}"
+                    warn_once(f"data.train yields {note.length} samples; {said}.")
+            if has.compares_streams:
+                if (taken := taken + 1).bit_count() == 1:  # ever more rarely
+                    require_same_stream(world.gather(self.place["check"]), "data.train")
+            yield batch

@@ -5,17 +5,16 @@ import multiprocessing
 import signal
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from runtime.core.randomness import reseed
 from runtime.core.stopping import stop
 from runtime.core.world import world
-from runtime.data.loading import load_samples
-from runtime.slots import has
+from runtime.data.loading import load_samples, reseed_dataset
+from runtime.slots import has, spec
 
 
 @dataclass
@@ -23,15 +22,14 @@ class Reader:
     """A dataset whose keys are jobs: a seed, and the indices of a batch."""
 
     dataset: Any
+    if has.reseeds:
+        # Made here, since a worker that is spawned does not know the flags.
+        reseed: Any = field(default_factory=lambda: spec.reseed)
 
-    def __getitem__(self, job: Any) -> list[Any]:
-        seed, indices = job
-        reseed(seed)  # Augmentations come out alike in whichever process loads them.
-        return (
-            load_samples(self.dataset, indices)
-            if has.full
-            else [self.dataset[index] for index in indices]
-        )
+    def __getitem__(self, job: Any) -> Any:
+        if has.reseeds:
+            reseed_dataset(self.reseed, self.dataset, job[0])
+        return load_samples(self.dataset, *job)
 
 
 def ignore_stop_signals(_worker: int) -> None:
@@ -75,3 +73,8 @@ def start_loading(loader: Any) -> Iterator[Any]:
     signal.pthread_sigmask(signal.SIG_SETMASK, before)
     atexit.register(kill_workers)
     return batches
+
+
+def load_ahead(loader: Any) -> Iterator[Any]:
+    """One pass for the whole run, so workers load on through evaluations and saves."""
+    yield from start_loading(loader)  # not before the run has resumed

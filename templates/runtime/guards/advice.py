@@ -12,8 +12,8 @@ from runtime.core.names import State
 def count_samples(dataset: Any) -> int:
     if isinstance(dataset, IterableDataset):
         sys.exit(
-            "An iterable dataset can only be the one `data.train` of an `iters` run "
-            "without `sampler`, `group_by` or an interval in epochs."
+            f"{type(dataset).__name__} is a stream: say who shares it out, in "
+            "`data.split`. It takes no `sampler` and no `group_by`."
         )
     return len(dataset)
 

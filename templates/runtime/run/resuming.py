@@ -84,7 +84,12 @@ def restore(run: Run, saved: State) -> None:
         restore_loss(spec.loss, saved, run.settings)
     if has.may_stream:
         if run.stream:
-            run.stream.place.update(saved.get("stream", {}))
+            if has.splits_itself:
+                key = "ranks and workers of data.split"
+                is_same = saved["run"].get("settings", {}).get(key) == run.settings[key]
+                run.stream.restore(saved.get("stream_parts", []), is_same)
+            else:
+                run.stream.place.update(saved.get("stream", {}))
 
 
 def content_of(start: Path) -> str:

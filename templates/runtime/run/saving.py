@@ -96,7 +96,10 @@ def save(run: Run, name: str = "") -> None:
         checkpoint["loss"] = loss_state(spec.loss)
     if has.may_stream:
         if run.stream:
-            checkpoint["stream"] = run.stream.place
+            if has.splits_itself:
+                checkpoint["stream_parts"] = world.gather(run.stream.place)
+            else:
+                checkpoint["stream"] = run.stream.place
     if has.sharded:
         store_sharded(name, checkpoint, now.finished)
     elif has.saves_in_background:

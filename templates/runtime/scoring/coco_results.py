@@ -1,17 +1,19 @@
 """Detections in COCO's results format."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from runtime.scoring.detections import Record, as_xywh
 from runtime.slots import has
 
 
-def coco_results(records: Sequence[Record], dataset: Any) -> list[Record]:
+def coco_results(records: Iterable[Record], dataset: Any) -> Iterator[Record]:
     """The detections in COCO's results format, with the dataset's own ids."""
-    parts, results = getattr(dataset, "datasets", [dataset]), []
-    maps = [getattr(part, "category_by_label", None) for part in parts]
-    by_sample = (ids for ids, p in zip(maps, parts, strict=True) for _ in range(len(p)))
+    parts = getattr(dataset, "datasets", [dataset])
+    *maps, last = [getattr(part, "category_by_label", None) for part in parts]
+    spans = map(itertools.repeat, maps, map(len, parts))
+    by_sample = itertools.chain(*spans, itertools.repeat(last))
     for record, ids in zip(records, by_sample, strict=False):
         columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
         rows = zip(*(column.tolist() for column in columns), strict=True)
@@ -30,5 +32,4 @@ def coco_results(records: Sequence[Record], dataset: Any) -> list[Record]:
             }
             if has.scores_masks:
                 result |= {"segmentation": mask} if mask else {}
-            results.append(result)
-    return results
+            yield result

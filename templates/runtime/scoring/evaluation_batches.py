@@ -1,12 +1,12 @@
 """Each rank's share of held-out data."""
 
-import itertools
 import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import IterableDataset
 
 from runtime.core.devices import to_device
 from runtime.core.names import warn_once
@@ -16,11 +16,15 @@ from runtime.core.world import gather_on_main, world
 from runtime.data.loading import load_samples
 from runtime.data.workers import Reader, make_loader, start_loading
 from runtime.guards.advice import count_samples
+from runtime.scoring.held_out_streams import stream_batches
 from runtime.slots import args, has, spec
 
 
 def split_into_batches(dataset: Any) -> list[range]:
     """The same batches for any process count, so the score is the same too."""
+    if has.may_score_streams:
+        if isinstance(dataset, IterableDataset):
+            return []  # They are known as they come.
     indices = range(count_samples(dataset) if has.full else len(dataset))
     if not indices:
         sys.exit("There is nothing to evaluate: the dataset is empty.")
@@ -31,10 +35,10 @@ def split_into_batches(dataset: Any) -> list[range]:
     return batches if has.scores_whole_set else batches[: 2 if args.smoke else None]
 
 
-def collate_present(collate: Any, samples: list[Any]) -> tuple[list[bool], Any]:
+def collate_present(collate: Any, samples: Any) -> tuple[list[int], Any]:
     """A dataset may give None for what it cannot read, for `collate` to drop."""
-    present = [sample is not None for sample in samples]
-    return present, collate(samples) if any(present) else None
+    missing = [place for place, sample in enumerate(samples) if sample is None]
+    return missing, collate(samples) if len(missing) < len(samples) else None
 
 
 def warn_of_mixed_labels(batch: Any) -> None:
@@ -47,15 +51,30 @@ def warn_of_mixed_labels(batch: Any) -> None:
             )
 
 
+VAL_LOADERS = dict[int, Any]()
+
+
+def load_held_out(dataset: Any, jobs: list[Any], collate: Any) -> Iterator[Any]:
+    """With the workers of the evaluation before, where they may stay."""
+    workers, persistent = spec.val_workers, spec.keeps_workers
+    loader = make_loader(Reader(dataset), [], collate, workers, persistent)
+    loader = VAL_LOADERS.setdefault(id(dataset), loader)
+    loader.sampler[:] = jobs
+    yield from start_loading(loader)
+
+
 def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
     """This rank's share of `batches`, each with its indices."""
+    if has.may_score_streams:
+        if isinstance(dataset, IterableDataset):
+            yield from stream_batches(dataset)
     if has.lockstep:
         # All ranks take equally many. One that only fills up has no indices.
         batches = batches + [range(0)] * (-len(batches) % world.size)
     if has.own_val_collate:
         collate = partial(collate_present, spec.val_collate)
-    if has.workers:
-        own = batches[world.rank :: world.size] if has.distributed else batches
+    own = batches[world.rank :: world.size] if has.distributed else batches
+    if has.val_loader:
         jobs = [
             (
                 f"{args.seed} evaluate {indices}",
@@ -63,51 +82,37 @@ def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
             )
             for indices in own
         ]
-        loaded = start_loading(
-            make_loader(
-                Reader(dataset),
-                jobs,
-                collate if has.own_val_collate else spec.val_collate,
-                spec.val_workers,
-            )
+        loaded = load_held_out(
+            dataset, jobs, collate if has.own_val_collate else spec.val_collate
         )
-    for indices in batches[world.rank :: world.size] if has.distributed else batches:
+    for indices in own:
         if has.trains:
             if has.full:
                 stop.notice_orphaning()
             if any(world.gather(stop.signalled)) if has.lockstep else stop.signalled:
                 break
-        if has.workers:
+        if has.val_loader:
             batch = next(loaded)
         else:
-            reseed(f"{args.seed} evaluate {indices}")
-            if has.lockstep:
-                wanted = indices or batches[0]
-                batch = (collate if has.own_val_collate else spec.val_collate)(
-                    load_samples(dataset, wanted)
-                    if has.full
-                    else [dataset[index] for index in wanted]
+            seed = f"{args.seed} evaluate {indices}"
+            batch = (collate if has.own_val_collate else spec.val_collate)(
+                load_samples(
+                    dataset, seed, indices or batches[0] if has.lockstep else indices
                 )
-            else:
-                batch = (collate if has.own_val_collate else spec.val_collate)(
-                    load_samples(dataset, indices)
-                    if has.full
-                    else [dataset[index] for index in indices]
-                )
+            )
         reseed(args.seed, "predict", indices.start)
         if has.own_val_collate:
-            present, batch = batch
+            missing, batch = batch
             if has.lockstep:
-                if not any(present):
+                if batch is None:
                     raise ValueError(
                         f"No sample of {indices} is left, and all ranks need one."
                     )
             if has.shares_collate:
                 warn_of_mixed_labels(batch)
-            if any(present):
-                yield list(itertools.compress(indices, present)), to_device(
-                    batch, world.device
-                )
+            if batch is not None:
+                present = [i for place, i in enumerate(indices) if place not in missing]
+                yield present, to_device(batch, world.device)
         else:
             yield indices, to_device(batch, world.device)
     if has.trains:

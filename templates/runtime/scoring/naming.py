@@ -2,16 +2,21 @@
 
 import os
 from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from runtime.data.class_names import without_background
+from runtime.slots import has
 
 
 def file_of(dataset: Any, index: int) -> Path | None:
     """The file of a sample, where the dataset lists them as torchvision's or ours do."""
+    if has.may_score_streams:
+        if isinstance(dataset, IterableDataset):
+            return None
     if isinstance(dataset, Subset):
         return file_of(dataset.dataset, int(dataset.indices[index]))
     if isinstance(dataset, ConcatDataset):
@@ -30,7 +35,7 @@ def file_of(dataset: Any, index: int) -> Path | None:
     return None
 
 
-def with_names(records: list[Any], pictures: Any) -> list[Any]:
+def with_names(records: Iterable[Any], pictures: Any) -> Iterator[Any]:
     """Each prediction names its `file` and, where that is known, its `class`."""
     for record in records:
         if "file" in record:
@@ -43,4 +48,4 @@ def with_names(records: list[Any], pictures: Any) -> list[Any]:
             names = dict(enumerate(pictures.classes))
         if (label := record.get("category_id", record.get("label"))) in names:
             record["class"] = names[label]
-    return records
+        yield record

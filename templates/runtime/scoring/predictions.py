@@ -1,6 +1,7 @@
 """Predictions whose kind the spec does not say."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,7 @@ def target_at(targets: Any, place: int) -> Any:
     return targets[place] if is_listed else None
 
 
-def any_results(records: list[Any], dataset: Any) -> list[Any]:
-    return (
-        coco_results(records, dataset) if records and "boxes" in records[0] else records
-    )
+def any_results(records: Iterator[Any], dataset: Any) -> Iterator[Any]:
+    first = list(itertools.islice(records, 1))
+    records = itertools.chain(first, records)
+    return coco_results(records, dataset) if first and "boxes" in first[0] else records

@@ -1,6 +1,6 @@
 """Metrics that the user supplies: torchmetrics objects, functions and datasets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -42,15 +42,46 @@ def each_on_cpu(predictions: Any) -> list[Any]:
     return [p.clone() if isinstance(p, Tensor) else p for p in to_cpu(predictions)]
 
 
-def join_batches(batches: Sequence[Any]) -> Any:
-    """One tensor where the samples have one shape, else a list of the samples."""
-    if isinstance(batches[0], Mapping):
-        return {key: join_batches([b[key] for b in batches]) for key in batches[0]}
-    if all(
-        isinstance(b, Tensor) and b.shape[1:] == batches[0].shape[1:] for b in batches
-    ):
-        return torch.cat(list(batches))
-    return [entry for batch in batches for entry in batch]
+class Pile:
+    """Batches, end to end: one tensor where the samples have one shape, else a list."""
+
+    def __init__(self) -> None:
+        # Unlike a list of tensors, this need not be copied to be joined.
+        self.memory = bytearray()
+        self.form: Any = ()  # the type and the shape of the samples in `memory`
+        self.others: list[Any] = []
+        self.fields: dict[Any, Pile] = {}
+
+    def add(self, batch: Any) -> None:
+        if isinstance(batch, Mapping):
+            for key, value in batch.items():
+                self.fields.setdefault(key, Pile()).add(value)
+            return
+        is_dense = isinstance(batch, Tensor) and batch.layout == torch.strided
+        form: Any = (batch.dtype, batch.shape[1:]) if is_dense and batch.numel() else ()
+        if form and not self.others and self.form in (form, ()):
+            flat = (
+                batch.detach().reshape(-1).clone(memory_format=torch.contiguous_format)
+            )
+            self.memory += flat.view(torch.uint8).numpy().data
+            self.form = form
+        else:
+            self.others.append(batch)
+
+    def joined(self) -> Any:
+        if self.fields:
+            return {key: field.joined() for key, field in self.fields.items()}
+        batches = self.others
+        if self.form:
+            dtype, shape = self.form
+            batches = [
+                torch.frombuffer(self.memory, dtype=dtype).view(-1, *shape),
+                *batches,
+            ]
+        shapes = {b.shape[1:] if isinstance(b, Tensor) else None for b in batches}
+        if None in shapes or len(shapes) > 1:
+            return [entry for batch in batches for entry in batch]
+        return torch.cat(batches) if batches[1:] else batches[0]
 
 
 class UserMetric:
@@ -59,7 +90,7 @@ class UserMetric:
     def __init__(self, metric: Any, name: str) -> None:
         self.metric, self.name = metric, name
         self.streams = hasattr(metric, "update") and hasattr(metric, "compute")
-        self.batches: list[tuple[Any, Any]] = []
+        self.predictions, self.targets = Pile(), Pile()
         self.fed = False
         if self.streams:
             metric.reset()
@@ -80,14 +111,15 @@ class UserMetric:
             if self.streams:
                 self.metric.update(*batch)
             else:
-                self.batches.append(batch)
+                self.predictions.add(batch[0])
+                self.targets.add(batch[1])
 
     def compute(self) -> dict[str, float]:
         if not self.fed:
             return {}
         if self.streams:
             return named_numbers(self.metric.compute(), self.name)
-        predictions, targets = map(join_batches, zip(*self.batches, strict=True))
+        predictions, targets = self.predictions.joined(), self.targets.joined()
         return named_numbers(self.metric(predictions, targets), self.name)
 
     def result(self) -> dict[str, float]:

@@ -18,7 +18,7 @@ from runtime.core.devices import to_cpu
 from runtime.core.names import State, log
 from runtime.core.progress import Progress, end_early
 from runtime.core.randomness import reseed
-from runtime.core.world import gather_on_main, world
+from runtime.core.world import gather_on_main, on_any_rank, world
 from runtime.slots import args, has, spec
 from runtime.step.losses import scalars
 from runtime.step.optimizers import all_groups
@@ -136,7 +136,7 @@ class Hooks:
         vars(self.runner).pop("outputs", None)
 
     def end_if_asked(self) -> None:
-        if any(world.gather(bool(self.runner.should_stop))):
+        if on_any_rank(bool(self.runner.should_stop)):
             end_early(self.progress)
 
     def begin(self) -> None:

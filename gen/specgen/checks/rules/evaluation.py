@@ -87,7 +87,10 @@ def options_fit_the_kinds(spec: Node, traits: Traits) -> Problems:
         yield from idle(options, "save_images", reason, "eval.")
     if not traits.predicts:
         yield from idle(
-            options, "save_images ensemble", "where only the loss is computed", "eval."
+            options,
+            "save_images save_predictions ensemble",
+            "where only the loss is computed",
+            "eval.",
         )
     start, every = options["start"], options["every"]
     unit = unit_of(every) if every else "epochs" if traits.by_epoch else "iters"

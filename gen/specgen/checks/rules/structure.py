@@ -94,6 +94,14 @@ def one_order(spec: Node, _: Traits) -> Problems:
 
 
 @rule
+def streams_can_be_split(spec: Node, traits: Traits) -> Problems:
+    if not any(dataset.is_call for dataset in traits.datasets):
+        yield from idle(
+            spec, "data.split", "on built-in datasets, which are no streams"
+        )
+
+
+@rule
 def workflow_can_run(spec: Node, traits: Traits) -> Problems:
     modes = [phase.value[0].value for phase in spec["workflow"]]
     if traits.trains and modes and "train" not in modes:
