@@ -33,6 +33,7 @@ goldens: $(VENV)/.dev
 
 bench: .venv-bench/.peers
 	.venv-bench/bin/python -m benchmarks.steps
+	.venv-bench/bin/python -m benchmarks.pipelines
 	$(BIN)/python -m benchmarks.runs
 	$(BIN)/python -m benchmarks.scoring
 	$(BIN)/python -m benchmarks.rendering

@@ -46,7 +46,11 @@ def contest(
         "specgen, full": script(scratch, optimizer, samples),
         "specgen, lean": script(scratch, optimizer, samples, epochs=1, script="lean"),
     }
-    if ranks == 1:
+    if ranks > 1:
+        hooks = [{"_target_": "benchmarks.workload.IdleHook"}]
+        hooked = script(scratch, optimizer, samples, epochs=1, hooks=hooks)
+        contestants["specgen, full, with a hook"] = hooked
+    else:
         for name in ("textbook", *(() if args.no_peers else PEERS)):
             contestants[name] = loop(name, optimizer, samples)
     rounds = [play_round(contestants, ranks, args.turns) for _ in range(args.rounds)]

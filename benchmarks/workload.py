@@ -38,3 +38,8 @@ class Mlp(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         self.stopwatch.step()
         return self.layers(inputs)
+
+
+class IdleHook:
+    def after_train_iter(self, runner: object) -> None:
+        pass

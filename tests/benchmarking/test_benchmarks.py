@@ -13,6 +13,7 @@ from lab import ROOT, environment
 
 SMALL = {
     "steps": "--only sgd --turns 1 --no-peers",
+    "pipelines": "--only short --epochs 1 --no-peers",
     "rendering": "--specs 2",
     "scoring": "--images 50",
     "gpu": "--device cpu --batch 2 --side 32 --workers 0 --turn 1",

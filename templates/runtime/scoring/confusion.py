@@ -43,12 +43,13 @@ def box_pairs(records: Sequence[Record]) -> Counter[tuple[int, int]]:
 
 
 def axis_strip(title: str, names: Sequence[str], side: int, length: int) -> Image.Image:
-    """A title that reads upwards, and beside it a name for each `side` pixels."""
+    """A title, and beside it a name for each `side` pixels. The columns' is turned later."""
     font = ImageFont.load_default(13)
     width = int(max(map(font.getlength, names), default=0)) + 36
     strip = Image.new("RGB", (length, width), "white")
-    ImageDraw.Draw(strip).text((length / 2, 6), title, "black", font, "mt")
-    strip = strip.rotate(90, expand=True)
+    middle, angle = (12, 90) if title == "true" else (width - 12, -90)
+    ImageDraw.Draw(strip).text((length / 2, middle), title, "black", font, "mm")
+    strip = strip.rotate(angle, expand=True)
     for place, name in enumerate(names):
         spot = (width - 6, side * (place + 0.5))
         ImageDraw.Draw(strip).text(spot, name, "black", font, "rm")
