@@ -299,12 +299,9 @@ def assert_same_run(first, second):
     """Everything that exact resume promises: state, best checkpoint and logged values."""
     for name in ["latest.pth"] + ["best.pth"] * (first.folder / "best.pth").exists():
         states = [result.checkpoint(name) for result in (first, second)]
-        assert_same(
-            *(
-                {k: v for k, v in s.items() if k not in ("run", "history")}
-                for s in states
-            )
-        )
+        # A stream's library may write one place in several ways.
+        notes = ("run", "history", "stream", "stream_parts")
+        assert_same(*({k: v for k, v in s.items() if k not in notes} for s in states))
     timings = ("time", "data_time", "memory")
     logs = [
         [{k: v for k, v in r.items() if k not in timings} for r in result.records(None)]

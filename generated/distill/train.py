@@ -442,7 +442,10 @@ def classes_of(dataset: Any) -> list[str]:
     """The class names of a dataset, or of the first one that it wraps."""
     found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
     if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
-        found += [getattr(column, "names", None) for column in columns.values()]
+        named = [
+            column.names for column in columns.values() if hasattr(column, "names")
+        ]
+        found += named if len(named) == 1 else []
     for names in found:
         if isinstance(names, (list, tuple, np.ndarray)):
             return [str(name) for name in names]
@@ -588,7 +591,8 @@ def log_parameters(model: nn.Module, groups: list[State]) -> None:
     for group in groups:
         lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
         rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
-        log.info(f"Training a group of {count(group['params']):,} at {rate}.")
+        size = count(group["params"])
+        log.info(f"Training a group of {size:,} at {rate}.")
 
 
 class Apply(nn.Module):
@@ -836,12 +840,14 @@ def part_of(checkpoint: State, take: str, path: str) -> State:
     weights = {name.replace("_orig_mod.", ""): value for name, value in weights.items()}
     prefix = re.compile(rf"(module\.|model\.)*?{re.escape(take)}\.")
     part = {k[m.end() :]: v for k, v in weights.items() if (m := prefix.match(k))}
-    if not part:
+    if not (part or any(map(prefix.match, checkpoint.get("frozen", {})))):
         names = list(dict.fromkeys(name.partition(".")[0] for name in weights))
         sys.exit(
             f"load_from.take: {path} has no {take!r}. Its names start with {names}."
         )
-    return {"state_dict": part}
+    left_out = checkpoint.get("frozen", {}).items()
+    frozen = {k[m.end() :]: v for k, v in left_out if (m := prefix.match(k))}
+    return {"state_dict": part, "frozen": frozen}
 
 
 def submodule(model: nn.Module, into: str) -> nn.Module:
@@ -855,8 +861,13 @@ def load_weights(model: nn.Module, path: str, strict: bool, **part: Any) -> Any:
     checkpoint = read_foreign_checkpoint(path)
     if "take" in part:
         checkpoint = part_of(checkpoint, part["take"], path)
+    if isinstance(frozen := checkpoint.get("frozen"), dict) and frozen:
+        sys.exit(f"{path} lacks {min(frozen)}: set `checkpoint.trainable_only`.")
     weights = bare_weights(model, checkpoint)
-    missing, unexpected = model.load_state_dict(weights, strict=False)
+    try:
+        missing, unexpected = model.load_state_dict(weights, strict=False)
+    except RuntimeError as error:
+        sys.exit(f"{path} does not fit. {error}")
     if missing and (strict or len(unexpected) == len(weights)):
         sys.exit(f"{path} lacks the weights {missing}.")
     report = log.warning if missing or unexpected else log.info

@@ -60,7 +60,12 @@ from torch import distributed as dist
 from torch.nn.functional import conv2d, interpolate, pad
 from torch.optim import Optimizer
 from torch.serialization import get_unsafe_globals_in_checkpoint
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    default_collate,
+    get_worker_info,
+)
 
 sys.path.insert(0, os.getcwd())  # Import from the launch folder, as `python -m` does.
 
@@ -489,7 +494,10 @@ def classes_of(dataset: Any) -> list[str]:
     """The class names of a dataset, or of the first one that it wraps."""
     found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
     if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
-        found += [getattr(column, "names", None) for column in columns.values()]
+        named = [
+            column.names for column in columns.values() if hasattr(column, "names")
+        ]
+        found += named if len(named) == 1 else []
     for names in found:
         if isinstance(names, (list, tuple, np.ndarray)):
             return [str(name) for name in names]
@@ -584,6 +592,13 @@ def start_of_pass(passes: int) -> State:
     return {"read": 0, "passes": passes, "pass_start": 0, "state": None}
 
 
+def private_copy(dataset: Any) -> Any:
+    """Hugging Face's streams share their epoch among workers, and keep a loaded state."""
+    with suppress(Exception):
+        return copy.deepcopy(dataset) if get_worker_info() else dataset
+    return dataset
+
+
 class Cursor:
     """Reads an iterable dataset pass after pass. It goes into a worker, if there is one.
 
@@ -653,14 +668,20 @@ class Cursor:
         return bool(self.place_after(list(batch))["check"] == place.get("check", []))
 
     def go_to(self, place: State) -> bool:
+        original, untouched = self.dataset, self.state()
+        if untouched is not None and "until" in place:
+            self.dataset = private_copy(original)
         if place["state"] is not None:
-            untouched = self.state()
-            if self.replay(place, place["state"]):
-                return True
-            self.dataset.load_state_dict(untouched)  # A shuffle buffer was not in it.
-        elif not hasattr(self.dataset, "set_epoch"):
-            for _ in range(place["passes"] * (self.state() is None)):
-                next(iter(self.dataset), None)  # It may count its passes to shuffle.
+            # A state may lack a shuffle buffer, or fail to load in a worker.
+            with suppress(Exception):
+                if self.replay(place, place["state"]):
+                    return True
+            self.dataset = private_copy(original)
+            if self.dataset is original:
+                original.load_state_dict(untouched)
+        elif untouched is None and not hasattr(original, "set_epoch"):
+            for _ in range(place["passes"]):
+                next(iter(original), None)  # It may count its passes to shuffle.
         return self.replay(place, None)
 
 
@@ -843,7 +864,8 @@ def log_parameters(model: nn.Module, groups: list[State]) -> None:
     for group in groups:
         lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
         rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
-        log.info(f"Training a group of {count(group['params']):,} at {rate}.")
+        size = count(group["params"])
+        log.info(f"Training a group of {size:,} at {rate}.")
 
 
 def warn_of_untrained(model: nn.Module, groups: list[State]) -> None:
@@ -1095,6 +1117,8 @@ def write_status(state: str) -> None:
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
     checkpoint = read_checkpoint(path)
+    if isinstance(frozen := checkpoint.get("frozen"), dict) and frozen:
+        sys.exit(f"{path} lacks {min(frozen)}: set `checkpoint.trainable_only`.")
     weights = checkpoint.get("state_dict", checkpoint)
     missing, unexpected = model.load_state_dict(weights, strict=False)
     if missing and (strict or unexpected or not weights):

@@ -348,6 +348,8 @@ def bare_weights(model: nn.Module, checkpoint: State) -> State:
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
     checkpoint = read_foreign_checkpoint(path)
+    if isinstance(frozen := checkpoint.get("frozen"), dict) and frozen:
+        sys.exit(f"{path} lacks {min(frozen)}: set `checkpoint.trainable_only`.")
     weights = bare_weights(model, checkpoint)
     missing, unexpected = model.load_state_dict(weights, strict=False)
     if missing and (strict or len(unexpected) == len(weights)):

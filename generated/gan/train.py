@@ -410,7 +410,10 @@ def classes_of(dataset: Any) -> list[str]:
     """The class names of a dataset, or of the first one that it wraps."""
     found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
     if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
-        found += [getattr(column, "names", None) for column in columns.values()]
+        named = [
+            column.names for column in columns.values() if hasattr(column, "names")
+        ]
+        found += named if len(named) == 1 else []
     for names in found:
         if isinstance(names, (list, tuple, np.ndarray)):
             return [str(name) for name in names]
@@ -541,7 +544,8 @@ def log_parameters(model: nn.Module, groups: list[State]) -> None:
     for group in groups:
         lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
         rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
-        log.info(f"Training a group of {count(group['params']):,} at {rate}.")
+        size = count(group["params"])
+        log.info(f"Training a group of {size:,} at {rate}.")
 
 
 def warn_of_untrained(model: nn.Module, groups: list[State]) -> None:
@@ -732,6 +736,8 @@ def write_status(state: str) -> None:
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
     checkpoint = read_checkpoint(path)
+    if isinstance(frozen := checkpoint.get("frozen"), dict) and frozen:
+        sys.exit(f"{path} lacks {min(frozen)}: set `checkpoint.trainable_only`.")
     weights = checkpoint.get("state_dict", checkpoint)
     missing, unexpected = model.load_state_dict(weights, strict=False)
     if missing and (strict or unexpected or not weights):

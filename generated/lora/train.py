@@ -467,7 +467,10 @@ def classes_of(dataset: Any) -> list[str]:
     """The class names of a dataset, or of the first one that it wraps."""
     found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
     if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
-        found += [getattr(column, "names", None) for column in columns.values()]
+        named = [
+            column.names for column in columns.values() if hasattr(column, "names")
+        ]
+        found += named if len(named) == 1 else []
     for names in found:
         if isinstance(names, (list, tuple, np.ndarray)):
             return [str(name) for name in names]
@@ -526,7 +529,8 @@ def log_parameters(model: nn.Module, groups: list[State]) -> None:
     for group in groups:
         lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
         rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
-        log.info(f"Training a group of {count(group['params']):,} at {rate}.")
+        size = count(group["params"])
+        log.info(f"Training a group of {size:,} at {rate}.")
 
 
 def distribute(model: nn.Module, **options: Any) -> nn.Module:
@@ -1128,7 +1132,9 @@ def largest_gap(found: State, expected: State) -> float:
 
 
 def fresh_model() -> Any:
-    model = seeded(build_model).to(world.device)
+    """As another user would build it: what is random is not what it was in the run."""
+    reseed(args.seed, "another user")
+    model = build_model().to(world.device)
     load_initial_weights(model)
     return model
 
@@ -1140,10 +1146,14 @@ def export_pretrained(example: Example, folder: Path) -> float:
     model.save_pretrained(str(folder))
     if (folder / "adapter_config.json").exists():  # peft's, without the model under it
         loaded = type(model).from_pretrained(fresh_model().unload(), str(folder))
+        hint = ". A new head must be among the adapter's `modules_to_save`"
     else:
-        loaded = type(model).from_pretrained(str(folder))
+        loaded, hint = type(model).from_pretrained(str(folder)), ""
     found = example.predictions_of(loaded.to(world.device))
-    return largest_gap(found, example.expected)
+    try:
+        return largest_gap(found, example.expected)
+    except ValueError as error:
+        raise ValueError(f"{error}{hint}") from error
 
 
 def write_export(example: Example, formats: dict[str, Any]) -> dict[str, float]:
@@ -1154,9 +1164,12 @@ def write_export(example: Example, formats: dict[str, Any]) -> dict[str, float]:
             try:
                 gaps[name] = write(example, Path(scratch))
             except Exception as error:  # noqa: BLE001 - a tracer can raise anything
-                cause = "\n".join(str(error).strip().splitlines()[:12])
+                cause = "\n".join(str(error).strip().splitlines()[:30])
                 sys.exit(f"Cannot export `{name}`: {type(error).__name__}: {cause}")
             log.info(f"Exported `{name}`. Its outputs are within {gaps[name]:.1e}.")
+        for earlier in ("model[.-]*", "adapter_*", "config.json"):  # of other weights
+            for path in args.work_dir.glob(earlier):
+                path.unlink()
         for path in sorted(Path(scratch).iterdir()):
             if path.is_dir():
                 shutil.rmtree(args.work_dir / path.name, ignore_errors=True)

@@ -499,7 +499,10 @@ def classes_of(dataset: Any) -> list[str]:
     """The class names of a dataset, or of the first one that it wraps."""
     found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
     if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
-        found += [getattr(column, "names", None) for column in columns.values()]
+        named = [
+            column.names for column in columns.values() if hasattr(column, "names")
+        ]
+        found += named if len(named) == 1 else []
     for names in found:
         if isinstance(names, (list, tuple, np.ndarray)):
             return [str(name) for name in names]
@@ -665,7 +668,8 @@ def log_parameters(model: nn.Module, groups: list[State]) -> None:
         lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
         lr = lr and lr * group.get("lr_scale", 1)
         rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
-        log.info(f"Training a group of {count(group['params']):,} at {rate}.")
+        size = count(group["params"])
+        log.info(f"Training a group of {size:,} at {rate}.")
 
 
 def warn_of_untrained(model: nn.Module, groups: list[State]) -> None:
@@ -925,6 +929,8 @@ def write_status(state: str) -> None:
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
     checkpoint = read_checkpoint(path)
+    if isinstance(frozen := checkpoint.get("frozen"), dict) and frozen:
+        sys.exit(f"{path} lacks {min(frozen)}: set `checkpoint.trainable_only`.")
     weights = checkpoint.get("state_dict", checkpoint)
     missing, unexpected = model.load_state_dict(weights, strict=False)
     if missing and (strict or unexpected or not weights):
@@ -1316,12 +1322,13 @@ class ClassPairs:
 
 
 def axis_strip(title: str, names: Sequence[str], side: int, length: int) -> Image.Image:
-    """A title that reads upwards, and beside it a name for each `side` pixels."""
+    """A title, and beside it a name for each `side` pixels. The columns' is turned later."""
     font = ImageFont.load_default(13)
     width = int(max(map(font.getlength, names), default=0)) + 36
     strip = Image.new("RGB", (length, width), "white")
-    ImageDraw.Draw(strip).text((length / 2, 6), title, "black", font, "mt")
-    strip = strip.rotate(90, expand=True)
+    middle, angle = (12, 90) if title == "true" else (width - 12, -90)
+    ImageDraw.Draw(strip).text((length / 2, middle), title, "black", font, "mm")
+    strip = strip.rotate(angle, expand=True)
     for place, name in enumerate(names):
         spot = (width - 6, side * (place + 0.5))
         ImageDraw.Draw(strip).text(spot, name, "black", font, "rm")
@@ -1567,7 +1574,9 @@ def largest_gap(found: State, expected: State) -> float:
 
 
 def fresh_model() -> Any:
-    model = seeded(build_model).to(world.device)
+    """As another user would build it: what is random is not what it was in the run."""
+    reseed(args.seed, "another user")
+    model = build_model().to(world.device)
     return model
 
 
@@ -1639,9 +1648,12 @@ def write_export(example: Example, formats: dict[str, Any]) -> dict[str, float]:
             try:
                 gaps[name] = write(example, Path(scratch))
             except Exception as error:  # noqa: BLE001 - a tracer can raise anything
-                cause = "\n".join(str(error).strip().splitlines()[:12])
+                cause = "\n".join(str(error).strip().splitlines()[:30])
                 sys.exit(f"Cannot export `{name}`: {type(error).__name__}: {cause}")
             log.info(f"Exported `{name}`. Its outputs are within {gaps[name]:.1e}.")
+        for earlier in ("model[.-]*", "adapter_*", "config.json"):  # of other weights
+            for path in args.work_dir.glob(earlier):
+                path.unlink()
         for path in sorted(Path(scratch).iterdir()):
             if path.is_dir():
                 shutil.rmtree(args.work_dir / path.name, ignore_errors=True)

@@ -89,6 +89,13 @@ def test_a_state_spares_reading_the_pass_again(lab):
     assert min(number for _, number in read_trace(lab.folder / "trace", "read")) == 40
 
 
+def test_workers_that_share_an_epoch_do_not_race_to_set_it(lab):
+    script = lab.script(WITNESSED, **ITERS, **PARTS, data__train=stream("SharedEpoch"))
+    script.run(env={"TRACE": "trace"})
+    epochs = [set(line[2]) for line in read_trace(lab.folder / "trace", "step")]
+    assert epochs == [{0}] * 6 + [{1}] * 6 + [{2}] * 4
+
+
 def test_a_stream_that_does_not_repeat_itself_is_named(lab):
     script = lab.script(WITNESSED, **ITERS, **PARTS, data__train=stream("ByTheClock"))
     script.run(env={"TRIP": "step 2 SIGTERM"})
@@ -241,12 +248,10 @@ def test_webdataset_and_hugging_face_on_two_ranks(lab, library, shuffled):
     resumed(script, "5 SIGKILL", "12 SIGTERM", "8 SIGKILL", ranks=2)
     everything = list(range(sum(SHARDS)))
     assert sorted(seen(lab, kind="scored")) == everything
-    first_passes = []
-    for numbers in (seen(lab, 0), seen(lab, 1)):
-        again = next(n for n in range(len(numbers)) if numbers[n] in numbers[:n])
-        first_passes += numbers[:again]
-    assert set(first_passes) == set(everything)
-    assert shuffled or sorted(first_passes) == everything
+    first, second = seen(lab, 0), seen(lab, 1)
+    # Some cut of each rank's samples is its first pass, and the two make up the whole.
+    passes = (first[:cut] + second[: len(everything) - cut] for cut in everything)
+    assert everything in map(sorted, passes)
 
 
 @slow

@@ -105,3 +105,9 @@ def test_a_model_that_takes_its_targets_needs_predict(lab):
 
 def test_a_script_without_the_key_has_no_such_flag(lab):
     assert "export" not in lab.text(**SCORED)
+
+
+def test_no_file_of_an_earlier_export_stays(lab):
+    lab.write("work/export/model.onnx", "of other weights")
+    _, folder = exported(lab, export="safetensors")
+    assert [path.name for path in folder.glob("model*")] == ["model.safetensors"]

@@ -142,3 +142,10 @@ def test_a_detector_is_handed_on_with_its_class_names(lab):
     )
     assert list(loaded.config.id2label.values()) == NAMES
     assert all(v.equal(result.weights[k]) for k, v in loaded.state_dict().items())
+
+
+def test_a_model_with_too_few_labels_is_refused(lab):
+    prepare(lab, "Detr")
+    model = LOADED | {"num_labels": 2, "ignore_mismatched_sizes": True}
+    output = lab.script(SPEC, model=model).fail().output
+    assert "3 or more classes; `num_labels` is 2" in output

@@ -232,3 +232,10 @@ def test_what_has_no_errors_to_count_is_refused(lab):
     assert "tells what an error is" in lab.error(**changes, eval=own)
     mixed = {"type": ["psnr", "confusion"]}
     assert "`confusion` counts class scores" in lab.error(**changes, eval=mixed)
+
+
+@pytest.mark.slow
+def test_class_names_come_from_the_column_of_the_targets(lab):
+    select = {"inputs": "points", "targets": "fine"}
+    script = lab.script(data__train=call("toys.recipes.twice_labelled"), select=select)
+    assert script.run().checkpoint()["meta"]["CLASSES"] == [*"xyz"]

@@ -125,3 +125,17 @@ def test_a_student_learns_from_its_teacher_alone(lab):
     assert result.metrics["top1"] > 0.9
     for name, value in teacher.weights.items():
         assert result.weights[f"teacher.{name}"].equal(value)
+
+
+def test_an_adapter_without_its_new_head_is_not_exported(lab):
+    from toys.hub import save_dinov2
+
+    write_folders(lab)
+    save_dinov2(lab.folder / "tiny")
+    text = (ROOT / "spec/examples/lora.yaml").read_text()
+    script = lab.render(lab.write("lora.yaml", text.replace("[classifier]", "[]")))
+    flags = ["--base", "tiny", "--size", 16, "--epochs", 1]
+    script.run(*flags)
+    assert (
+        "modules_to_save" in script.fail(*flags, "--export", "work/latest.pth").output
+    )

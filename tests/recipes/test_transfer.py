@@ -172,7 +172,13 @@ def test_other_frozen_weights_are_refused(lab):
 def test_a_script_without_the_key_does_not_take_a_small_checkpoint_for_whole(lab):
     lab.script(**SMALL).run("--seed", 3, work="small")
     script = lab.script(**SCORED, freeze=["body"])
-    assert "body.0.weight" in script.fail("--test", "small/latest.pth").output
+    for flag in ("--test", "--load-from"):
+        output = script.fail(flag, "small/latest.pth").output
+        assert "lacks body.0.bias: set `checkpoint.trainable_only`" in output
+    part = [{"path": "small/latest.pth", "take": "body", "into": "body"}]
+    assert "lacks 0.bias" in lab.script(load_from=part).fail().output
+    other = lab.script(**SMALL, load_from=part).fail().output
+    assert "other frozen weights" in other
     output = script.fail("--resume-from", "small/latest.pth").output
     assert "body.0.weight" in output
 
@@ -183,3 +189,8 @@ def test_frozen_weights_that_change_stay_in_the_checkpoint(lab):
     assert list(whole.weights) == ["body.0.bias", "head.weight", "head.bias"]
     script.run(env={"TRIP": "step 2 SIGTERM"})
     assert_same_run(whole, script.run())
+
+
+def test_a_freeze_of_everything_is_named(lab):
+    script = lab.script(freeze={"names": "*", "until": "1 epoch"})
+    assert "leaves no parameter to train" in script.fail().output

@@ -136,3 +136,15 @@ class Restless(Net):
 def by_step(predictions, targets):
     """A score that depends on the weights alone, and stalls at times."""
     return {"wobble": float(predictions.sum().mul(100).sin())}
+
+
+def twice_labelled():
+    from datasets import ClassLabel, Dataset
+
+    rows = {
+        "points": torch.eye(4).tolist(),
+        "coarse": [0, 0, 1, 1],
+        "fine": [0, 1, 2, 2],
+    }
+    table = Dataset.from_dict(rows).cast_column("coarse", ClassLabel(names=["a", "b"]))
+    return table.cast_column("fine", ClassLabel(names=[*"xyz"])).with_format("torch")

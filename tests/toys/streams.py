@@ -91,6 +91,22 @@ class Forgetful(Stateful):
         return random.sample(super().numbers(), len(super().numbers()))
 
 
+class SharedEpoch(Parts):
+    """Sets an epoch that its workers share, as Hugging Face's streams do, but slowly."""
+
+    def __init__(self):
+        super().__init__()
+        self.epoch = torch.zeros(()).share_memory_()
+
+    def set_epoch(self, epoch):
+        change = epoch - self.epoch
+        time.sleep(0.05)
+        self.epoch += change
+
+    def load(self, number):
+        return sample(number, float(self.epoch))
+
+
 class ByTheClock(Parts):
     def load(self, number):
         return sample(number, time.time() % 1)

@@ -54,6 +54,7 @@ class Slots:
     schedule_reaches: str
     shuffle: str
     skip: str
+    target_key: str
     timeout: str
     trackers: str
     unit: str
@@ -162,6 +163,7 @@ def plan_slots(has: Switches, code: Code, data: Data) -> Slots:
         input_key=given("select.inputs") + "[0]" * has.named_inputs,
         least_overlap=given("eval.iou") if "voc" in has.kinds else "0.5",
         min_score=min_score(code) if pairs_boxes else "",
+        target_key=given("select.targets"),
         output_key=given("select.output"),
         white=given("eval.data_range") if has.scores_images else "1",
         flags=unguarded_flags(spec, code),

@@ -400,6 +400,10 @@ class Switches(Traits):
     selects_inputs = Written("select.inputs")
 
     @property
+    def selects_targets(self) -> bool:
+        return isinstance(self.spec["select.targets"].value, str)
+
+    @property
     def selects_output(self) -> bool:
         return self.spec["select.output"].exists and not self.spec["eval.predict"]
 

@@ -5,12 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from runtime.slots import has, spec
+
 
 def classes_of(dataset: Any) -> list[str]:
     """The class names of a dataset, or of the first one that it wraps."""
     found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
     if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
-        found += [getattr(column, "names", None) for column in columns.values()]
+        if has.selects_targets:
+            if spec.target_key in columns:
+                columns = {spec.target_key: columns[spec.target_key]}
+        named = [
+            column.names for column in columns.values() if hasattr(column, "names")
+        ]
+        found += named if len(named) == 1 else []
     for names in found:
         if isinstance(names, (list, tuple, np.ndarray)):
             return [str(name) for name in names]

@@ -3,7 +3,10 @@
 import copy
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
+
+from torch.utils.data import get_worker_info
 
 from runtime.core.names import State
 from runtime.core.randomness import reseed
@@ -17,6 +20,13 @@ NOT_REPEATED = "data.train gave other samples when read again: the resume is not
 
 def start_of_pass(passes: int) -> State:
     return {"read": 0, "passes": passes, "pass_start": 0, "state": None}
+
+
+def private_copy(dataset: Any) -> Any:
+    """Hugging Face's streams share their epoch among workers, and keep a loaded state."""
+    with suppress(Exception):
+        return copy.deepcopy(dataset) if get_worker_info() else dataset
+    return dataset
 
 
 class Cursor:
@@ -101,12 +111,18 @@ class Cursor:
         return bool(self.place_after(list(batch))["check"] == place.get("check", []))
 
     def go_to(self, place: State) -> bool:
+        original, untouched = self.dataset, self.state()
+        if untouched is not None and "until" in place:
+            self.dataset = private_copy(original)
         if place["state"] is not None:
-            untouched = self.state()
-            if self.replay(place, place["state"]):
-                return True
-            self.dataset.load_state_dict(untouched)  # A shuffle buffer was not in it.
-        elif not hasattr(self.dataset, "set_epoch"):
-            for _ in range(place["passes"] * (self.state() is None)):
-                next(iter(self.dataset), None)  # It may count its passes to shuffle.
+            # A state may lack a shuffle buffer, or fail to load in a worker.
+            with suppress(Exception):
+                if self.replay(place, place["state"]):
+                    return True
+            self.dataset = private_copy(original)
+            if self.dataset is original:
+                original.load_state_dict(untouched)
+        elif untouched is None and not hasattr(original, "set_epoch"):
+            for _ in range(place["passes"]):
+                next(iter(original), None)  # It may count its passes to shuffle.
         return self.replay(place, None)

@@ -100,4 +100,8 @@ def collate_pictures(samples: list[Any]) -> Any:
     """One tensor where they have one size. A detector takes either that or a list."""
     images, targets = (list(field) for field in zip(*samples, strict=True))
     is_even = len({image.shape for image in images}) == 1
+    if not has.detects:
+        if not is_even:
+            warn_once("The pictures differ in size, so the model gets a list of them.")
+            warn_once("If it takes one tensor, give `transform` a height and a width.")
     return torch.stack(images) if is_even else images, targets

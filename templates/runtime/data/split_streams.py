@@ -86,7 +86,15 @@ class SplitStream:
 
     def jobs(self, turn: int) -> Iterator[int]:
         """The loader deals them out in turn, so a round has one for each worker."""
+        told = None
         while True:
+            if (
+                self.workers
+                and told != self.wanted
+                and hasattr(self.dataset, "set_epoch")
+            ):
+                # Hugging Face's workers share the epoch, and would each add to it.
+                self.dataset.set_epoch(told := self.wanted)
             for job in [-1] * turn + [self.wanted] * (self.readers - turn):
                 self.asked.append(job)
                 yield job

@@ -14,14 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from runtime.core.names import State, log
-from runtime.core.randomness import seeded
+from runtime.core.randomness import reseed
 from runtime.core.world import world
 from runtime.export.example import Example, largest_gap, named_tensors
 from runtime.slots import args, has, spec
 
 
 def fresh_model() -> Any:
-    model = seeded(spec.build_model).to(world.device)
+    """As another user would build it: what is random is not what it was in the run."""
+    reseed(args.seed, "another user")
+    model = spec.build_model().to(world.device)
     if has.defines_initial_weights:
         spec.load_initial_weights(model)
     return model
@@ -49,10 +51,14 @@ def export_pretrained(example: Example, folder: Path) -> float:
     model.save_pretrained(str(folder))
     if (folder / "adapter_config.json").exists():  # peft's, without the model under it
         loaded = type(model).from_pretrained(fresh_model().unload(), str(folder))
+        hint = ". A new head must be among the adapter's `modules_to_save`"
     else:
-        loaded = type(model).from_pretrained(str(folder))
+        loaded, hint = type(model).from_pretrained(str(folder)), ""
     found = example.predictions_of(loaded.to(world.device))
-    return largest_gap(found, example.expected)
+    try:
+        return largest_gap(found, example.expected)
+    except ValueError as error:
+        raise ValueError(f"{error}{hint}") from error
 
 
 def traced(example: Example) -> Any:
@@ -114,9 +120,12 @@ def write_export(example: Example, formats: dict[str, Any]) -> dict[str, float]:
             try:
                 gaps[name] = write(example, Path(scratch))
             except Exception as error:  # noqa: BLE001 - a tracer can raise anything
-                cause = "\n".join(str(error).strip().splitlines()[:12])
+                cause = "\n".join(str(error).strip().splitlines()[:30])
                 sys.exit(f"Cannot export `{name}`: {type(error).__name__}: {cause}")
             log.info(f"Exported `{name}`. Its outputs are within {gaps[name]:.1e}.")
+        for earlier in ("model[.-]*", "adapter_*", "config.json"):  # of other weights
+            for path in args.work_dir.glob(earlier):
+                path.unlink()
         for path in sorted(Path(scratch).iterdir()):
             if path.is_dir():
                 shutil.rmtree(args.work_dir / path.name, ignore_errors=True)

@@ -37,12 +37,14 @@ def part_of(checkpoint: State, take: str, path: str) -> State:
     weights = {name.replace("_orig_mod.", ""): value for name, value in weights.items()}
     prefix = re.compile(rf"(module\.|model\.)*?{re.escape(take)}\.")
     part = {k[m.end() :]: v for k, v in weights.items() if (m := prefix.match(k))}
-    if not part:
+    if not (part or any(map(prefix.match, checkpoint.get("frozen", {})))):
         names = list(dict.fromkeys(name.partition(".")[0] for name in weights))
         sys.exit(
             f"load_from.take: {path} has no {take!r}. Its names start with {names}."
         )
-    return {"state_dict": part}
+    left_out = checkpoint.get("frozen", {}).items()
+    frozen = {k[m.end() :]: v for k, v in left_out if (m := prefix.match(k))}
+    return {"state_dict": part, "frozen": frozen}
 
 
 def submodule(model: nn.Module, into: str) -> nn.Module:
@@ -63,6 +65,9 @@ def load_weights(model: nn.Module, path: str, strict: bool, **part: Any) -> Any:
             checkpoint = part_of(checkpoint, part["take"], path)
     if has.trainable_only:
         put_frozen_back(model, checkpoint, path)
+    else:
+        if isinstance(frozen := checkpoint.get("frozen"), dict) and frozen:
+            sys.exit(f"{path} lacks {min(frozen)}: set `checkpoint.trainable_only`.")
     if has.foreign_weights:
         weights = bare_weights(model, checkpoint)
     else:
@@ -80,7 +85,13 @@ def load_weights(model: nn.Module, path: str, strict: bool, **part: Any) -> Any:
         explain_misfits(model.state_dict(), weights, path, strict)
     if has.sharded:
         weights = shard_weights(model, weights)
-    missing, unexpected = model.load_state_dict(weights, strict=False)
+    try:
+        missing, unexpected = model.load_state_dict(weights, strict=False)
+    except RuntimeError as error:
+        if has.loads_parts:
+            sys.exit(f"{path} does not fit. {error}")
+        else:
+            raise
     if has.foreign_weights:
         if missing and (strict or len(unexpected) == len(weights)):
             sys.exit(f"{path} lacks the weights {missing}.")

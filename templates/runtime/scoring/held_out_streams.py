@@ -84,12 +84,14 @@ def stream_batches(dataset: Any) -> Iterator[Any]:
     for number in itertools.count():
         size, check, batch = next(loaded, (0, [], None))
         is_signalled = stop.signalled if has.trains else False
-        sizes, checks, signals = zip(*world.gather((size, check, is_signalled)))
+        reports = world.gather((size, is_signalled, check))
+        sizes, signals, _ = zip(*reports)
         if has.splits_itself:
             if number < max(workers, 1):
-                require_distinct_parts(firsts := [*firsts, *checks], "held-out data")
+                firsts += [report[2] for report in reports]
+                require_distinct_parts(firsts, "held-out data")
         elif has.compares_streams:
-            require_same_stream(checks, "held-out data")
+            require_same_stream([report[2] for report in reports], "held-out data")
         if any(signals) or not any(sizes):
             break
         if not has.scores_whole_set:

@@ -70,6 +70,8 @@ class Freezer:
         self.active, self.held = active, [p for p in found if p.requires_grad]
         for parameter in self.held:
             parameter.requires_grad_(False)
+        if not any(parameter.requires_grad for parameter in self.model.parameters()):
+            sys.exit(f"freeze: {patterns} leaves no parameter to train.")
 
     def follow(self, progress: Progress) -> bool:
         """Whether this has changed what trains."""

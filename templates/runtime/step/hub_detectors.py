@@ -48,6 +48,15 @@ def far_corners(image: Tensor) -> Tensor:
 
 def detector_losses(model: Any, batch: Any) -> Any:
     """It takes labels from 0, and centres and sides as shares of the image."""
+    highest = max(
+        (n for target in batch[1] for n in target["labels"].tolist()), default=0
+    )
+    if highest > (
+        count := model.config.num_labels
+    ):  # DETR would learn it as "no object".
+        raise ValueError(
+            f"The data has {highest} or more classes; `num_labels` is {count}."
+        )
     labels = [
         {
             "class_labels": target["labels"] - 1,

@@ -118,7 +118,8 @@ def log_parameters(model: nn.Module, groups: list[State]) -> None:
         if has.lr_scales:
             lr = lr and lr * group.get("lr_scale", 1)
         rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
-        log.info(f"Training a group of {count(group['params']):,} at {rate}.")
+        size = count(group["params"], True) if has.thaws else count(group["params"])
+        log.info(f"Training a group of {size:,} at {rate}.")
 
 
 def warn_of_untrained(model: nn.Module, groups: list[State]) -> None:
