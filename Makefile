@@ -3,11 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-all test-gpu lint goldens bench
+.PHONY: demo test test-all test-old-torch test-gpu lint goldens bench
 
 demo: $(VENV)/.examples
 	$(BIN)/specgen render spec/examples/digits.yaml -o generated/
-	$(BIN)/torchrun --nproc-per-node 2 generated/digits/train.py
+	$(BIN)/torchrun --nproc-per-node 2 generated/digits/train.py --device cpu
 	cat work_dirs/digits/metrics.json
 
 test: $(VENV)/.dev
@@ -15,6 +15,17 @@ test: $(VENV)/.dev
 
 test-all: $(VENV)/.dev
 	$(PYTEST) $(PYTEST_FLAGS)
+
+test-old-torch: $(VENV)/.dev .venv-torch/1.13/.ready .venv-torch/2.4/.ready
+	$(PYTEST) tests/old_torch
+
+OLD_1.13 := "pytorch=1.13.*=cpu*" "torchvision=0.14.*=cpu*" "numpy<2"
+OLD_2.4 := "pytorch=2.4.1=cpu*" "torchvision=0.19.*=cpu*" numpy
+
+.venv-torch/%/.ready:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge python=3.10 pip $(OLD_$*)
+	$(@D)/bin/python -m pip install --quiet hotcoco safetensors scikit-image scikit-learn tqdm $(filter "numpy%,$(OLD_$*))
+	touch $@
 
 # Installs nothing: it needs pytest, and the committed scripts with their imports.
 test-gpu:

@@ -3,6 +3,7 @@
 import atexit
 import multiprocessing
 import os
+import pkgutil
 import runpy
 import socket
 import sys
@@ -34,6 +35,8 @@ def become(argv, env, cwd, output):
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
     sys.argv = argv
+    if machine := env.get("MACHINE"):
+        pkgutil.resolve_name(machine)()
     atexit._clear()
     try:
         runpy.run_path(argv[0], run_name="__main__")

@@ -233,3 +233,20 @@ def draw(seed):
 
 def ranks_for(choices, wanted):
     return 1 if choices["dist"] in ("none", "dp") else wanted
+
+
+# A simulated GPU has no kernels of `sync_bn`, and neither copies nor shards a model.
+NEED_REAL_DEVICES = {"dp", "fsdp", "ddp_options"}
+
+
+def one_of_each():
+    """A few rows that hold every other option."""
+    axes = {k: [o for o in v if o not in NEED_REAL_DEVICES] for k, v in AXES.items()}
+    for number in range(max(map(len, axes.values()))):
+        row = {axis: own[number % len(own)] for axis, own in axes.items()}
+        if not is_allowed(row):
+            row |= {"precision": "fp32", "accumulate": "no", "clip": "no"}
+        yield row if is_allowed(row) else row | {"eval": "accuracy"}
+
+
+ONE_OF_EACH = list(one_of_each())

@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.10"
-# dependencies = ["numpy", "torch>=2.14", "tqdm"]
+# dependencies = ["numpy", "torch>=2.4", "tqdm"]
 # ///
 """Train cluster_full.
 
@@ -24,7 +24,6 @@ import argparse
 import ast
 import atexit
 import copy
-import fcntl
 import heapq
 import itertools
 import json
@@ -54,21 +53,25 @@ from collections.abc import (
 )
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import torch
+
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
+    sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
+
+import numpy as np
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
+from torch.serialization import add_safe_globals, clear_safe_globals, get_safe_globals
 from torch.utils.data import IterableDataset, default_collate
 from tqdm import tqdm
 
@@ -120,7 +123,9 @@ def lr_at(base: float, progress: "Progress") -> float:
 def train() -> None:
     stop.listen()  # From here on, a signal makes the run save and stop.
     model = seeded(build_model).to(world.device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=True)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), lr=LR, fused=world.device.type != "mps"
+    )
     parallel = distribute(model)  # DDP, under torchrun
     train_set = seeded(build_train_set)
     val_set = None if args.no_validate else seeded(build_val_set)
@@ -245,12 +250,23 @@ log = logging.getLogger("train")
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    """Move the tensors in any nesting of lists, tuples and mappings."""
+    """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
     is_plain = type(value) is Tensor and value.layout == torch.strided
     if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
         value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
+    if callable(
+        getattr(type(value), "to", None)
+    ):  # such as a PackedSequence or a graph
+        moved = (value := copy.copy(value)).to(device)
+        return value if moved is None else moved
+    if is_dataclass(type(value)):
+        value = copy.copy(value)
+        for name in (entry.name for entry in fields(value)):
+            object.__setattr__(
+                value, name, to_device(getattr(value, name, None), device)
+            )
     if isinstance(value, (list, tuple)):
         items = [to_device(item, device) for item in value]
         return getattr(value, "_make", type(value))(items)  # _make: a named tuple
@@ -263,6 +279,35 @@ def to_device(value: Any, device: torch.device) -> Any:
 
 def to_cpu(value: Any) -> Any:
     return to_device(value, torch.device("cpu"))
+
+
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def stand_in(path: str) -> type:
+    module, _, name = path.rpartition(".")
+    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
+    return type(name, (base,), {"__module__": module})
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
 
 
 def buffers_of(model: nn.Module) -> State:
@@ -290,22 +335,23 @@ class World:
     group: Any = None
 
     def join(self) -> None:
-        found = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        found = "cuda" if torch.cuda.is_available() else "cpu"
+        found = "mps" if torch.backends.mps.is_available() else found
         self.device = torch.device(found if args.device == "auto" else args.device)
-        if self.device.type not in ("cpu", str(found)):
+        if self.device.type not in ("cpu", found):
             sys.exit(f"No {args.device} device was found. Try --device cpu.")
-        if self.device.type != "cpu":
-            index = int(os.getenv("LOCAL_RANK", "0"))
-            count = torch.accelerator.device_count()
-            ids = range(count)
-            if index >= len(ids) or max(ids) >= count:
-                sys.exit(f"This machine has too few GPUs for process {index}.")
-            torch.accelerator.set_device_index(index)
+        if self.device.type == "mps" and "RANK" in os.environ:
+            sys.exit("mps serves one process: drop torchrun, or give --device cpu.")
+        if self.device.type == "cuda":
+            index, count = int(os.getenv("LOCAL_RANK", "0")), torch.cuda.device_count()
+            if index >= count:
+                sys.exit(f"Too few GPUs for process {index}. Try --device cpu.")
+            torch.cuda.set_device(index)
         if "RANK" in os.environ:
             # A rank that starts, scores or saves is awaited longer than a step.
             patience = timedelta(seconds=7200)
             store, self.rank, self.size = connect_nodes(patience)
-            backend = dist.get_default_backend_for_device(self.device)
+            backend = "nccl" if self.device.type == "cuda" else "gloo"
             timeout = timedelta(seconds=600)
             dist.init_process_group(backend, None, timeout, self.size, self.rank, store)
             self.group = dist.new_group(backend="gloo", timeout=patience)
@@ -404,7 +450,7 @@ def reseed(*position: int | str) -> None:
     torch.default_generator.manual_seed(seed)  # far quicker than torch.manual_seed
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
-    elif world.device.type == "mps":
+    if world.device.type == "mps":
         torch.mps.manual_seed(seed)
 
 
@@ -418,7 +464,7 @@ def seeded(build: Callable[[], Any]) -> Any:
 class Stop:
     """A signal only sets a flag, so that the loop can save before it ends."""
 
-    signals = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+    signals = (signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", signal.SIGINT))
     signalled = agreed = False
     next_vote, voted_at, vote_time = 0, 0, -math.inf
     parent = os.getppid()
@@ -592,11 +638,11 @@ def connect_nodes(timeout: timedelta) -> tuple[dist.Store, int, int]:
     if rank > 0:
         store.set(f"greeting/{rank}", token)
         token = store.get(f"answer/{token}").decode()
-        store.set(f"{token}/confirmed/{rank}", "")
+        store.add(f"{token}/confirmed/{rank}", 1)
         return dist.PrefixStore(token, store), rank, size
     deadline = time.monotonic() + timeout.total_seconds()
     for peer in range(1, size):
-        while not store.check([f"{token}/confirmed/{peer}"]):
+        while not store.add(f"{token}/confirmed/{peer}", 0):
             store.set(f"answer/{store.get(f'greeting/{peer}').decode()}", token)
             if time.monotonic() > deadline:
                 sys.exit(f"Rank {peer} did not join within {timeout}.")
@@ -621,12 +667,13 @@ def require_shared(folder: Path) -> None:
         )
 
 
-def distribute(model: nn.Module, **options: Any) -> nn.Module:
+def distribute(model: nn.Module) -> nn.Module:
     """Give every rank the weights of rank 0, and average gradients from here on."""
     if world.size == 1:
         return model
     world.gather(None)  # Slow starters are awaited under the longer timeout.
-    parallel = DistributedDataParallel(model, forward_sync_buffers=False, **options)
+    parallel = DistributedDataParallel(model)
+    parallel.broadcast_buffers = False  # after their first copy
     if world.size > 2:
         # DDP regroups gradients after its first pass, which reorders sums of three or
         # more. A throwaway pass makes a resumed run add up as an unbroken one does.
@@ -762,11 +809,11 @@ def read_checkpoint(path: str | Path, **options: Any) -> State:
         path = Path(path).expanduser()
         return dict(torch.load(path, "cpu", weights_only=True, **options))
     except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
-        unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
+        unsafe = refused_name(error)
         hint = (
             "Weights beside such objects load with --load-from; a whole model does not."
         )
-        cause = f"loading it would run {unsafe[1]}. {hint}" if unsafe else repr(error)
+        cause = f"loading it would run {unsafe}. {hint}" if unsafe else repr(error)
         sys.exit(f"Cannot read {path}: {cause}")
 
 
@@ -776,7 +823,10 @@ def write_checkpoint(name: str | Path, checkpoint: State) -> None:
     def write(file: Any) -> None:
         torch.save(checkpoint, file)
         file.flush()
-        if unsafe := get_unsafe_globals_in_checkpoint(file.name):
+        try:
+            torch.load(file.name, "cpu", weights_only=True, mmap=True)
+        except pickle.UnpicklingError as error:
+            unsafe = refused_name(error) or "an object"
             sys.exit(f"{name} would not load safely, since it holds {unsafe}.")
 
     write_file(name, write)
@@ -784,15 +834,22 @@ def write_checkpoint(name: str | Path, checkpoint: State) -> None:
 
 def sync_folder() -> None:
     """New names must outlast a power cut too."""
-    descriptor = os.open(args.work_dir, os.O_RDONLY)
-    os.fsync(descriptor)
-    os.close(descriptor)
+    with suppress(OSError):  # Not every system opens or syncs a folder.
+        descriptor = os.open(args.work_dir, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def link_latest(name: str) -> None:
-    (args.work_dir / ".latest.tmp").unlink(missing_ok=True)
-    (args.work_dir / ".latest.tmp").symlink_to(name)
-    (args.work_dir / ".latest.tmp").replace(args.work_dir / "latest.pth")
+    (link := args.work_dir / ".latest.tmp").unlink(missing_ok=True)
+    try:
+        link.symlink_to(name)
+        link.replace(args.work_dir / "latest.pth")
+    except OSError:  # This file system has no links.
+        with (args.work_dir / name).open("rb") as source:
+            write_file("latest.pth", lambda file: shutil.copyfileobj(source, file))
 
 
 def store(name: str, checkpoint: State) -> None:
@@ -835,37 +892,21 @@ def store_in_background(name: str, checkpoint: State) -> None:
         writer.start(lambda: store(name, snapshot))
 
 
-class Ignored:
-    """Stands in for an object beside the weights, such as a run's arguments."""
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
-
-
-class IgnoredConfig:
-    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
 def read_foreign_checkpoint(path: str | Path) -> State:
     """Also opens files that hold other objects, and runs nothing stored in them."""
-    names = ["argparse.Namespace", "mmcv.utils.config.ConfigDict"]
-    names += ["numpy.dtype", "numpy.ndarray"]
-    for package in ("numpy.core", "numpy._core"):
-        names += [f"{package}.multiarray.scalar", f"{package}.multiarray._reconstruct"]
-    with suppress(Exception):  # Only a file of torch 1.6 or later tells what it holds.
-        names += get_unsafe_globals_in_checkpoint(Path(path).expanduser())
-    stand_ins: list[Any] = [
-        (IgnoredConfig if name.lower().endswith("dict") else Ignored, name)
-        for name in names
-    ]
-    with suppress(SystemExit), safe_globals(stand_ins):
-        return read_checkpoint(path)
+    allowed, names = list(get_safe_globals()), {""}
+    try:
+        while True:
+            try:
+                return read_checkpoint(path)
+            except SystemExit as refusal:
+                if (name := refused_name(refusal.__context__ or refusal)) in names:
+                    break
+                names.add(name)
+                add_safe_globals([stand_in(name)])
+    finally:
+        clear_safe_globals()
+        add_safe_globals(allowed)
     return read_checkpoint(path)  # Its refusal names the object.
 
 
@@ -1385,11 +1426,18 @@ def lock_work_folder() -> None:
     try:
         args.work_dir.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(args.work_dir / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        sys.exit(f"A running job is using {args.work_dir}. Give --work-dir.")
     except OSError as error:
         sys.exit(f"Cannot lock the work folder {args.work_dir}: {error}")
+    try:
+        import fcntl
+
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        sys.exit(f"A running job is using {args.work_dir}. Give --work-dir.")
+    except (ImportError, OSError):
+        log.warning(
+            f"WARNING: {args.work_dir} has no locks. Start no second job in it."
+        )
 
 
 class Console(logging.Handler):

@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.10"
-# dependencies = ["numpy", "pillow", "torch>=2.14"]
+# dependencies = ["numpy", "pillow", "torch>=2.4"]
 # ///
 """Train editing_iters.
 
@@ -43,7 +43,7 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from datetime import timedelta
 from functools import cache
 from numbers import Number, Real
@@ -52,14 +52,17 @@ from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
+
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
+    sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
+
+import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn.functional import conv2d, interpolate, pad
 from torch.optim import Optimizer
-from torch.serialization import get_unsafe_globals_in_checkpoint
 from torch.utils.data import (
     DataLoader,
     IterableDataset,
@@ -117,12 +120,16 @@ def build_val_set() -> Any:
 
 
 def build_discriminator_optimizer(model: nn.Module) -> Optimizer:
-    optimizer = torch.optim.Adam(model.parameters(), lr=DISCRIMINATOR_LR, fused=True)
+    optimizer = torch.optim.Adam(
+        model.parameters(), lr=DISCRIMINATOR_LR, fused=world.device.type != "mps"
+    )
     return optimizer
 
 
 def build_generator_optimizer(model: nn.Module) -> Optimizer:
-    optimizer = torch.optim.Adam(model.parameters(), lr=GENERATOR_LR, fused=True)
+    optimizer = torch.optim.Adam(
+        model.parameters(), lr=GENERATOR_LR, fused=world.device.type != "mps"
+    )
     return optimizer
 
 
@@ -282,12 +289,23 @@ def warn_once(text: str) -> None:
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    """Move the tensors in any nesting of lists, tuples and mappings."""
+    """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
     is_plain = type(value) is Tensor and value.layout == torch.strided
     if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
         value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
+    if callable(
+        getattr(type(value), "to", None)
+    ):  # such as a PackedSequence or a graph
+        moved = (value := copy.copy(value)).to(device)
+        return value if moved is None else moved
+    if is_dataclass(type(value)):
+        value = copy.copy(value)
+        for name in (entry.name for entry in fields(value)):
+            object.__setattr__(
+                value, name, to_device(getattr(value, name, None), device)
+            )
     if isinstance(value, (list, tuple)):
         items = [to_device(item, device) for item in value]
         return getattr(value, "_make", type(value))(items)  # _make: a named tuple
@@ -300,6 +318,12 @@ def to_device(value: Any, device: torch.device) -> Any:
 
 def to_cpu(value: Any) -> Any:
     return to_device(value, torch.device("cpu"))
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
 
 
 def buffers_of(model: nn.Module) -> State:
@@ -327,11 +351,18 @@ class World:
     group: Any = None
 
     def join(self) -> None:
-        found = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        found = "cuda" if torch.cuda.is_available() else "cpu"
+        found = "mps" if torch.backends.mps.is_available() else found
         self.device = torch.device(found if args.device == "auto" else args.device)
-        if self.device.type != "cpu":
-            index = int(os.getenv("LOCAL_RANK", "0"))
-            torch.accelerator.set_device_index(index)
+        if self.device.type not in ("cpu", found):
+            sys.exit(f"No {args.device} device was found. Try --device cpu.")
+        if self.device.type == "mps" and "RANK" in os.environ:
+            sys.exit("mps serves one process: drop torchrun, or give --device cpu.")
+        if self.device.type == "cuda":
+            index, count = int(os.getenv("LOCAL_RANK", "0")), torch.cuda.device_count()
+            if index >= count:
+                sys.exit(f"Too few GPUs for process {index}. Try --device cpu.")
+            torch.cuda.set_device(index)
         if "RANK" in os.environ:
             # A rank that starts, scores or saves is awaited longer than a step.
             patience = timedelta(seconds=7200)
@@ -340,7 +371,7 @@ class World:
             )
             # A restarted group must not find the addresses of the dead one.
             store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
-            backend = dist.get_default_backend_for_device(self.device)
+            backend = "nccl" if self.device.type == "cuda" else "gloo"
             timeout = timedelta(seconds=600)
             dist.init_process_group(backend, None, timeout, self.size, self.rank, store)
             self.group = dist.new_group(backend="gloo", timeout=patience)
@@ -425,7 +456,7 @@ def reseed(*position: int | str) -> None:
     torch.default_generator.manual_seed(seed)  # far quicker than torch.manual_seed
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
-    elif world.device.type == "mps":
+    if world.device.type == "mps":
         torch.mps.manual_seed(seed)
 
 
@@ -439,7 +470,7 @@ def seeded(build: Callable[[], Any]) -> Any:
 class Stop:
     """A signal only sets a flag, so that the loop can save before it ends."""
 
-    signals = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+    signals = (signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", signal.SIGINT))
     signalled = agreed = False
     next_vote, voted_at, vote_time = 0, 0, -math.inf
 
@@ -550,7 +581,8 @@ def ignore_stop_signals(_worker: int) -> None:
 
 def kill_workers() -> None:
     """They ignore the SIGTERM with which Python would end them."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    if hasattr(signal, "SIGCHLD"):
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for worker in multiprocessing.active_children():
         worker.kill()
 
@@ -577,9 +609,11 @@ def start_loading(loader: Any) -> Iterator[Any]:
     # On some Pythons before 3.12, a fork hangs if a thread of gloo is still busy.
     time.sleep(0.005 if world.size > 1 else 0)
     # New workers inherit the block, which covers them until they ignore signals.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
+    if can_block := hasattr(signal, "pthread_sigmask"):
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
     batches: Iterator[Any] = iter(loader)
-    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    if can_block:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
     atexit.register(kill_workers)
     return batches
 
@@ -1042,16 +1076,23 @@ def write_checkpoint(name: str | Path, checkpoint: State) -> None:
     def write(file: Any) -> None:
         torch.save(checkpoint, file)
         file.flush()
-        if unsafe := get_unsafe_globals_in_checkpoint(file.name):
+        try:
+            torch.load(file.name, "cpu", weights_only=True, mmap=True)
+        except pickle.UnpicklingError as error:
+            unsafe = refused_name(error) or "an object"
             sys.exit(f"{name} would not load safely, since it holds {unsafe}.")
 
     write_file(name, write)
 
 
 def link_latest(name: str) -> None:
-    (args.work_dir / ".latest.tmp").unlink(missing_ok=True)
-    (args.work_dir / ".latest.tmp").symlink_to(name)
-    (args.work_dir / ".latest.tmp").replace(args.work_dir / "latest.pth")
+    (link := args.work_dir / ".latest.tmp").unlink(missing_ok=True)
+    try:
+        link.symlink_to(name)
+        link.replace(args.work_dir / "latest.pth")
+    except OSError:  # This file system has no links.
+        with (args.work_dir / name).open("rb") as source:
+            write_file("latest.pth", lambda file: shutil.copyfileobj(source, file))
 
 
 def store(name: str, checkpoint: State) -> None:
@@ -1249,7 +1290,9 @@ def resume(run: Run) -> None:
     changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
     # Where the run began at the named checkpoint, the same command goes on.
     is_named = start and (keys or not began_at(start, saved["run"]["origins"]))
-    if is_named and path.resolve() != start.resolve():
+    # Without links, latest.pth is a copy of the newest file.
+    newest = [path, *map(path.parent.joinpath, saved["run"]["files"][-1:])]
+    if is_named and start.resolve() not in map(Path.resolve, newest):
         refuse_to_overwrite(path)
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."

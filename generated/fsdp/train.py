@@ -44,15 +44,19 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from datetime import timedelta
 from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import torch
+
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 14):
+    sys.exit("This script needs torch 2.14. The spec's `torch` sets an older one.")
+
+import numpy as np
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.distributed import checkpoint as dcp
@@ -63,7 +67,6 @@ from torch.distributed.tensor import empty as empty_shards
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
-from torch.serialization import get_unsafe_globals_in_checkpoint
 from torch.utils.checkpoint import checkpoint as recomputed
 from torch.utils.data import default_collate
 
@@ -248,12 +251,23 @@ log = logging.getLogger("train")
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    """Move the tensors in any nesting of lists, tuples and mappings."""
+    """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
     is_plain = type(value) is Tensor and value.layout == torch.strided
     if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
         value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
+    if callable(
+        getattr(type(value), "to", None)
+    ):  # such as a PackedSequence or a graph
+        moved = (value := copy.copy(value)).to(device)
+        return value if moved is None else moved
+    if is_dataclass(type(value)):
+        value = copy.copy(value)
+        for name in (entry.name for entry in fields(value)):
+            object.__setattr__(
+                value, name, to_device(getattr(value, name, None), device)
+            )
     if isinstance(value, (list, tuple)):
         items = [to_device(item, device) for item in value]
         return getattr(value, "_make", type(value))(items)  # _make: a named tuple
@@ -266,6 +280,12 @@ def to_device(value: Any, device: torch.device) -> Any:
 
 def to_cpu(value: Any) -> Any:
     return to_device(value, torch.device("cpu"))
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
 
 
 def buffers_of(model: nn.Module) -> State:
@@ -293,11 +313,18 @@ class World:
     group: Any = None
 
     def join(self) -> None:
-        found = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        found = "cuda" if torch.cuda.is_available() else "cpu"
+        found = "mps" if torch.backends.mps.is_available() else found
         self.device = torch.device(found if args.device == "auto" else args.device)
-        if self.device.type != "cpu":
-            index = int(os.getenv("LOCAL_RANK", "0"))
-            torch.accelerator.set_device_index(index)
+        if self.device.type not in ("cpu", found):
+            sys.exit(f"No {args.device} device was found. Try --device cpu.")
+        if self.device.type == "mps" and "RANK" in os.environ:
+            sys.exit("mps serves one process: drop torchrun, or give --device cpu.")
+        if self.device.type == "cuda":
+            index, count = int(os.getenv("LOCAL_RANK", "0")), torch.cuda.device_count()
+            if index >= count:
+                sys.exit(f"Too few GPUs for process {index}. Try --device cpu.")
+            torch.cuda.set_device(index)
         if "RANK" in os.environ:
             # A rank that starts, scores or saves is awaited longer than a step.
             patience = timedelta(seconds=7200)
@@ -306,7 +333,7 @@ class World:
             )
             # A restarted group must not find the addresses of the dead one.
             store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
-            backend = dist.get_default_backend_for_device(self.device)
+            backend = "nccl" if self.device.type == "cuda" else "gloo"
             timeout = timedelta(seconds=600)
             dist.init_process_group(backend, None, timeout, self.size, self.rank, store)
             self.group = dist.new_group(backend="gloo", timeout=patience)
@@ -400,7 +427,7 @@ def reseed(*position: int | str) -> None:
     torch.default_generator.manual_seed(seed)  # far quicker than torch.manual_seed
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
-    elif world.device.type == "mps":
+    if world.device.type == "mps":
         torch.mps.manual_seed(seed)
 
 
@@ -414,7 +441,7 @@ def seeded(build: Callable[[], Any]) -> Any:
 class Stop:
     """A signal only sets a flag, so that the loop can save before it ends."""
 
-    signals = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+    signals = (signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", signal.SIGINT))
     signalled = agreed = False
     next_vote, voted_at, vote_time = 0, 0, -math.inf
 
@@ -720,7 +747,10 @@ def write_checkpoint(name: str | Path, checkpoint: State) -> None:
     def write(file: Any) -> None:
         torch.save(checkpoint, file)
         file.flush()
-        if unsafe := get_unsafe_globals_in_checkpoint(file.name):
+        try:
+            torch.load(file.name, "cpu", weights_only=True, mmap=True)
+        except pickle.UnpicklingError as error:
+            unsafe = refused_name(error) or "an object"
             sys.exit(f"{name} would not load safely, since it holds {unsafe}.")
 
     write_file(name, write)
@@ -728,15 +758,22 @@ def write_checkpoint(name: str | Path, checkpoint: State) -> None:
 
 def sync_folder() -> None:
     """New names must outlast a power cut too."""
-    descriptor = os.open(args.work_dir, os.O_RDONLY)
-    os.fsync(descriptor)
-    os.close(descriptor)
+    with suppress(OSError):  # Not every system opens or syncs a folder.
+        descriptor = os.open(args.work_dir, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def link_latest(name: str) -> None:
-    (args.work_dir / ".latest.tmp").unlink(missing_ok=True)
-    (args.work_dir / ".latest.tmp").symlink_to(name)
-    (args.work_dir / ".latest.tmp").replace(args.work_dir / "latest.pth")
+    (link := args.work_dir / ".latest.tmp").unlink(missing_ok=True)
+    try:
+        link.symlink_to(name)
+        link.replace(args.work_dir / "latest.pth")
+    except OSError:  # This file system has no links.
+        with (args.work_dir / name).open("rb") as source:
+            write_file("latest.pth", lambda file: shutil.copyfileobj(source, file))
 
 
 def store(name: str, checkpoint: State) -> None:

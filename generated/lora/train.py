@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.10"
-# dependencies = ["numpy", "peft", "timm", "torch>=2.14", "torchvision", "transformers"]
+# dependencies = ["numpy", "peft", "timm", "torch>=2.4", "torchvision", "transformers"]
 # ///
 """Train lora.
 
@@ -41,14 +41,18 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import torch
+
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
+    sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
+
+import numpy as np
 from peft import LoraConfig, get_peft_model
 from timm.data import create_transform
 from torch import Tensor, nn
@@ -139,7 +143,9 @@ def compute_losses(model: Any, batch: Any) -> dict[str, Any]:
 def train() -> None:
     stop.listen()  # From here on, a signal makes the run save and stop.
     model = seeded(build_model).to(world.device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=True)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), lr=LR, fused=world.device.type != "mps"
+    )
     parallel = distribute(model)  # DDP, under torchrun
     train_set = seeded(build_train_set)
     val_set = None if args.no_validate else seeded(build_val_set)
@@ -297,12 +303,23 @@ def warn_once(text: str) -> None:
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    """Move the tensors in any nesting of lists, tuples and mappings."""
+    """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
     is_plain = type(value) is Tensor and value.layout == torch.strided
     if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
         value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
+    if callable(
+        getattr(type(value), "to", None)
+    ):  # such as a PackedSequence or a graph
+        moved = (value := copy.copy(value)).to(device)
+        return value if moved is None else moved
+    if is_dataclass(type(value)):
+        value = copy.copy(value)
+        for name in (entry.name for entry in fields(value)):
+            object.__setattr__(
+                value, name, to_device(getattr(value, name, None), device)
+            )
     if isinstance(value, (list, tuple)):
         items = [to_device(item, device) for item in value]
         return getattr(value, "_make", type(value))(items)  # _make: a named tuple
@@ -341,17 +358,26 @@ class World:
     rank, size, device = 0, 1, torch.device("cpu")
 
     def join(self) -> None:
-        found = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        found = "cuda" if torch.cuda.is_available() else "cpu"
+        found = "mps" if torch.backends.mps.is_available() else found
         self.device = torch.device(found if args.device == "auto" else args.device)
-        if self.device.type != "cpu":
-            index = int(os.getenv("LOCAL_RANK", "0"))
-            torch.accelerator.set_device_index(index)
+        if self.device.type not in ("cpu", found):
+            sys.exit(f"No {args.device} device was found. Try --device cpu.")
+        if self.device.type == "mps" and "RANK" in os.environ:
+            sys.exit("mps serves one process: drop torchrun, or give --device cpu.")
+        if self.device.type == "cuda":
+            index, count = int(os.getenv("LOCAL_RANK", "0")), torch.cuda.device_count()
+            if index >= count:
+                sys.exit(f"Too few GPUs for process {index}. Try --device cpu.")
+            torch.cuda.set_device(index)
         if "RANK" in os.environ:
             store, self.rank, self.size = next(dist.rendezvous("env://"))
             # A restarted group must not find the addresses of the dead one.
             store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
-            backend = dist.get_default_backend_for_device(self.device)
-            dist.init_process_group(backend, None, None, self.size, self.rank, store)
+            backend = "nccl" if self.device.type == "cuda" else "gloo"
+            dist.init_process_group(
+                backend, store=store, rank=self.rank, world_size=self.size
+            )
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, on every rank."""
@@ -416,7 +442,7 @@ def reseed(*position: int | str) -> None:
     torch.default_generator.manual_seed(seed)  # far quicker than torch.manual_seed
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
-    elif world.device.type == "mps":
+    if world.device.type == "mps":
         torch.mps.manual_seed(seed)
 
 
@@ -430,7 +456,7 @@ def seeded(build: Callable[[], Any]) -> Any:
 class Stop:
     """A signal only sets a flag, so that the loop can save before it ends."""
 
-    signals = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+    signals = (signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", signal.SIGINT))
     signalled = agreed = False
     next_vote, voted_at, vote_time = 0, 0, -math.inf
 
@@ -533,11 +559,12 @@ def log_parameters(model: nn.Module, groups: list[State]) -> None:
         log.info(f"Training a group of {size:,} at {rate}.")
 
 
-def distribute(model: nn.Module, **options: Any) -> nn.Module:
+def distribute(model: nn.Module) -> nn.Module:
     """Give every rank the weights of rank 0, and average gradients from here on."""
     if world.size == 1:
         return model
-    parallel = DistributedDataParallel(model, forward_sync_buffers=False, **options)
+    parallel = DistributedDataParallel(model)
+    parallel.broadcast_buffers = False  # after their first copy
     if world.size > 2:
         # DDP regroups gradients after its first pass, which reorders sums of three or
         # more. A throwaway pass makes a resumed run add up as an unbroken one does.
@@ -672,9 +699,13 @@ def read_checkpoint(path: str | Path, **options: Any) -> State:
 
 
 def link_latest(name: str) -> None:
-    (args.work_dir / ".latest.tmp").unlink(missing_ok=True)
-    (args.work_dir / ".latest.tmp").symlink_to(name)
-    (args.work_dir / ".latest.tmp").replace(args.work_dir / "latest.pth")
+    (link := args.work_dir / ".latest.tmp").unlink(missing_ok=True)
+    try:
+        link.symlink_to(name)
+        link.replace(args.work_dir / "latest.pth")
+    except OSError:  # This file system has no links.
+        with (args.work_dir / name).open("rb") as source:
+            write_file("latest.pth", lambda file: shutil.copyfileobj(source, file))
 
 
 def store(name: str, checkpoint: State) -> None:
@@ -871,7 +902,9 @@ def resume(run: Run) -> None:
     changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
     # Where the run began at the named checkpoint, the same command goes on.
     is_named = start and (keys or not began_at(start, saved["run"]["origins"]))
-    if is_named and path.resolve() != start.resolve():
+    # Without links, latest.pth is a copy of the newest file.
+    newest = [path, *map(path.parent.joinpath, saved["run"]["files"][-1:])]
+    if is_named and start.resolve() not in map(Path.resolve, newest):
         refuse_to_overwrite(path)
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
@@ -1086,32 +1119,15 @@ class Example(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.predict, self.batch = model.eval(), predict, batch
-        calls: list[Any] = []
-        hook = model.register_forward_pre_hook(
-            lambda _, *call: calls.append(call), with_kwargs=True
-        )
         try:
             self.expected = self.predictions_of(model)
         except (TypeError, NotImplementedError) as error:
             remedy = "`select` or `eval.predict` says how to call it"
             sys.exit(f"An export is checked on the model's outputs; {remedy}. {error}")
-        hook.remove()
-        call: Any = calls[0] if calls else ((), {})
-        self.arguments, self.keywords = call
-        given = dict(enumerate(self.arguments)) | self.keywords
-        self.inputs = {k: v for k, v in given.items() if isinstance(v, Tensor)}
 
     def predictions_of(self, model: nn.Module) -> State:
         with torch.no_grad():
             return named_tensors(self.predict(model.eval(), self.batch)[0])
-
-    def forward(self, *tensors: Tensor) -> Any:
-        given = dict(zip(self.inputs, tensors, strict=True))
-        arguments = [given.get(i, value) for i, value in enumerate(self.arguments)]
-        keywords = {key: given.get(key, value) for key, value in self.keywords.items()}
-        output = self.model(*arguments, **keywords)
-        output = output[SELECT_OUTPUT]
-        return output if isinstance(output, Tensor) else named_tensors(output)
 
 
 def largest_gap(found: State, expected: State) -> float:

@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.10"
-# dependencies = ["numpy", "torch>=2.14"]
+# dependencies = ["numpy", "torch>=2.4"]
 # ///
 """Train non_dist_validate.
 
@@ -41,15 +41,19 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cache
 from numbers import Real
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import torch
+
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
+    sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
+
+import numpy as np
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.nn.utils import clip_grad_norm_
@@ -112,7 +116,7 @@ def build_optimizer(model: nn.Module) -> Optimizer:
         lr=LR,
         momentum=MOMENTUM,
         weight_decay=WEIGHT_DECAY,
-        fused=True,
+        fused=world.device.type != "mps",
     )
     apply_multipliers(optimizer)
     start_momentum_at_zero(optimizer)
@@ -294,9 +298,20 @@ def warn_once(text: str) -> None:
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    """Move the tensors in any nesting of lists, tuples and mappings."""
+    """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
+    if callable(
+        getattr(type(value), "to", None)
+    ):  # such as a PackedSequence or a graph
+        moved = (value := copy.copy(value)).to(device)
+        return value if moved is None else moved
+    if is_dataclass(type(value)):
+        value = copy.copy(value)
+        for name in (entry.name for entry in fields(value)):
+            object.__setattr__(
+                value, name, to_device(getattr(value, name, None), device)
+            )
     if isinstance(value, (list, tuple)):
         items = [to_device(item, device) for item in value]
         return getattr(value, "_make", type(value))(items)  # _make: a named tuple
@@ -335,11 +350,17 @@ class World:
     rank, size, device = 0, 1, torch.device("cpu")
 
     def join(self) -> None:
-        found = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        found = "cuda" if torch.cuda.is_available() else "cpu"
+        found = "mps" if torch.backends.mps.is_available() else found
         self.device = torch.device(found if args.device == "auto" else args.device)
-        if self.device.type != "cpu":
-            index = int(os.getenv("LOCAL_RANK", "0"))
-            torch.accelerator.set_device_index(index)
+        if self.device.type not in ("cpu", found):
+            sys.exit(f"No {args.device} device was found. Try --device cpu.")
+        if self.device.type == "cuda":
+            index, count = int(os.getenv("LOCAL_RANK", "0")), torch.cuda.device_count()
+            ids = range(GPUS)
+            if index >= len(ids) or max(ids) >= count:
+                sys.exit(f"Too few GPUs for process {index}. Try --device cpu.")
+            torch.cuda.set_device(ids[index])
         if int(os.getenv("WORLD_SIZE", "1")) > 1:
             sys.exit("This script is one process. For several, set `dist: ddp`.")
 
@@ -397,7 +418,7 @@ def reseed(*position: int | str) -> None:
     torch.default_generator.manual_seed(seed)  # far quicker than torch.manual_seed
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
-    elif world.device.type == "mps":
+    if world.device.type == "mps":
         torch.mps.manual_seed(seed)
 
 
@@ -411,7 +432,7 @@ def seeded(build: Callable[[], Any]) -> Any:
 class Stop:
     """A signal only sets a flag, so that the loop can save before it ends."""
 
-    signals = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+    signals = (signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", signal.SIGINT))
     signalled = agreed = False
 
     def listen(self) -> None:
@@ -506,7 +527,8 @@ def ignore_stop_signals(_worker: int) -> None:
 
 def kill_workers() -> None:
     """They ignore the SIGTERM with which Python would end them."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    if hasattr(signal, "SIGCHLD"):
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for worker in multiprocessing.active_children():
         worker.kill()
 
@@ -529,9 +551,11 @@ def make_loader(
 
 def start_loading(loader: Any) -> Iterator[Any]:
     # New workers inherit the block, which covers them until they ignore signals.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
+    if can_block := hasattr(signal, "pthread_sigmask"):
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
     batches: Iterator[Any] = iter(loader)
-    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    if can_block:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
     atexit.register(kill_workers)
     return batches
 
@@ -735,7 +759,7 @@ def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
     first = outputs[0]
     if isinstance(first, Tensor):
         tensors = [output.to(device) for output in outputs]
-        return torch.cat(tensors) if first.dim() else torch.stack(tensors).mean()
+        return torch.cat(tensors) if first.dim() else sum(tensors) / len(tensors)
     if isinstance(first, Mapping):
         merged = {
             key: merge_outputs([o[key] for o in outputs], device) for key in first
@@ -744,9 +768,8 @@ def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
             merged["num_samples"] *= len(outputs)
         return merged
     if isinstance(first, (list, tuple)):
-        return [
-            merge_outputs(members, device) for members in zip(*outputs, strict=True)
-        ]
+        joined = [merge_outputs(each, device) for each in zip(*outputs, strict=True)]
+        return getattr(first, "_make", type(first))(joined)
     return sum(outputs) / len(outputs) if isinstance(first, (int, float)) else first
 
 
@@ -852,9 +875,13 @@ def read_checkpoint(path: str | Path, **options: Any) -> State:
 
 
 def link_latest(name: str) -> None:
-    (args.work_dir / ".latest.tmp").unlink(missing_ok=True)
-    (args.work_dir / ".latest.tmp").symlink_to(name)
-    (args.work_dir / ".latest.tmp").replace(args.work_dir / "latest.pth")
+    (link := args.work_dir / ".latest.tmp").unlink(missing_ok=True)
+    try:
+        link.symlink_to(name)
+        link.replace(args.work_dir / "latest.pth")
+    except OSError:  # This file system has no links.
+        with (args.work_dir / name).open("rb") as source:
+            write_file("latest.pth", lambda file: shutil.copyfileobj(source, file))
 
 
 def store(name: str, checkpoint: State) -> None:
@@ -1050,7 +1077,9 @@ def resume(run: Run) -> None:
     changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
     # Where the run began at the named checkpoint, the same command goes on.
     is_named = start and (keys or not began_at(start, saved["run"]["origins"]))
-    if is_named and path.resolve() != start.resolve():
+    # Without links, latest.pth is a copy of the newest file.
+    newest = [path, *map(path.parent.joinpath, saved["run"]["files"][-1:])]
+    if is_named and start.resolve() not in map(Path.resolve, newest):
         refuse_to_overwrite(path)
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."

@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.10"
-# dependencies = ["hotcoco", "numpy", "torch>=2.14", "tqdm"]
+# dependencies = ["hotcoco", "numpy", "torch>=2.4", "tqdm"]
 # ///
 """Train train_detector_full.
 
@@ -16,7 +16,6 @@ import argparse
 import ast
 import atexit
 import copy
-import fcntl
 import heapq
 import io
 import itertools
@@ -47,7 +46,7 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import contextmanager, redirect_stdout, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from datetime import timedelta
 from functools import cache, cached_property
 from numbers import Real
@@ -55,15 +54,19 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import torch
+
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
+    sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
+
+import numpy as np
 from hotcoco import COCO, COCOeval
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
-from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
+from torch.serialization import add_safe_globals, clear_safe_globals, get_safe_globals
 from torch.utils.data import DataLoader, IterableDataset
 from tqdm import tqdm
 
@@ -135,7 +138,7 @@ def build_optimizer(model: nn.Module) -> Optimizer:
         lr=LR,
         momentum=MOMENTUM,
         weight_decay=WEIGHT_DECAY,
-        fused=True,
+        fused=world.device.type != "mps",
     )
     apply_multipliers(optimizer)
     start_momentum_at_zero(optimizer)
@@ -341,9 +344,20 @@ def warn_once(text: str) -> None:
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    """Move the tensors in any nesting of lists, tuples and mappings."""
+    """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
+    if callable(
+        getattr(type(value), "to", None)
+    ):  # such as a PackedSequence or a graph
+        moved = (value := copy.copy(value)).to(device)
+        return value if moved is None else moved
+    if is_dataclass(type(value)):
+        value = copy.copy(value)
+        for name in (entry.name for entry in fields(value)):
+            object.__setattr__(
+                value, name, to_device(getattr(value, name, None), device)
+            )
     if isinstance(value, (list, tuple)):
         items = [to_device(item, device) for item in value]
         return getattr(value, "_make", type(value))(items)  # _make: a named tuple
@@ -394,6 +408,35 @@ def linear_warmup(iteration: int, length: int, ratio: float) -> float:
     return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
 
 
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def stand_in(path: str) -> type:
+    module, _, name = path.rpartition(".")
+    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
+    return type(name, (base,), {"__module__": module})
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
+
+
 def buffers_of(model: nn.Module) -> State:
     """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
     state = model.state_dict()
@@ -419,17 +462,19 @@ class World:
     group: Any = None
 
     def join(self) -> None:
-        found = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        found = "cuda" if torch.cuda.is_available() else "cpu"
+        found = "mps" if torch.backends.mps.is_available() else found
         self.device = torch.device(found if args.device == "auto" else args.device)
-        if self.device.type not in ("cpu", str(found)):
+        if self.device.type not in ("cpu", found):
             sys.exit(f"No {args.device} device was found. Try --device cpu.")
-        if self.device.type != "cpu":
-            index = int(os.getenv("LOCAL_RANK", "0"))
-            count = torch.accelerator.device_count()
+        if self.device.type == "mps" and "RANK" in os.environ:
+            sys.exit("mps serves one process: drop torchrun, or give --device cpu.")
+        if self.device.type == "cuda":
+            index, count = int(os.getenv("LOCAL_RANK", "0")), torch.cuda.device_count()
             ids = GPUS
             if index >= len(ids) or max(ids) >= count:
-                sys.exit(f"This machine has too few GPUs for process {index}.")
-            torch.accelerator.set_device_index(GPUS[index])
+                sys.exit(f"Too few GPUs for process {index}. Try --device cpu.")
+            torch.cuda.set_device(ids[index])
         if "RANK" in os.environ:
             # A rank that starts, scores or saves is awaited longer than a step.
             patience = timedelta(seconds=7200)
@@ -438,7 +483,7 @@ class World:
             )
             # A restarted group must not find the addresses of the dead one.
             store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
-            backend = dist.get_default_backend_for_device(self.device)
+            backend = "nccl" if self.device.type == "cuda" else "gloo"
             timeout = timedelta(seconds=600)
             dist.init_process_group(backend, None, timeout, self.size, self.rank, store)
             self.group = dist.new_group(backend="gloo", timeout=patience)
@@ -550,7 +595,7 @@ def reseed(*position: int | str) -> None:
     torch.default_generator.manual_seed(seed)  # far quicker than torch.manual_seed
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
-    elif world.device.type == "mps":
+    if world.device.type == "mps":
         torch.mps.manual_seed(seed)
 
 
@@ -564,7 +609,7 @@ def seeded(build: Callable[[], Any]) -> Any:
 class Stop:
     """A signal only sets a flag, so that the loop can save before it ends."""
 
-    signals = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+    signals = (signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", signal.SIGINT))
     signalled = agreed = False
     next_vote, voted_at, vote_time = 0, 0, -math.inf
     parent = os.getppid()
@@ -715,7 +760,8 @@ def ignore_stop_signals(_worker: int) -> None:
 
 def kill_workers() -> None:
     """They ignore the SIGTERM with which Python would end them."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    if hasattr(signal, "SIGCHLD"):
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for worker in multiprocessing.active_children():
         worker.kill()
 
@@ -740,9 +786,11 @@ def start_loading(loader: Any) -> Iterator[Any]:
     # On some Pythons before 3.12, a fork hangs if a thread of gloo is still busy.
     time.sleep(0.005 if world.size > 1 else 0)
     # New workers inherit the block, which covers them until they ignore signals.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
+    if can_block := hasattr(signal, "pthread_sigmask"):
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
     batches: Iterator[Any] = iter(loader)
-    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    if can_block:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
     atexit.register(kill_workers)
     return batches
 
@@ -973,6 +1021,23 @@ class Runner:
         return {"log_vars": numbers, "num_samples": samples} | losses
 
 
+def placement_of(state: Any) -> Any:
+    """The same nesting, with True for each tensor that is not on the CPU."""
+    if isinstance(state, (dict, list, tuple)):
+        items = state.items() if isinstance(state, dict) else enumerate(state)
+        return {key: found for key, item in items if (found := placement_of(item))}
+    return torch.is_tensor(state) and state.device.type != "cpu"
+
+
+def placed(state: Any, placement: Any) -> Any:
+    if placement is True:
+        return state.to(world.device)
+    changed = list(state) if isinstance(state, tuple) else state
+    for key, inner in placement.items():
+        changed[key] = placed(state[key], inner)
+    return tuple(changed) if isinstance(state, tuple) else changed
+
+
 class Hooks:
     """The user's hooks, in order of priority."""
 
@@ -1078,8 +1143,10 @@ class Hooks:
                 hook.load_state_dict(copy.deepcopy(states[name]))
 
     def state(self) -> State:
+        states = self.states()
         return {
-            "ranks": gather_on_main(to_cpu(self.states())),
+            "ranks": gather_on_main(to_cpu(states)),
+            "on_device": gather_on_main(placement_of(states)),
             "metrics": self.runner.metrics,
             "initial_rates": self.initial_rates,
             "rates": self.rates(),
@@ -1092,6 +1159,8 @@ class Hooks:
         state, names = checkpoint["state_dict"], self.runner.model.state_dict()
         own = {name: state.pop(name) for name in list(state) if name not in names}
         states = saved["ranks"][world.rank % len(saved["ranks"])]
+        if placements := saved.get("on_device"):
+            states = placed(states, placements[world.rank % len(placements)])
         self.resumed = saved | {"states": states, "own_weights": own}
 
 
@@ -1106,12 +1175,13 @@ class Apply(nn.Module):
         return function(self.model, *arguments)
 
 
-def distribute(model: nn.Module, **options: Any) -> nn.Module:
+def distribute(model: nn.Module) -> nn.Module:
     """Give every rank the weights of rank 0, and average gradients from here on."""
     if world.size == 1:
         return model
     world.gather(None)  # Slow starters are awaited under the longer timeout.
-    parallel = DistributedDataParallel(model, forward_sync_buffers=False, **options)
+    parallel = DistributedDataParallel(model)
+    parallel.broadcast_buffers = False  # after their first copy
     vars(parallel)["trained"] = [p.requires_grad for p in model.parameters()]
     if world.size > 2:
         # DDP regroups gradients after its first pass, which reorders sums of three or
@@ -1138,7 +1208,10 @@ def follow_freezing(parallel: Any) -> Any:
         return parallel
     pending = [parameter.grad for parameter in parameters]
     parallel.zero_grad()
-    parallel = distribute(parallel.module, init_sync=False)
+    buffers = [(buffer, buffer.clone()) for buffer in parallel.buffers()]
+    parallel = distribute(parallel.module)
+    for buffer, own in buffers:  # Wrapping has copied those of rank 0.
+        buffer.data.copy_(own)
     for parameter, gradient in zip(parameters, pending, strict=True):
         parameter.grad = gradient
     return parallel
@@ -1263,11 +1336,11 @@ def read_checkpoint(path: str | Path, **options: Any) -> State:
         path = Path(path).expanduser()
         return dict(torch.load(path, "cpu", weights_only=True, **options))
     except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
-        unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
+        unsafe = refused_name(error)
         hint = (
             "Weights beside such objects load with --load-from; a whole model does not."
         )
-        cause = f"loading it would run {unsafe[1]}. {hint}" if unsafe else repr(error)
+        cause = f"loading it would run {unsafe}. {hint}" if unsafe else repr(error)
         sys.exit(f"Cannot read {path}: {cause}")
 
 
@@ -1277,7 +1350,10 @@ def write_checkpoint(name: str | Path, checkpoint: State) -> None:
     def write(file: Any) -> None:
         torch.save(checkpoint, file)
         file.flush()
-        if unsafe := get_unsafe_globals_in_checkpoint(file.name):
+        try:
+            torch.load(file.name, "cpu", weights_only=True, mmap=True)
+        except pickle.UnpicklingError as error:
+            unsafe = refused_name(error) or "an object"
             sys.exit(f"{name} would not load safely, since it holds {unsafe}.")
 
     write_file(name, write)
@@ -1285,15 +1361,22 @@ def write_checkpoint(name: str | Path, checkpoint: State) -> None:
 
 def sync_folder() -> None:
     """New names must outlast a power cut too."""
-    descriptor = os.open(args.work_dir, os.O_RDONLY)
-    os.fsync(descriptor)
-    os.close(descriptor)
+    with suppress(OSError):  # Not every system opens or syncs a folder.
+        descriptor = os.open(args.work_dir, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def link_latest(name: str) -> None:
-    (args.work_dir / ".latest.tmp").unlink(missing_ok=True)
-    (args.work_dir / ".latest.tmp").symlink_to(name)
-    (args.work_dir / ".latest.tmp").replace(args.work_dir / "latest.pth")
+    (link := args.work_dir / ".latest.tmp").unlink(missing_ok=True)
+    try:
+        link.symlink_to(name)
+        link.replace(args.work_dir / "latest.pth")
+    except OSError:  # This file system has no links.
+        with (args.work_dir / name).open("rb") as source:
+            write_file("latest.pth", lambda file: shutil.copyfileobj(source, file))
 
 
 def store(name: str, checkpoint: State) -> None:
@@ -1302,37 +1385,21 @@ def store(name: str, checkpoint: State) -> None:
     sync_folder()
 
 
-class Ignored:
-    """Stands in for an object beside the weights, such as a run's arguments."""
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
-
-
-class IgnoredConfig:
-    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
 def read_foreign_checkpoint(path: str | Path) -> State:
     """Also opens files that hold other objects, and runs nothing stored in them."""
-    names = ["argparse.Namespace", "mmcv.utils.config.ConfigDict"]
-    names += ["numpy.dtype", "numpy.ndarray"]
-    for package in ("numpy.core", "numpy._core"):
-        names += [f"{package}.multiarray.scalar", f"{package}.multiarray._reconstruct"]
-    with suppress(Exception):  # Only a file of torch 1.6 or later tells what it holds.
-        names += get_unsafe_globals_in_checkpoint(Path(path).expanduser())
-    stand_ins: list[Any] = [
-        (IgnoredConfig if name.lower().endswith("dict") else Ignored, name)
-        for name in names
-    ]
-    with suppress(SystemExit), safe_globals(stand_ins):
-        return read_checkpoint(path)
+    allowed, names = list(get_safe_globals()), {""}
+    try:
+        while True:
+            try:
+                return read_checkpoint(path)
+            except SystemExit as refusal:
+                if (name := refused_name(refusal.__context__ or refusal)) in names:
+                    break
+                names.add(name)
+                add_safe_globals([stand_in(name)])
+    finally:
+        clear_safe_globals()
+        add_safe_globals(allowed)
     return read_checkpoint(path)  # Its refusal names the object.
 
 
@@ -2085,11 +2152,18 @@ def lock_work_folder() -> None:
     try:
         args.work_dir.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(args.work_dir / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        sys.exit(f"A running job is using {args.work_dir}. Give --work-dir.")
     except OSError as error:
         sys.exit(f"Cannot lock the work folder {args.work_dir}: {error}")
+    try:
+        import fcntl
+
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        sys.exit(f"A running job is using {args.work_dir}. Give --work-dir.")
+    except (ImportError, OSError):
+        log.warning(
+            f"WARNING: {args.work_dir} has no locks. Start no second job in it."
+        )
 
 
 class Console(logging.Handler):

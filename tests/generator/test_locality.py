@@ -18,6 +18,8 @@ EVALUATED = changed(BASE, {"data__val": VAL, "eval": {"type": "accuracy"}})
 DEFS = root_schema()["$defs"]
 # Two values for each key whose type does not suggest any.
 SAMPLES = {
+    "torch": ["2.4", "2.5"],
+    "deterministic": [True, "warn"],
     "every": ["7 iters", "8 iters"],
     "by_epoch": [False, True],
     "save_best": ["top1", "top2"],

@@ -1,10 +1,11 @@
 """Parts of today's recipes: mixers, groups, learned losses and teachers."""
 
+from importlib import import_module
+
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss, one_hot
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from toys.faults import rank, trace
 from toys.models import Net
@@ -26,7 +27,7 @@ def watched(model):
         if rank() == 0:
             trace("update", settings_by_name(model, optimizer))
 
-    register_optimizer_step_pre_hook(note)
+    import_module("torch.optim.optimizer").register_optimizer_step_pre_hook(note)
     return model
 
 

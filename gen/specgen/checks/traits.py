@@ -121,6 +121,12 @@ class Traits:
     # The step
 
     @property
+    def cuda_graphs(self) -> bool:
+        """Whether a compiled model's outputs are overwritten by its next pass."""
+        mode = self.spec["compile"]
+        return mode.value in ("reduce-overhead", "max-autotune") or bool(mode.parts)
+
+    @property
     def hub_detector(self) -> bool:
         """Whether the model is a detector of Hugging Face, bare or with peft's adapters."""
         model = self.spec["model"]

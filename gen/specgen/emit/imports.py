@@ -9,7 +9,7 @@ from specgen.emit.library import Import
 
 # By import name. Anything else that a spec names counts as the user's own code.
 DISTRIBUTIONS = {
-    "torch": "torch>=2.14",
+    "torch": "torch",
     "PIL": "pillow",
     "sklearn": "scikit-learn",
     "skimage": "scikit-image",
@@ -68,10 +68,14 @@ def import_lines(imports: Iterable[Import]) -> str:
     return "\n".join(lines)
 
 
+def standard_imports(imports: Iterable[Import]) -> str:
+    return import_lines(i for i in imports if package(i) in sys.stdlib_module_names)
+
+
 def library_imports(imports: Iterable[Import]) -> str:
-    standard = [item for item in imports if package(item) in sys.stdlib_module_names]
+    """All but torch itself, whose version is tested before them."""
     others = [item for item in imports if package(item) in DISTRIBUTIONS]
-    return "\n\n".join(filter(None, map(import_lines, (standard, others))))
+    return import_lines(item for item in others if item != Import("torch"))
 
 
 def user_imports(imports: Iterable[Import]) -> str:
@@ -82,7 +86,7 @@ def user_imports(imports: Iterable[Import]) -> str:
     )
 
 
-def requirements(imports: Iterable[Import]) -> list[str]:
+def requirements(imports: Iterable[Import], torch: str) -> list[str]:
     names = {
         DISTRIBUTIONS[package(item)]
         for item in imports
@@ -90,4 +94,4 @@ def requirements(imports: Iterable[Import]) -> list[str]:
     }
     if any(item.module == "torch.utils.tensorboard" for item in imports):
         names.add("tensorboard")
-    return sorted(names)
+    return sorted(names - {"torch"} | {f"torch>={torch}"})

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from specgen.checks.torch_versions import respelled
 from specgen.emit.library import (
     BUILTINS,
     Definition,
@@ -53,7 +54,8 @@ def gather(needs: Iterable[str], plan: Plan, defined: frozenset[str]) -> Linked:
         if name in constants:
             pending += needs_of(constants[name].expression)
         elif name in available:
-            texts[name] = specialized(available[name].text, plan.has, plan.spec)
+            text = specialized(available[name].text, plan.has, plan.spec)
+            texts[name] = respelled(text, plan.has.torch)
             pending += needs_of(texts[name])
         elif name not in importable:
             raise LookupError(f"specgen rendered a name that nothing defines: {name}")
@@ -130,7 +132,9 @@ def link(body: str, plan: Plan) -> tuple[str, Linked]:
     """`body` and what it needs, with a name in place of each placeholder for an import."""
     blank = PLACEHOLDER.sub("print", body)
     defined = top_level_names(blank)
-    linked = gather(free_names(blank) | {"os", "sys"}, plan, defined)  # for the header
+    linked = gather(
+        free_names(blank) | {"os", "sys", "torch"}, plan, defined
+    )  # for the header
     if twice := defined & definitions().keys():
         raise LookupError(f"A template and the runtime both define {sorted(twice)}.")
     imports = linked.imports

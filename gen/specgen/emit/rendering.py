@@ -72,8 +72,9 @@ def script_text(plan: Plan) -> str:
         **vars(plan),
         settings=[list(constants) for _, constants in paragraphs],
         requirements=json.dumps(
-            sorted({*imports.requirements(linked.imports), *later})
+            sorted({*imports.requirements(linked.imports, plan.launch.torch), *later})
         ),
+        standard_imports=imports.standard_imports(linked.imports),
         library_imports=imports.library_imports(linked.imports),
         user_imports=imports.user_imports(linked.imports),
     )

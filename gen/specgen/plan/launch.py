@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from specgen.checks.torch_versions import as_text
 from specgen.plan.literals import in_docstring, literal
 from specgen.plan.switches import Switches
 
@@ -12,6 +13,8 @@ class Launch:
     source: str
     flags: str  # those without which the script cannot run
     nodes: int
+    torch: str  # the oldest version
+    dash: str  # within the names of torchrun's flags
     python_path: list[str]
     weights_to_test: str  # where a script that only tests may be left without any
     contexts: list[str]  # what `main` runs in
@@ -30,6 +33,8 @@ def plan_launch(has: Switches, source: str) -> Launch:
         source=in_docstring(source),
         flags="" if has.trains or has_weights else " --test CHECKPOINT",
         nodes=spec["dist.nodes"].value,
+        torch=as_text(has.torch),
+        dash="-" if has.dashed_flags else "_",
         python_path=[literal(folder.value) for folder in spec["python_path"]],
         weights_to_test="" if is_sure else f"({' or '.join(given)})",
         contexts=[context for context, is_used in contexts.items() if is_used],

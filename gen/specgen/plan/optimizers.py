@@ -124,10 +124,20 @@ def has_multipliers(node: Node) -> bool:
 
 
 def is_fused(node: Node, has: Switches) -> bool:
-    offered = FUSED_WHEN_SHARDED if has.sharded else FUSED
+    offered = (FUSED_WHEN_SHARDED if has.sharded else FUSED) if has.fuses else ()
     if node["fused"] or node.is_call or node["type"].value not in offered:
         return is_on(node["fused"]) and not node.is_call
     return not (node["foreach"] or node["differentiable"] or is_on(node["dampening"]))
+
+
+def where_fused(node: Node, has: Switches) -> str:
+    """Not every device has every fused kernel."""
+    is_adagrad = node["type"].value == "Adagrad"
+    if is_adagrad and not has.fuses_adagrad_on_cuda:
+        return 'world.device.type == "cpu"'
+    return (
+        "True" if has.fuses_on_mps and not is_adagrad else 'world.device.type != "mps"'
+    )
 
 
 def construction(entry: Entry, groups: str, has: Switches, code: Code) -> str:
@@ -149,13 +159,16 @@ def construction(entry: Entry, groups: str, has: Switches, code: Code) -> str:
     code.note(entry.key("type"), node["type"])
     named = []
     for option, value in arguments(node, (*own_keys, "type")):
+        if option == "fused" and not has.fuses:  # It is off, and unknown there.
+            continue
         text = code.value(entry.key(option), entry.named(option).upper(), value)
         named.append(
             f"{option}=tuple({text})"
             if isinstance(value.value, list)
             else f"{option}={text}"
         )
-    named += ["fused=True"] * (is_fused(node, has) and not node["fused"])
+    if is_fused(node, has) and not node["fused"]:
+        named.append(f"fused={where_fused(node, has)}")
     return f"torch.optim.{node['type'].value}({groups}, {', '.join(named)})"
 
 

@@ -2,8 +2,11 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from specgen.checks.reaches import reaches
+from specgen.checks.torch_versions import SINCE, Version, oldest_torch
 from specgen.checks.traits import (
     Traits,
     is_normalized,
@@ -52,8 +55,30 @@ class On(Written):
         return is_on(traits.spec[self.key])
 
 
+class Since(Written):
+    """Whether every version of torch that the script must run on has this."""
+
+    def __get__(self, traits: Any, _: type) -> bool:
+        return bool(traits.torch >= SINCE[self.key])
+
+
 @dataclass(frozen=True)
 class Switches(Traits):
+    # Versions of torch
+
+    mps = Since("mps")
+    dashed_flags = Since("dashed launcher flags")
+    tv_tensors = Since("v2 transforms")
+    scales_anywhere = Since("loss scaling on any device")
+    safe_loading = Since("safe loading")
+    fuses = Since("fused optimizers")
+    fuses_on_mps = Since("fused optimizers on mps")
+    fuses_adagrad_on_cuda = Since("fused Adagrad on cuda")
+
+    @cached_property
+    def torch(self) -> Version:
+        return oldest_torch(self)
+
     # The form, and the launch
 
     @property
@@ -84,7 +109,22 @@ class Switches(Traits):
         """The dataset on which an export is checked."""
         return "val" if self.validates else "test" if self.tests else "train"
 
+    @property
+    def exports_graphs(self) -> bool:
+        return any(node.value in ("torch", "onnx") for node in self.spec["export"])
+
     # Devices
+
+    @property
+    def warns_if_not_deterministic(self) -> bool:
+        return bool(self.spec["deterministic"].value == "warn")
+
+    @property
+    def mmengine_model(self) -> bool:
+        return "mmengine" in (
+            self.spec["forward"].value,
+            self.spec["eval.predict"].value,
+        )
 
     gpus = Written("gpus")
     own_backend = Written("dist.backend")

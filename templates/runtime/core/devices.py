@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, MutableMapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from runtime.slots import has
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    """Move the tensors in any nesting of lists, tuples and mappings."""
+    """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
     if has.may_lack_workers:
         is_plain = type(value) is Tensor and value.layout == torch.strided
         if (
@@ -23,6 +24,17 @@ def to_device(value: Any, device: torch.device) -> Any:
             value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
+    if callable(
+        getattr(type(value), "to", None)
+    ):  # such as a PackedSequence or a graph
+        moved = (value := copy.copy(value)).to(device)
+        return value if moved is None else moved
+    if is_dataclass(type(value)):
+        value = copy.copy(value)
+        for name in (entry.name for entry in fields(value)):
+            object.__setattr__(
+                value, name, to_device(getattr(value, name, None), device)
+            )
     if isinstance(value, (list, tuple)):
         items = [to_device(item, device) for item in value]
         return getattr(value, "_make", type(value))(items)  # _make: a named tuple

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from runtime.core.world import world
-from runtime.slots import args
+from runtime.slots import args, has
 
 
 def reseed(*position: int | str) -> None:
@@ -20,8 +20,9 @@ def reseed(*position: int | str) -> None:
     torch.default_generator.manual_seed(seed)  # far quicker than torch.manual_seed
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
-    elif world.device.type == "mps":
-        torch.mps.manual_seed(seed)
+    if has.mps:
+        if world.device.type == "mps":
+            torch.mps.manual_seed(seed)
 
 
 def seeded(build: Callable[[], Any]) -> Any:

@@ -12,7 +12,7 @@ from runtime.slots import has
 class Stop:
     """A signal only sets a flag, so that the loop can save before it ends."""
 
-    signals = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+    signals = (signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", signal.SIGINT))
     signalled = agreed = False
     if has.distributed:
         next_vote, voted_at, vote_time = 0, 0, -math.inf

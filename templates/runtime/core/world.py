@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
@@ -22,21 +23,26 @@ class World:
         group: Any = None
 
     def join(self) -> None:
-        found = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        found = "cuda" if torch.cuda.is_available() else "cpu"
+        if has.mps:
+            found = "mps" if torch.backends.mps.is_available() else found
         self.device = torch.device(found if args.device == "auto" else args.device)
-        if has.full:
-            if self.device.type not in ("cpu", str(found)):
-                sys.exit(f"No {args.device} device was found. Try --device cpu.")
-        if self.device.type != "cpu":
-            index = int(os.getenv("LOCAL_RANK", "0"))
-            if has.full:
-                count = torch.accelerator.device_count()
-                ids = spec.device_ids if has.device_ids else range(count)
-                if index >= len(ids) or max(ids) >= count:
-                    sys.exit(f"This machine has too few GPUs for process {index}.")
-            torch.accelerator.set_device_index(
-                spec.device_ids[index] if has.listed_gpus else index
-            )
+        if self.device.type not in ("cpu", found):
+            sys.exit(f"No {args.device} device was found. Try --device cpu.")
+        if has.distributed:
+            if self.device.type == "mps" and "RANK" in os.environ:
+                sys.exit("mps serves one process: drop torchrun, or give --device cpu.")
+        if self.device.type == "cuda":
+            index, count = int(os.getenv("LOCAL_RANK", "0")), torch.cuda.device_count()
+            if has.device_ids:
+                ids = spec.device_ids
+            if (
+                index >= len(ids) or max(ids) >= count
+                if has.device_ids
+                else index >= count
+            ):
+                sys.exit(f"Too few GPUs for process {index}. Try --device cpu.")
+            torch.cuda.set_device(ids[index] if has.device_ids else index)
         if has.distributed:
             if "RANK" in os.environ:
                 if has.timeouts:
@@ -54,11 +60,10 @@ class World:
                     store = dist.PrefixStore(
                         os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store
                     )
-                backend = (
-                    spec.backend
-                    if has.own_backend
-                    else dist.get_default_backend_for_device(self.device)
-                )
+                if has.own_backend:
+                    backend = spec.backend
+                else:
+                    backend = "nccl" if self.device.type == "cuda" else "gloo"
                 if has.timeouts:
                     timeout = timedelta(seconds=spec.timeout)
                     dist.init_process_group(
@@ -67,7 +72,7 @@ class World:
                     self.group = dist.new_group(backend="gloo", timeout=patience)
                 else:
                     dist.init_process_group(
-                        backend, None, None, self.size, self.rank, store
+                        backend, store=store, rank=self.rank, world_size=self.size
                     )
         else:
             if int(os.getenv("WORLD_SIZE", "1")) > 1:
@@ -91,6 +96,7 @@ class World:
         def leave(self) -> None:
             if "RANK" in os.environ:
                 self.gather(None)
+                time.sleep(0.05)  # torch 2.4 deadlocks if gloo is still tidying up.
                 dist.destroy_process_group()
                 if has.timeouts:
                     self.group = None  # Its threads must end before Python does.

@@ -111,8 +111,12 @@ class BoxDataset(Dataset[Any]):
     def make_target(self, boxes: list[Box], size: tuple[int, int]) -> dict[str, Any]:
         corners = torch.tensor([box.corners for box in boxes], dtype=torch.float32)
         return {
-            "boxes": tv_tensors.BoundingBoxes(
-                corners.view(-1, 4), format="XYXY", canvas_size=size
+            "boxes": (
+                tv_tensors.BoundingBoxes(
+                    corners.view(-1, 4), format="XYXY", canvas_size=size
+                )
+                if has.tv_tensors
+                else corners.view(-1, 4)
             ),
             "labels": torch.tensor(
                 [self.labels[box.name] for box in boxes], dtype=torch.long
@@ -121,7 +125,8 @@ class BoxDataset(Dataset[Any]):
 
     def __getitem__(self, index: int) -> tuple[Any, dict[str, Any]]:
         entry = self.images[index]
-        image = tv_tensors.Image(read_rgb(entry.path, self.exif, entry.size))
+        pixels = read_rgb(entry.path, self.exif, entry.size)
+        image = tv_tensors.Image(pixels) if has.tv_tensors else pixels
         height, width = image.shape[-2:]
         boxes = entry.boxes or []
         is_outside = [b.corners[0] >= width or b.corners[1] >= height for b in boxes]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from hotcoco import mask as coco_masks
 from torchvision import tv_tensors
 
@@ -108,4 +109,5 @@ class CocoMaskDataset(CocoDataset):
                 mask[:] = coco_masks.decode(coco_masks.frPyObjects(outline, *size))
             else:
                 mask[:] = coco_masks.decode(outline)
-        return super().make_target(boxes, size) | {"masks": tv_tensors.Mask(masks)}
+        wrapped = tv_tensors.Mask(masks) if has.tv_tensors else torch.from_numpy(masks)
+        return super().make_target(boxes, size) | {"masks": wrapped}

@@ -39,7 +39,8 @@ def ignore_stop_signals(_worker: int) -> None:
 
 def kill_workers() -> None:
     """They ignore the SIGTERM with which Python would end them."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    if hasattr(signal, "SIGCHLD"):
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for worker in multiprocessing.active_children():
         worker.kill()
 
@@ -68,9 +69,11 @@ def start_loading(loader: Any) -> Iterator[Any]:
         # On some Pythons before 3.12, a fork hangs if a thread of gloo is still busy.
         time.sleep(0.005 if world.size > 1 else 0)
     # New workers inherit the block, which covers them until they ignore signals.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
+    if can_block := hasattr(signal, "pthread_sigmask"):
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
     batches: Iterator[Any] = iter(loader)
-    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    if can_block:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
     atexit.register(kill_workers)
     return batches
 

@@ -40,35 +40,41 @@ class Example(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.predict, self.batch = model.eval(), predict, batch
-        calls: list[Any] = []
-        hook = model.register_forward_pre_hook(
-            lambda _, *call: calls.append(call), with_kwargs=True
-        )
+        if has.exports_graphs:
+            calls: list[Any] = []
+            hook = model.register_forward_pre_hook(
+                lambda _, *call: calls.append(call), with_kwargs=True
+            )
         try:
             self.expected = self.predictions_of(model)
         except (TypeError, NotImplementedError) as error:
             remedy = "`select` or `eval.predict` says how to call it"
             sys.exit(f"An export is checked on the model's outputs; {remedy}. {error}")
-        hook.remove()
-        call: Any = calls[0] if calls else ((), {})
-        self.arguments, self.keywords = call
-        given = dict(enumerate(self.arguments)) | self.keywords
-        self.inputs = {k: v for k, v in given.items() if isinstance(v, Tensor)}
+        if has.exports_graphs:
+            hook.remove()
+            call: Any = calls[0] if calls else ((), {})
+            self.arguments, self.keywords = call
+            given = dict(enumerate(self.arguments)) | self.keywords
+            self.inputs = {k: v for k, v in given.items() if isinstance(v, Tensor)}
 
     def predictions_of(self, model: nn.Module) -> State:
         with torch.no_grad():
             return named_tensors(self.predict(model.eval(), self.batch)[0])
 
-    def forward(self, *tensors: Tensor) -> Any:
-        given = dict(zip(self.inputs, tensors, strict=True))
-        arguments = [given.get(i, value) for i, value in enumerate(self.arguments)]
-        keywords = {key: given.get(key, value) for key, value in self.keywords.items()}
-        output = self.model(*arguments, **keywords)
-        if has.selects_output:
-            output = output[spec.output_key]
-        if has.detects_by_adapter:
-            output = {key: output[key] for key in ("logits", "pred_boxes")}
-        return output if isinstance(output, Tensor) else named_tensors(output)
+    if has.exports_graphs:
+
+        def forward(self, *tensors: Tensor) -> Any:
+            given = dict(zip(self.inputs, tensors, strict=True))
+            arguments = [given.get(i, value) for i, value in enumerate(self.arguments)]
+            keywords = {
+                key: given.get(key, value) for key, value in self.keywords.items()
+            }
+            output = self.model(*arguments, **keywords)
+            if has.selects_output:
+                output = output[spec.output_key]
+            if has.detects_by_adapter:
+                output = {key: output[key] for key in ("logits", "pred_boxes")}
+            return output if isinstance(output, Tensor) else named_tensors(output)
 
 
 def largest_gap(found: State, expected: State) -> float:

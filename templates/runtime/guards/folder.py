@@ -1,6 +1,5 @@
 """Holding the work folder, and its further logs."""
 
-import fcntl
 import logging
 import os
 import sys
@@ -17,11 +16,18 @@ def lock_work_folder() -> None:
     try:
         args.work_dir.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(args.work_dir / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        sys.exit(f"A running job is using {args.work_dir}. Give --work-dir.")
     except OSError as error:
         sys.exit(f"Cannot lock the work folder {args.work_dir}: {error}")
+    try:
+        import fcntl
+
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        sys.exit(f"A running job is using {args.work_dir}. Give --work-dir.")
+    except (ImportError, OSError):
+        log.warning(
+            f"WARNING: {args.work_dir} has no locks. Start no second job in it."
+        )
 
 
 class Console(logging.Handler):

@@ -20,6 +20,9 @@ from runtime.storage.log_files import append_json, describe, headline
 def record_step(run: Run, losses: State) -> None:
     """Losses stay on their device until a line is due, so no step waits for them."""
     values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
+    if has.cuda_graphs:
+        # The next replay of the graph would overwrite them.
+        values = {k: v.clone() if torch.is_tensor(v) else v for k, v in values.items()}
     now = run.progress
     run.unlogged.append((now.iteration + 1, world.rank, now.share, values))
     run.rates = spec.rates(run.optimizer)
@@ -32,8 +35,9 @@ def checked_steps(run: Run) -> list[Any]:
     for *_, values in run.unlogged:
         values.update({name: float(value) for name, value in values.items()})
     if has.distributed:
-        steps = sorted(step for own in world.gather(run.unlogged) for step in own)
-        stop.next_vote = 0  # The ranks are in step now, so a vote is cheap.
+        ranks, signals = zip(*world.gather((run.unlogged, stop.signalled)))
+        steps = sorted(step for own in ranks for step in own)
+        stop.next_vote = 0 if any(signals) else stop.next_vote
     else:
         steps = run.unlogged
     for iteration, rank, _, values in steps:

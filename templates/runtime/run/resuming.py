@@ -186,7 +186,9 @@ def resume(run: Run) -> None:
     if not has.searches:
         # Where the run began at the named checkpoint, the same command goes on.
         is_named = start and (keys or not began_at(start, saved["run"]["origins"]))
-        if is_named and path.resolve() != start.resolve():
+        # Without links, latest.pth is a copy of the newest file.
+        newest = [path, *map(path.parent.joinpath, saved["run"]["files"][-1:])]
+        if is_named and start.resolve() not in map(Path.resolve, newest):
             refuse_to_overwrite(path)
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."

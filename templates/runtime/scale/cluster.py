@@ -42,11 +42,11 @@ def connect_nodes(timeout: timedelta) -> tuple[dist.Store, int, int]:
     if rank > 0:
         store.set(f"greeting/{rank}", token)
         token = store.get(f"answer/{token}").decode()
-        store.set(f"{token}/confirmed/{rank}", "")
+        store.add(f"{token}/confirmed/{rank}", 1)
         return dist.PrefixStore(token, store), rank, size
     deadline = time.monotonic() + timeout.total_seconds()
     for peer in range(1, size):
-        while not store.check([f"{token}/confirmed/{peer}"]):
+        while not store.add(f"{token}/confirmed/{peer}", 0):
             store.set(f"answer/{store.get(f'greeting/{peer}').decode()}", token)
             if time.monotonic() > deadline:
                 sys.exit(f"Rank {peer} did not join within {timeout}.")

@@ -26,7 +26,8 @@ def slice_batch(value: Any, part: slice) -> Any:
     if isinstance(value, Mapping):
         return {key: slice_batch(field, part) for key, field in value.items()}
     if isinstance(value, tuple):
-        return tuple(slice_batch(field, part) for field in value)
+        fields = [slice_batch(field, part) for field in value]
+        return getattr(value, "_make", tuple)(fields)
     return value[part] if batch_length(value) else value
 
 
@@ -35,7 +36,7 @@ def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
     first = outputs[0]
     if isinstance(first, Tensor):
         tensors = [output.to(device) for output in outputs]
-        return torch.cat(tensors) if first.dim() else torch.stack(tensors).mean()
+        return torch.cat(tensors) if first.dim() else sum(tensors) / len(tensors)
     if isinstance(first, Mapping):
         merged = {
             key: merge_outputs([o[key] for o in outputs], device) for key in first
@@ -44,9 +45,8 @@ def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
             merged["num_samples"] *= len(outputs)
         return merged
     if isinstance(first, (list, tuple)):
-        return [
-            merge_outputs(members, device) for members in zip(*outputs, strict=True)
-        ]
+        joined = [merge_outputs(each, device) for each in zip(*outputs, strict=True)]
+        return getattr(first, "_make", type(first))(joined)
     return sum(outputs) / len(outputs) if isinstance(first, (int, float)) else first
 
 
@@ -74,6 +74,9 @@ class ListParallel(MeanParallel):
     """Also splits lists by sample, where DataParallel would cut each member up."""
 
     def scatter(self, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
+        if has.applies_functions:
+            # The function gets the whole batch, and a list of that holds its fields.
+            inputs = tuple(tuple(i) if isinstance(i, list) else i for i in inputs)
         length = batch_length((inputs, kwargs))
         share = -(-length // len(device_ids))
         parts = [

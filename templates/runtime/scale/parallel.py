@@ -1,7 +1,9 @@
 """Training one model on several processes."""
 
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -26,17 +28,18 @@ class Apply(nn.Module):
         return function(self.model, *arguments)
 
 
-def distribute(model: nn.Module, **options: Any) -> nn.Module:
+def distribute(model: nn.Module) -> nn.Module:
     """Give every rank the weights of rank 0, and average gradients from here on."""
     if world.size == 1:
         return model
     if has.timeouts:
         world.gather(None)  # Slow starters are awaited under the longer timeout.
     if has.unused_parameters_set:
-        options["find_unused_parameters"] = spec.find_unused_parameters
-    parallel = DistributedDataParallel(
-        model, forward_sync_buffers=spec.broadcast_buffers, **options
-    )
+        unused = spec.find_unused_parameters
+        parallel = DistributedDataParallel(model, find_unused_parameters=unused)
+    else:
+        parallel = DistributedDataParallel(model)
+    parallel.broadcast_buffers = spec.broadcast_buffers  # after their first copy
     if has.changes_training:
         vars(parallel)["trained"] = [p.requires_grad for p in model.parameters()]
     if world.size > 2:
@@ -80,7 +83,10 @@ def follow_freezing(parallel: Any) -> Any:
         return parallel
     pending = [parameter.grad for parameter in parameters]
     parallel.zero_grad()
-    parallel = distribute(parallel.module, init_sync=False)
+    buffers = [(buffer, buffer.clone()) for buffer in parallel.buffers()]
+    parallel = distribute(parallel.module)
+    for buffer, own in buffers:  # Wrapping has copied those of rank 0.
+        buffer.data.copy_(own)
     for parameter, gradient in zip(parameters, pending, strict=True):
         parameter.grad = gradient
     if has.reopens_window:
@@ -96,7 +102,15 @@ def gradient_sync(model: nn.Module, wanted: bool) -> AbstractContextManager[Any]
 
 def synchronize_batch_norm(model: nn.Module) -> nn.Module:
     if world.device.type == "cuda":
-        return nn.SyncBatchNorm.convert_sync_batchnorm(model)  # type: ignore[no-any-return]
+        convert: Any = nn.SyncBatchNorm.convert_sync_batchnorm
+        plain = (nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward)
+        for name, module in model.named_modules():
+            is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
+            if is_norm and (forward := type(module).forward) not in plain:
+                if not forward.__module__.startswith("timm."):
+                    sys.exit(f"`sync_bn` would drop the `forward` that {name} has.")
+                convert = import_module("timm.layers").convert_sync_batchnorm
+        return convert(model)  # type: ignore[no-any-return]
     if world.size > 1:
         log.warning(
             "WARNING: `sync_bn` needs GPUs. Each rank keeps its own statistics."

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 from runtime.core.names import State
 from runtime.core.world import copy_from_main, world
 from runtime.scale.parallel import Apply
+from runtime.slots import has
 
 
 def layers_of(model: nn.Module, classes: Sequence[str]) -> list[nn.Module]:
@@ -55,6 +56,10 @@ def shard(
     for layer in [m for m in layers if parameter_uses(m).items() <= uses.items()]:
         shard_layer(layer, mesh=mesh)
     root: Any = fully_shard(Apply(model), mesh=mesh, reshard_after_forward=True)
+    if has.mmengine_model:
+        model.get_submodule("data_preprocessor").to(
+            world.device
+        )  # It notes its device.
     root.set_reduce_scatter_unused_params(find_unused_parameters)
     return root  # type: ignore[no-any-return]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import conv2d
 
 from runtime.scoring.reports import score_log
+from runtime.slots import has
 
 
 def self_ensemble(restore: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
@@ -16,7 +17,8 @@ def self_ensemble(restore: Callable[[Tensor], Tensor], images: Tensor) -> Tensor
     outputs = []
     for turns in range(4):
         turned = images.rot90(turns, (-2, -1))
-        for output in (restore(turned), restore(turned.flip(-1)).flip(-1)):
+        straight = restore(turned).clone() if has.cuda_graphs else restore(turned)
+        for output in (straight, restore(turned.flip(-1)).flip(-1)):
             outputs.append(output.rot90(-turns, (-2, -1)))
     return torch.stack(outputs).mean(0)
 

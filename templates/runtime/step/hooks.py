@@ -18,6 +18,7 @@ from runtime.core.devices import to_cpu
 from runtime.core.names import State, log
 from runtime.core.progress import Progress, end_early
 from runtime.core.randomness import reseed
+from runtime.core.unpickling import load_plain
 from runtime.core.world import gather_on_main, on_any_rank, world
 from runtime.slots import args, has, spec
 from runtime.step.losses import scalars
@@ -73,6 +74,23 @@ class Runner:
         numbers = {k: torch.as_tensor(v).item() for k, v in scalars(losses).items()}
         numbers.pop("num_samples", None)
         return {"log_vars": numbers, "num_samples": samples} | losses
+
+
+def placement_of(state: Any) -> Any:
+    """The same nesting, with True for each tensor that is not on the CPU."""
+    if isinstance(state, (dict, list, tuple)):
+        items = state.items() if isinstance(state, dict) else enumerate(state)
+        return {key: found for key, item in items if (found := placement_of(item))}
+    return torch.is_tensor(state) and state.device.type != "cpu"
+
+
+def placed(state: Any, placement: Any) -> Any:
+    if placement is True:
+        return state.to(world.device)
+    changed = list(state) if isinstance(state, tuple) else state
+    for key, inner in placement.items():
+        changed[key] = placed(state[key], inner)
+    return tuple(changed) if isinstance(state, tuple) else changed
 
 
 class Hooks:
@@ -177,7 +195,10 @@ class Hooks:
             torch.save(hook.state_dict(), buffer)
             buffer.seek(0)
             try:
-                states[name] = torch.load(buffer, weights_only=True)
+                if has.safe_loading:
+                    states[name] = torch.load(buffer, weights_only=True)
+                else:
+                    states[name] = load_plain(buffer, to=None)
             except pickle.UnpicklingError:
                 culprit = f"{type(hook).__name__}.state_dict()"
                 sys.exit(f"{culprit} may hold tensors and plain values only.")
@@ -189,8 +210,10 @@ class Hooks:
                 hook.load_state_dict(copy.deepcopy(states[name]))
 
     def state(self) -> State:
+        states = self.states()
         return {
-            "ranks": gather_on_main(to_cpu(self.states())),
+            "ranks": gather_on_main(to_cpu(states)),
+            "on_device": gather_on_main(placement_of(states)),
             "metrics": self.runner.metrics,
             "initial_rates": self.initial_rates,
             "rates": self.rates(),
@@ -203,6 +226,8 @@ class Hooks:
         state, names = checkpoint["state_dict"], self.runner.model.state_dict()
         own = {name: state.pop(name) for name in list(state) if name not in names}
         states = saved["ranks"][world.rank % len(saved["ranks"])]
+        if placements := saved.get("on_device"):
+            states = placed(states, placements[world.rank % len(placements)])
         self.resumed = saved | {"states": states, "own_weights": own}
 
 

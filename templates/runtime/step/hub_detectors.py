@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 from torchvision.ops import box_convert
-from torchvision.transforms.v2.functional import normalize
+from torchvision.transforms.functional import normalize
 
 from runtime.core.names import State
 from runtime.slots import has

@@ -1,5 +1,6 @@
 """Loss scaling for fp16."""
 
+import sys
 from typing import Any
 
 import torch
@@ -15,7 +16,12 @@ class LossScaler(GradScaler):
     """A GradScaler that counts the updates it skips, without waiting for the device."""
 
     def __init__(self, init_scale: float = 2**16, **options: Any) -> None:
-        super().__init__(world.device.type, float(init_scale), **options)
+        if has.scales_anywhere:
+            super().__init__(world.device.type, float(init_scale), **options)
+        else:
+            if world.device.type != "cuda":
+                sys.exit('`fp16` without a GPU needs `torch: "2.3"` or later.')
+            super().__init__(init_scale=float(init_scale), **options)
         self.one = torch.ones((), device=world.device)
         self.skipped = torch.zeros((), dtype=torch.long, device=world.device)
 

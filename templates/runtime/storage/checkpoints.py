@@ -1,15 +1,17 @@
 """Checkpoint files in the work folder."""
 
 import os
-import re
+import pickle
+import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.serialization import get_unsafe_globals_in_checkpoint
 
 from runtime.core.names import State
+from runtime.core.unpickling import load_plain, refused_name
 from runtime.slots import args, has, spec
 from runtime.storage.files import write_file
 
@@ -17,14 +19,15 @@ from runtime.storage.files import write_file
 def read_checkpoint(path: str | Path, **options: Any) -> State:
     try:
         path = Path(path).expanduser()
-        return dict(torch.load(path, "cpu", weights_only=True, **options))
+        if has.safe_loading:
+            return dict(torch.load(path, "cpu", weights_only=True, **options))
+        else:
+            return dict(load_plain(path, **options))
     except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
         if has.full:
-            unsafe = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
+            unsafe = refused_name(error)
             hint = "Weights beside such objects load with --load-from; a whole model does not."
-            cause = (
-                f"loading it would run {unsafe[1]}. {hint}" if unsafe else repr(error)
-            )
+            cause = f"loading it would run {unsafe}. {hint}" if unsafe else repr(error)
             sys.exit(f"Cannot read {path}: {cause}")
         else:
             cause = type(error).__name__
@@ -37,7 +40,13 @@ def write_checkpoint(name: str | Path, checkpoint: State) -> None:
     def write(file: Any) -> None:
         torch.save(checkpoint, file)
         file.flush()
-        if unsafe := get_unsafe_globals_in_checkpoint(file.name):
+        try:
+            if has.safe_loading:
+                torch.load(file.name, "cpu", weights_only=True, mmap=True)
+            else:
+                load_plain(file.name)
+        except pickle.UnpicklingError as error:
+            unsafe = refused_name(error) or "an object"
             sys.exit(f"{name} would not load safely, since it holds {unsafe}.")
 
     write_file(name, write)
@@ -45,15 +54,22 @@ def write_checkpoint(name: str | Path, checkpoint: State) -> None:
 
 def sync_folder() -> None:
     """New names must outlast a power cut too."""
-    descriptor = os.open(args.work_dir, os.O_RDONLY)
-    os.fsync(descriptor)
-    os.close(descriptor)
+    with suppress(OSError):  # Not every system opens or syncs a folder.
+        descriptor = os.open(args.work_dir, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def link_latest(name: str) -> None:
-    (args.work_dir / ".latest.tmp").unlink(missing_ok=True)
-    (args.work_dir / ".latest.tmp").symlink_to(name)
-    (args.work_dir / ".latest.tmp").replace(args.work_dir / "latest.pth")
+    (link := args.work_dir / ".latest.tmp").unlink(missing_ok=True)
+    try:
+        link.symlink_to(name)
+        link.replace(args.work_dir / "latest.pth")
+    except OSError:  # This file system has no links.
+        with (args.work_dir / name).open("rb") as source:
+            write_file("latest.pth", lambda file: shutil.copyfileobj(source, file))
 
 
 def store(name: str, checkpoint: State) -> None:

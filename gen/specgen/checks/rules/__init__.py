@@ -13,6 +13,7 @@ from specgen.checks.rules import (  # noqa: F401  Importing a module registers i
     slurm,
     step,
     structure,
+    versions,
 )
 from specgen.checks.rules.rule import RULES
 from specgen.checks.traits import Traits

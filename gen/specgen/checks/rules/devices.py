@@ -120,3 +120,18 @@ def kernels_can_be_fixed(spec: Node, _: Traits) -> Problems:
             spec["cudnn_benchmark"],
             spec["deterministic"],
         )
+
+
+@rule
+def graphs_can_be_replayed(spec: Node, traits: Traits) -> Problems:
+    is_on_gpus = spec["device"].value == "cuda" or (
+        spec["gpus"] and spec["device"].value == "auto"
+    )
+    is_fixed = not spec["compile"].parts and spec["accumulate"].value != 1
+    if traits.trains and traits.cuda_graphs and is_on_gpus and is_fixed:
+        yield conflict(
+            "this mode's CUDA graphs overwrite the gradients that `accumulate` keeps",
+            spec["compile"],
+            spec["accumulate"],
+            "use `compile: true` or `max-autotune-no-cudagraphs`",
+        )
