@@ -24,6 +24,7 @@ import pickle
 import random
 import re
 import sys
+import time
 import zlib
 from collections import OrderedDict
 from collections.abc import (
@@ -249,6 +250,7 @@ class World:
     def leave(self) -> None:
         if "RANK" in os.environ:
             self.gather(None)
+            time.sleep(0.05)  # torch 2.4 deadlocks if gloo is still tidying up.
             dist.destroy_process_group()
 
 

@@ -388,6 +388,7 @@ class World:
     def leave(self) -> None:
         if "RANK" in os.environ:
             self.gather(None)
+            time.sleep(0.05)  # torch 2.4 deadlocks if gloo is still tidying up.
             dist.destroy_process_group()
             self.group = None  # Its threads must end before Python does.
 
@@ -1093,8 +1094,9 @@ def checked_steps(run: Run) -> list[Any]:
     """The steps that are not logged yet. A loss that is not finite ends the run."""
     for *_, values in run.unlogged:
         values.update({name: float(value) for name, value in values.items()})
-    steps = sorted(step for own in world.gather(run.unlogged) for step in own)
-    stop.next_vote = 0  # The ranks are in step now, so a vote is cheap.
+    ranks, signals = zip(*world.gather((run.unlogged, stop.signalled)))
+    steps = sorted(step for own in ranks for step in own)
+    stop.next_vote = 0 if any(signals) else stop.next_vote
     for iteration, rank, _, values in steps:
         for name, value in values.items():
             if "loss" in name and not math.isfinite(value):

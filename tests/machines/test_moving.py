@@ -12,9 +12,9 @@ from torch import nn
 from lab import call
 from runtime.core.devices import to_device
 from runtime.run import history
-from runtime.scoring.restoration import self_ensemble
 from runtime.scale import parallel
 from runtime.scale.data_parallel import ListParallel, merge_outputs
+from runtime.scoring.restoration import self_ensemble
 from toys.faults import read_trace
 from toys.machines import ActivatedNorm
 
