@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-all test-old-torch test-gpu lint goldens bench
+.PHONY: demo test test-all test-old-torch test-openmmlab zoo test-gpu lint goldens bench
 
 demo: $(VENV)/.examples
 	$(BIN)/specgen render spec/examples/digits.yaml -o generated/
@@ -19,13 +19,25 @@ test-all: $(VENV)/.dev
 test-old-torch: $(VENV)/.dev .venv-torch/1.13/.ready .venv-torch/2.4/.ready
 	$(PYTEST) tests/old_torch
 
-OLD_1.13 := "pytorch=1.13.*=cpu*" "torchvision=0.14.*=cpu*" "numpy<2"
-OLD_2.4 := "pytorch=2.4.1=cpu*" "torchvision=0.19.*=cpu*" numpy
+CONDA_1.13 := "pytorch=1.13.*=cpu*" "torchvision=0.14.*=cpu*" "numpy<2"
+CONDA_2.4 := "pytorch=2.4.1=cpu*" "torchvision=0.19.*=cpu*" numpy
+CONDA_mmcv := $(CONDA_1.13) "mmcv-full=1.7.1=cpu*" "setuptools<70"
+CONDA_mmengine := "pytorch=2.1.*=cpu*" "torchvision=0.16.*=cpu*" "mmcv=2.1.0=cpu*" "numpy<2" "setuptools<70"
+PIP_2.4 := safetensors scikit-image scikit-learn
+PIP_1.13 := $(PIP_2.4) "numpy<2"
+PIP_mmcv := mmdet==2.28.2 mmcls==0.25.0 mmedit==0.16.1 yapf==0.40.1 "opencv-python-headless<4.12" "numpy<2"
+PIP_mmengine := mmdet==3.3.0 mmsegmentation==1.2.2 mmpretrain==1.2.0 ftfy regex "opencv-python-headless<4.12" "numpy<2"
 
 .venv-torch/%/.ready:
-	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge python=3.10 pip $(OLD_$*)
-	$(@D)/bin/python -m pip install --quiet hotcoco safetensors scikit-image scikit-learn tqdm $(filter "numpy%,$(OLD_$*))
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge python=3.10 pip $(CONDA_$*)
+	$(@D)/bin/python -m pip install --quiet hotcoco tqdm $(PIP_$*)
 	touch $@
+
+test-openmmlab: $(VENV)/.dev .venv-torch/mmcv/.ready .venv-torch/mmengine/.ready
+	$(PYTEST) tests/openmmlab
+
+zoo: $(VENV)/.dev .venv-torch/mmcv/.ready .venv-torch/mmengine/.ready
+	PYTHONPATH=tests:tests/openmmlab $(BIN)/python tests/openmmlab/zoo.py $(ZOO_FLAGS)
 
 # Installs nothing: it needs pytest, and the committed scripts with their imports.
 test-gpu:

@@ -1228,7 +1228,7 @@ def restore(run: Run, saved: State) -> None:
 
 def content_of(start: Path) -> str:
     start = start / "rest.pth" if start.is_dir() else start
-    return f"content {zlib.crc32(start.read_bytes())}"
+    return f"content {zlib.crc32(np.memmap(start, mode='r').data)}"
 
 
 def began_at(start: Path, origins: list[str]) -> bool:

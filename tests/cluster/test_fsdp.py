@@ -65,6 +65,19 @@ def test_two_ranks_match_ddp(lab, changes):
             torch.testing.assert_close(fsdp.weights[name], weight, rtol=0, atol=1e-4)
 
 
+@slow
+def test_a_compiled_model_trains_alike_and_resumes_exactly(lab):
+    changes = {"model": call("toys.sharded.Plain")}
+    eager = lab.script(FSDP, **changes).run(ranks=2, work="eager")
+    script = lab.script(FSDP, **changes, compile=True)
+    env = {"TORCH_LOGS": "graph_code"}
+    compiled = script.run(ranks=2, work="unbroken", env=env)
+    assert "TRACED GRAPH" in compiled.output
+    assert_same(compiled.column("loss"), eager.column("loss"), 1e-4)
+    resumed = script.run("--resume-from", "unbroken/epoch_1.dcp", ranks=2)
+    assert_same(resumed.weights, compiled.weights)
+
+
 OPTIMIZERS = [
     "ASGD",
     "Adadelta",

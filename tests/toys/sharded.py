@@ -41,6 +41,32 @@ class Stack(nn.Module):
         return self.head(self.blocks(self.stem(points)))
 
 
+class Plain(nn.Sequential):
+    """Nothing in it breaks a compiled graph."""
+
+    class Block(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Linear(8, 8), nn.LayerNorm(8), nn.Tanh())
+
+    def __init__(self):
+        super().__init__(nn.Linear(4, 8), self.Block(), self.Block(), nn.Linear(8, 3))
+
+
+class Particular(Stack):
+    """Starts as only its constructor knows, and counts what is real when it is done."""
+
+    def __init__(self, depth=40, derived=False, **options):
+        super().__init__(**options)
+        self.layers = nn.Sequential(*(nn.Linear(32, 32) for _ in range(depth)))
+        self.gain = nn.Parameter(torch.full((4,), 7.0))
+        for layer in self.layers:
+            nn.init.trunc_normal_(layer.weight, mean=1, std=0.1)
+        if derived:
+            self.copy = nn.ParameterList([self.layers[0].weight.detach() * 2])
+        real = sum(p.numel() for p in self.parameters() if not p.is_meta)
+        trace("real", real / sum(p.numel() for p in self.parameters()))
+
+
 class Overflowing(Net):
     """In the second step, one row of the head's gradient is infinite on rank 1.
 
@@ -65,6 +91,10 @@ class Footprint:
     def after_train_iter(self, runner):
         states = [t for own in runner.optimizer.state.values() for t in own.values()]
         trace("bytes", rank(), held(runner.model.parameters()), held(states))
+
+
+def idle_loss(model, batch, training):
+    return {"loss": sum(p.sum() for p in model.parameters()) * 0}
 
 
 def held(tensors):

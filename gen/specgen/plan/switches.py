@@ -128,6 +128,7 @@ class Switches(Traits):
 
     gpus = Written("gpus")
     own_backend = Written("dist.backend")
+    meta_init = On("dist.meta_init")
     unused_parameters_set = Written("dist.find_unused_parameters")
 
     @property

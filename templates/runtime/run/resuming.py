@@ -5,6 +5,8 @@ import sys
 import zlib
 from pathlib import Path
 
+import numpy as np
+
 from runtime.core.names import State, log
 from runtime.core.world import on_main, world
 from runtime.guards.repairs import set_aside
@@ -95,7 +97,9 @@ def restore(run: Run, saved: State) -> None:
 def content_of(start: Path) -> str:
     if has.sharded:
         start = start / "rest.pth" if start.is_dir() else start
-    return f"content {zlib.crc32(start.read_bytes())}"
+        return f"content {zlib.crc32(np.memmap(start, mode='r').data)}"
+    else:
+        return f"content {zlib.crc32(start.read_bytes())}"
 
 
 def began_at(start: Path, origins: list[str]) -> bool:

@@ -48,7 +48,12 @@ def shard(
     """Shard each module of `classes` by itself, and the rest of the model as one."""
     if not dist.is_initialized():
         dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
-    copy_from_main([*model.parameters(), *model.buffers()])
+    if has.meta_init:
+        if name := next((k for k, b in model.named_buffers() if b.is_meta), None):
+            sys.exit(f"`dist.meta_init` cannot compute {name} from the weights.")
+        copy_from_main(model.buffers())
+    else:
+        copy_from_main([*model.parameters(), *model.buffers()])
     mesh = init_device_mesh(world.device.type, (world.size,))
     uses = parameter_uses(model)
     # A layer whose weight is tied to one outside of it has to stay with the rest.
@@ -57,9 +62,8 @@ def shard(
         shard_layer(layer, mesh=mesh)
     root: Any = fully_shard(Apply(model), mesh=mesh, reshard_after_forward=True)
     if has.mmengine_model:
-        model.get_submodule("data_preprocessor").to(
-            world.device
-        )  # It notes its device.
+        preprocessor = model.get_submodule("data_preprocessor")
+        preprocessor.to(world.device)  # It notes its device.
     root.set_reduce_scatter_unused_params(find_unused_parameters)
     return root  # type: ignore[no-any-return]
 

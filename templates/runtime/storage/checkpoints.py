@@ -19,6 +19,8 @@ from runtime.storage.files import write_file
 def read_checkpoint(path: str | Path, **options: Any) -> State:
     try:
         path = Path(path).expanduser()
+        if has.meta_init:
+            options["mmap"] = True  # The file may be larger than the memory.
         if has.safe_loading:
             return dict(torch.load(path, "cpu", weights_only=True, **options))
         else:

@@ -2,15 +2,17 @@
 
 import copy
 import errno
+import math
 import os
 import shutil
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache, partial
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import torch
@@ -47,9 +49,21 @@ def map_shards(value: Any, convert: Callable[[Any], Any]) -> Any:
     return value
 
 
+def empty_on_disk(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """It lies in a file without a name, so the system need not keep it in memory."""
+    with NamedTemporaryFile(dir=args.work_dir) as file:
+        flat = torch.from_file(file.name, True, math.prod(shape), dtype=dtype)
+    return flat.view(*shape)
+
+
 def whole_on_main(tensor: DTensor) -> Tensor | None:
     gathered = tensor.full_tensor()
-    return gathered.cpu() if world.rank == 0 else None
+    if has.meta_init:
+        if world.rank == 0:
+            return empty_on_disk(tensor.shape, tensor.dtype).copy_(gathered)
+        return None
+    else:
+        return gathered.cpu() if world.rank == 0 else None
 
 
 def split_off_shards(checkpoint: State) -> tuple[State, State]:
@@ -87,7 +101,7 @@ def read_sharded_weights(path: Path) -> State:
     wanted = {key: rest[key] for key in ("state_dict", "meta")}
     if has.trainable_only:
         wanted["frozen"] = rest.get("frozen", {})
-    return read_shards(path, wanted, torch.empty)
+    return read_shards(path, wanted, empty_on_disk if has.meta_init else torch.empty)
 
 
 def first_cause(error: dcp.CheckpointException) -> str:

@@ -84,6 +84,12 @@ def model_can_be_sharded(spec: Node, traits: Traits) -> Problems:
             spec["channels_last"],
             spec["dist.mode"],
         )
+    if spec["dist.meta_init"].value and spec["checkpoint.async"].value:
+        yield conflict(
+            "`checkpoint.async` copies the whole model, which `dist.meta_init` avoids",
+            spec["checkpoint.async"],
+            spec["dist.meta_init"],
+        )
     if traits.sharded and spec["device"].value == "mps":
         yield conflict(
             "`dist: fsdp` does not run on `mps`", spec["device"], spec["dist.mode"]

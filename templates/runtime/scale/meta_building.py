@@ -1,0 +1,56 @@
+"""`dist.meta_init`: a sharded model that is never whole in a host's memory."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from runtime.core.randomness import seeded
+from runtime.core.world import world
+from runtime.scale.sharding import shard_like
+from runtime.slots import args, has, spec
+
+PARTS = 31  # A prime, so that the large modules of repeated blocks spread evenly.
+
+
+def build_part(part: int = -1) -> Any:
+    """The model, with the parameters of all but one part of its modules on `meta`."""
+    numbers: dict[nn.Module, int] = {}
+
+    def place(module: nn.Module, _name: str, parameter: Any) -> None:
+        is_wanted = numbers.setdefault(module, len(numbers)) % PARTS == part
+        if not (is_wanted or hasattr(parameter, "is_placed")):
+            hollow = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+            vars(hollow).update(vars(parameter))
+            torch.utils.swap_tensors(parameter, hollow)  # Tied weights stay tied.
+        parameter.is_placed = True
+
+    def build() -> Any:
+        torch.manual_seed(args.seed * PARTS + part)  # No two parts draw alike.
+        model = spec.build_model()
+        if has.init_weights:
+            model.init_weights()
+        return model
+
+    with register_module_parameter_registration_hook(place):
+        return seeded(build)
+
+
+@torch.no_grad()
+def fill_shards(root: nn.Module) -> None:
+    """Build the model once for each part, and keep this rank's share of its weights."""
+    buffers = dict(root.named_buffers())
+    root.to_empty(device=world.device)
+    for name, buffer in root.named_buffers():
+        buffer.copy_(buffers[name])
+    empty = dict(root.get_submodule("model").named_parameters())
+    for part in range(PARTS):
+        for name, weight in build_part(part).named_parameters() if empty else ():
+            if name in empty and not weight.is_meta:
+                own = empty.pop(name)
+                own.copy_(shard_like(own, weight.detach()))
+    if empty:
+        cause = f"{next(iter(empty))} is computed from another module's weights"
+        sys.exit(f"`dist.meta_init` cannot build this model: {cause}.")
