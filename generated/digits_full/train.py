@@ -23,10 +23,12 @@ import logging
 import math
 import os
 import pickle
+import platform
 import random
 import re
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -165,6 +167,7 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
 def test() -> None:
     model = seeded(build_model).to(world.device)
     load_weights(model, args.test, strict=True)
+    on_main(record_start)
     write_status("running")
     dataset = seeded(build_val_set)
     metrics = evaluate(model, dataset)
@@ -218,6 +221,7 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
 # --- Processes, seeds and the position in the run ---
 
 State = dict[str, Any]
+SOURCE = Path(__file__).read_bytes()
 log = logging.getLogger("train")
 
 
@@ -689,6 +693,15 @@ def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> N
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
+def git(*words: str) -> bytes:
+    """Empty without git, or outside a repository."""
+    command = ["git", "--no-optional-locks", *words]
+    try:
+        return subprocess.check_output(command, stderr=subprocess.DEVNULL)
+    except (OSError, subprocess.CalledProcessError):
+        return b""
+
+
 def differing_buffers(model: nn.Module) -> list[State]:
     """For each rank, the buffers in which it differs from rank 0."""
     ranks = gather_on_main(buffers_of(model))
@@ -805,6 +818,32 @@ def newest_whole() -> Path | None:
     return max(iterations, key=iterations.__getitem__, default=None)
 
 
+def record_start(iteration: int = 0, finished: bool = False) -> None:
+    """Adds a line to runs.jsonl."""
+    commit = git("rev-parse", "HEAD").decode().strip() or None
+    start = {
+        "command": sys.argv,
+        "flags": vars(args),
+        "commit": commit,
+        "dirty": commit and bool(git("status", "--porcelain", "--untracked-files=no")),
+        "script": f"{zlib.crc32(SOURCE):08x}",
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "host": platform.node(),
+        "world_size": world.size,
+        "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        "iteration": iteration,
+        "finished": finished,
+    }
+    path = args.work_dir / "runs.jsonl"
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    start["diff"] = keep_diff() if start["dirty"] else None
+    if lines and iteration and not finished:
+        warn_of_other_code(lines[-1], start)
+    lines += [json.dumps(start, default=str).encode(), b""]
+    write_file(path.name, lambda file: file.write(b"\n".join(lines)))
+
+
 @dataclass
 class Run:
     """A run that is going on. Its checkpoints hold all that changes here."""
@@ -876,7 +915,7 @@ def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
     report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
 
 
-SCRIPT = ast.parse(Path(__file__).read_bytes())
+SCRIPT = ast.parse(SOURCE)
 
 
 def call_in(builder: Callable[..., Any]) -> str:
@@ -1073,6 +1112,7 @@ def save(run: Run, name: str = "") -> None:
 def epochs_left(run: Run) -> Iterator[int]:
     """Takes up the logs and an open evaluation, counts epochs, and keeps the status."""
     progress = run.progress
+    on_main(lambda: record_start(progress.iteration, progress.finished))
     if progress.finished and not run.evaluation_owed:
         write_status("finished")
         log.info(f"The run has finished at iteration {progress.iteration}.")
@@ -1341,9 +1381,6 @@ def set_aside(keep: list[str], iteration: int) -> None:
         log.warning(f"The checkpoints that this run replaces are now in {aside}.")
 
 
-SOURCE = Path(__file__).read_bytes()
-
-
 def record_source(iteration: int) -> None:
     path = args.work_dir / "train.py"
     if path.exists() and path.read_bytes() != SOURCE:
@@ -1353,6 +1390,22 @@ def record_source(iteration: int) -> None:
         path.rename(earlier)
         log.warning(f"The script has changed. What {path} held is now {earlier}.")
     write_file(path.name, lambda file: file.write(SOURCE))
+
+
+def keep_diff() -> str:
+    """Writes what is not committed, as `git apply` takes it. Returns the file's name."""
+    diff = git("diff-index", "--patch", "--binary", "HEAD")
+    name = f"uncommitted_{zlib.crc32(diff):08x}.diff"
+    write_file(name, lambda file: file.write(diff))
+    return name
+
+
+def warn_of_other_code(earlier: bytes, start: State) -> None:
+    with suppress(ValueError, KeyError, TypeError):  # A damaged record stops no run.
+        for key in ("commit", "torch"):
+            if (was := json.loads(earlier)[key]) != start[key]:
+                now = f"and goes on under {start[key]}"
+                log.warning(f"WARNING: The run was under {key} {was}, {now}.")
 
 
 if __name__ == "__main__":

@@ -23,10 +23,12 @@ import logging
 import math
 import os
 import pickle
+import platform
 import random
 import re
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -200,6 +202,7 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
 def test() -> None:
     model = seeded(build_model).to(world.device)
     load_weights(model, args.test, strict=True)
+    on_main(record_start)
     write_status("running")
     dataset = seeded(build_val_set)
     metrics = evaluate(model, dataset)
@@ -257,6 +260,7 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
 # --- Processes, seeds and the position in the run ---
 
 State = dict[str, Any]
+SOURCE = Path(__file__).read_bytes()
 log = logging.getLogger("train")
 
 
@@ -752,6 +756,15 @@ def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> N
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
+def git(*words: str) -> bytes:
+    """Empty without git, or outside a repository."""
+    command = ["git", "--no-optional-locks", *words]
+    try:
+        return subprocess.check_output(command, stderr=subprocess.DEVNULL)
+    except (OSError, subprocess.CalledProcessError):
+        return b""
+
+
 def differing_buffers(model: nn.Module) -> list[State]:
     """For each rank, the buffers in which it differs from rank 0."""
     ranks = world.gather(buffers_of(model))
@@ -810,6 +823,29 @@ def iteration_of(path: Path) -> int:
 def refuse_to_overwrite(path: Path) -> None:
     remedy = "Give another --work-dir; `script: full` would move it aside."
     sys.exit(f"{path} is in the way. {remedy}")
+
+
+def record_start(iteration: int = 0, finished: bool = False) -> None:
+    """Adds a line to runs.jsonl."""
+    commit = git("rev-parse", "HEAD").decode().strip() or None
+    start = {
+        "command": sys.argv,
+        "flags": vars(args),
+        "commit": commit,
+        "dirty": commit and bool(git("status", "--porcelain", "--untracked-files=no")),
+        "script": f"{zlib.crc32(SOURCE):08x}",
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "host": platform.node(),
+        "world_size": world.size,
+        "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        "iteration": iteration,
+        "finished": finished,
+    }
+    path = args.work_dir / "runs.jsonl"
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    lines += [json.dumps(start, default=str).encode(), b""]
+    write_file(path.name, lambda file: file.write(b"\n".join(lines)))
 
 
 @dataclass
@@ -919,7 +955,7 @@ def load_weights(model: nn.Module, path: str, strict: bool, **part: Any) -> Any:
     report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
 
 
-SCRIPT = ast.parse(Path(__file__).read_bytes())
+SCRIPT = ast.parse(SOURCE)
 
 
 def call_in(builder: Callable[..., Any]) -> str:
@@ -1098,6 +1134,7 @@ def save(run: Run, name: str = "") -> None:
 def epochs_left(run: Run) -> Iterator[int]:
     """Takes up the logs and an open evaluation, counts epochs, and keeps the status."""
     progress = run.progress
+    on_main(lambda: record_start(progress.iteration, progress.finished))
     if world.rank == 0:
         rewind_logs(run.sizes)
     write_status("running")

@@ -21,8 +21,10 @@ import logging
 import math
 import os
 import pickle
+import platform
 import random
 import re
+import subprocess
 import sys
 import time
 import zlib
@@ -104,6 +106,7 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
 def test() -> None:
     model = seeded(build_model).to(world.device)
     load_weights(model, args.test, strict=True)
+    on_main(record_start)
     write_status("running")
     dataset = seeded(build_test_set)
     on_main(remove_earlier_outputs)
@@ -135,6 +138,7 @@ def main() -> None:
 # --- Processes, seeds and the position in the run ---
 
 State = dict[str, Any]
+SOURCE = Path(__file__).read_bytes()
 log = logging.getLogger("train")
 
 
@@ -325,6 +329,15 @@ def describe(values: State) -> str:
     return "  ".join(f"{k} {v:.4g}" for k, v in values.items() if v is not None)
 
 
+def git(*words: str) -> bytes:
+    """Empty without git, or outside a repository."""
+    command = ["git", "--no-optional-locks", *words]
+    try:
+        return subprocess.check_output(command, stderr=subprocess.DEVNULL)
+    except (OSError, subprocess.CalledProcessError):
+        return b""
+
+
 def read_checkpoint(path: str | Path, **options: Any) -> State:
     try:
         path = Path(path).expanduser()
@@ -350,6 +363,29 @@ def read_foreign_checkpoint(path: str | Path) -> State:
         clear_safe_globals()
         add_safe_globals(allowed)
     return read_checkpoint(path)  # Its refusal names the object.
+
+
+def record_start(iteration: int = 0, finished: bool = False) -> None:
+    """Adds a line to runs.jsonl."""
+    commit = git("rev-parse", "HEAD").decode().strip() or None
+    start = {
+        "command": sys.argv,
+        "flags": vars(args),
+        "commit": commit,
+        "dirty": commit and bool(git("status", "--porcelain", "--untracked-files=no")),
+        "script": f"{zlib.crc32(SOURCE):08x}",
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "host": platform.node(),
+        "world_size": world.size,
+        "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        "iteration": iteration,
+        "finished": finished,
+    }
+    path = args.work_dir / "runs.jsonl"
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    lines += [json.dumps(start, default=str).encode(), b""]
+    write_file(path.name, lambda file: file.write(b"\n".join(lines)))
 
 
 def open_work_folder() -> None:

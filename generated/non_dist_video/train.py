@@ -20,10 +20,12 @@ import logging
 import math
 import multiprocessing
 import os
+import platform
 import random
 import re
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -188,6 +190,7 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
 # --- Processes, seeds and the position in the run ---
 
 State = dict[str, Any]
+SOURCE = Path(__file__).read_bytes()
 log = logging.getLogger("train")
 
 
@@ -247,6 +250,11 @@ class World:
 
 
 world = World()
+
+
+def on_main(action: Callable[[], Any]) -> Any:
+    """Run `action` on rank 0, and give every rank the outcome."""
+    return action()
 
 
 class Progress:
@@ -655,6 +663,15 @@ def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> N
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
+def git(*words: str) -> bytes:
+    """Empty without git, or outside a repository."""
+    command = ["git", "--no-optional-locks", *words]
+    try:
+        return subprocess.check_output(command, stderr=subprocess.DEVNULL)
+    except (OSError, subprocess.CalledProcessError):
+        return b""
+
+
 def read_checkpoint(path: str | Path, **options: Any) -> State:
     try:
         path = Path(path).expanduser()
@@ -686,6 +703,29 @@ def iteration_of(path: Path) -> int:
 def refuse_to_overwrite(path: Path) -> None:
     remedy = "Give another --work-dir; `script: full` would move it aside."
     sys.exit(f"{path} is in the way. {remedy}")
+
+
+def record_start(iteration: int = 0, finished: bool = False) -> None:
+    """Adds a line to runs.jsonl."""
+    commit = git("rev-parse", "HEAD").decode().strip() or None
+    start = {
+        "command": sys.argv,
+        "flags": vars(args),
+        "commit": commit,
+        "dirty": commit and bool(git("status", "--porcelain", "--untracked-files=no")),
+        "script": f"{zlib.crc32(SOURCE):08x}",
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "host": platform.node(),
+        "world_size": world.size,
+        "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        "iteration": iteration,
+        "finished": finished,
+    }
+    path = args.work_dir / "runs.jsonl"
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    lines += [json.dumps(start, default=str).encode(), b""]
+    write_file(path.name, lambda file: file.write(b"\n".join(lines)))
 
 
 @dataclass
@@ -745,7 +785,7 @@ def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
     report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
 
 
-SCRIPT = ast.parse(Path(__file__).read_bytes())
+SCRIPT = ast.parse(SOURCE)
 
 
 def call_in(builder: Callable[..., Any]) -> str:
@@ -914,6 +954,7 @@ def save(run: Run, name: str = "") -> None:
 def epochs_left(run: Run) -> Iterator[int]:
     """Takes up the logs and an open evaluation, counts epochs, and keeps the status."""
     progress = run.progress
+    on_main(lambda: record_start(progress.iteration, progress.finished))
     rewind_logs(run.sizes)
     write_status("running")
     devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"

@@ -78,10 +78,10 @@ def test_real_models_start_as_usual(lab, model):
     usual = lab.script(META, **changes, dist__meta_init=None).run(work="usual").weights
     assert found.keys() == usual.keys()
     for name, weight in usual.items():
-        if weight.numel() > 1000:
-            assert found[name].std() == pytest.approx(weight.std(), rel=0.15), name
-        elif len(weight.unique()) == 1:
+        if len(weight.unique()) == 1:
             assert found[name].equal(weight), name
+        elif weight.numel() > 1000:
+            assert 0.85 < found[name].std() / weight.std() < 1.15, name
 
 
 def test_background_saves_are_refused(lab):

@@ -69,7 +69,7 @@ def test_the_examples_and_variants_are_lean(name):
 def test_the_full_goldens_hold_every_guard():
     guards = {d.name for d in definitions().values() if d.heading.startswith("Guards")}
     held = {name for full in FULL for name in top_level(golden(full))}
-    assert guards - held == {"SOURCE"}
+    assert guards <= held
 
 
 def test_a_full_script_has_every_function_of_the_lean_one_and_the_same_loop():

@@ -95,6 +95,7 @@ def interrupted_run(lab, tracker):
 @pytest.mark.slow
 def test_tensorboard(lab):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from tensorboard.plugins.hparams import metadata
 
     result, expected = interrupted_run(lab, "tensorboard")
     events = EventAccumulator(str(result.folder / "tensorboard")).Reload()
@@ -102,6 +103,9 @@ def test_tensorboard(lab):
         (event.step, event.value) for event in events.Scalars("train/loss")
     ] == expected
     assert events.Scalars("val/top1")[-1].value == pytest.approx(result.metrics["top1"])
+    content = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
+    flags = metadata.parse_session_start_info_plugin_data(content).hparams
+    assert (flags["seed"].number_value, flags["device"].string_value) == (0, "auto")
 
 
 @pytest.mark.slow
@@ -113,6 +117,7 @@ def test_mlflow(lab, monkeypatch):
     result, expected = interrupted_run(lab, "mlflow")
     client = MlflowClient(f"sqlite:///{result.folder}/mlflow.db")
     (run,) = client.search_runs(["0"])
+    assert {"seed": "0", "device": "auto"}.items() <= run.data.params.items()
     assert (
         sorted(
             (m.step, m.value)
@@ -126,11 +131,11 @@ def test_mlflow(lab, monkeypatch):
     )
 
 
-def wandb_history(path):
-    """The rows of a run file: LevelDB's log format, holding protocol buffers."""
+def wandb_records(path):
+    """Those of a run file: LevelDB's log format, holding protocol buffers."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    content, position, pending, rows = path.read_bytes(), 7, b"", []
+    content, position, pending = path.read_bytes(), 7, b""
     while position + 7 <= len(content):
         if (left := -position % 32768) and left < 7:
             position += left
@@ -143,21 +148,26 @@ def wandb_history(path):
             position + 7 + size,
         )
         if kind in (1, 4):  # a whole record, or its last part
-            items, pending = Record.FromString(pending).history.item, b""
-            rows.append(
-                {
-                    item.key or ".".join(item.nested_key): json.loads(item.value_json)
-                    for item in items
-                }
-            )
-    return [row for row in rows if row]
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def wandb_values(items):
+    return {
+        item.key or ".".join(item.nested_key): json.loads(item.value_json)
+        for item in items
+    }
 
 
 @pytest.mark.slow
 def test_wandb(lab):
     result, expected = interrupted_run(lab, "wandb")
     files = sorted(result.folder.glob("wandb/offline-run-*/*.wandb"))
-    rows = {row["_step"]: row for file in files for row in wandb_history(file)}
+    records = [record for file in files for record in wandb_records(file)]
+    history = [wandb_values(record.history.item) for record in records]
+    rows = {row["_step"]: row for row in history if row}
+    flags = wandb_values(item for record in records for item in record.config.update)
+    assert {"seed": 0, "device": "auto"}.items() <= flags.items()
     assert len({file.name for file in files}) == 1
     assert [(step, row["train/loss"]) for step, row in sorted(rows.items())] == expected
     assert rows[12]["val/top1"] == result.metrics["top1"]

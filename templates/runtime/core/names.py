@@ -2,9 +2,11 @@
 
 import logging
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 State = dict[str, Any]
+SOURCE = Path(__file__).read_bytes()
 log = logging.getLogger("train")
 
 

@@ -11,6 +11,7 @@ from runtime.core.names import log, warn_once
 from runtime.core.stopping import stop
 from runtime.core.world import on_main, world
 from runtime.guards.source import record_source
+from runtime.run.provenance import record_start
 from runtime.run.resuming import resume
 from runtime.run.saving import save
 from runtime.run.state import Run
@@ -27,6 +28,7 @@ cleanup = ExitStack()
 def epochs_left(run: Run) -> Iterator[int]:
     """Takes up the logs and an open evaluation, counts epochs, and keeps the status."""
     progress = run.progress
+    on_main(lambda: record_start(progress.iteration, progress.finished))
     if has.costly_start:
         if progress.finished and not run.evaluation_owed:
             write_status("finished")

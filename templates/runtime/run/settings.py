@@ -2,12 +2,12 @@
 
 import ast
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+from runtime.core.names import SOURCE
 from runtime.slots import has
 
-SCRIPT = ast.parse(Path(__file__).read_bytes())
+SCRIPT = ast.parse(SOURCE)
 
 
 def call_in(builder: Callable[..., Any]) -> str:

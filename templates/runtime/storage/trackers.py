@@ -10,10 +10,11 @@ from pathlib import Path
 
 import wandb
 from mlflow import MlflowClient
-from mlflow.entities import Metric
+from mlflow.entities import Metric, Param
 from torch.utils.tensorboard import SummaryWriter
 
 from runtime.core.names import State
+from runtime.slots import args
 
 Tracker = Callable[[State], None]
 
@@ -29,6 +30,12 @@ def tagged(record: State) -> dict[str, float]:
     return {f"{record['mode']}/{name}": float(value) for name, value in numbers.items()}
 
 
+def flag_values() -> State:
+    """As a tracker's parameters: a number or a truth value as it is, all else as text."""
+    flags = vars(args).items()
+    return {k: v if isinstance(v, (int, float)) else str(v) for k, v in flags}
+
+
 def remembered(path: Path, create: Callable[[], str]) -> str:
     """An id that outlives the process, so that a resumed run is the same run."""
     if not path.exists() or not path.read_text():
@@ -40,6 +47,7 @@ def remembered(path: Path, create: Callable[[], str]) -> str:
 def tensorboard_tracker(folder: Path, step: int) -> Iterator[Tracker]:
     # purge_step hides what a killed run logged after its checkpoint.
     with SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1) as writer:
+        writer.add_hparams(flag_values(), {}, run_name=".")
 
         def track(record: State) -> None:
             for tag, value in tagged(record).items():
@@ -61,6 +69,9 @@ def mlflow_tracker(folder: Path, _step: int) -> Iterator[Tracker]:
         lambda: client.create_run(experiment, run_name=folder.name).info.run_id,
     )
     client.update_run(run, "RUNNING")
+    known = client.get_run(run).data.params  # MLflow lets none of them change.
+    flags = [Param(k, str(v)) for k, v in flag_values().items() if k not in known]
+    client.log_batch(run, params=flags)
     # MLflow cannot forget, so steps that a killed run had sent are not sent again.
     sent = {
         mode: max(
@@ -88,4 +99,5 @@ def mlflow_tracker(folder: Path, _step: int) -> Iterator[Tracker]:
 def wandb_tracker(folder: Path, _step: int) -> Iterator[Tracker]:
     run_id = remembered(folder / "wandb_run_id", lambda: uuid.uuid4().hex[:12])
     with wandb.init(id=run_id, name=folder.name, dir=folder, resume="allow") as run:
+        run.config.update(flag_values(), allow_val_change=True)
         yield lambda record: run.log(tagged(record), step=record["step"])
