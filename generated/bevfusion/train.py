@@ -212,7 +212,7 @@ def train() -> None:
             if updates:
                 optimizer.zero_grad()  # Hooks may look at the gradients first.
 
-            record_step(run, scalars(losses))
+            record_step(run, scalars(losses) | runner.additions())
             progress.advance()
             if progress.between_epochs:
                 hooks.call("after_train_epoch")
@@ -912,6 +912,13 @@ class Runner:
         numbers = {k: torch.as_tensor(v).item() for k, v in scalars(losses).items()}
         numbers.pop("num_samples", None)
         return {"log_vars": numbers, "num_samples": samples} | losses
+
+    def additions(self) -> State:
+        """What the hooks have added to this step's `log_vars`."""
+        if not (self._latest and vars(self).get("outputs")):
+            return {}
+        values = self.outputs.get("log_vars", {})
+        return scalars({k: v for k, v in values.items() if k not in self._latest[0]})
 
 
 def placement_of(state: Any) -> Any:

@@ -304,7 +304,7 @@ class IgnoredConfig:
 def stand_in(path: str) -> type:
     module, _, name = path.rpartition(".")
     base = IgnoredConfig if name.lower().endswith("dict") else Ignored
-    return type(name, (base,), {"__module__": module})
+    return type(name, (base,), {"__module__": module or "builtins"})
 
 
 def refused_name(error: BaseException) -> str:

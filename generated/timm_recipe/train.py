@@ -621,15 +621,21 @@ class MovingAverage:
             if is_due and name not in self.average:
                 self.average[name] = widened(p)
 
+    def rate(self) -> float:
+        """The weight of the newest value in this update."""
+        step = self.updates
+        if step % EMA_INTERVAL:
+            return 0.0
+        warming = (1 + step) / max(EMA_WARM_UP + step, 1)
+        return float(min(EMA_MOMENTUM, warming))
+
     @torch.no_grad()
     def update(self) -> None:
         if self.updates == 0:  # Resumed or not, lazy parameters join here.
             self.average = {n: a for n, a in self.average.items() if n not in self.lazy}
             self.follow()
-        if self.updates % EMA_INTERVAL == 0:
-            warming = (1 + self.updates) / max(EMA_WARM_UP + self.updates, 1)
+        if rate := self.rate():
             values = [self.raw[name].to(a.dtype) for name, a in self.average.items()]
-            rate = min(EMA_MOMENTUM, warming)
             torch._foreach_lerp_(list(self.average.values()), values, rate)
             self.buffers.update(rate)
         self.updates += 1

@@ -70,11 +70,11 @@ def test_a_compiled_model_trains_alike_and_resumes_exactly(lab):
     changes = {"model": call("toys.sharded.Plain")}
     eager = lab.script(FSDP, **changes).run(ranks=2, work="eager")
     script = lab.script(FSDP, **changes, compile=True)
-    env = {"TORCH_LOGS": "graph_code"}
+    env = {"TORCHINDUCTOR_CACHE_DIR": lab.folder / "kernels"}
     compiled = script.run(ranks=2, work="unbroken", env=env)
-    assert "TRACED GRAPH" in compiled.output
+    assert any((lab.folder / "kernels").rglob("*.py"))
     assert_same(compiled.column("loss"), eager.column("loss"), 1e-4)
-    resumed = script.run("--resume-from", "unbroken/epoch_1.dcp", ranks=2)
+    resumed = script.run("--resume-from", "unbroken/epoch_1.dcp", ranks=2, env=env)
     assert_same(resumed.weights, compiled.weights)
 
 

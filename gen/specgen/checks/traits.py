@@ -202,7 +202,8 @@ class Traits:
     @property
     def steps_itself(self) -> bool:
         has_loss = any(node["loss"] for node in self.optimizers)
-        return self.several_optimizers and self.forward == "train_step" and not has_loss
+        is_gan = self.several_optimizers and self.forward == "train_step"
+        return (is_gan or self.forward == "mmengine_step") and not has_loss
 
     @property
     def uses_forward(self) -> bool:
@@ -246,7 +247,7 @@ class Traits:
 
     @property
     def passes_optimizer(self) -> bool:
-        return self.uses_forward and self.forward == "train_step"
+        return self.uses_forward and self.forward in ("train_step", "mmengine_step")
 
     @property
     def named_inputs(self) -> bool:

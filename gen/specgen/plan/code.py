@@ -18,7 +18,7 @@ from specgen.plan.literals import interpolated, literal
 
 # A run stops when one of these differs from its checkpoint's.
 GUARDED = re.compile(
-    r"(model|loss|forward|select|freeze|epochs|iters|optimizers?|lr_schedule|momentum_schedule"
+    r"(model|prepare_model|loss|forward|select|freeze|epochs|iters|optimizers?|lr_schedule|momentum_schedule"
     r"|auto_scale_lr|accumulate|grad_clip)(\.|$)"
     r"|data\.(train|val|batch_size|shuffle|drop_last|collate|group_by|sampler"
     r"|val_collate|batch_transform|reseed)$"

@@ -75,6 +75,7 @@ def built_in_kind(hook: Node, stage: str, traits: Traits) -> str:
     kinds = {
         "before_train_epoch": ["set_epoch"],
         "after_train_iter": ["ema", "profiler"],
+        "after_train_epoch": ["precise_bn"],
     }
     return next((k for k in kinds.get(stage, []) if hook in traits.hooks(k)), "")
 
@@ -92,7 +93,9 @@ def plan_visuals(traits: Traits, code: Code) -> list[Visual]:
     return visuals
 
 
-def plan_stage(stage: str, ranked: list[Node], traits: Traits) -> list[Hook]:
+def plan_stage(
+    stage: str, ranked: list[Node], traits: Traits, code: Code
+) -> list[Hook]:
     """Built-in hooks and runs of the user's, in order of priority."""
     # mmcv's iteration runner tells a user's hook of no epochs.
     calls_users = traits.by_epoch or stage.endswith("iter")
@@ -112,9 +115,11 @@ def plan_stage(stage: str, ranked: list[Node], traits: Traits) -> list[Hook]:
             lines.append(Hook("user", f'"{stage}"{among}'))
             called += len(hooks)
         else:
-            lines += [
-                Hook(built_in_kind(h, stage, traits), "", remark(h)) for h in hooks
-            ]
+            for hook in hooks:
+                kind = built_in_kind(hook, stage, traits)
+                names = "samples interval" * (kind == "precise_bn")
+                arguments = ", ".join(options(hook, kind, names, code))
+                lines.append(Hook(kind, arguments, remark(hook)))
     return lines
 
 
@@ -153,7 +158,7 @@ def plan_hooks(traits: Traits, code: Code) -> Hooks:
             for h in ranked
             if h.is_call
         ],
-        stages={stage: plan_stage(stage, ranked, traits) for stage in STAGES},
+        stages={stage: plan_stage(stage, ranked, traits, code) for stage in STAGES},
         visuals=plan_visuals(traits, code),
         stalling=stalling,
         patience=patience,

@@ -20,7 +20,9 @@ class Load:
 
 @dataclass(frozen=True)
 class Model:
+    scoping: str
     imports: str
+    preparation: str
     placement: str
     freezing: Freezing
     initial_weights: list[Load]
@@ -35,6 +37,13 @@ def recomputed_classes(has: Switches, code: Code) -> str:
     if choice is True:
         return code.value("dist.shard", "SHARD")
     return code.value("dist.activation_checkpointing", "ACTIVATION_CHECKPOINTING")
+
+
+def scoping(has: Switches, code: Code) -> str:
+    if not has.spec["default_scope"]:
+        return ""
+    function = code.imported("mmengine.registry.init_default_scope")
+    return f"{function}({code.value('default_scope')})"
 
 
 def plan_load(node: Node, key: str, path: str, code: Code) -> Load:
@@ -74,7 +83,13 @@ def plan_model(has: Switches, code: Code) -> Model:
         )
     has_mode = isinstance(spec["compile"].value, str)
     return Model(
+        scoping=scoping(has, code),
         imports=code.value("imports") if has.imports else "",
+        preparation=(
+            code.function("prepare_model", "preparation")
+            if spec["prepare_model"]
+            else ""
+        ),
         placement="" if has.sharded else ".to(world.device)",
         freezing=plan_freezing(has, code),
         initial_weights=plan_loads(has, code),

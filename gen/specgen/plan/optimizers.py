@@ -46,6 +46,7 @@ class Optimizer:
     builder: str  # empty where the construction is all there is to it
     preparation: list[str]
     construction: str
+    is_wrapped: bool
     has_multipliers: bool
     may_have_applied_scales: bool
     applies_scales: bool  # once, since no schedule does
@@ -266,6 +267,7 @@ def plan_optimizer(
         builder=builder,
         construction=built,
         preparation=preparation,
+        is_wrapped=node.callee.value == "mmengine.optim.build_optim_wrapper",
         has_multipliers=has_multipliers(node),
         may_have_applied_scales=has_users_groups(node),
         applies_scales=may_have_scales(node) and not (lr or stepped),

@@ -4,10 +4,16 @@ from specgen.language.nodes import Node
 from specgen.plan.code import Code
 from specgen.plan.terms import Terms
 
+RULES = {"CosineAnnealing": "cosine", "OneCycle": "one_cycle"}
+
 
 def phase_options(t: Terms, unit: str) -> list[str]:
     """What a phase's rule takes. `unit` is the steps that one of its counts stands for."""
     policy = t.node["policy"].value
+    if policy == "OneCycle":
+        length = f"{t['period']} * {unit}" if t.node["period"] else "0"
+        levels = t.cycle_levels(t["max_lr"])
+        return [t.curve, length.removesuffix(" * 1"), t["pct_start"], *levels]
     if policy == "step":
         return [t["step"], t["gamma"], unit]
     if policy == "CosineAnnealing":
@@ -25,7 +31,7 @@ def phase_options(t: Terms, unit: str) -> list[str]:
 
 def phase(t: Terms) -> str:
     policy, smooth = t.node["policy"].value, t.node["smooth"].value
-    for option in ("policy", "unit", "smooth"):
+    for option in ("policy", "unit", "smooth", "anneal_strategy", "three_phase"):
         t.code.note(f"{t.key}.{option}", t.node[option])
     epoch = "progress.iters_per_epoch"
     steps_by_epoch = t.by_epoch and not smooth
@@ -35,7 +41,7 @@ def phase(t: Terms) -> str:
 
     whole_run = "progress.epochs" if steps_by_epoch else "progress.max_iters"
     parts = [
-        "cosine_phase" if policy == "CosineAnnealing" else f"{policy}_phase",
+        f"{RULES.get(policy, policy)}_phase",
         edge("begin") if t.node["begin"].written else "0",
         edge("end") if t.node["end"] else whole_run,
         epoch if steps_by_epoch else "1",

@@ -58,17 +58,16 @@ def cyclic(t: Terms) -> str:
 
 
 def one_cycle(t: Terms) -> str:
-    if t.kind == "lr":
-        start, turn = f"base / {t['div_factor']}", "base"
-        end = f"{start} / {t['final_div_factor']}"
-    else:
-        start = end = t["max_momentum"]
-        turn = t["base_momentum"]
-    levels = (
-        [start, turn, start, end] if t.node["three_phase"].value else [start, turn, end]
-    )
+    levels = t.cycle_levels("base")
     length = t["total_steps"] if t.node["total_steps"] else "progress.max_iters"
     return f"one_cycle({t.curve}, progress.elapsed, {length}, {t['pct_start']}, {', '.join(levels)},)"
+
+
+def yolox(t: Terms) -> str:
+    epoch = " * progress.iters_per_epoch"
+    rise = t["warmup_iters"] + epoch * bool(t.node["warmup_by_epoch"].value)
+    flat = t["num_last_epochs"] + epoch
+    return f"yolox(base, {t.end}, {t.place}, {rise}, {t['warmup_ratio']}, {flat},)"
 
 
 def plateau_metric(t: Terms) -> str:
@@ -96,6 +95,8 @@ POLICIES: dict[str, Callable[[Terms], str]] = {
     "LinearAnnealing": lambda t: f"linear(base, {t.end}, fraction)",
     "FlatCosineAnnealing": lambda t: f"flat_cosine(base, {t.end}, {t.place}, {t['start_percent']})",
     "CosineRestart": lambda t: f"cosine_restart(base, {t.end}, {t.place}, {t['periods']}, {t['restart_weights']},)",
+    "CosineAnnealingCooldown": lambda t: f"cooled_cosine(base, {t.end}, {t.place}, {t['cool_down_time']}, {t['cool_down_ratio']},)",
+    "YOLOX": yolox,
     "cyclic": cyclic,
     "OneCycle": one_cycle,
     "plateau": plateau,
@@ -125,7 +126,7 @@ def plan_schedule(
             name, kind, f"base * float({factor}(progress.elapsed, progress.max_iters))"
         )
     policy = node["policy"].value
-    if node["by_epoch"].value is False or policy in ("cyclic", "OneCycle"):
+    if node["by_epoch"].value is False or policy in ("cyclic", "OneCycle", "YOLOX"):
         by_epoch = False
     for option in SHAPING_OPTIONS:
         code.note(f"{key}.{option}", node[option])

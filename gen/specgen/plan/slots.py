@@ -22,9 +22,12 @@ class Slots:
     collate: str
     device_ids: str
     drop_last: str
+    ema_copies: str
+    ema_gamma: str
     ema_interval: str
     ema_momentum: str
     ema_warm_up: str
+    expects_mmengine: str
     export_collate: str
     find_unused_parameters: str
     flags: str
@@ -150,12 +153,15 @@ def plan_slots(has: Switches, code: Code, data: Data) -> Slots:
         collate=data.collate,
         device_ids=given("gpus") if has.listed_gpus else f"range({given('gpus')})",
         drop_last=code.setting("data.drop_last") if has.trains else "",
+        ema_copies=hook_option("ema", "copies") if has.ema_copies else "",
+        ema_gamma=hook_option("ema", "gamma") if has.ema_ramp else "",
         ema_interval=hook_option("ema", "interval"),
         ema_momentum=hook_option("ema", "momentum"),
-        ema_warm_up=hook_option("ema", "warm_up"),
+        ema_warm_up="" if has.ema_ramp else hook_option("ema", "warm_up"),
         find_unused_parameters=given(
             "dist.find_unused_parameters", "FIND_UNUSED_PARAMETERS"
         ),
+        expects_mmengine=str(has.resumes_mmengine),
         export_collate=(
             data.collate if has.exported_role == "train" else data.val_collate
         ),

@@ -101,6 +101,11 @@ def forward_calls(has: Switches, code: Code) -> tuple[str, str, str]:
             "sum_losses",
             "mmengine_losses(model, batch)",
         ),
+        "mmengine_step": (
+            "model.train_step(batch, wrapped(optimizer))",
+            "scalars",
+            "sum_losses(mmengine_losses(model, batch))",
+        ),
         "train_step": (
             "model.train_step(batch, optimizer)",
             "step_losses",
@@ -160,7 +165,8 @@ def plan_step(has: Switches, code: Code) -> Step:
         ),
         accumulate=code.value("accumulate") if has.accumulates else "",
         grad_norm="whole(grad_norm)" if has.sharded else "grad_norm",
-        logged="scalars(losses)" if has.keeps_outputs else "losses",
+        logged=("scalars(losses)" if has.keeps_outputs else "losses")
+        + " | runner.additions()" * has.user_hooks,
         optimizers="optimizers" if has.several_optimizers else "optimizer",
         optimizer_parameter=", optimizer: Any" if has.passes_optimizer else "",
         inputs_and_targets=inputs_and_targets(has, code, False) if unpacks else "",

@@ -121,10 +121,16 @@ class Switches(Traits):
 
     @property
     def mmengine_model(self) -> bool:
-        return "mmengine" in (
-            self.spec["forward"].value,
-            self.spec["eval.predict"].value,
-        )
+        is_told = self.forward.startswith("mmengine")
+        return is_told or self.spec["eval.predict"].value == "mmengine"
+
+    @property
+    def mmengine_training(self) -> bool:
+        return self.trains and self.forward.startswith("mmengine")
+
+    @property
+    def mmcv_data(self) -> bool:
+        return self.collate_name == "mmcv"
 
     gpus = Written("gpus")
     own_backend = Written("dist.backend")
@@ -243,6 +249,7 @@ class Switches(Traits):
         is_shared = self.val_phases or (self.tests and "loss" in self.kinds)
         is_plain = not (self.takes_turns or self.needs_closure or self.sharded)
         is_plain &= not (self.spec["select"] or self.own_loss or self.visuals)
+        is_shared |= bool(self.hooks("precise_bn"))
         return self.trains and self.supervised and is_plain and not is_shared
 
     @property
@@ -487,6 +494,33 @@ class Switches(Traits):
         return any(hook["buffers"].value for hook in self.hooks("ema"))
 
     @property
+    def ema_copies(self) -> bool:
+        return any(hook["copies"] for hook in self.hooks("ema"))
+
+    @property
+    def ema_ramp(self) -> bool:
+        return any(hook["ramp"] for hook in self.hooks("ema"))
+
+    @property
+    def ema_falls_exponentially(self) -> bool:
+        return any(hook["ramp"].value == "exp" for hook in self.hooks("ema"))
+
+    @property
+    def mmcv_hooks(self) -> bool:
+        callees = [str(hook.callee.value) for hook in self.spec["hooks"]]
+        is_named = any(re.match(r"mm(cv|det|cls|seg|edit)\b", c) for c in callees)
+        return self.user_hooks and is_named and not self.mmengine_training
+
+    @property
+    def mmengine_hooks(self) -> bool:
+        return self.user_hooks and self.mmengine_training
+
+    @property
+    def project_hooks(self) -> bool:
+        """Whether hooks may expect the runner of mmcv or mmengine."""
+        return self.mmcv_hooks or self.mmengine_hooks
+
+    @property
     def early_stopping(self) -> bool:
         return bool(self.hooks("early_stopping"))
 
@@ -533,6 +567,11 @@ class Switches(Traits):
     @property
     def skips_weights(self) -> bool:
         return any(node["skip"] for node in self.spec["load_from"])
+
+    @property
+    def downloads(self) -> bool:
+        paths = [str(node["path"].value) for node in self.spec["load_from"]]
+        return any(path.startswith(("http://", "https://")) for path in paths)
 
     @property
     def loads_parts(self) -> bool:
@@ -668,7 +707,12 @@ class Switches(Traits):
 
     @property
     def resumes_mmcv(self) -> bool:
-        return bool(self.spec["resume.format"].value == "mmcv")
+        """Whether a named checkpoint is mmcv's or mmengine's."""
+        return bool(self.spec["resume.format"].value != "specgen")
+
+    @property
+    def resumes_mmengine(self) -> bool:
+        return bool(self.spec["resume.format"].value == "mmengine")
 
     @property
     def drops_optimizer(self) -> bool:

@@ -56,3 +56,13 @@ class Terms:
     @property
     def curve(self) -> str:
         return "cosine" if self.node["anneal_strategy"].value == "cos" else "linear"
+
+    def cycle_levels(self, peak: str) -> list[str]:
+        """What `OneCycle` passes through. A momentum goes the other way round."""
+        if self.kind == "lr":
+            start, turn = f"{peak} / {self['div_factor']}", peak
+            end = f"{start} / {self['final_div_factor']}"
+        else:
+            start = end = self["max_momentum"]
+            turn = self["base_momentum"]
+        return [start, turn, *[start] * self.node["three_phase"].value, end]

@@ -1,6 +1,6 @@
 """What interrupts training, and when: evaluations and `val` phases."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from specgen.language.nodes import Node
 from specgen.plan.code import Code
@@ -27,6 +27,10 @@ class Validation:
 
 def evaluation_due(has: Switches, code: Code) -> str:
     every, start = section_interval("eval", has, code), has.spec["eval.start"]
+    if has.spec["eval.dynamic_intervals"]:
+        count = "progress.epoch" if every.unit == "epochs" else "progress.iteration"
+        changes = code.value("eval.dynamic_intervals")
+        every = replace(every, count=f"interval_at({count}, {every.count}, {changes})")
     if not start:
         return section_due(every)
     counted = Node(f"{str(start.value).split()[0]} {every.unit}", parts=start.parts)

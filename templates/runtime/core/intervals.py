@@ -17,6 +17,11 @@ def every_iters(progress: Progress, interval: int, start: int = 0) -> bool:
     return (since >= 0 and since % interval == 0) or progress.finished
 
 
+def interval_at(count: int, first: int, changes: list[list[int]]) -> int:
+    """The interval of the last change that `count` has reached."""
+    return [first, *(interval for start, interval in changes if start <= count)][-1]
+
+
 def window_size(progress: Progress, accumulate: int) -> int:
     """The length of the current accumulation window; the last one may be short."""
     return min(accumulate, progress.iteration % accumulate + progress.iters_left)

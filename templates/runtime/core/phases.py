@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from runtime.core.schedules import cosine, linear
+from runtime.core.schedules import cosine, linear, one_cycle
 
 
 @dataclass(frozen=True)
@@ -94,3 +94,16 @@ def cosine_phase(
     if (step - 1) % (2 * period) == period:  # From the very bottom, no factor leads up.
         return value + (base - end) * now
     return end + (value - end) * now / before
+
+
+def one_cycle_phase(
+    _: float,
+    _base: float,
+    step: int,
+    steps: int,
+    curve: Any,
+    period: int,
+    *shape: float,
+) -> float:
+    """`shape` is the first leg's share, and then the levels to pass through."""
+    return one_cycle(curve, step, period or steps, *shape)

@@ -24,6 +24,33 @@ def flat_cosine(
     return cosine(start, end, (position - bend) / (length - bend))
 
 
+def cooled_cosine(
+    start: float, end: float, position: int, length: int, cooling: int, ratio: float
+) -> float:
+    if length <= cooling:
+        sys.exit(f"`cool_down_time` is {cooling}, but the run has {length}.")
+    if position > length - cooling:
+        return end * ratio
+    return cosine(start, end, position / (length - cooling))
+
+
+def yolox(
+    start: float,
+    end: float,
+    position: int,
+    length: int,
+    rise: int,
+    ratio: float,
+    flat: int,
+) -> float:
+    done = position + 1
+    if done <= rise:
+        return start * ratio * (done / rise) ** 2
+    if done >= length - flat:
+        return end
+    return cosine(start, end, (done - rise) / (length - flat - rise))
+
+
 def cosine_restart(
     start: float,
     end: float,

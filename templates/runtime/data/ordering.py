@@ -49,7 +49,7 @@ class SampledOrder:
     """The order that the user's sampler gives, drawn alike on every rank."""
 
     def __init__(self, sampler: Any) -> None:
-        if getattr(sampler, "num_replicas", 1) > 1:
+        if getattr(sampler, "num_replicas", getattr(sampler, "world_size", 1)) > 1:
             sys.exit(
                 "data.sampler must give the whole epoch, since the script splits it "
                 "among the ranks. Give it `num_replicas: 1` and `rank: 0`."

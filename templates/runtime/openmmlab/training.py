@@ -1,6 +1,7 @@
 """Training on OpenMMLab's models and datasets."""
 
 import importlib
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,12 +9,21 @@ from torch.nn.functional import pad
 from torch.utils.data import default_collate
 
 from runtime.core.names import warn_once
+from runtime.core.progress import Progress
+from runtime.slots import has
 
 
 def import_modules(names: Sequence[str]) -> None:
     """Importing a module registers its classes with the project's builders."""
     for name in names:
         importlib.import_module(name)
+
+
+def init_weights(model: Any) -> None:
+    """Without the report of OpenMMLab's modules, which has lines for each parameter."""
+    vars(model)["_dump_init_info"] = lambda *_: None
+    model.init_weights()
+    del vars(model)["_dump_init_info"]
 
 
 def collate_containers(samples: Sequence[Any]) -> Any:
@@ -39,13 +49,37 @@ def collate_containers(samples: Sequence[Any]) -> Any:
 
 def mmengine_losses(model: Any, batch: Any) -> Any:
     """The forward half of mmengine's `train_step`. The script does the rest."""
-    step = getattr(model, "train_step", None)
-    if step and not step.__module__.startswith("mmengine."):
-        warn_once(f"`forward: mmengine` does not call {step.__qualname__}.")
+    if not has.steps_itself:
+        step = getattr(model, "train_step", None)
+        if step and not step.__module__.startswith("mmengine."):
+            remedy = "`forward: mmengine_step` does"
+            warn_once(
+                f"`forward: mmengine` does not call {step.__qualname__}; {remedy}."
+            )
     data = model.data_preprocessor(batch, model.training)
     if isinstance(data, Mapping):
         return model(**data, mode="loss")
     return model(*data, mode="loss")
+
+
+def wrapped(optimizer: Any) -> Any:
+    """As mmengine's models and hooks get it."""
+    optim = importlib.import_module("mmengine.optim")
+    if isinstance(optimizer, dict):
+        return optim.OptimWrapperDict(**{k: wrapped(v) for k, v in optimizer.items()})
+    return optim.OptimWrapper(optimizer)
+
+
+def tell_message_hub(progress: Progress) -> None:
+    """Models read the position from there. To mmengine, an `iters` run is one epoch."""
+    if module := sys.modules.get("mmengine.logging"):
+        place = {
+            "epoch": progress.epoch if has.by_epoch else 0,
+            "iter": progress.iteration,
+            "max_epochs": progress.epochs if has.by_epoch else 1,
+            "max_iters": progress.max_iters,
+        }
+        module.MessageHub.get_current_instance().update_info_dict(place)
 
 
 def mmengine_groups(dataset: Any) -> list[bool]:

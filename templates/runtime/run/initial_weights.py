@@ -12,6 +12,7 @@ from runtime.guards.advice import explain_misfits
 from runtime.scale.sharding import shard_weights
 from runtime.slots import has, spec
 from runtime.step.freezing import matches
+from runtime.storage.downloads import downloaded
 from runtime.storage.frozen_weights import put_frozen_back
 from runtime.storage.sharded_checkpoints import read_sharded_weights
 
@@ -55,6 +56,8 @@ def submodule(model: nn.Module, into: str) -> nn.Module:
 
 
 def load_weights(model: nn.Module, path: str, strict: bool, **part: Any) -> Any:
+    if has.downloads:
+        path = downloaded(path)
     if has.sharded:
         read = read_sharded_weights if Path(path).is_dir() else spec.read_weights
         checkpoint = read(Path(path))

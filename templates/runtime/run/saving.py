@@ -8,7 +8,7 @@ import torch
 from runtime.core.devices import to_cpu, to_device
 from runtime.core.names import State
 from runtime.core.world import on_main, world
-from runtime.data.class_names import classes_of
+from runtime.data.class_names import classes_of, plain_facts
 from runtime.run.history import checked_steps
 from runtime.run.state import Run
 from runtime.slots import args, has, spec
@@ -68,6 +68,12 @@ def save(run: Run, name: str = "") -> None:
     }
     if classes := classes_of(run.train_set):
         checkpoint["meta"].setdefault("CLASSES", classes)
+    if has.mmengine_model:
+        if facts := getattr(run.train_set, "metainfo", None):
+            checkpoint["meta"].setdefault("dataset_meta", plain_facts(facts))
+    if has.mmcv_data:
+        if (palette := getattr(run.train_set, "PALETTE", None)) is not None:
+            checkpoint["meta"].setdefault("PALETTE", plain_facts(palette))
     if has.plateau:
         checkpoint["progress"]["scores"] = now.scores
     if has.schedulers:

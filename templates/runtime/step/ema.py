@@ -1,5 +1,6 @@
 """The `ema` hook."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -65,15 +66,31 @@ class MovingAverage:
             if is_due and name not in self.average:
                 self.average[name] = widened(p)
 
+    def rate(self) -> float:
+        """The weight of the newest value in this update."""
+        step = self.updates + 1 - spec.ema_copies if has.ema_copies else self.updates
+        if has.ema_copies:
+            if step <= 0:
+                return 1.0
+        if step % spec.ema_interval:
+            return 0.0
+        if has.ema_falls_exponentially:
+            fading = math.exp(-(1 + step) / spec.ema_gamma)
+            return float(spec.ema_momentum + (1 - spec.ema_momentum) * fading)
+        elif has.ema_ramp:
+            falling = spec.ema_gamma / (spec.ema_gamma + step)
+            return float(max(spec.ema_momentum, falling))
+        else:
+            warming = (1 + step) / max(spec.ema_warm_up + step, 1)
+            return float(min(spec.ema_momentum, warming))
+
     @torch.no_grad()
     def update(self) -> None:
         if self.updates == 0:  # Resumed or not, lazy parameters join here.
             self.average = {n: a for n, a in self.average.items() if n not in self.lazy}
             self.follow()
-        if self.updates % spec.ema_interval == 0:
-            warming = (1 + self.updates) / max(spec.ema_warm_up + self.updates, 1)
+        if rate := self.rate():
             values = [self.raw[name].to(a.dtype) for name, a in self.average.items()]
-            rate = min(spec.ema_momentum, warming)
             torch._foreach_lerp_(list(self.average.values()), values, rate)
             if has.ema_buffers:
                 self.buffers.update(rate)

@@ -75,6 +75,13 @@ class Runner:
         numbers.pop("num_samples", None)
         return {"log_vars": numbers, "num_samples": samples} | losses
 
+    def additions(self) -> State:
+        """What the hooks have added to this step's `log_vars`."""
+        if not (self._latest and vars(self).get("outputs")):
+            return {}
+        values = self.outputs.get("log_vars", {})
+        return scalars({k: v for k, v in values.items() if k not in self._latest[0]})
+
 
 def placement_of(state: Any) -> Any:
     """The same nesting, with True for each tensor that is not on the CPU."""
@@ -169,6 +176,10 @@ class Hooks:
             weights = copy.deepcopy(model.state_dict()) | saved["own_weights"]
         for stage in ["before_run", *opening]:
             self.call(stage)
+            if has.project_hooks:
+                if has.by_epoch:
+                    if stage == "before_run":
+                        self.replay_epochs()
             self.load(saved.get("states", {}))
             if saved.get("initial_rates") == self.initial_rates:  # New settings win.
                 for group, rates in zip(self.groups(), saved["rates"], strict=False):
@@ -177,6 +188,19 @@ class Hooks:
             sys.exit(f"The checkpoint has weights that the model lacks: {unknown}")
         self.resumed = {}
         self.states()  # A state that cannot be saved should fail now.
+
+    if has.project_hooks:
+        if has.by_epoch:
+
+            def replay_epochs(self) -> None:
+                """OpenMMLab's hooks save no state, and some switch at one epoch for good."""
+                hooks = [h for h in self.hooks if hasattr(h, "get_triggered_stages")]
+                stateless = [h for h in hooks if not hasattr(h, "state_dict")]
+                for epoch in range(self.progress.epoch):
+                    self.runner.epoch = epoch
+                    self.runner.iter = epoch * self.progress.iters_per_epoch
+                    for hook in stateless:
+                        hook.before_train_epoch(self.runner)
 
     def by_name(self) -> dict[str, Any]:
         """The hooks with a state, under names that survive adding other hooks."""

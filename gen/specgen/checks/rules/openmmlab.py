@@ -1,6 +1,6 @@
 """Rules for the choices that OpenMMLab's code needs."""
 
-from specgen.checks.rules.rule import Problems, conflict, rule
+from specgen.checks.rules.rule import Problems, conflict, idle, rule
 from specgen.checks.traits import Traits
 from specgen.language.diagnostics import Problem
 from specgen.language.nodes import Node
@@ -29,3 +29,24 @@ def evaluator_is_named(spec: Node, traits: Traits) -> Problems:
                     f"`{key}` cannot go with `predict: {options['predict'].value}`"
                 )
                 yield conflict(message, options[key], options["predict"])
+
+
+@rule
+def the_model_is_built_once(spec: Node, _: Traits) -> Problems:
+    for key in ("export", "dist.meta_init"):
+        if spec["prepare_model"] and spec[key].value:
+            message = f"`{key}` builds the model by itself, without `prepare_model`"
+            hint = "make the change in a function that `model` calls"
+            yield conflict(message, spec["prepare_model"], spec[key], hint)
+
+
+@rule
+def intervals_change_in_order(spec: Node, traits: Traits) -> Problems:
+    changes = spec["eval.dynamic_intervals"]
+    if not traits.evaluates:
+        yield from idle(spec, "eval.dynamic_intervals", "where no run is evaluated")
+    elif pairs := changes.plain():
+        starts = [start for start, _ in pairs]
+        if starts != sorted(set(starts)) or not all(every for _, every in pairs):
+            message = "`dynamic_intervals` needs rising counts, and intervals above 0"
+            yield Problem(message, changes.place)

@@ -28,6 +28,8 @@ def counts_what_the_run_has(node: Node, traits: Traits) -> Problems:
 
 
 def options_agree(node: Node, iters: Node) -> Problems:
+    if node["policy"].value == "YOLOX":  # It has a rise of its own.
+        return
     if not node["warmup"]:
         keys = "warmup_iters warmup_ratio warmup_by_epoch"
         yield from idle(node, keys, "without `warmup`")
@@ -79,6 +81,9 @@ def phase_can_apply(phase: Node, traits: Traits) -> Problems:
     for edge in (begin, end):
         if edge and edge.value % 1 and not (smooth and unit == "epochs"):
             yield Problem("only a `smooth` phase takes parts of epochs", edge.where)
+    if phase["three_phase"].value and phase["pct_start"].value > 0.5:
+        message = "with `three_phase`, `pct_start` can be 0.5 at most"
+        yield conflict(message, phase["pct_start"], phase["three_phase"])
     if end and end.value <= begin.value:
         yield conflict("a phase's `end` must come after its `begin`", end, begin)
 

@@ -72,7 +72,7 @@ def around_the_update(spec: Node, traits: Traits) -> Iterator[tuple[str, Node]]:
 
 @rule
 def the_model_can_step_by_itself(spec: Node, traits: Traits) -> Problems:
-    if not (traits.trains and traits.several_optimizers):
+    if not (traits.trains and (traits.several_optimizers or traits.steps_itself)):
         return
     if traits.steps_itself:
         refused = list(around_the_update(spec, traits))
@@ -81,12 +81,16 @@ def the_model_can_step_by_itself(spec: Node, traits: Traits) -> Problems:
             refused.append((f"dist: {traits.mode}", spec["dist.mode"]))
         hint = (
             "give each entry of `optimizers` a `loss`, and the script does the stepping"
+            if traits.several_optimizers
+            else "under `forward: mmengine`, the script does the stepping"
         )
         for key, node in refused:
             message = f"a model that steps by itself cannot have `{key}`"
             yield conflict(message, node, spec["forward"], hint)
-    elif traits.forward == "train_step" and traits.uses_forward:
-        message = "under `train_step`, either all optimizers have a `loss` or none"
+    elif traits.passes_optimizer:
+        message = (
+            f"under `{traits.forward}`, either all optimizers have a `loss` or none"
+        )
         yield conflict(message, spec["optimizers"], spec["forward"])
 
 

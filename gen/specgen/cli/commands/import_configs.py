@@ -44,6 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="call --model and --dataset with the config's entries, except `type`",
     )
+    add(
+        "--torch",
+        metavar="VERSION",
+        help="the oldest torch to write for (1.13 for mmcv's projects, 2.1 for mmengine's)",
+    )
     add("--strict", action="store_true", help="exit with 1 if a spec has a TODO")
     add("--force", action="store_true", help="overwrite specs that exist")
 
@@ -56,7 +61,9 @@ def run(args: argparse.Namespace) -> int:
     from specgen.tools.importer.projects import Choices
     from specgen.tools.importer.reading import config_class
 
-    choices = Choices(args.project, args.model, args.dataset, args.keep_arguments)
+    choices = Choices(
+        args.project, args.model, args.dataset, args.keep_arguments, args.torch
+    )
     config_class()  # Without mmengine, one message is enough.
     pairs = destinations(args.configs, args.output)
     configs = {config.resolve() for config in pairs.values()}

@@ -11,13 +11,27 @@ from specgen.language.diagnostics import Problem, SpecError, listing
 from specgen.tools.importer import hooks, loaders, optimizers, running, schedules
 from specgen.tools.importer.draft import Draft, Section, brief
 from specgen.tools.importer.engine_evaluation import carry_engine_evaluation
+from specgen.tools.importer.folder_defaults import Unfilled, read_with_defaults
 from specgen.tools.importer.layout import spec_text
 from specgen.tools.importer.mmcv_evaluation import carry_mmcv_evaluation
 from specgen.tools.importer.plain_losses import carry_training
-from specgen.tools.importer.projects import Choices, Project, carry_model, tell_project
-from specgen.tools.importer.reading import read_config
+from specgen.tools.importer.projects import (
+    Choices,
+    Project,
+    carry_model,
+    carry_torch,
+    name_the_guess,
+    tell_project,
+)
+from specgen.tools.importer.testing import carry_test, only_tests
 
-ENGINE_KEYS = ("optim_wrapper", "train_dataloader", "param_scheduler", "default_hooks")
+ENGINE_KEYS = (
+    "optim_wrapper",
+    "train_dataloader",
+    "param_scheduler",
+    "default_hooks",
+    "test_dataloader",
+)
 # Settings of the machine or of tools other than training.
 UNRELATED = "opencv_num_threads mp_start_method launcher device default_scope log_processor vis_backends test_cfg tta_model tta_pipeline default_setting"
 # A config's other names are mostly variables. These sound like a project's settings.
@@ -27,7 +41,7 @@ SOUNDS_LIKE_TRAINING = re.compile(
 
 
 class NotForTraining(SpecError):
-    """A fragment, or a config that only tests."""
+    """A fragment, which neither trains nor tests."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +96,7 @@ def carry_engine(config: Section, project: Project, draft: Draft) -> None:
     for backend in config.section("visualizer").sections("vis_backends"):
         hooks.carry_tracker(backend, draft)
     for name in [name for name, hook in defaults.rest.items() if hook]:
-        hooks.carry_hook(defaults.section(name), True, draft)
+        hooks.carry_hook(defaults.section(name), project, draft)
     environment, randomness = config.section("env_cfg"), config.section("randomness")
     running.carry_devices(config, environment.section("dist_cfg"), draft)
     running.carry_strategy(config, draft)
@@ -134,19 +148,26 @@ def make_draft(config: Mapping[str, Any], choices: Choices) -> Draft:
         "optimizer": has_optimizer,
         "training data": has_data,
     }
-    if missing := [name for name, part in parts.items() if not part]:
+    tests = only_tests(config, is_engine)
+    if (missing := [name for name, part in parts.items() if not part]) and not tests:
         raise NotForTraining(
             Problem(f"the config trains nothing: it has no {' and no '.join(missing)}")
         )
     rest, draft = Section("", config), Draft()
     draft.spec["script"] = "lean"
     project = tell_project(config, is_engine, choices)
+    name_the_guess(config, project, draft)
+    if tests:
+        carry_test(rest, project, draft)
+        carry_torch(project, draft)
+        return draft
     (carry_engine if is_engine else carry_mmcv)(rest, project, draft)
     carry_training(config, project, draft)
     optimizers.carry_lr_scaling(rest, draft)
     for hook in rest.sections("custom_hooks"):
-        hooks.carry_hook(hook, is_engine, draft)
+        hooks.carry_hook(hook, project, draft)
     running.carry_start(rest, is_engine, draft)
+    carry_torch(project, draft)
     name_the_rest(rest, config, draft)
     return draft
 
@@ -173,4 +194,10 @@ def convert(
 
 
 def import_config(config: Path, spec: Path, choices: Choices) -> Imported:
-    return convert(read_config(config), config.name, spec, choices)
+    try:
+        entries, defaults = read_with_defaults(config)
+    except Unfilled as error:
+        is_shared = config.stem == "default"  # The files below it may define the name.
+        raise (NotForTraining if is_shared else SpecError)(*error.problems) from None
+    under = f", over the defaults of {defaults} of its folders" * bool(defaults)
+    return convert(entries, config.name + under, spec, choices)

@@ -110,7 +110,7 @@ class Draft:
     def add_hook(self, kind: str, **options: Any) -> None:
         """Of hooks that a spec can have once, a second is not added."""
         hooks = self.spec.setdefault("hooks", [])
-        if kind == "empty_cache" or all(hook["type"] != kind for hook in hooks):
+        if kind == "empty_cache" or all(hook.get("type") != kind for hook in hooks):
             hooks.append({"type": kind, **options})
         elif options:
             self.todo("hooks", f"a spec has one `{kind}` hook; left out: {options}")

@@ -143,11 +143,12 @@ def carry_engine_evaluation(
         every = timing.take("val_interval", 1 if draft.unit == "epochs" else 1000)
         # mmengine skips the multiples of the interval that come before `val_begin`.
         start = -(-timing.take("val_begin", 1) // every) * every
-        carry_timing(
-            every,
-            start if start > every else None,
-            timing.take("dynamic_intervals"),
-            draft.unit,
-            draft,
-        )
+        start = start if start > every else None
+        # It picks the interval after it has counted the epoch or the iteration.
+        changes = [(max(n - 1, 0), k) for n, k in timing.take("dynamic_intervals", [])]
+        if start and any(first < start or start % k for first, k in changes):
+            draft.todo(
+                "eval", "check `dynamic_intervals`, which count from `start` here"
+            )
+        carry_timing(every, start, changes, draft.unit, draft)
         carry_best(best, draft)

@@ -27,14 +27,8 @@ def carry_timing(every: Any, start: Any, changes: Any, unit: str, draft: Draft) 
         draft.set("eval.every", counted(every, unit))
     if start is not None:
         draft.set("eval.start", counted(start, unit))
+    changes = [[int(first), int(interval)] for first, interval in listed(changes)]
     # A last interval as long as the run only asks for a final evaluation.
-    changes = [list(change) for change in listed(changes)]
-    if changes and not (
-        len(changes) == 1
-        and changes[0][1] == draft.length
-        and changes[0][0] + (every or 1) > draft.length + 1
-    ):
-        draft.todo(
-            "eval",
-            f"`dynamic_intervals = {changes}` has no counterpart, so the interval stays the same",
-        )
+    if len(changes) == 1 and changes[0][1] == draft.length and unit == draft.unit:
+        changes *= changes[0][0] + (every or 1) <= draft.length
+    draft.set("eval.dynamic_intervals", changes)

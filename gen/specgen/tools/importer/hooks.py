@@ -1,6 +1,13 @@
 """Checkpoints, logs and the other hooks."""
 
-from specgen.tools.importer.draft import Draft, Section, brief, counted
+from specgen.tools.importer.averaging import (
+    AVERAGING_HOOKS,
+    carry_engine_ema,
+    carry_mmcv_ema,
+)
+from specgen.tools.importer.draft import Draft, Section, counted
+from specgen.tools.importer.project_hooks import carry_project_hook
+from specgen.tools.importer.projects import Project
 from specgen.tools.importer.values import as_setting
 from specgen.tools.importer.watching import carry_early_stopping
 
@@ -68,26 +75,6 @@ def carry_log(config: Section, interval: int | None, draft: Draft) -> None:
         draft.set("log.level", level)
 
 
-def carry_ema(hook: Section, is_engine: bool, draft: Draft) -> None:
-    options = hook.take_all(["momentum", "interval", "warm_up", "priority"])
-    if is_engine:
-        options["warm_up"] = 0
-        kind = hook.take("ema_type", "ExponentialMovingAverage")
-        if kind != "ExponentialMovingAverage":
-            draft.todo(
-                "hooks",
-                f"`{kind}` changes its momentum as it goes; here it is constant",
-            )
-    elif options.get("interval", 1) > 1:
-        draft.note(
-            "hooks",
-            "mmcv raised `momentum` to the power of `interval`; here it is taken as it is.",
-        )
-    draft.add_hook("ema", **options)
-    hook.drop_unset()
-    draft.finish("hooks", hook, "resume_from strict_load")
-
-
 def carry_profiler(hook: Section, draft: Draft) -> None:
     schedule = hook.section("schedule")
     count = hook.first("profile_times", "profile_iters")
@@ -105,10 +92,16 @@ def carry_profiler(hook: Section, draft: Draft) -> None:
         )
 
 
-def carry_hook(hook: Section, is_engine: bool, draft: Draft) -> None:
-    original, kind = brief(hook.rest), hook.take_type()
-    if kind == "EMAHook":
-        carry_ema(hook, is_engine, draft)
+def carry_hook(hook: Section, project: Project, draft: Draft) -> None:
+    entries, kind, is_engine = dict(hook.rest), hook.take_type(), project.is_engine
+    if kind in (AVERAGING_HOOKS[:1] if is_engine else AVERAGING_HOOKS):
+        (carry_engine_ema if is_engine else carry_mmcv_ema)(kind, hook, draft)
+    elif kind == "PreciseBNHook" and draft.unit == "epochs":
+        options = {"samples": hook.take("num_samples", 8192)}
+        draft.add_hook(
+            "precise_bn", **options, **hook.take_all(["interval", "priority"])
+        )
+        draft.finish("hooks", hook)
     elif kind == "EmptyCacheHook":
         defaults = {"before_epoch": False, "after_epoch": True, "after_iter": False}
         if stages := [stage for stage, on in defaults.items() if hook.take(stage, on)]:
@@ -125,11 +118,8 @@ def carry_hook(hook: Section, is_engine: bool, draft: Draft) -> None:
             draft.note(
                 "hooks", f"`{kind}` is left out; `eval.save_images` draws predictions."
             )
-    elif kind not in NEEDLESS:
-        draft.todo(
-            "hooks",
-            f"the hook `{kind or hook.name}` has no counterpart; port it and name it by `_target_`: {original}",
-        )
+    elif kind not in NEEDLESS and (kind or hook.rest):
+        carry_project_hook(kind, Section(hook.name, entries), project, draft)
 
 
 def carry_visuals(hook: Section, draft: Draft) -> None:

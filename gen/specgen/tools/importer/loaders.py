@@ -6,6 +6,7 @@ from typing import Any
 from specgen.language.diagnostics import Problem, SpecError
 from specgen.tools.importer.draft import Draft, Section, brief
 from specgen.tools.importer.projects import Project
+from specgen.tools.importer.values import as_data
 
 BATCH_NAMES = ("imgs_per_gpu", "videos_per_gpu", "samples_per_gpu")
 SPEED_KEYS = "pin_memory prefetch_factor timeout"
@@ -15,7 +16,7 @@ GROUPING_FAMILIES = ("mmdet", "mmdet3d", "mmrotate", "mmocr")
 
 
 def carry_datasets(datasets: dict[str, Any], project: Project, draft: Draft) -> None:
-    if not datasets.get("train"):
+    if "train" in datasets and not datasets["train"]:
         raise SpecError(Problem("the config has no training dataset"))
     calls = {
         role: project.dataset(entries, role, draft)
@@ -40,6 +41,38 @@ def carry_batching(loader: Section, batch: Any, val_batch: Any, draft: Draft) ->
     if loader.take("persistent_workers") is False and "workers" in draft.spec["data"]:
         draft.set("data.persistent_workers", False)
     draft.set("data.drop_last", bool(loader.take("drop_last")) or None)
+
+
+def carry_mmcv_sampler(
+    config: Section, train: Section, project: Project, draft: Draft
+) -> None:
+    """The script shares out the epoch, so a sampler gives all of it."""
+    sampler, whole = config.section("sampler"), {"num_replicas": 1, "rank": 0}
+    original, kind = brief(sampler.rest), sampler.take_type()
+    if kind == "RepeatAugSampler" and project.family == "mmcls":
+        path = "datasets.samplers.RepeatAugSampler"
+    elif (
+        project.family == "mmdet" and train.rest.get("class_aware_sampler") is not None
+    ):
+        sampler, path = (
+            train.section("class_aware_sampler"),
+            "datasets.samplers.ClassAwareSampler",
+        )
+    else:
+        path = ""
+    if path and not project.is_plain:
+        shuffles = (
+            {"shuffle": False}
+            if draft.spec["data"].pop("shuffle", True) is False
+            else {}
+        )
+        draft.spec["data"].pop("group_by", None)
+        options = as_data(sampler.rest, "data", draft) | whole
+        options |= shuffles if kind else {}
+        draft.set("data.sampler", {"_target_": f"{project.package}.{path}"} | options)
+    elif kind or path:
+        name = original if kind else "class_aware_sampler"
+        draft.todo("data", f"the sampler {name} has no counterpart; see `data.sampler`")
 
 
 def carry_mmcv_data(config: Section, project: Project, draft: Draft) -> None:
@@ -71,11 +104,7 @@ def carry_mmcv_data(config: Section, project: Project, draft: Draft) -> None:
         draft.set("data.collate", "mmcv")
     if project.family in GROUPING_FAMILIES and not project.choices.dataset:
         draft.set("data.group_by", "aspect_ratio")
-    if sampler := config.take("sampler"):
-        draft.todo(
-            "data",
-            f"`sampler = {brief(sampler)}` has no counterpart; see `data.sampler`",
-        )
+    carry_mmcv_sampler(config, train, project, draft)
     workers = " ".join(f"{role}_workers_per_gpu" for role in ("val", "eval", "test"))
     draft.finish(
         "data",
@@ -126,7 +155,13 @@ def carry_engine_data(config: Section, project: Project, draft: Draft) -> None:
     carry_datasets(datasets, project, draft)
     carry_batching(train, train.take("batch_size"), val.take("batch_size", 1), draft)
     carry_order(train, project, draft)
-    collate = train.section("collate_fn")
+    carry_collate(train, project, draft)
+    draft.finish("data", train, SPEED_KEYS)
+    carry_held_out_loaders([val, loaders["test"]], draft)
+
+
+def carry_collate(loader: Section, project: Project, draft: Draft) -> None:
+    collate = loader.section("collate_fn")
     kind = collate.take_type("pseudo_collate")
     if kind not in ("pseudo_collate", "default_collate"):
         draft.todo(
@@ -136,8 +171,14 @@ def carry_engine_data(config: Section, project: Project, draft: Draft) -> None:
     elif not project.is_plain:
         draft.set("data.collate", {"_ref_": f"mmengine.dataset.{kind}"})
     draft.finish("data", collate)
-    draft.finish("data", train, SPEED_KEYS)
-    for loader in (val, loaders["test"]):
+
+
+def carry_held_out_loaders(loaders: list[Section], draft: Draft) -> None:
+    for loader in loaders:
+        kind = loader.section("sampler").take_type("DefaultSampler")
+        if kind not in ("DefaultSampler", "InfiniteSampler"):
+            setting = f"`{loader.path('sampler')}` is a `{kind}`"
+            draft.todo("data", f"{setting}, but each index is scored once, in order")
         loader.drop_unset()
         harmless = "batch_size num_workers persistent_workers sampler collate_fn"
         draft.finish("data", loader, f"{SPEED_KEYS} {harmless}")

@@ -6,7 +6,7 @@ from typing import Any
 from specgen.language.schema import kinds, root_schema
 from specgen.tools.importer.draft import Draft, Section, brief, spec_keys
 from specgen.tools.importer.projects import Project
-from specgen.tools.importer.values import as_setting
+from specgen.tools.importer.values import as_data, as_setting
 
 DECAY_RULES = ("bias_decay_mult", "norm_decay_mult", "dwconv_decay_mult")
 DEFAULT_CONSTRUCTORS = ("DefaultOptimizerConstructor", "DefaultOptimWrapperConstructor")
@@ -43,16 +43,41 @@ def parameter_rules(rules: Section, decays: bool, key: str, draft: Draft) -> Any
     }
 
 
+def is_default(constructor: Any) -> bool:
+    return (
+        not constructor or str(constructor).rpartition(".")[2] in DEFAULT_CONSTRUCTORS
+    )
+
+
+def constructed_block(
+    settings: Section, owner: Section, key: str, project: Project, draft: Draft
+) -> dict[str, Any]:
+    """The project's own constructor makes the parameter groups."""
+    entries = owner.take_all(["constructor", "paramwise_cfg"])
+    own = settings.take_all(settings.rest)
+    if project.is_engine:
+        builder, entries = "mmengine.optim.build_optim_wrapper", entries | {
+            "optimizer": own
+        }
+    elif project.family in ("mmdet", "mmseg"):  # They have a registry of their own.
+        builder, entries = f"{project.package}.core.build_optimizer", own | entries
+    else:
+        builder, entries = "mmcv.runner.build_optimizer", own | entries
+    return {"_target_": builder, "cfg": as_data(entries, key, draft)}
+
+
 def optimizer_block(
     settings: Section, owner: Section, key: str, project: Project, draft: Draft
 ) -> dict[str, Any]:
     """`owner` holds the parameter rules: the optimizer in mmcv, the wrapper later."""
+    if not (is_default(owner.rest.get("constructor")) or project.choices.model):
+        return constructed_block(settings, owner, key, project, draft)
     name, constructor = settings.take_type(), owner.take("constructor")
     rules = Section(
         owner.path("paramwise_cfg"), owner.first("paramwise_cfg", "paramwise_options")
     )
     decays = bool(settings.rest.get("weight_decay")) or name == "AdamW"
-    if constructor and str(constructor).rpartition(".")[2] not in DEFAULT_CONSTRUCTORS:
+    if not is_default(constructor):
         draft.todo(
             key,
             f"the optimizer constructor `{constructor}` with {brief(rules.rest)} has no counterpart; give `paramwise` a function that returns its groups",
@@ -178,6 +203,15 @@ def carry_wrapper(config: Section, project: Project, draft: Draft) -> None:
     elif kind != "OptimWrapper":
         draft.todo("optimizer", f"the wrapper `{kind}` has no counterpart")
     draft.finish("optimizer", wrapper)
+    if draft.spec.get("forward") == "mmengine_step":
+        for key in [
+            key for key in ("grad_clip", "accumulate", "fp16") if key in draft.spec
+        ]:
+            setting = f"`{key}: {brief(draft.spec.pop(key))}`"
+            remedy = "`forward: mmengine` can, and passes over your `train_step`"
+            draft.todo(
+                "forward", f"a model that steps itself cannot have {setting}; {remedy}"
+            )
 
 
 def carry_several_wrappers(wrappers: Section, project: Project, draft: Draft) -> None:
@@ -190,10 +224,7 @@ def carry_several_wrappers(wrappers: Section, project: Project, draft: Draft) ->
             wrapper.take_type()
         draft.finish("optimizers", wrapper)
     draft.set("optimizers", blocks)
-    draft.todo(
-        "optimizers",
-        "the model's own `train_step` is not called; give each optimizer a `loss`",
-    )
+    draft.set("forward", "mmengine_step")
     draft.finish("optimizers", wrappers, "constructor type")
 
 

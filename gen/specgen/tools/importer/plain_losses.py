@@ -12,6 +12,7 @@ MIXING = ("augments", "batch_augments", "blending", "mixup", "cutmix")
 DUTIES = {
     "loss_dict": "Your model is called with the batch, and must return a dict of losses.",
     "mmengine": "Your model must be an mmengine model: a `data_preprocessor`, `mode='loss'` and `val_step`.",
+    "mmengine_step": "Your model must be an mmengine model, whose `train_step(data, optim_wrapper)` steps the optimizers.",
     "train_step": "Your model needs `train_step(batch, optimizer)`, which returns `loss`, `log_vars` and `num_samples`.",
 }
 
@@ -97,5 +98,5 @@ def carry_training(config: Mapping[str, Any], project: Project, draft: Draft) ->
             if value:
                 draft.todo(
                     "loss",
-                    f"`{settings.path(name)} = {brief(value)}` is not applied; do it in `data.collate` or in a `forward` function",
+                    f"`{settings.path(name)} = {brief(value)}` is not applied; name a function for it in `data.batch_transform`",
                 )

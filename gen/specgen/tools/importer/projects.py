@@ -1,7 +1,9 @@
 """Which code base a config is for, and how that builds its models and datasets."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from specgen.language.calls import split_path
@@ -20,6 +22,7 @@ MODEL_BUILDERS = {
 }
 # Their training tools leave it to the model's constructor to initialise weights.
 SELF_INITIALISING = ("mmaction", "mmedit", "mmgen", "mmpose")
+SELF_STEPPING = ("mmagic",)  # Most of its models have a `train_step` of their own.
 KNOWN = (*MODEL_BUILDERS, *SELF_INITIALISING, "mmdet3d")
 DETECTOR_PARTS = ("bbox_head", "rpn_head", "roi_head", "mask_head", "panoptic_head")
 
@@ -32,6 +35,7 @@ class Choices:
     model: str | None = None
     dataset: str | None = None
     keep_arguments: bool = False
+    torch: str | None = None
 
     def __post_init__(self) -> None:
         for flag, path in (("--model", self.model), ("--dataset", self.dataset)):
@@ -40,6 +44,9 @@ class Choices:
                 raise SpecError(Problem(message))
         if self.project is not None and not split_path(f"{self.project}.models"):
             message = f"--project takes a package's name, not `{self.project}`"
+            raise SpecError(Problem(message))
+        if self.torch is not None and not re.fullmatch(r"\d+\.\d+(\.\d+)?", self.torch):
+            message = f"--torch takes a version such as `2.1`, not `{self.torch}`"
             raise SpecError(Problem(message))
         if self.keep_arguments and not (self.model or self.dataset):
             raise SpecError(Problem("--keep-arguments needs --model or --dataset"))
@@ -122,6 +129,37 @@ def tell_project(
     return Project(package, package if package in KNOWN else family, is_engine, choices)
 
 
+def name_the_guess(config: Mapping[str, Any], project: Project, draft: Draft) -> None:
+    if project.is_plain or project.choices.project:
+        return
+    if {"eval_cfg", "resume_optim"} & config.keys() and not project.choices.model:
+        draft.todo(
+            "model",
+            f"this looks like a config of MgeEditing, whose models are MegEngine's, not PyTorch's, so `{project.package}` is a stand-in; port the model, and name it with --model",
+        )
+    elif not (project.is_engine and config.get("default_scope")):
+        draft.note(
+            "model",
+            f"`{project.package}` is a guess from the config's keys; --project names another package.",
+        )
+
+
+def carry_torch(project: Project, draft: Draft) -> None:
+    """mmcv's compiled operators tie a project to an old torch."""
+    is_sharded = draft.spec.get("dist", {}).get("mode") == "fsdp"
+    needs_newer = is_sharded or "compile" in draft.spec
+    usual = "2.1" if project.is_engine else "1.13"
+    is_free = project.is_plain or needs_newer
+    draft.set("torch", project.choices.torch or (None if is_free else usual))
+
+
+def has_own_step(modules: list[str], root: Path) -> bool:
+    """Whether the source of the user's modules, read as text, defines `train_step`."""
+    paths = [root.joinpath(*str(name).split(".")) for name in modules]
+    files = [file for p in paths for file in (p.with_suffix(".py"), *p.rglob("*.py"))]
+    return any(f.is_file() and b"def train_step(" in f.read_bytes() for f in files)
+
+
 def carry_model(config: Section, project: Project, draft: Draft) -> None:
     entries = config.section("model").rest
     beside = {} if project.is_engine else config.take_all(["train_cfg", "test_cfg"])
@@ -159,6 +197,11 @@ def carry_model(config: Section, project: Project, draft: Draft) -> None:
     elif project.family == "mmdet":
         draft.set("forward", "loss_dict")
     carry_custom_imports(config.section("custom_imports"), project, draft)
+    if project.is_engine and not project.is_plain:
+        draft.set("default_scope", project.package)
+        is_own = has_own_step(draft.spec.get("imports", []), Path())
+        if is_own or project.package in SELF_STEPPING:
+            draft.set("forward", "mmengine_step")
 
 
 def carry_custom_imports(imports: Section, project: Project, draft: Draft) -> None:

@@ -35,7 +35,7 @@ def carry_length(loop: Section, config: Section, draft: Draft) -> None:
     length = lengths[unit]
     if isinstance(length, str) and "${" in length:
         message = f"the run's length is `{length}`, which only the project's own loader fills in"
-        hint = "merge the config with that loader first, and import the result, such as the `configs.yaml` in a BEVFusion run's folder"
+        hint = "`${...}` is filled in for YAML files alone; merge the config with that loader first"
         raise SpecError(Problem(message, help=hint))
     if isinstance(length, str) or not length:
         where = "`runner`, `train_cfg`, `total_epochs` or `total_iters`"
@@ -129,7 +129,8 @@ def carry_strategy(config: Section, draft: Draft) -> None:
 
 
 def carry_path(key: str, path: Any, draft: Draft) -> bool:
-    if re.match(r"[\w-]+://", str(path)):
+    is_fetched = key == "load_from" and re.match("https?://", str(path))
+    if re.match(r"[\w-]+://", str(path)) and not is_fetched:
         draft.todo(
             key.partition(".")[0], f"download {path} and name the file in `{key}`"
         )
@@ -142,13 +143,10 @@ def carry_start(config: Section, is_engine: bool, draft: Draft) -> None:
     weights, saved = config.take("load_from") or None, config.take("resume_from")
     config.take("auto_resume")  # A spec's default.
     if is_engine and config.take("resume") and weights:
-        draft.todo(
-            "resume",
-            f"mmengine's checkpoints load as weights only, so {weights} is not resumed",
-        )
+        saved = weights
     keeps_optimizer = config.take("resume_optim", True)
     if saved and carry_path("resume.from", saved, draft):
-        draft.set("resume.format", "mmcv")
+        draft.set("resume.format", "mmengine" if is_engine else "mmcv")
         draft.set("resume.optimizer", None if keeps_optimizer else False)
     elif weights:
         carry_path("load_from", weights, draft)

@@ -9,6 +9,9 @@ from specgen.tools.importer.values import as_setting
 
 OLD_POLICIES = {"cosine": "CosineAnnealing", "cosineanealing": "CosineAnnealing"}
 WARMUP_KEYS = ("warmup_iters", "warmup_ratio", "warmup_by_epoch")
+CYCLE_KEYS = (
+    "pct_start", "anneal_strategy", "div_factor", "final_div_factor", "three_phase",
+)  # fmt: skip
 # mmengine's class, without `LR` or `Momentum`: the policy, and its keys' new names.
 PHASES: dict[str, tuple[str, dict[str, str]]] = {
     "Constant": ("constant", {"factor": "factor"}),
@@ -21,6 +24,10 @@ PHASES: dict[str, tuple[str, dict[str, str]]] = {
     "CosineAnnealing": (
         "CosineAnnealing",
         {"T_max": "period", "eta_min": "min", "eta_min_ratio": "min_ratio"},
+    ),
+    "OneCycle": (
+        "OneCycle",
+        {"eta_max": "max_lr", "total_steps": "period"} | {k: k for k in CYCLE_KEYS},
     ),
 }
 
@@ -38,6 +45,9 @@ def carry_policy(settings: Section, kind: str, draft: Draft) -> None:
             key,
             f"the policy `{name}` has no counterpart, so the {kind} is constant; write it as a function: {original}",
         )
+        return
+    if policy == "YOLOX":
+        carry_yolox(settings, original, draft)
         return
     if "target_lr" in settings.rest and policy == "CosineAnnealing":
         settings.rest["min_lr"] = settings.take("target_lr")
@@ -80,6 +90,19 @@ def carry_policy(settings: Section, kind: str, draft: Draft) -> None:
         draft.set(key, {"policy": "fixed"} | warmup)
 
 
+def carry_yolox(settings: Section, original: str, draft: Draft) -> None:
+    """Whatever shape `warmup` names, this policy's rise is quadratic."""
+    rises, by_epoch = settings.take("warmup"), settings.take("by_epoch", True)
+    if by_epoch or (settings.rest.get("warmup_iters") and not rises):
+        cause = "by epoch" if by_epoch else "without `warmup`"
+        draft.todo("lr_schedule", f"`YOLOX` {cause} has no counterpart: {original}")
+        return
+    block = {"policy": "YOLOX", "warmup_ratio": 0.1}
+    block |= settings.take_all(spec_keys("lr_schedule", policy="YOLOX"))
+    draft.finish("lr_schedule", settings)
+    draft.set("lr_schedule", as_setting(block, "lr_schedule", draft))
+
+
 def milestones(steps: Any, key: str, draft: Draft) -> list[Any]:
     """mmcv stops at the first milestone not yet reached, so a lower one waits for it."""
     reached = [max(steps[: index + 1]) for index in range(len(steps))]
@@ -95,7 +118,7 @@ def phase_block(settings: Section, draft: Draft) -> tuple[str, dict[str, Any] | 
     if name.endswith("ParamScheduler") and settings.take("param_name") == "lr":
         stem = name.removesuffix("ParamScheduler")
     key = f"{kind}_schedule"
-    if stem not in PHASES:
+    if stem not in PHASES or isinstance(settings.rest.get("eta_max"), (list, tuple)):
         draft.todo(key, f"the scheduler `{name}` has no counterpart: {original}")
         return key, None
     policy, names = PHASES[stem]

@@ -1,0 +1,142 @@
+"""A spec without a TODO trains as the project's own tools/train.py does."""
+
+import json
+
+import pytest
+import shrunken
+import torch
+from real_projects import config_text
+from toy_sets import write_coco, write_others
+
+from lab import Result, assert_same_run
+from specgen.cli import main
+
+BASES = ["mmcv", "mmengine"]
+
+
+def imported(lab, config, more=""):
+    path, spec = lab.write("config.py", config_text(config)), lab.folder / "exp.yaml"
+    assert main(["import", str(path), "-o", str(spec), "--strict", "--force"]) == 0
+    spec.write_text(spec.read_text() + more)
+    return lab.render(spec).path
+
+
+def assert_close_weights(ours, theirs):
+    floats = {name: value for name, value in ours.items() if value.is_floating_point()}
+    for name, value in floats.items():
+        gap = (value - theirs[name]).abs().max()
+        assert gap <= 1e-6 * max(1, value.abs().max()), name
+
+
+def their_scores(folder):
+    (log,) = [*folder.rglob("*.log.json"), *folder.rglob("scalars.json")]
+    records = list(map(json.loads, log.read_text().splitlines()))[1:]
+    is_mmcv = log.name != "scalars.json"
+    return [r for r in records if (r["mode"] == "val" if is_mmcv else "lr" not in r)]
+
+
+def compare(lab, project, config, metrics, decimals):
+    """Returns our run. The project rounds its scores to `decimals`."""
+    script = imported(lab, config)
+    output = project.run(lab.folder, "recorded", script)
+    assert "init_weights" not in output and "WARNING: " not in output
+    project.run(lab.folder, "replayed", script, "config.py")
+    ours, theirs = (
+        json.loads((lab.folder / f"{side}.json").read_text())["losses"]
+        for side in ("ours", "theirs")
+    )
+    assert len(ours) >= 6 and ours == pytest.approx(theirs, rel=1e-6)
+    result = Result([0], output, lab.folder / "ours")
+    weights = torch.load(lab.folder / "theirs.pth")
+    assert_close_weights(result.weights, weights)
+    with pytest.raises(AssertionError):
+        assert_close_weights(torch.load(lab.folder / "start.pth")["state_dict"], weights)
+    scores = their_scores(lab.folder / "theirs")
+    for our_name, their_name in metrics.items():
+        expected = [record[their_name] for record in scores]
+        found = result.column(our_name, "val")
+        assert found == pytest.approx(expected, abs=0.51 * 10**-decimals), our_name
+    assert max(result.metrics[name] for name in metrics) > 10**-decimals
+    return result
+
+
+def assert_resumes_theirs(lab, project, config, checkpoint):
+    """Its rest has the recorded run's batches, since those follow from the position."""
+    path = f"theirs/{checkpoint}"
+    start = {"load_from": path, "resume": True} if project.is_engine else {"resume_from": path}
+    script = imported(lab, config | start)
+    output = project.run(lab.folder, "run", script, "--work-dir", "resumed")
+    assert f"Resumed from {path} at iteration 3." in output
+    weights = Result([0], output, lab.folder / "resumed").weights
+    assert_close_weights(weights, torch.load(lab.folder / "theirs.pth"))
+
+
+@pytest.mark.parametrize("name", shrunken.DETECTORS["mmcv"])
+@pytest.mark.parametrize("base", BASES)
+def test_detectors(lab, projects, base, name):
+    project = projects(base, "mmdet")
+    write_coco(lab.folder / "data/coco", shrunken.CLASSES)
+    config = shrunken.detector(project, name)
+    kinds = ["bbox", "segm"][: 1 + (name == "mask_rcnn")]
+    names = [f"{kind}_mAP{end}" for kind in kinds for end in ("", "_50", "_75")]
+    metrics = {name: "coco/" * project.is_engine + name for name in names}
+    result = compare(lab, project, config, metrics, 3 if project.is_engine else 4)
+    if name == "yolox":
+        assert result.column("epoch", "val") == [2, 3, 4]
+        assert list(map(bool, result.column("loss_l1"))) == [False, False, True, True]
+    if name == "detr":
+        assert_resumes_theirs(lab, project, config, "epoch_1.pth")
+    if name in ("faster_rcnn", "yolox"):
+        assert_goes_back(lab, project, result)
+
+
+def assert_goes_back(lab, project, result):
+    picture = min((lab.folder / "data/coco/val2017").iterdir())
+    project.run(lab.folder, "classes_in_inference", "config.py", "ours/latest.pth", picture)
+    assert json.loads((lab.folder / "classes.json").read_text()) == [*shrunken.CLASSES]
+    flags = ["--work-dir", "tested"] + ["--eval", "bbox"] * (not project.is_engine)
+    project.run(lab.folder, "tool", "test.py", "config.py", "ours/latest.pth", *flags)
+    (path,) = (p for p in (lab.folder / "tested").rglob("*.json") if "vis" not in p.parent.name)
+    scores = json.loads(path.read_text())
+    score = scores["coco/bbox_mAP_50"] if project.is_engine else scores["metric"]["bbox_mAP_50"]
+    assert score == pytest.approx(result.metrics["bbox_mAP_50"], abs=5.1e-4)
+
+
+def test_a_segmentor(lab, projects):
+    project = projects("mmengine", "mmseg")
+    write_others(lab.folder / "data")
+    config = shrunken.segmentor(project)
+    result = compare(lab, project, config, {k: k for k in ("mIoU", "aAcc")}, 6)
+    facts = result.checkpoint()["meta"]["dataset_meta"]
+    assert (facts["classes"][1], facts["palette"][1]) == ("red cell", [0, 0, 9])
+    assert_resumes_theirs(lab, project, config, "iter_3.pth")
+
+
+def test_a_classifier(lab, projects):
+    project = projects("mmengine", "mmpretrain")
+    write_others(lab.folder / "data")
+    config = shrunken.classifier(project)
+    compare(lab, project, config, {"accuracy/top1": "accuracy/top1"}, 4)
+    assert_resumes_theirs(lab, project, config, "epoch_1.pth")
+
+
+def test_a_restorer(lab, projects):
+    project = projects("mmcv", "mmedit")
+    write_others(lab.folder / "data")
+    compare(lab, project, shrunken.restorer(project), {"PSNR": "PSNR"}, 5)
+
+
+@pytest.mark.parametrize(("base", "name"), [("mmcv", "faster_rcnn"), ("mmengine", "mask_rcnn")])
+def test_a_killed_detector_resumes_exactly_on_two_ranks(lab, projects, base, name):
+    project = projects(base, "mmdet")
+    write_coco(lab.folder / "data/coco", shrunken.CLASSES, count=12)
+    config = shrunken.detector(project, name)
+    hooks = config["default_hooks"] if project.is_engine else config
+    saving = hooks["checkpoint" if project.is_engine else "checkpoint_config"]
+    saving |= {"interval": 2, "by_epoch": False}
+    script = imported(lab, config)
+    project.run(lab.folder, "on_two_ranks", script, "whole")
+    project.run(lab.folder, "on_two_ranks", script, "killed", 6)
+    output = project.run(lab.folder, "on_two_ranks", script, "killed")
+    assert "at iteration 4." in output
+    assert_same_run(*(Result([0], "", lab.folder / w) for w in ("whole", "killed")))

@@ -1,0 +1,82 @@
+"""`make zoo`: one config of each of mmdet's model folders, through import and `--smoke`.
+
+The pictures are toy ones, large sizes are cut to a sixth, and no weights are fetched. Where
+a script fails, the project's own train.py is tried for three steps on the same config.
+"""
+
+import argparse
+import json
+import shutil
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from real_projects import Project, config_text, shrink_pictures
+from toy_sets import write_coco
+
+from specgen import SpecError, render
+from specgen.tools.importer.convert import import_config
+from specgen.tools.importer.projects import Choices
+
+
+def choose(project, folder):
+    """Of the configs that train, the one with the shortest name; on COCO, if any is."""
+    paths = sorted(folder.rglob("*.py"), key=lambda p: ("coco" not in p.name, len(p.name), p))
+    for path in paths:
+        try:
+            config = project.stock(path)
+        except (SpecError, KeyError, TypeError):
+            continue
+        if config.get("model") and (config.get("optim_wrapper") or config.get("optimizer")):
+            return path, config
+    return None, None
+
+
+def last_words(output):
+    return [line for line in ["", *output.splitlines()] if line.strip() or not output][-1][:200]
+
+
+def outcome(project, config, home):
+    shrink_pictures(config)
+    (path := home / "config.py").write_text(config_text(config))
+    imported = import_config(path, spec := home / "exp.yaml", Choices())
+    spec.write_text(imported.text)
+    (home / "train.py").write_text(render(spec)["train.py"])
+    is_well, output = project.attempt(home, "run", "train.py", "--smoke")
+    if is_well:
+        return "trains", "; ".join(imported.todos)
+    is_possible, theirs = project.attempt(home, "finite_training", "config.py")
+    shutil.rmtree(home / "theirs", ignore_errors=True)
+    if not is_possible:
+        return "fails under the project's runner too", f"{last_words(output)} | {last_words(theirs)}"
+    if imported.todos:
+        return "fails with a TODO", "; ".join(imported.todos)
+    return "FAILS", last_words(output)
+
+
+def survey(base, names):
+    project, counts = Project(base, "mmdet"), Counter()
+    with tempfile.TemporaryDirectory() as scratch:
+        home = Path(scratch)
+        (home / "configs").symlink_to(project.configs)
+        project.run(home, "coco_classes")
+        write_coco(home / "data/coco", json.loads((home / "classes.json").read_text()))
+        for folder in sorted(project.configs.glob("[!_]*/")):
+            if folder.name == "common" or (names and folder.name not in names):
+                continue
+            path, config = choose(project, folder)
+            if config:
+                kind, cause = outcome(project, config, home)
+                counts[kind] += 1
+                print(f"{base} {folder.name}/{path.name}: {kind}. {cause}", flush=True)
+    project.close()
+    print(base, dict(counts))
+    return counts["FAILS"]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="*", help="only these")
+    parser.add_argument("--base", nargs="+", default=["mmcv", "mmengine"])
+    args = parser.parse_args()
+    raise SystemExit(any([survey(base, args.folders) for base in args.base]))  # noqa: C419
