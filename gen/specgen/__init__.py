@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from specgen.tools.explanation import Explanation, explain
     from specgen.tools.plotting import Plot, plot
     from specgen.tools.starters import init
+    from specgen.tools.sweeping.running import RunReport, sweep
+    from specgen.tools.tables.collecting import Results, results
 
 __all__ = [
     "Comparison",
@@ -30,6 +32,8 @@ __all__ = [
     "Outcome",
     "Plot",
     "Problem",
+    "Results",
+    "RunReport",
     "SpecError",
     "State",
     "check",
@@ -40,6 +44,8 @@ __all__ = [
     "plot",
     "render",
     "render_into",
+    "results",
+    "sweep",
     "validate",
     "warnings_for",
 ]
@@ -58,6 +64,8 @@ _HOMES = {
     "tools.explanation": ("Explanation", "explain"),
     "tools.plotting": ("Plot", "plot"),
     "tools.starters": ("init",),
+    "tools.sweeping.running": ("RunReport", "sweep"),
+    "tools.tables.collecting": ("Results", "results"),
     "output.write": ("Outcome",),
 }
 

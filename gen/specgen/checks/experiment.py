@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from specgen.checks.rules import check_rules
+from specgen.checks.sweeps import Values, check_sweep
 from specgen.checks.validation import validate
 from specgen.language.diagnostics import Problem, SpecError
 from specgen.language.inherit import ReadText, inherit
@@ -21,6 +22,7 @@ class Experiment:
     path: Path
     spec: Node
     files: tuple[Path, ...]  # the spec's bases, then the spec, as real paths
+    sweep: tuple[Values, ...] = ()  # the values that `sweep` sets in each run
 
     @property
     def name(self) -> str:
@@ -48,6 +50,8 @@ def load_experiment(
     if spec is not MISTAKE:
         spec = Spec(**vars(spec))
     problems += check_rules(spec)
+    # A run is the spec with other values, so the spec has to be right first.
+    runs = check_sweep(spec, problems) if not problems and spec["sweep"] else []
     if problems:
         raise SpecError(*problems)
-    return Experiment(path, spec, tuple(files))
+    return Experiment(path, spec, tuple(files), tuple(runs))

@@ -17,6 +17,8 @@ COMMANDS = {
     "validate": ("validate", "report every mistake in some specs"),
     "explain": ("explain", "show a spec's values, global batch and schedules"),
     "diff": ("diff", "compare two experiments: settings, then code"),
+    "sweep": ("sweep", "run every unfinished run of some specs' sweeps"),
+    "results": ("results", "make a table of runs, with mean and spread over seeds"),
     "init": ("init", "write a small project that trains as it is"),
     "import": ("import_configs", "turn mmcv or mmengine configs into specs"),
     "plot": ("plot", "draw the losses, rate and metrics of runs"),
@@ -28,9 +30,11 @@ examples:
   specgen render exp.yaml -o generated
   specgen render specs -o generated --check
   specgen diff main:exp.yaml exp.yaml
+  specgen sweep exp.yaml
+  specgen results work_dirs/exp
 
 `specgen COMMAND --help` says more.
-exit status: 0 done; 1 a bad spec, a refusal or drift; 2 a wrong command line"""
+exit status: 0 done; 1 a bad spec, a refusal, drift or a failed run; 2 a wrong command line"""
 
 
 class ShowVersion(argparse.Action):

@@ -16,6 +16,7 @@ from specgen.emit import imports
 from specgen.emit.link import join_definitions, link
 from specgen.language.assets import asset_dir
 from specgen.plan import Plan, make_plan
+from specgen.plan.sweeps import sweep_text
 
 ENDING = 'if __name__ == "__main__":\n    main()\n'
 MODE = black.Mode(target_versions={black.TargetVersion.PY310})
@@ -84,9 +85,11 @@ def script_text(plan: Plan) -> str:
 
 
 def render_files(experiment: Experiment) -> dict[str, str]:
-    """`train.py` and, for a spec with `slurm`, `train.sbatch`."""
+    """`train.py`, with `train.sbatch` for `slurm` and `sweep.txt` for `sweep`."""
     plan = make_plan(experiment)
     files = {"train.py": script_text(plan)}
     if plan.job:
         files["train.sbatch"] = fill("train.sbatch.j2", **vars(plan))
+    if plan.sweep:
+        files["sweep.txt"] = sweep_text(plan.sweep)
     return files

@@ -12,9 +12,12 @@ from specgen.language.diagnostics import Problem, SpecError
 def make_folder(folder: Path, undo: ExitStack) -> None:
     if not folder.is_dir():
         make_folder(folder.parent, undo)
-        if not folder.is_dir():  # as `new/..` is by now
+        try:
             folder.mkdir()
             undo.callback(folder.rmdir)
+        except FileExistsError:
+            if not folder.is_dir():  # as `new/..` is by now, or another render's
+                raise
 
 
 def change(path: Path, content: bytes | None, undo: ExitStack) -> Path:

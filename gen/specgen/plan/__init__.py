@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from specgen.checks.experiment import Experiment
 from specgen.language.calls import ImportPath
+from specgen.language.nodes import NOTHING
 from specgen.plan.code import Builder, Code, Constant, Guarded
 from specgen.plan.data import Data, plan_data
 from specgen.plan.devices import Devices, plan_devices
@@ -21,6 +22,7 @@ from specgen.plan.schedules import Schedule
 from specgen.plan.slots import Slots, plan_slots
 from specgen.plan.slurm import Job, plan_job
 from specgen.plan.step import Step, plan_step
+from specgen.plan.sweeps import SweepRun, plan_sweep
 from specgen.plan.switches import Switches
 from specgen.plan.validating import Validation, plan_validation
 
@@ -46,6 +48,7 @@ class Plan:
     log_due: str
     flags: Flags
     job: Job | None
+    sweep: list[SweepRun]
     spec: Slots
     # What the expressions above need:
     builders: list[Builder]
@@ -55,7 +58,10 @@ class Plan:
 
 
 def make_plan(experiment: Experiment) -> Plan:
-    has, code = Switches(experiment.spec), Code(experiment.spec)
+    sweep = plan_sweep(experiment)
+    # Nothing that shapes the script gets to see the sweep.
+    spec = experiment.spec.holding(experiment.spec.value | {"sweep": NOTHING})
+    has, code = Switches(spec), Code(spec)
     model, data = plan_model(has, code), plan_data(has, code)
     optimizers = plan_optimizers(has, code, data.global_batch)
     schedules = [s for each in optimizers for s in (each.lr, each.momentum) if s]
@@ -83,7 +89,8 @@ def make_plan(experiment: Experiment) -> Plan:
         saving=plan_saving(has, code, schedulers) if has.trains else None,
         log_due=log_due(has, code) if has.trains else "",
         flags=plan_flags(experiment.spec, code),
-        job=plan_job(has) if has.slurm else None,
+        job=plan_job(has, sweep) if has.slurm else None,
+        sweep=sweep,
         spec=plan_slots(has, code, data),
         builders=code.ordered_builders(),
         constants=code.ordered_constants(),

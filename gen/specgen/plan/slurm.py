@@ -1,11 +1,13 @@
 """The `#SBATCH` lines of a job."""
 
+import hashlib
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from specgen.checks.sbatch import further_options
 from specgen.checks.traits import Traits
+from specgen.plan.sweeps import SweepRun, sweep_text
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,7 @@ class Job:
     options: list[str]
     setup: list[str]  # shell lines, as written
     requeues: bool
+    sweep_checksum: str  # of sweep.txt, where the job is an array over its lines
 
 
 def sbatch_quoted(value: object) -> str:
@@ -28,7 +31,7 @@ def requeues(traits: Traits) -> bool:
     return resumes and not declined
 
 
-def sbatch_options(traits: Traits) -> list[str]:
+def sbatch_options(traits: Traits, runs: int) -> list[str]:
     spec, slurm = traits.spec, traits.spec["slurm"]
     further = {key: node.value for key, node in further_options(spec).items()}
     asks_for_gpus = any(re.match("gpus|gres$", key) for key in further)
@@ -47,6 +50,8 @@ def sbatch_options(traits: Traits) -> list[str]:
         "open-mode": "append",
     }
     options |= dict(sorted(further.items()))
+    if runs:
+        options["array"] = f"1-{runs}{further.get('array', '')}"
     if traits.trains:
         options |= {"requeue": requeues(traits), "no-requeue": not requeues(traits)}
     return [
@@ -56,7 +61,8 @@ def sbatch_options(traits: Traits) -> list[str]:
     ]
 
 
-def plan_job(traits: Traits) -> Job:
-    options = sbatch_options(traits)
+def plan_job(traits: Traits, sweep: list[SweepRun]) -> Job:
+    options = sbatch_options(traits, len(sweep))
     setup = [line.value for line in traits.spec["slurm.setup"]]
-    return Job(options, setup, "--requeue" in options)
+    checksum = hashlib.sha256(sweep_text(sweep).encode()).hexdigest()[:16]
+    return Job(options, setup, "--requeue" in options, checksum if sweep else "")

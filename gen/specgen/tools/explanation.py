@@ -1,12 +1,13 @@
 """What a spec amounts to: its values and their origins, its batch, its schedules."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from specgen.checks.experiment import load_experiment
 from specgen.checks.traits import Traits
 from specgen.language.diagnostics import Problem, SpecError
 from specgen.output.discover import AnyPath
 from specgen.plan import make_plan
+from specgen.plan.sweeps import SweepRun
 from specgen.tools.curves import Curve, curves_of
 from specgen.tools.settings import Setting, settings_of
 
@@ -23,6 +24,7 @@ class Explanation:
     batch_size: int | None = None  # None for a spec that only tests
     devices: int = 1
     accumulate: int = 1
+    sweep: list[SweepRun] = field(default_factory=list)
 
     @property
     def global_batch(self) -> int | None:
@@ -48,7 +50,7 @@ def explain(
         message = f"`dist: {plan.has.mode}` runs as one process, not as {processes}"
         raise SpecError(Problem(message, values["dist.mode"].place))
     if not plan.has.trains:
-        return Explanation(settings_of(values), [], [])
+        return Explanation(settings_of(values), [], [], sweep=plan.sweep)
 
     devices, assumptions = planned_devices(plan.has), []
     if plan.has.distributed and processes:
@@ -66,5 +68,11 @@ def explain(
         )
     accumulate = values["accumulate"].value
     return Explanation(
-        settings_of(values), curves, assumptions, batch_size, devices, accumulate
+        settings_of(values),
+        curves,
+        assumptions,
+        batch_size,
+        devices,
+        accumulate,
+        plan.sweep,
     )

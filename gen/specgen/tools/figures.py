@@ -14,8 +14,16 @@ MARKED_UP_TO = 40  # points
 DASHES = ("solid", "dashed", "dotted", "dashdot")
 
 
-def draw(panels: Mapping[str, Panel], labels: Sequence[str], output: Path) -> None:
-    """A label has one colour in all panels, which have their titles as keys."""
+def draw(
+    panels: Mapping[str, Panel],
+    labels: Sequence[str],
+    output: Path,
+    bands: Mapping[str, Panel] | None = None,
+) -> None:
+    """A label has one colour in all panels, which have their titles as keys.
+
+    `bands` has, in the same layout, how far a band reaches to either side of a line.
+    """
     kind = output.suffix.lower().lstrip(".")
     if kind not in FORMATS:
         raise SpecError(Problem(f"`{output}` must end in `.png` or `.svg`"))
@@ -50,6 +58,15 @@ def draw(panels: Mapping[str, Panel], labels: Sequence[str], output: Path) -> No
                     linewidth=1.3,
                     marker="." if is_sparse or len(points) == 1 else "",
                 )
+                if band := (bands or {}).get(title, {}).get(label):
+                    axes.fill_between(
+                        list(band),
+                        [points[step] - reach for step, reach in band.items()],
+                        [points[step] + reach for step, reach in band.items()],
+                        color=f"C{colour}",
+                        alpha=0.2,
+                        linewidth=0,
+                    )
             axes.set(title=title, xlabel="iteration")
             axes.xaxis.set_major_locator(
                 MaxNLocator(6, integer=True, steps=[1, 2, 5, 10])

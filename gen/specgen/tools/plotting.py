@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from specgen.language.diagnostics import Problem, SpecError, did_you_mean, listing
 from specgen.output.discover import AnyPath, Paths, as_paths
+from specgen.tools.bands import curves_of, runs_below
 from specgen.tools.figures import draw
 from specgen.tools.logs import Series, read_run
 
@@ -24,13 +25,14 @@ class Plot:
     shown: list[str]
     others: list[str]
     empty: list[Path]
+    warnings: list[str] = field(default_factory=list)  # about the runs of a sweep
 
 
 def labels_of(runs: list[Path]) -> list[str]:
     """The shortest ends of the paths that tell the runs apart."""
     paths = [Path(os.path.abspath(run)) for run in runs]
     parts = [(p.parent if p.name == "train.log.json" else p).parts for p in paths]
-    for length in range(1, max(map(len, parts)) + 1):
+    for length in range(1, max(map(len, parts), default=1) + 1):
         labels = [str(Path(*each[-length:])) for each in parts]
         if len(set(labels)) == len(set(parts)):
             break
@@ -66,9 +68,18 @@ def title(key: Key) -> str:
 
 
 def plot(runs: Paths, output: AnyPath, *, keys: Sequence[str] = ()) -> Plot:
-    """Draw work folders or JSON logs into one picture. `keys` are names or patterns."""
+    """Draw work folders or JSON logs into one picture. `keys` are names or patterns.
+
+    A folder above work folders gives a curve for each setting, with a band over seeds.
+    """
     paths = as_paths(runs)
-    logs, labels = [read_run(path) for path in paths], labels_of(paths)
+    sweeps = {path: runs_below(path) for path in paths}
+    singles = [path for path in paths if not sweeps[path]]
+    logs, labels = [read_run(path) for path in singles], labels_of(singles)
+    empty = [path for path, log in zip(singles, logs, strict=True) if not log]
+    folders = {os.path.realpath(f.path): f for found in sweeps.values() for f in found}
+    curves = curves_of(list(folders.values()))
+    logs, labels = [*logs, *curves.means.values()], [*labels, *curves.means]
     panels: dict[Key, dict[str, Series]] = {}
     for label, log in zip(labels, logs, strict=True):
         for (mode, name), points in log.items():
@@ -91,6 +102,12 @@ def plot(runs: Paths, output: AnyPath, *, keys: Sequence[str] = ()) -> Plot:
             Problem(f"no loss, rate or metric is logged in {listing(paths)} yet")
         )
     shown = {title(key): panels[key] for key in chosen}
-    draw(shown, list(dict.fromkeys(labels)), Path(output))
-    empty = [path for path, log in zip(paths, logs, strict=True) if not log]
-    return Plot(list(shown), [title(k) for k in panels if k not in chosen], empty)
+    bands = {
+        title(key): {
+            label: own[key] for label, own in curves.spreads.items() if key in own
+        }
+        for key in chosen
+    }
+    draw(shown, list(dict.fromkeys(labels)), Path(output), bands)
+    others = [title(key) for key in panels if key not in chosen]
+    return Plot(list(shown), others, empty + curves.empty, curves.warnings)

@@ -49,6 +49,18 @@ def sbatch_can_read_the_options(spec: Node, _: Traits) -> Problems:
 
 
 @rule
+def the_sweep_is_the_array(spec: Node, _: Traits) -> Problems:
+    array = further_options(spec).get("array")
+    if array and spec["sweep"] and not re.fullmatch(r"%[1-9]\d*", str(array.value)):
+        yield conflict(
+            "`sweep` sets the indices of the job array",
+            array,
+            spec["sweep"],
+            'to run at most 4 at once, write `array: "%4"`',
+        )
+
+
+@rule
 def the_warning_leaves_time_to_train(spec: Node, traits: Traits) -> Problems:
     slurm = spec["slurm"]
     if not traits.trains:

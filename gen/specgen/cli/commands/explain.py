@@ -1,5 +1,6 @@
 """Show a spec with everything inherited and all defaults, where each value
-came from, the global batch, and the rate and momentum over the run.
+came from, the runs of its sweep, the global batch, and the rate and
+momentum over the run.
 
 examples:
   specgen explain exp.yaml
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from specgen.tools.curves import Curve
 
 ORIGIN_COLUMN = 48
+RUNS_SHOWN = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,6 +62,18 @@ def batch_line(explanation: "specgen.Explanation") -> str:
     return line
 
 
+def sweep_lines(explanation: "specgen.Explanation") -> Iterator[str]:
+    from specgen.tools.summaries import counted
+
+    runs = explanation.sweep
+    yield f"Sweep: {counted(len(runs), 'run')}"
+    yield from (f"  {run.work_dir}" for run in runs[:RUNS_SHOWN])
+    if len(runs) > RUNS_SHOWN:
+        yield f"  and {len(runs) - RUNS_SHOWN} more, all in sweep.txt"
+    if explanation.global_batch:
+        yield "What follows has each var at its default."
+
+
 def draw_curves(curves: "list[Curve]", spec: str, output: Path) -> None:
     from specgen.tools.figures import draw
 
@@ -81,6 +95,8 @@ def run(args: argparse.Namespace) -> int:
         args.spec, iters_per_epoch=args.iters_per_epoch, processes=args.processes
     )
     show("\n".join(spec_lines(explanation)), {r"  # [^#\n]*$": FAINT})
+    if explanation.sweep:
+        show("\n".join(["", *sweep_lines(explanation)]), {})
     if explanation.global_batch:
         show(f"\n{batch_line(explanation)}")
     for curve in explanation.curves:

@@ -9,11 +9,11 @@ examples:
 """
 
 import argparse
-import os
 
 import specgen
 from specgen.cli.commands import count, show_warnings
 from specgen.cli.console import PATCHES, show, warn
+from specgen.tools.cores import usable_cores
 
 REMEDIES = {
     "missing": "`specgen render` writes missing and stale files",
@@ -22,12 +22,6 @@ REMEDIES = {
     "orphaned": "`--prune` removes orphaned files, unless they were changed by hand",
     "taken": "give one of two specs of the same name another `name`",
 }
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,1 @@
+"""Running the runs of sweeps on this machine."""
