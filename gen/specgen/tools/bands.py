@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from specgen.tools.grouping import Group, Run, doubts_about, group_runs, labels_of
 from specgen.tools.logs import Series, read_run
+from specgen.tools.runs.folders import WorkFolder, below
+from specgen.tools.runs.grouping import Group, group_runs
+from specgen.tools.runs.labels import doubts_about, labels_of
+from specgen.tools.runs.settings import Run
 from specgen.tools.tables.collecting import summarized
-from specgen.tools.work_folders import WorkFolder, below
 
 Log = dict[tuple[str, str], Series]  # by mode and name
 

@@ -20,7 +20,7 @@ from specgen.cli.console import BOLD, GREEN, RED, YELLOW, show, warn
 STYLES = {
     r"(?<=\] )finished\b": GREEN,
     r"(?<=\] )failed\b|^failed\b": f"{BOLD};{RED}",
-    r"(?<=\] )(stopped|waiting)\b": YELLOW,
+    r"(?<=\] )(saving|stopped|waiting)\b": YELLOW,
 }
 STATES = ("finished", "failed", "stopped")
 
@@ -64,8 +64,8 @@ class Progress:
 
 
 def summarize(reports: "list[specgen.RunReport]", total: int) -> None:
+    from specgen.tools.runs.folders import RUN_OUTPUT
     from specgen.tools.summaries import counted
-    from specgen.tools.work_folders import RUN_OUTPUT
 
     states = Counter(report.state for report in reports)
     earlier = [r for r in reports if r.state == "finished" and r.seconds is None]

@@ -11,15 +11,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
+from specgen.tools.runs.folders import RUN_OUTPUT
 from specgen.tools.sweeping.tasks import Task
-from specgen.tools.work_folders import RUN_OUTPUT
 
 NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 TAIL = 200_000  # bytes of output in which to look for the reason
 LONGEST_REASON = 400
 PREFIX = re.compile(r"^(\[rank\d+\]: ?|\d{4}-\d\d-\d\d \d\d:\d\d:\d\d )+", re.MULTILINE)
 # Where torchrun starts to speak of a process that has ended.
-TORCHRUN = re.compile(r"^.*torch[./]distributed[./]elastic[./]multiprocessing", re.M)
+TORCHRUN = re.compile(
+    r"^.*torch[./]distributed[./]elastic[./]multiprocessing", re.MULTILINE
+)
 # What a script logs while all is well, and the frames of a traceback.
 PROGRESS = re.compile(
     r"^(?:(?:train|val|test) |Training in |Resumed from |The model |Traceback |  File )"

@@ -32,8 +32,8 @@ class RunReport:
     """How one run stands.
 
     In the end its `state` is `finished`, `failed`, `stopped` or `pending`; before that
-    it may be `started`, or `waiting` for another command. `seconds` is None for a run
-    that this call has not run, and `remark` the reason for a failure, or a warning.
+    it may be `started`, `saving`, or `waiting` for another command. `seconds` is None
+    for a run that this call has not run. `remark` is a failure's reason, or a warning.
     """
 
     work_dir: Path
@@ -87,7 +87,7 @@ class Sweep:
 
     def tell(self, task: Task, *news: Any) -> None:
         report = self.report(task, *news)
-        if report.state not in ("started", "waiting"):
+        if report.state not in ("started", "saving", "waiting"):
             self.reports[task.work_dir] = report
         self.listener(report)
 
@@ -106,6 +106,13 @@ class Sweep:
         else:
             self.tell(task, "finished")
         return True
+
+    def is_outdated(self, task: Task) -> bool:
+        """Its flags were checked against the script as it was."""
+        if has_changed := tasks.checksum_of(task.script) != task.checksum:
+            news = f"{task.script} has changed since this command began."
+            self.tell(task, "failed", f"{news} Give the command again.")
+        return has_changed
 
     def has_room(self, task: Task) -> bool:
         if self.jobs:
@@ -128,7 +135,8 @@ class Sweep:
             if not (claimed := claim(task)):
                 return False
             output, is_locked = claimed
-            if self.is_settled(task):  # Whoever had it has finished it.
+            # Whoever had it may have finished it.
+            if self.is_settled(task) or self.is_outdated(task):
                 output.close()
                 return True
             taken = [process.port for process in self.running]
@@ -189,6 +197,8 @@ class Sweep:
         asked = time.monotonic()
         for process in self.running:
             process.signal(signal.SIGTERM)
+        for process in self.running if self.signals else ():
+            self.tell(process.task, "saving", "Ctrl-C would kill it")
         while any(process.child.poll() is None for process in self.running):
             if any(n == signal.SIGINT and at > asked + 1 for n, at in self.signals):
                 for process in self.running:

@@ -13,14 +13,14 @@ from specgen.checks.traits import Traits
 from specgen.language.diagnostics import Problem, SpecError
 from specgen.language.schema import Spec
 from specgen.plan.sweeps import SweepRun, own_work_dir, plan_sweep
-from specgen.tools.grouping import value_text
-from specgen.tools.work_folders import WorkFolder
+from specgen.tools.runs.folders import WorkFolder
+from specgen.tools.runs.labels import value_text
 
 
 @dataclass(frozen=True)
 class Task:
     script: Path
-    checksum: int  # of the script, as runs.jsonl has it
+    checksum: str  # of the script, as runs.jsonl has it
     run: SweepRun
     values: dict[str, Any]  # what the script will have for each var, and `seed`
     trains: bool
@@ -37,10 +37,14 @@ class Task:
         return folder if self.trains else folder.test
 
 
+def checksum_of(script: Path) -> str:
+    return f"{zlib.crc32(script.read_bytes()):08x}"
+
+
 def tasks_of(experiment: Experiment, output: Path) -> Iterator[Task]:
     """A spec without `sweep` is one run, in its own work folder."""
     spec, script = experiment.spec, output / experiment.name / "train.py"
-    checksum, used = zlib.crc32(script.read_bytes()), spec.variables() | {"seed"}
+    checksum, used = checksum_of(script), spec.variables() | {"seed"}
     runs = plan_sweep(experiment) or [SweepRun({}, own_work_dir(spec, {}))]
     for run, swept in zip(runs, experiment.sweep or [{}], strict=True):
         values = completed(spec, swept)
@@ -94,5 +98,4 @@ def other_values(task: Task, record: WorkFolder) -> str:
 
 
 def had_other_script(task: Task, record: WorkFolder) -> bool:
-    ran = str(record.starts[-1].get("script", "")) if record.starts else ""
-    return bool(ran) and ran.zfill(8) != f"{task.checksum:08x}"
+    return bool(record.starts) and record.starts[-1].get("script") != task.checksum

@@ -10,15 +10,16 @@ from typing import Any
 from specgen.checks.metric_names import direction
 from specgen.language.diagnostics import Problem, SpecError, did_you_mean, listing
 from specgen.output.discover import Paths, as_paths
-from specgen.tools import grouping
-from specgen.tools.grouping import Group, Run
+from specgen.tools.runs.folders import find_work_folders
+from specgen.tools.runs.grouping import Group, differing, group_runs, sort_key
+from specgen.tools.runs.labels import doubts_about, labels_of
+from specgen.tools.runs.settings import Run
 from specgen.tools.tables.evaluations import (
     Scores,
     best_scores,
     last_scores,
     logged_scores,
 )
-from specgen.tools.work_folders import find_work_folders
 
 EVALUATIONS = ("last", "best", "test")
 RULES = ("greater", "less")
@@ -146,7 +147,7 @@ def in_order(table: Results, name: str) -> list[Row]:
         rule = table.rule if name == table.metrics[0] else direction(name)
         return sorted(table.rows, key=lambda row: rank(row, name, rule))
     if name in table.columns:
-        return sorted(table.rows, key=lambda r: grouping.sort_key(r.values.get(name)))
+        return sorted(table.rows, key=lambda r: sort_key(r.values.get(name)))
     hint = f"it has {listing([*table.columns, *table.metrics])}"
     raise SpecError(Problem(f"the table has no `{name}` to sort by", help=hint))
 
@@ -191,12 +192,12 @@ def results(
         if own.keys().isdisjoint(names):
             reasons[path] = f"has no `{names[0]}`" if names else "has no scores"
 
-    groups = grouping.group_runs([run for run in runs if run.path not in reasons])
-    columns, warnings = grouping.differing(groups), []
+    groups = group_runs([run for run in runs if run.path not in reasons])
+    columns, warnings = differing(groups), []
     rows = [row_of(group, scores, columns, names) for group in groups]
-    for group, row, label in zip(groups, rows, grouping.labels_of(groups), strict=True):
+    for group, row, label in zip(groups, rows, labels_of(groups), strict=True):
         reasons |= {a.path: f"the same run as `{b.path}`" for a, b in group.repeats}
-        warnings += grouping.doubts_about(group, label)
+        warnings += doubts_about(group, label)
         held = {name for path in row.runs for name in scores[path]}
         if partial := [name for name in names if name in held - row.scores.keys()]:
             warnings.append(f"only some runs of `{label}` have {listing(partial)}")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from specgen.tools.work_folders import WorkFolder, mapping_in
+from specgen.tools.runs.folders import WorkFolder, mapping_in
 
 Scores = dict[str, float]
 NOT_SCORES = frozenset({"epoch", "iter", "step", "lr"})  # in a line of the log

@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from specgen.tools.grouping import value_text
+from specgen.tools.runs.labels import value_text
 
 if TYPE_CHECKING:
     from specgen.tools.tables.collecting import Results, Row, Score

@@ -38,14 +38,6 @@ def mapping_in(text: bytes) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def start_in(line: bytes) -> Start:
-    """After a line that a kill has cut off, the next one goes on without a break."""
-    start, offset = mapping_in(line), 0
-    while "flags" not in start and (offset := line.find(b'{"', offset + 1)) > 0:
-        start = mapping_in(line[offset:])
-    return start if isinstance(start.get("flags"), dict) else {}
-
-
 @dataclass(frozen=True)
 class WorkFolder:
     path: Path
@@ -55,7 +47,14 @@ class WorkFolder:
 
     @cached_property
     def starts(self) -> list[Start]:
-        return list(filter(None, map(start_in, self.read("runs.jsonl").splitlines())))
+        """Those that have made the run what it is, oldest first."""
+        starts: list[Start] = []
+        for start in map(mapping_in, self.read("runs.jsonl").splitlines()):
+            if isinstance(start.get("flags"), dict) and not start.get("finished"):
+                # What a start trained is lost if a later one begins no further on.
+                begin = start.get("iteration", 0)
+                starts = [s for s in starts if s.get("iteration", 0) < begin] + [start]
+        return starts
 
     @cached_property
     def state(self) -> str | None:

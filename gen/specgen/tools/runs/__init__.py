@@ -1,0 +1,1 @@
+"""Reading work folders, and telling which of their runs belong together."""

@@ -1,0 +1,53 @@
+"""Words for groups of runs: what tells them apart, and what is doubtful in one."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from specgen.tools.runs.grouping import Group, differing
+from specgen.tools.runs.settings import CODE_KEYS, vars_of
+
+
+def value_text(value: Any) -> str:
+    """Text is quoted only where it could not be read otherwise."""
+    is_text = isinstance(value, str)
+    if is_text and value and value.isprintable() and value == value.strip():
+        return str(value)
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def labels_of(groups: Sequence[Group]) -> list[str]:
+    """For each group, what tells it from the others."""
+    names, has_several = differing(groups), len({g.name for g in groups}) > 1
+    return [
+        ", ".join(
+            [value_text(group.name)] * has_several
+            + [f"{n}={value_text(group.values[n])}" for n in names if n in group.values]
+        )
+        or value_text(group.name)
+        for group in groups
+    ]
+
+
+def doubts_about(group: Group, label: str) -> Iterator[str]:
+    """What speaks against reading the group as one setting with several seeds."""
+    changed = [
+        words
+        for key, words in CODE_KEYS.items()
+        if len({run.code(key) for run in group.runs}) > 1
+    ]
+    if changed:
+        yield f"the runs of `{label}` differ in code: {', '.join(changed)}"
+    for run in group.runs if not changed else ():
+        if changed := [w for key, w in CODE_KEYS.items() if len(run.code(key)) > 1]:
+            yield f"the code changed between the starts of `{label}`: {', '.join(changed)}"
+            break
+    for run in (run for run in group.runs if len(run.starts) > 1):
+        earlier = [vars_of(start) for start in run.starts[:-1]]
+        for name, value in vars_of(run.starts[-1]).items():
+            if others := [
+                own[name] for own in earlier if own.get(name, value) != value
+            ]:
+                was, now = value_text(others[-1]), value_text(value)
+                yield f"`{run.path}` was started with {name}={was}, and later with {now}"
