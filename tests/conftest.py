@@ -5,6 +5,7 @@ import zlib
 import pytest
 
 from lab import Lab
+from projects import Project
 
 
 def pytest_generate_tests(metafunc):
@@ -44,3 +45,9 @@ def lab(tmp_path, form):
     yield lab
     for job in lab.jobs:
         job.signal(signal.SIGKILL)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    return Project(tmp_path, capsys)

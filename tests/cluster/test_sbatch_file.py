@@ -31,6 +31,7 @@ def test_every_shape_passes_shellcheck(lab):
         lab.script(slurm={"options": {"comment": "$(a) `b` 'c \"d \\"}}),
         lab.script(slurm="gpu", resume="never"),
         lab.script(TEST_ONLY, slurm="gpu"),
+        lab.script(slurm="gpu", sweep={"seed": [0, 1]}),
     ]
     command = [shellcheck, *map(sbatch_of, scripts)]
     checked = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -83,6 +84,11 @@ def test_a_job_that_must_not_run_twice(lab, changes):
 )
 def test_refusals(lab, changes, message):
     assert message in lab.error(**changes)
+
+
+def test_a_sweep_is_a_job_array_that_may_be_throttled(lab):
+    script = lab.script(slurm__options={"array": "%2"}, sweep={"seed": [4, 5, 6]})
+    assert '--array="1-3%2"' in options_of(script)
 
 
 def test_slurm_times():

@@ -1,7 +1,9 @@
 """The rendered `train.sbatch` and plain `srun`, on a real Slurm of two nodes."""
 
+import json
 import os
 import re
+import shlex
 import shutil
 import sys
 import time
@@ -181,6 +183,45 @@ def test_text_stays_text_and_a_failed_setup_ends_the_job(lab, slurm):
     assert not (lab.folder / "ran").exists()
     fields = [slurm.field(job, name) for name in ("TimeLimit", "CPUs/Task", "Account")]
     assert fields == ["1-02:03:00", "2", "a#b"]
+
+
+def test_a_sweep_is_an_array_whose_tasks_requeue_by_themselves(lab, slurm):
+    text = """a "b" 'c' $(touch ran) `touch ran` * # %j é"""
+    script = lab.script(
+        SPEC,
+        vars={"text": "a"},
+        hooks=[*SPEC["hooks"], call("argparse.Namespace", text="${text}")],
+        sweep={"text": text, "seed": [1, 2]},
+    )
+    runs = script.path.with_name("sweep.txt")
+    lines = [shlex.split(line) for line in runs.read_text().splitlines()]
+    folders = [line[-1].removeprefix("--work-dir=") for line in lines]
+    array = slurm.submit(script, flags=[], env=["AWAIT_SIGNAL=1"])
+    first, last = f"{array}_1", f"{array}_2"
+    logs = [lab.folder / folder / "train.log" for folder in folders]
+    wait_until(lambda: all(p.exists() and "iter 2" in p.read_text() for p in logs))
+
+    def refusal(*flags):
+        task = slurm.submit(script, "--array=1", flags=flags) + "_1"
+        result = slurm.wait(task)
+        assert result.codes == ["1:0"]
+        return result.output
+
+    assert "Another job is running" in refusal()
+    assert "sweep.txt sets --seed" in refusal("--seed", "9")
+    # The last task has the number of the whole array, and must requeue itself alone.
+    slurm.run("scancel", "--batch", "--signal=USR1", last)
+    wait_until(lambda: slurm.field(last, "Restarts") == "1" or slurm.ended(last))
+    assert slurm.field(first, "JobState") == "RUNNING"
+    slurm.run("scancel", "--batch", "--signal=USR1", first)
+    for seed, task, folder in zip((1, 2), (first, last), folders, strict=True):
+        result = slurm.restart(task, folder)
+        assert_same_run(result, script.run("--seed", seed, work=f"unbroken_{seed}"))
+        for start in (result.folder / "runs.jsonl").read_text().splitlines():
+            assert json.loads(start)["flags"]["text"] == text
+    assert not (lab.folder / "ran").exists()
+    runs.write_text(runs.read_text().replace("--seed=1", "--seed=3"))
+    assert "not the one that this job was rendered with" in refusal()
 
 
 @pytest.mark.parametrize(
