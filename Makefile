@@ -60,6 +60,7 @@ bench: .venv-bench/.peers
 	$(BIN)/python -m benchmarks.runs
 	$(BIN)/python -m benchmarks.scoring
 	$(BIN)/python -m benchmarks.rendering
+	$(BIN)/python -m benchmarks.results
 
 # The peers get an environment of their own, which borrows torch from the main one.
 .venv-bench/.peers: $(VENV)/.dev

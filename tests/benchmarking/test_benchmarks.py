@@ -15,6 +15,7 @@ SMALL = {
     "steps": "--only sgd --turns 1 --no-peers",
     "pipelines": "--only short --epochs 1 --no-peers",
     "rendering": "--specs 2",
+    "results": "--runs 10",
     "scoring": "--images 50",
     "gpu": "--device cpu --batch 2 --side 32 --workers 0 --turn 1",
 }

@@ -1,5 +1,6 @@
 """The rendered `train.sbatch` and plain `srun`, on a real Slurm of two nodes."""
 
+import fcntl
 import json
 import os
 import re
@@ -196,10 +197,13 @@ def test_a_sweep_is_an_array_whose_tasks_requeue_by_themselves(lab, slurm):
     runs = script.path.with_name("sweep.txt")
     lines = [shlex.split(line) for line in runs.read_text().splitlines()]
     folders = [line[-1].removeprefix("--work-dir=") for line in lines]
-    array = slurm.submit(script, flags=[], env=["AWAIT_SIGNAL=1"])
+    array = slurm.submit(script, flags=[], env=["AWAIT_SIGNAL=1", "TRACE=steps"])
     first, last = f"{array}_1", f"{array}_2"
-    logs = [lab.folder / folder / "train.log" for folder in folders]
-    wait_until(lambda: all(p.exists() and "iter 2" in p.read_text() for p in logs))
+    steps = lab.folder / "steps"
+    wait_until(lambda: steps.exists() and steps.read_text().count('"step"') == 2 * 3)
+    lock = lab.folder / folders[0] / "sweep.out"
+    with lock.open() as file, pytest.raises(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def refusal(*flags):
         task = slurm.submit(script, "--array=1", flags=flags) + "_1"
@@ -207,8 +211,6 @@ def test_a_sweep_is_an_array_whose_tasks_requeue_by_themselves(lab, slurm):
         assert result.codes == ["1:0"]
         return result.output
 
-    assert "Another job is running" in refusal()
-    assert "sweep.txt sets --seed" in refusal("--seed", "9")
     # The last task has the number of the whole array, and must requeue itself alone.
     slurm.run("scancel", "--batch", "--signal=USR1", last)
     wait_until(lambda: slurm.field(last, "Restarts") == "1" or slurm.ended(last))
@@ -220,6 +222,10 @@ def test_a_sweep_is_an_array_whose_tasks_requeue_by_themselves(lab, slurm):
         for start in (result.folder / "runs.jsonl").read_text().splitlines():
             assert json.loads(start)["flags"]["text"] == text
     assert not (lab.folder / "ran").exists()
+    with lock.open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        assert "Another job is running" in refusal()
+    assert "sweep.txt sets --seed" in refusal("--seed", "9")
     runs.write_text(runs.read_text().replace("--seed=1", "--seed=3"))
     assert "not the one that this job was rendered with" in refusal()
 

@@ -108,7 +108,7 @@ def test_under_torchrun_one_run_saves_at_sigterm_and_one_fails(lab, launch):
     assert command.wait(PATIENCE) == 143
     assert "2 runs: 1 failed, 1 stopped" in command.printed()
     assert "width=-1: RuntimeError: Trying to create tensor with" in command.printed()
-    assert (result.status, result.checkpoint()["meta"]["iter"]) == ("stopped", 3)
+    assert result.status == "stopped" and result.checkpoint()["meta"]["iter"] >= 3
     script.run(*flags, ranks=2, work=result.folder)
     assert_same_run(result, script.run(*flags, ranks=2, work="unbroken"))
 

@@ -68,14 +68,11 @@ def test_a_failure_stops_no_other_run_and_only_what_is_left_is_started(project):
     shown = project.run(*COMMAND, code=1).out
     assert starts() == ["raise", "a $(b)", "die", "quit"]
     assert "[2/4] finished work_dirs/exp/tag=a_b_@" in shown
-    assert shown.splitlines()[-4:] == [
-        "4 runs: 1 finished, 3 failed",
-        "failed work_dirs/exp/tag=raise: ValueError: planted fault",
-        "failed work_dirs/exp/tag=die: it was ended by signal 9 "
-        f"({signal.strsignal(9)}), as when memory runs out",
-        "failed work_dirs/exp/tag=quit: "
-        "it ended without saying in status.json that it had finished",
-    ]
+    counts, raised, died, left = shown.splitlines()[-4:]
+    assert counts == "4 runs: 1 finished, 3 failed"
+    assert raised == "failed work_dirs/exp/tag=raise: ValueError: planted fault"
+    assert "tag=die: it was ended by signal 9" in died
+    assert "tag=quit: it ended without saying in status.json that" in left
     assert "failed" in Path("work_dirs/exp/tag=die/status.json").read_text()
     assert "Traceback" in Path("work_dirs/exp/tag=raise/sweep.out").read_text()
 

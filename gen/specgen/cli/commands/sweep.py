@@ -91,6 +91,7 @@ class Signalled(KeyboardInterrupt):
 
 
 def interrupt(number: int, _: object) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Another would cut the summary short.
     raise Signalled(number)
 
 
@@ -108,12 +109,12 @@ def run(args: argparse.Namespace) -> int:
             on_start=progress.start,
             on_change=progress.change,
         )
-        status = int(any(report.state != "finished" for report in reports))
+        summarize(progress.ended, progress.total)
+        return int(any(report.state != "finished" for report in reports))
     except Signalled as stop:  # By now every run has saved.
-        status = 128 + stop.args[0]
+        if progress.total:
+            summarize(progress.ended, progress.total)
+        return 128 + int(stop.args[0])
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-    if progress.total:
-        summarize(progress.ended, progress.total)
-    return status
