@@ -13,6 +13,7 @@ from sweep_support import SWEPT, lines_of
 import specgen
 from lab import PATIENCE, ROOT, Result, assert_same_run, call, environment, wait_until
 from projects import SPECGEN
+from specgen.tools.sweeping.processes import last_words
 
 pytestmark = pytest.mark.slow
 
@@ -111,6 +112,13 @@ def test_under_torchrun_one_run_saves_at_sigterm_and_one_fails(lab, launch):
     assert result.status == "stopped" and result.checkpoint()["meta"]["iter"] >= 3
     script.run(*flags, ranks=2, work=result.folder)
     assert_same_run(result, script.run(*flags, ranks=2, work="unbroken"))
+
+
+@pytest.mark.both_forms
+def test_the_reason_leaves_out_what_a_script_logs_while_all_is_well(lab):
+    output = lab.script(SWEPT).fail(env={"TRIP": "step 1 nan"}).output
+    reason = last_words(output).removeprefix("Error: ")
+    assert reason == "At iteration 1 on rank 0: loss is nan."
 
 
 def test_optuna_drives_a_script(lab):

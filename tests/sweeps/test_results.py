@@ -155,6 +155,16 @@ def test_runs_that_differ_in_more_than_their_seeds_are_not_averaged(
     assert table.text().split()[0] == column
 
 
+def test_tests_with_different_flags_are_pointed_out(project):
+    for seed, split in enumerate(["easy", "hard"]):
+        make_run(f"runs/{seed}", {"top1": 0}, seed=seed, split="easy")
+        make_run(f"runs/{seed}/test", {"top1": 1}, split=split)
+        Path(f"runs/{seed}/test/train.log.json").unlink()
+    assert specgen.results("runs").warnings == []
+    table = specgen.results("runs", evaluation="test")
+    assert table.warnings == ["the runs of `exp` were tested with different flags"]
+
+
 def test_a_run_counts_once(project):
     make_run("runs/a", {"top1": 0}, starts=[{"time": "2"}])
     make_run("runs/b", {"top1": 1}, starts=[{"time": "1"}])

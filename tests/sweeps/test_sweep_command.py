@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -15,6 +16,7 @@ from sweep_support import make_run
 import specgen
 from lab import PATIENCE, wait_until
 from projects import SPEC, SPECGEN, clean_environment
+from specgen.tools.sweeping.processes import last_words
 
 TAGGED = SPEC.replace("Net}", 'Net, tag: "${tag}"}') + "vars: {tag: a}\nscript: lean\n"
 COMMAND = ["sweep", "exp.yaml", "--python", "./python"]
@@ -82,14 +84,29 @@ def test_a_failure_stops_no_other_run_and_only_what_is_left_is_started(project):
     assert starts()[4:] == ["new", "raise", "die", "quit"]
 
 
+@pytest.mark.parametrize(
+    ("output", "reason"),
+    [
+        ("2030-01-01 10:00:00 train epoch 1\nloss is nan.\n", "^loss is nan.$"),
+        ("chatter\n".join(map(str, range(99))) + "\nloss is nan.\n", " loss is nan.$"),
+        ('Traceback \n  File "a"\n    b()\nOSError: ' + "x" * 999, "^OSError: x+...$"),
+    ],
+    ids=["message", "message after prints", "long exception"],
+)
+def test_the_reason_for_a_failure(output, reason):
+    assert re.search(reason, last_words(output))
+
+
 def test_a_finished_run_of_another_spec_does_not_pass_for_this_one(project):
-    write_spec(project, "a", "b")
+    write_spec(project, "a", "b", "c")
+    make_run("work_dirs/exp/tag=c", {}, "stopped", tag="c", seed=8)
     make_run("work_dirs/exp/tag=a", {}, tag="a", seed=7)
     make_run("work_dirs/exp/tag=b", {}, tag="b")
     reply = project.run(*COMMAND, code=1)
     assert "tag=a: It holds a finished run with seed=7, not 0." in reply.out
     assert "1 run had finished under another version of generated/exp" in reply.err
-    assert starts() == []
+    assert "tag=c (its last start had seed=8, not 0)" in reply.out
+    assert starts() == ["c"]
 
 
 def test_no_run_starts_under_a_script_that_has_changed(project):

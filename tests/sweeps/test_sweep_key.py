@@ -8,7 +8,7 @@ import pytest
 from sweep_support import SWEPT, lines_of
 
 import specgen
-from lab import call
+from lab import ROOT, call
 from specgen.checks.experiment import load_experiment
 from specgen.plan.sweeps import plan_sweep, sweep_text
 
@@ -167,6 +167,12 @@ def test_check_and_diff_know_the_sweep_and_the_script_does_not(project):
     project.write("exp.yaml", SPEC)
     project.run("render", "exp.yaml")
     assert not Path("generated/exp/sweep.txt").exists()
+
+
+def test_the_manual_quotes_the_example():
+    page = (ROOT / "docs/sweeps.md").read_text("utf-8")
+    assert (ROOT / "spec/examples/ablation.yaml").read_text().split("\n", 1)[1] in page
+    assert (ROOT / "generated/ablation/sweep.txt").read_text().split("\n")[0] in page
 
 
 def test_explain_lists_the_runs(project):

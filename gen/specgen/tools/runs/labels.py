@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from specgen.tools.runs.grouping import Group, differing
+from specgen.tools.runs.grouping import Group, as_key, differing
 from specgen.tools.runs.settings import CODE_KEYS, vars_of
 
 
@@ -43,6 +43,9 @@ def doubts_about(group: Group, label: str) -> Iterator[str]:
         if changed := [w for key, w in CODE_KEYS.items() if len(run.code(key)) > 1]:
             yield f"the code changed between the starts of `{label}`: {', '.join(changed)}"
             break
+    tests = (s for run in group.runs if run.tested for s in run.job.starts[-1:])
+    if len({as_key(vars_of(start)) for start in tests}) > 1:
+        yield f"the runs of `{label}` were tested with different flags"
     for run in (run for run in group.runs if len(run.starts) > 1):
         earlier = [vars_of(start) for start in run.starts[:-1]]
         for name, value in vars_of(run.starts[-1]).items():

@@ -24,7 +24,7 @@ TORCHRUN = re.compile(
 )
 # What a script logs while all is well, and the frames of a traceback.
 PROGRESS = re.compile(
-    r"^(?:(?:train|val|test) |Training in |Resumed from |The model |Traceback |  File )"
+    r"^(?:train|val|test|Training|Resumed|Loaded|The model|WARNING:|Traceback|  File) "
     r".*\n(?:    .*\n)*|^.*Warning: .*\n(?:  .*\n)?|^[WI]\d{4} .*\n",
     re.MULTILINE,
 )
@@ -67,14 +67,22 @@ def last_words(output: str) -> str:
     """The last exception, or else the message that the script has left with."""
     torchrun = TORCHRUN.search(output)
     own = PREFIX.sub("", output[: torchrun.start()] if torchrun else output) + "\n"
-    ends = [match.end() for match in PROGRESS.finditer(own)]
-    lines = (line.strip() for line in own[max(ends, default=0) :].splitlines())
+    *_, last = None, *PROGRESS.finditer(own)
+    lines = (line.strip() for line in own[last.end() if last else 0 :].splitlines())
     text = " ".join(dict.fromkeys(filter(None, lines)))  # Each rank may say the same.
     if not text and torchrun:
         code = re.search(r"failed \(exitcode: (-?\d+)\)", output)
         return ending(int(code[1])) if code else ""
     text = "".join(c if c.isprintable() else " " for c in text)
-    return text if len(text) <= LONGEST_REASON else f"{text[:LONGEST_REASON]}..."
+    if len(text) <= LONGEST_REASON:
+        return text
+    # An exception starts where its frames end. A message follows whatever was printed.
+    is_exception = last and last[0].startswith("  File ")
+    return (
+        f"{text[:LONGEST_REASON]}..."
+        if is_exception
+        else f"...{text[-LONGEST_REASON:]}"
+    )
 
 
 def ending(code: int) -> str:

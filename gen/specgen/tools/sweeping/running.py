@@ -47,8 +47,10 @@ Listener = Callable[[RunReport], object]
 
 
 def stop_signals() -> list[int]:
-    hangup = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # not under nohup
-    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * hangup]
+    numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
+    if os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)  # unless under nohup
+    return numbers
 
 
 @contextmanager
@@ -139,6 +141,7 @@ class Sweep:
             if self.is_settled(task) or self.is_outdated(task):
                 output.close()
                 return True
+            others = tasks.other_values(task, task.record())
             taken = [process.port for process in self.running]
             port = free_port(taken) if task.processes > 1 else 0
             process = Process(task, output, gpus, port)
@@ -151,6 +154,7 @@ class Sweep:
             return True
         self.running.append(process)
         remarks = [f"on GPU {','.join(gpus)}"] * bool(gpus)
+        remarks += [f"its last start had {others}"] * bool(others)
         remarks += ["without a lock, so start no second sweep"] * (not is_locked)
         self.tell(task, "started", ", ".join(remarks))
         return True
