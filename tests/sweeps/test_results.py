@@ -165,6 +165,14 @@ def test_tests_with_different_flags_are_pointed_out(project):
     assert table.warnings == ["the runs of `exp` were tested with different flags"]
 
 
+def test_two_sets_of_the_same_seeds_are_named_after_their_folders(project):
+    for name in ("old", "new"):
+        for seed in (0, 1):
+            make_run(f"runs/{name}/{seed}", {"top1": 0}, seed=seed)
+    rows = specgen.results("runs").rows
+    assert [(r.experiment, r.n) for r in rows] == [("runs/new", 2), ("runs/old", 2)]
+
+
 def test_a_run_counts_once(project):
     make_run("runs/a", {"top1": 0}, starts=[{"time": "2"}])
     make_run("runs/b", {"top1": 1}, starts=[{"time": "1"}])

@@ -34,7 +34,7 @@ def scalar(name: str, node: Node, kind: type) -> Node:
         value = float(value)
     elif kind is int and type(value) is float and value.is_integer():
         value = int(value)
-    if type(value) is not kind or (kind is float and math.isnan(value)):
+    if type(value) is not kind or (isinstance(value, float) and math.isnan(value)):
         rules = {"type": KINDS[kind]}
         message = f"`{name}` {misfit('type', node, rules)}"
         is_fraction = kind is int and type(value) is float and name != "seed"
@@ -44,7 +44,7 @@ def scalar(name: str, node: Node, kind: type) -> Node:
                 message, node.place, advice if is_fraction else value_hint(node, rules)
             )
         )
-    if kind is str and OFF_THE_LINE.search(value):
+    if isinstance(value, str) and OFF_THE_LINE.search(value):
         hint = "each run is one line of sweep.txt"
         raise Unfit(Problem(f"`{name}` must be one line of text", node.place, hint))
     if value == "--":  # argparse drops it, even after `=`.

@@ -1,6 +1,7 @@
 """Which runs are one setting of one experiment, and differ in their seeds alone."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -81,13 +82,14 @@ def as_key(values: dict[str, Any]) -> str:
 
 def told_apart(groups: list[Group]) -> list[Group]:
     """Those that would look alike are named after their folders."""
-    for renamed in (
-        lambda group: str(group.runs[0].path.parent),
-        lambda group: str(group.runs[0].path),
-    ):
+    for up in ("..", "."):  # The parent folder, where that is enough.
         uses = Counter((group.name, as_key(group.values)) for group in groups)
         groups = [
-            replace(g, name=renamed(g)) if uses[g.name, as_key(g.values)] > 1 else g
+            (
+                replace(g, name=os.path.normpath(g.runs[0].path / up))
+                if uses[g.name, as_key(g.values)] > 1
+                else g
+            )
             for g in groups
         ]
     return groups

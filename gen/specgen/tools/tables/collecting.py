@@ -193,7 +193,7 @@ def results(
             reasons[path] = f"has no `{names[0]}`" if names else "has no scores"
 
     groups = group_runs([run for run in runs if run.path not in reasons])
-    columns, warnings = differing(groups), []
+    columns, warnings = differing(groups), list[str]()
     rows = [row_of(group, scores, columns, names) for group in groups]
     for group, row, label in zip(groups, rows, labels_of(groups), strict=True):
         reasons |= {a.path: f"the same run as `{b.path}`" for a, b in group.repeats}

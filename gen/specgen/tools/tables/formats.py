@@ -168,7 +168,7 @@ def in_csv(value: Any) -> str:
 
 
 def as_csv(table: "Results") -> str:
-    lines = []
+    lines: list[list[Any]] = []
     for row in table.rows:
         numbers = statistics(table, row)
         heads = [*label_heads(table, list(numbers)), *numbers]

@@ -1,0 +1,1020 @@
+# /// script
+# requires-python = ">=3.10"
+# dependencies = ["numpy", "torch>=2.4"]
+# ///
+"""Train ablation.
+
+    python train.py
+    torchrun --nproc-per-node N train.py
+
+Stop it at any time: the same command goes on from the newest checkpoint.
+Launch it by its path, from the folder that your imports and data paths start at.
+Rendered from ablation.yaml: edit that, and run `specgen render` again.
+"""
+
+import argparse
+import ast
+import atexit
+import copy
+import heapq
+import itertools
+import json
+import logging
+import math
+import os
+import pickle
+import platform
+import random
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import zlib
+from collections import Counter
+from collections.abc import (
+    Callable,
+    Generator,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
+    sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
+
+import numpy as np
+from torch import Tensor, nn
+from torch import distributed as dist
+from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils.data import default_collate
+
+sys.path.insert(0, os.getcwd())  # Import from the launch folder, as `python -m` does.
+
+from examples.digits import DigitNet, Digits
+
+BATCH_SIZE = 16
+EPOCHS = 10
+
+LOG_EVERY_ITERS = 50
+
+parser = argparse.ArgumentParser(usage="%(prog)s [options]", allow_abbrev=False)
+add = parser.add_argument
+add("--lr", type=float, default=0.003, help="%(default)s")
+add("--width", type=int, default=16, help="%(default)s")
+add("--work-dir", default="work_dirs/ablation", help="folder of the run")
+add("--seed", type=int, default=0, help="everything random follows from it")
+add("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
+add("--resume-from", metavar="CHECKPOINT", help="go on, even with new settings")
+add("--load-from", metavar="WEIGHTS", help="initial weights")
+add("--smoke", action="store_true", help="a short trial in a temporary folder")
+add("--no-validate", action="store_true", help="train without evaluating")
+add("--test", metavar="CHECKPOINT", help="score these weights, and train nothing")
+args = parser.parse_args([])  # The defaults, until `main` reads the command line.
+
+
+def build_model() -> nn.Module:
+    return DigitNet(width=args.width)
+
+
+def build_train_set() -> Any:
+    return Digits(train=True)
+
+
+def build_val_set() -> Any:
+    return Digits(train=False)
+
+
+def lr_at(base: float, progress: "Progress") -> float:
+    fraction = progress.elapsed / progress.max_iters
+    return base * (1 + math.cos(math.pi * fraction)) / 2
+
+
+def train() -> None:
+    stop.listen()  # From here on, a signal makes the run save and stop.
+    model = seeded(build_model).to(world.device)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), lr=args.lr, fused=world.device.type != "mps"
+    )
+    parallel = distribute(model)  # DDP, under torchrun
+    train_set = seeded(build_train_set)
+    val_set = None if args.no_validate else seeded(build_val_set)
+    progress = Progress(len(train_set), BATCH_SIZE * world.size, EPOCHS)
+    run = Run(model, optimizer, progress, train_set, val_set)
+    resume(run)  # from the newest checkpoint, if there is one
+
+    model.train()
+    for epoch in epochs_left(run):
+        for inputs, targets in train_batches(train_set, epoch, progress):
+            set_lr(optimizer, lr_at, progress)
+            losses = {"loss": cross_entropy(parallel(inputs), targets)}
+            losses["loss"].backward()
+            optimizer.step()
+            zero_grad(optimizer)
+
+            record_step(run, losses)
+            progress.advance()
+            if progress.inner_iter % LOG_EVERY_ITERS == 0 or progress.finished:
+                log_losses(run)
+            stop.vote(progress.iteration)  # Has a signal asked the run to stop?
+        if progress.between_epochs or progress.finished:
+            validate(run)
+        save(run)
+
+
+def validate(run: "Run") -> None:
+    """If a signal cuts the evaluation short, the resumed run does it first."""
+    run.evaluation_owed = not args.no_validate
+    if args.no_validate:
+        return
+    with suppress(InterruptedError):
+        metrics = evaluate(run.model, run.val_set)
+        write_json("metrics.json", metrics)
+        log_record(run, "val", metrics)
+        run.evaluation_owed = False
+
+
+def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
+    batches = split_into_batches(dataset)
+    hits = []
+    with evaluation_mode(model):
+        for indices, (inputs, targets) in val_batches(dataset, batches):
+            predictions = model(inputs)
+            hits += top1_hits(predictions, targets)
+            if args.test:
+                with spool.batch() as kept:
+                    for index, prediction in zip(indices, predictions, strict=True):
+                        kept[index] = class_record(index, prediction)
+    return {"top1": float(np.mean(np.concatenate(world.gather(hits))))}
+
+
+def test() -> None:
+    model = seeded(build_model).to(world.device)
+    load_weights(model, args.test, strict=True)
+    on_main(record_start)
+    write_status("running")
+    dataset = seeded(build_val_set)
+    metrics = evaluate(model, dataset)
+    tested = {"checkpoint": os.path.abspath(args.test), "data": "data.val"}
+    write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
+    write_json("metrics.json", metrics)
+    log.info(f"test {describe(metrics)}  (written to {args.work_dir})")
+    spool.write()
+    write_status("finished")
+
+
+def main() -> None:
+    parser.parse_args(namespace=args)
+    if not (args.lr >= 0):
+        parser.error("--lr must be at least 0")
+    if not 0 <= args.seed < 2**32:
+        parser.error("--seed must be from 0 to 4294967295")
+    world.join()
+    open_work_folder()
+    if args.test:
+        test()
+    else:
+        train()
+    world.leave()
+
+
+# Support code, from here to the end.
+
+
+def guarded_settings(train_set: Any) -> dict[str, Any]:
+    """A record for checkpoints: a run resumes by itself only while it is the same."""
+    return {
+        "seed": args.seed,
+        "samples in data.train": len(train_set),
+        "data.batch_size": BATCH_SIZE,
+        "data.collate": "stack",
+        "data.drop_last": False,
+        "data.shuffle": True,
+        "data.train": call_in(build_train_set),
+        "data.val": call_in(build_val_set),
+        "epochs": EPOCHS,
+        "forward": "supervised",
+        "lr_schedule.by_epoch": False,
+        "lr_schedule.min_lr": 0.0,
+        "lr_schedule.policy": "CosineAnnealing",
+        "model": call_in(build_model),
+        "optimizer.lr": args.lr,
+        "optimizer.type": "AdamW",
+        "vars.width": args.width,
+    }
+
+
+# --- Processes, seeds and the position in the run ---
+
+State = dict[str, Any]
+SOURCE = Path(__file__).read_bytes()
+log = logging.getLogger("train")
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
+    is_plain = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
+        value = value.pin_memory()  # or the copy would block
+    if isinstance(value, (Tensor, nn.Module)):
+        return value.to(device, non_blocking=device.type == "cuda")
+    if callable(
+        getattr(type(value), "to", None)
+    ):  # such as a PackedSequence or a graph
+        moved = (value := copy.copy(value)).to(device)
+        return value if moved is None else moved
+    if is_dataclass(type(value)):
+        value = copy.copy(value)
+        for name in (entry.name for entry in fields(value)):
+            object.__setattr__(
+                value, name, to_device(getattr(value, name, None), device)
+            )
+    if isinstance(value, (list, tuple)):
+        items = [to_device(item, device) for item in value]
+        return getattr(value, "_make", type(value))(items)  # _make: a named tuple
+    if isinstance(value, Mapping):
+        value = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
+        for key, item in list(value.items()):
+            value[key] = to_device(item, device)
+    return value
+
+
+def buffers_of(model: nn.Module) -> State:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
+    state = model.state_dict()
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
+    }
+
+
+def set_buffers(model: nn.Module, values: State) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
+
+
+class World:
+    """The processes of this run, and the device of this one."""
+
+    rank, size, device = 0, 1, torch.device("cpu")
+
+    def join(self) -> None:
+        found = "cuda" if torch.cuda.is_available() else "cpu"
+        found = "mps" if torch.backends.mps.is_available() else found
+        self.device = torch.device(found if args.device == "auto" else args.device)
+        if self.device.type not in ("cpu", found):
+            sys.exit(f"No {args.device} device was found. Try --device cpu.")
+        if self.device.type == "mps" and "RANK" in os.environ:
+            sys.exit("mps serves one process: drop torchrun, or give --device cpu.")
+        if self.device.type == "cuda":
+            index, count = int(os.getenv("LOCAL_RANK", "0")), torch.cuda.device_count()
+            if index >= count:
+                sys.exit(f"Too few GPUs for process {index}. Try --device cpu.")
+            torch.cuda.set_device(index)
+        if "RANK" in os.environ:
+            store, self.rank, self.size = next(dist.rendezvous("env://"))
+            # A restarted group must not find the addresses of the dead one.
+            store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
+            backend = "nccl" if self.device.type == "cuda" else "gloo"
+            dist.init_process_group(
+                backend, store=store, rank=self.rank, world_size=self.size
+            )
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def leave(self) -> None:
+        if "RANK" in os.environ:
+            self.gather(None)
+            time.sleep(0.05)  # torch 2.4 deadlocks if gloo is still tidying up.
+            dist.destroy_process_group()
+
+
+world = World()
+
+
+def on_main(action: Callable[[], Any]) -> Any:
+    """Run `action` on rank 0, and give every rank the outcome."""
+    return world.gather(action() if world.rank == 0 else None)[0]
+
+
+class Progress:
+    """How far the run has come. Data order, schedules and seeds follow from this."""
+
+    iteration = epoch = sample = 0  # done so far; `sample` counts within the epoch
+    ended_early = False
+    waited = 0.0  # seconds spent waiting for batches, since the last log line
+
+    def __init__(self, samples: int, batch: int, length: int) -> None:
+        self.samples, self.batch = samples, batch  # in an epoch, and in a step
+        self.iters_per_epoch = len(range(0, samples, batch))
+        if not self.iters_per_epoch:
+            sys.exit(f"data.train has {samples} samples: too few for a batch.")
+        if len(set(sizes := world.gather(samples))) > 1:
+            sys.exit(f"The ranks' data.train differ in length: {sizes}.")
+        self.epochs, self.max_iters = length, length * self.iters_per_epoch
+        self.allowed = 3 if args.smoke else sys.maxsize  # further iterations
+        self.advance(0)
+
+    def advance(self, steps: int = 1) -> None:
+        self.iteration, self.allowed = self.iteration + steps, self.allowed - steps
+        self.sample += steps * self.batch
+        if self.sample >= self.samples:
+            self.epoch, self.sample = self.epoch + 1, 0
+        self.between_epochs = self.sample == 0
+        rest = range(self.sample, self.samples)
+        self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
+        coming = len(rest[: self.batch])  # samples in the next batch
+        self.share = math.ceil(coming / world.size)
+        # Unlike `iteration`, this follows the data when the batch size changes.
+        self.elapsed = self.epoch * self.iters_per_epoch + self.inner_iter
+        self.iters_left = min(self.max_iters - self.elapsed, self.allowed)
+        self.finished = self.iters_left <= 0 or self.ended_early
+
+
+def reseed(*position: int | str) -> None:
+    """Make what is drawn next depend on `position` alone, so no state needs saving."""
+    seed = zlib.crc32(repr(position).encode())
+    random.seed(seed)
+    np.random.seed(seed ^ 1)  # NumPy and torch would draw the same bits from one seed.
+    torch.default_generator.manual_seed(seed)  # far quicker than torch.manual_seed
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    if world.device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
+def seeded(build: Callable[[], Any]) -> Any:
+    """Build the same thing on every rank, whatever was built before it."""
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(args.seed)
+    return build()
+
+
+class Stop:
+    """A signal only sets a flag, so that the loop can save before it ends."""
+
+    signals = (signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", signal.SIGINT))
+    signalled = agreed = False
+    next_vote, voted_at, vote_time = 0, 0, -math.inf
+
+    def listen(self) -> None:
+        for number in self.signals:
+            signal.signal(number, lambda *_: setattr(self, "signalled", True))
+
+    def vote(self, iteration: int) -> None:
+        # The ranks compare flags about once a second, since each step would be slow.
+        if iteration >= self.next_vote or (self.signalled and world.size == 1):
+            steps, now = iteration - self.voted_at, time.monotonic()
+            stride = min(int(steps / (now - self.vote_time)), 2 * steps)
+            wishes, strides = zip(*world.gather((self.signalled, stride)))
+            self.agreed, self.next_vote = any(wishes), iteration + strides[0]
+            self.voted_at, self.vote_time = iteration, now
+
+
+stop = Stop()
+
+
+# --- Data ---
+
+
+@cache
+def loads_batches(kind: Any) -> bool:
+    """A subclass that overrides `__getitem__` alone must not be passed over."""
+    owners = [c for c in kind.__mro__ if {"__getitem__", "__getitems__"} & {*vars(c)}]
+    return bool(owners and vars(owners[0]).get("__getitems__"))
+
+
+def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
+    reseed(seed)  # Augmentations come out alike in whichever process loads them.
+    if loads_batches(dataset.__class__):
+        samples = dataset.__getitems__(list(indices))
+        if isinstance(samples, list) and len(samples) == len(indices):
+            return samples
+        reseed(seed)  # That was a ready batch, and `collate` takes samples.
+    return [dataset[index] for index in indices]
+
+
+def sample_order(samples: int, epoch: int) -> Any:
+    return np.random.RandomState([args.seed, epoch]).permutation(samples)
+
+
+def classes_of(dataset: Any) -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
+    if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
+        named = [
+            column.names for column in columns.values() if hasattr(column, "names")
+        ]
+        found += named if len(named) == 1 else []
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    parts = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    inner = parts[0] if isinstance(parts, list) and parts else None
+    return [] if inner is None else classes_of(inner)
+
+
+def share_of(order: Any, progress: Progress) -> Any:
+    """This rank's indices for the next batch."""
+    first = progress.sample + world.rank * progress.share
+    # The order wraps round, so that no rank's last batch is short.
+    return order.take(np.arange(first, first + progress.share), mode="wrap").tolist()
+
+
+def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
+    """This rank's batches for the rest of the epoch, unless the run ends before."""
+    asked = time.perf_counter()
+    order = sample_order(progress.samples, epoch)
+    while progress.epoch == epoch and not (progress.finished or stop.agreed):
+        seed = f"{args.seed} load {progress.iteration} {world.rank}"
+        batch = default_collate(load_samples(data, seed, share_of(order, progress)))
+        progress.waited += time.perf_counter() - asked
+        reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
+        yield to_device(batch, world.device)
+        asked = time.perf_counter()
+
+
+# --- The training step ---
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
+def set_lr(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
+
+
+def rates(optimizer: Optimizer) -> State:
+    group = optimizer.param_groups[0]
+    momentum = group.get("momentum", group.get("betas", [None])[0])
+    return {"lr": group.get("lr"), "momentum": momentum}
+
+
+def log_parameters(model: nn.Module, groups: list[State]) -> None:
+    def count(parameters: Any, frozen: bool = False) -> int:
+        return sum(p.size().numel() for p in parameters if p.requires_grad or frozen)
+
+    total = count(model.parameters(), frozen=True)
+    log.info(f"Training {count(model.parameters()):,} of {total:,} parameters.")
+    for group in groups:
+        lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
+        rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
+        size = count(group["params"])
+        log.info(f"Training a group of {size:,} at {rate}.")
+
+
+def distribute(model: nn.Module) -> nn.Module:
+    """Give every rank the weights of rank 0, and average gradients from here on."""
+    if world.size == 1:
+        return model
+    parallel = DistributedDataParallel(model)
+    parallel.broadcast_buffers = False  # after their first copy
+    if world.size > 2:
+        # DDP regroups gradients after its first pass, which reorders sums of three or
+        # more. A throwaway pass makes a resumed run add up as an unbroken one does.
+        empty_pass(parallel, [p for p in model.parameters() if p.requires_grad])
+        model.zero_grad()
+    return parallel
+
+
+def empty_pass(parallel: Any, parameters: list[nn.Parameter]) -> None:
+    """A pass that adds 0 to the gradients of `parameters`, and needs no batch."""
+    model, parallel.module = parallel.module, nn.Module()
+    parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
+    parallel(None).backward()
+    parallel.module = model
+
+
+# --- Logs and checkpoints ---
+
+
+def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
+    """The file takes its name only once all of it is on the disk."""
+    path = args.work_dir / name
+    unfinished = path.with_name(f".unfinished{world.rank}{path.suffix}.tmp")
+    with unfinished.open("wb") as file:
+        write(file)
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished.replace(path)
+
+
+def write_json(name: str, value: Any) -> None:
+    text = f"{json.dumps(value, default=float)}\n"
+    if world.rank == 0:
+        write_file(name, lambda file: file.write(text.encode()))
+
+
+def rewind_logs(sizes: State) -> None:
+    """Drop the records that came after a checkpoint, since they are about to repeat."""
+    names = ("train.log", "train.log.json", "eval.log")
+    paths = list(filter(Path.exists, map(args.work_dir.joinpath, names)))
+    if not sizes and any(b'{"mode"' in path.read_bytes() for path in paths):
+        aside = tempfile.mkdtemp(prefix="replaced_", dir=args.work_dir)
+        for path in paths:  # No checkpoint here leads up to them.
+            shutil.copy(path, aside)
+    for path in paths:
+        with path.open("r+b") as file:
+            size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
+            later = file.read() if path.name == "train.log" else b""  # Warnings stay.
+            file.truncate(file.seek(size))
+            file.write(re.sub(rb"(?m)^\S+ \S+ (train|val) .*\n", b"", later))
+    if not any(path.stat().st_size for path in args.work_dir.glob("train.log.json")):
+        append_json({"torch": str(torch.__version__), "world_size": world.size})
+
+
+def append_json(record: State) -> None:
+    with (args.work_dir / "train.log.json").open("a") as file:
+        print(json.dumps(record, default=float), file=file)
+
+
+def describe(values: State) -> str:
+    return "  ".join(f"{k} {v:.4g}" for k, v in values.items() if v is not None)
+
+
+def optimizer_state(model: nn.Module, optimizer: Optimizer) -> State:
+    known = {id(parameter): name for name, parameter in model.named_parameters()}
+    names = [known.get(id(p)) for g in optimizer.param_groups for p in g["params"]]
+    return optimizer.state_dict() | {"type": type(optimizer).__name__, "names": names}
+
+
+def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> None:
+    own = optimizer_state(model, optimizer)  # Rates and groups stay this script's.
+    if (saved["type"], saved["names"]) != (own["type"], own["names"]):
+        sys.exit("With another optimizer or parameters, only `script: full` resumes.")
+    own["state"] |= saved["state"]
+    optimizer.load_state_dict(own)
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():  # Fused updates assume the parameter's layout.
+            is_dense = (
+                torch.is_tensor(value) and value.dim() > 1 and not value.is_sparse
+            )
+            if is_dense and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def git(*words: str) -> bytes:
+    """Empty without git, or outside a repository."""
+    command = ["git", "--no-optional-locks", *words]
+    try:
+        return subprocess.check_output(command, stderr=subprocess.DEVNULL)
+    except (OSError, subprocess.CalledProcessError):
+        return b""
+
+
+def differing_buffers(model: nn.Module) -> list[State]:
+    """For each rank, the buffers in which it differs from rank 0."""
+    ranks = world.gather(buffers_of(model))
+    return [
+        {k: v for k, v in own.items() if not v.to_dense().equal(ranks[0][k].to_dense())}
+        for own in ranks
+    ]
+
+
+def read_checkpoint(path: str | Path, **options: Any) -> State:
+    try:
+        path = Path(path).expanduser()
+        return dict(torch.load(path, "cpu", weights_only=True, **options))
+    except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
+        cause = type(error).__name__
+        sys.exit(f"Cannot read {path}: {cause}. `script: full` may get further.")
+
+
+def link_latest(name: str) -> None:
+    (link := args.work_dir / ".latest.tmp").unlink(missing_ok=True)
+    try:
+        link.symlink_to(name)
+        link.replace(args.work_dir / "latest.pth")
+    except OSError:  # This file system has no links.
+        with (args.work_dir / name).open("rb") as source:
+            write_file("latest.pth", lambda file: shutil.copyfileobj(source, file))
+
+
+def store(name: str, checkpoint: State) -> None:
+    write_file(name, lambda file: torch.save(checkpoint, file))
+    link_latest(name)
+
+
+def iteration_of(path: Path) -> int:
+    return int(read_checkpoint(path).get("meta", {}).get("iter", 0))
+
+
+def refuse_to_overwrite(path: Path) -> None:
+    remedy = "Give another --work-dir; `script: full` would move it aside."
+    sys.exit(f"{path} is in the way. {remedy}")
+
+
+def record_start(iteration: int = 0, finished: bool = False) -> None:
+    """Adds a line to runs.jsonl."""
+    commit = git("rev-parse", "HEAD").decode().strip() or None
+    start = {
+        "command": sys.argv,
+        "flags": vars(args),
+        "commit": commit,
+        "dirty": commit and bool(git("status", "--porcelain", "--untracked-files=no")),
+        "script": f"{zlib.crc32(SOURCE):08x}",
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "host": platform.node(),
+        "world_size": world.size,
+        "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        "iteration": iteration,
+        "finished": finished,
+    }
+    path = args.work_dir / "runs.jsonl"
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    lines += [json.dumps(start, default=str).encode(), b""]
+    write_file(path.name, lambda file: file.write(b"\n".join(lines)))
+
+
+@dataclass
+class Run:
+    """A run that is going on. Its checkpoints hold all that changes here."""
+
+    model: nn.Module
+    optimizer: Any
+    progress: Progress
+    train_set: Any
+    val_set: Any
+    unlogged: list[Any] = field(default_factory=list)  # steps since the last log line
+    rates: State = field(default_factory=dict)  # of the latest step
+    sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
+    files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
+    origins: list[str] = field(default_factory=list)  # what --resume-from named
+    # A resume warns of a change in these, and refuses one in `settings`.
+    flags: State = field(default_factory=lambda: {"--load-from": args.load_from})
+    logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
+    evaluation_owed: bool = False
+    as_read: State = field(default_factory=dict)  # the optimizer's state as loaded
+
+    def __post_init__(self) -> None:
+        self.settings: State = guarded_settings(self.train_set)
+
+
+def open_work_folder() -> None:
+    if args.smoke:
+        scratch = TemporaryDirectory(prefix="smoke_")
+        atexit.register(scratch.cleanup)
+        args.work_dir = world.gather(scratch.name)[0]
+    args.work_dir = Path(args.work_dir, "test" if args.test else "").expanduser()
+    args.work_dir.mkdir(parents=True, exist_ok=True)
+    name = "test.log" if args.test else "train.log"
+    text_log = logging.FileHandler(args.work_dir / name, "a", "utf-8", delay=True)
+    for handler in (logging.StreamHandler(sys.stdout), text_log):
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
+        log.addHandler(handler)
+    log.setLevel("ERROR" if world.rank else "INFO")
+    log.propagate = False
+
+
+def write_status(state: str) -> None:
+    write_json("status.json", {"state": state})
+    atexit.unregister(write_json)
+    if state == "running":  # An exit before the next status is a failure.
+        atexit.register(write_json, "status.json", {"state": "failed"})
+
+
+def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
+    checkpoint = read_checkpoint(path)
+    if isinstance(frozen := checkpoint.get("frozen"), dict) and frozen:
+        sys.exit(f"{path} lacks {min(frozen)}: set `checkpoint.trainable_only`.")
+    weights = checkpoint.get("state_dict", checkpoint)
+    missing, unexpected = model.load_state_dict(weights, strict=False)
+    if missing and (strict or unexpected or not weights):
+        sys.exit(f"{path} lacks the weights {missing}. `script: full` tries harder.")
+    report = log.warning if missing or unexpected else log.info
+    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
+
+
+SCRIPT = ast.parse(SOURCE)
+
+
+def call_in(builder: Callable[..., Any]) -> str:
+    """What a `build_` function does, as text with its imports spelled out."""
+    paths: dict[str, str] = {}
+    for node in SCRIPT.body:
+        if isinstance(node, ast.ImportFrom):
+            paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
+        elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
+            first, *rest = node.body[bool(ast.get_docstring(node)) :]
+            call = node if rest else getattr(first, "value", node)
+    for name in [node for node in ast.walk(call) if isinstance(node, ast.Name)]:
+        name.id = paths.get(name.id, name.id)
+    return ast.unparse(call)
+
+
+def record_step(run: Run, losses: State) -> None:
+    """Losses stay on their device until a line is due, so no step waits for them."""
+    values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
+    now = run.progress
+    run.unlogged.append((now.iteration + 1, world.rank, now.share, values))
+    run.rates = rates(run.optimizer)
+
+
+def checked_steps(run: Run) -> list[Any]:
+    """The steps that are not logged yet. A loss that is not finite ends the run."""
+    for *_, values in run.unlogged:
+        values.update({name: float(value) for name, value in values.items()})
+    ranks, signals = zip(*world.gather((run.unlogged, stop.signalled)))
+    steps = sorted(step for own in ranks for step in own)
+    stop.next_vote = 0 if any(signals) else stop.next_vote
+    for iteration, rank, _, values in steps:
+        for name, value in values.items():
+            if "loss" in name and not math.isfinite(value):
+                sys.exit(f"At iteration {iteration} on rank {rank}: {name} is {value}.")
+    return steps
+
+
+def log_record(run: Run, mode: str, values: State) -> None:
+    """As in mmcv's logs, `epoch` and `iter` count from 1."""
+    now = run.progress
+    epoch = now.epoch + (now.sample > 0)
+    inner = now.inner_iter or now.iters_per_epoch
+    text = describe(values)
+    log.info(f"{mode} epoch {epoch}  iter {inner}  {text}")
+    if world.rank == 0:
+        place = {"mode": mode, "epoch": epoch, "iter": inner, "step": now.iteration}
+        record = place | {"lr": run.rates["lr"]} | values
+        append_json(record)
+
+
+def log_losses(run: Run) -> None:
+    """One line, with the means over the samples and ranks since the last one."""
+    totals, counts = Counter[str](), Counter[str]()
+    for _, _, samples, values in checked_steps(run):
+        for name, value in values.items():
+            if math.isfinite(value):
+                totals[name] += value * samples
+                counts[name] += samples
+    values = run.rates | {name: totals[name] / counts[name] for name in totals}
+    before, run.logged_at = run.logged_at, (run.progress.iteration, time.perf_counter())
+    steps = run.progress.iteration - before[0]
+    values["time"], run.unlogged = (run.logged_at[1] - before[1]) / steps, []
+    values["data_time"], run.progress.waited = run.progress.waited / steps, 0.0
+    if world.device.type == "cuda":
+        values["memory"] = torch.cuda.max_memory_allocated() // 2**20
+    log_record(run, "train", values)
+
+
+def restore(run: Run, saved: State) -> None:
+    model, ranks = run.model, saved["rank_buffers"]
+    saved["state_dict"].update(ranks[world.rank % len(ranks)])
+    model.load_state_dict(saved["state_dict"])
+    restore_optimizer(model, run.optimizer, saved["optimizer"])
+    vars(run.progress).update(saved["progress"], batch=run.progress.batch)
+    run.progress.advance(0)
+    vars(run).update(
+        saved["history"] | saved["run"], settings=run.settings, flags=run.flags
+    )
+    run.unlogged = [] if world.rank else run.unlogged  # Rank 0 takes them all over.
+    if run.evaluation_owed:  # Its save comes before any step has set the rates.
+        run.as_read = {"optimizer": saved["optimizer"]}
+
+
+def content_of(start: Path) -> str:
+    return f"content {zlib.crc32(start.read_bytes())}"
+
+
+def began_at(start: Path, origins: list[str]) -> bool:
+    """Whether the run began at this file, and not at one that it has replaced."""
+    is_named = os.path.abspath(start) in origins
+    # The run's own files change as it goes on, and older runs kept no content.
+    is_own = start.resolve().parent == args.work_dir.resolve()
+    knows_content = any(origin.startswith("content ") for origin in origins)
+    if is_own or not knows_content or not start.exists():
+        return is_named
+    return is_named and content_of(start) in origins
+
+
+def resume(run: Run) -> None:
+    """Go on from this run's newest checkpoint, or else from the one that is named."""
+    start = args.resume_from and Path(args.resume_from).expanduser()
+    path = args.work_dir / "latest.pth"
+    if not path.exists():  # A copy of the folder may lack the link.
+        found = [*args.work_dir.glob("epoch_*"), *args.work_dir.glob("iter_*")]
+        found = [file for file in found if file.suffix in (".pth", ".dcp")]
+        path = max(found, key=iteration_of, default=start)
+    path = world.gather(path)[0]
+    if not path:
+        if args.load_from:
+            load_weights(run.model, args.load_from, strict=False)
+        return
+    saved = read_checkpoint(path)
+    if saved.get("run", {}).get("format") != 1:
+        sys.exit(f"{path} holds no run to resume. Try --load-from, or `format: mmcv`.")
+    old, new = saved["run"].get("settings", run.settings), run.settings
+    keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
+    changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
+    # Where the run began at the named checkpoint, the same command goes on.
+    is_named = start and (keys or not began_at(start, saved["run"]["origins"]))
+    # Without links, latest.pth is a copy of the newest file.
+    newest = [path, *map(path.parent.joinpath, saved["run"]["files"][-1:])]
+    if is_named and start.resolve() not in map(Path.resolve, newest):
+        refuse_to_overwrite(path)
+    if changes and not is_named:
+        remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
+        sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
+    if is_named:
+        saved["run"]["origins"] += [os.path.abspath(start), content_of(path)]
+        saved["progress"]["ended_early"] = False
+    if path.resolve().parent != args.work_dir.resolve():  # Its files are not here.
+        saved["run"]["files"], saved["history"]["sizes"] = [], {}
+    restore(run, saved)
+    for name, value in saved["run"].get("flags", {}).items():
+        if run.flags.get(name, value) != value:
+            change = f"{name} was {value!r} for {path}, and is {run.flags[name]!r} now"
+            if run.progress.finished and not is_named:
+                sys.exit(f"That run has finished: {change}. Give another --work-dir.")
+            log.warning(f"WARNING: {change}. The run goes on from there.")
+    if changes:
+        log.warning(f"Going on with new settings:{changes}")
+    log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
+
+
+def save(run: Run, name: str = "") -> None:
+    """Write a checkpoint. All ranks call this together."""
+    model, now, unlogged = run.model, run.progress, checked_steps(run)
+    named = model.named_parameters()
+    bad = [key for key, p in named if p.requires_grad and not p.isfinite().all()]
+    if bad:
+        sys.exit(f"Not saving: an update has made {bad[0]} non-finite.")
+    own = f"iter_{now.iteration}" if now.sample else f"epoch_{now.epoch}"
+    name = f"{name or own}.pth"
+    run.files = [file for file in run.files if file != name] + [name]
+    sizes = {path.name: path.stat().st_size for path in args.work_dir.glob("*.log*")}
+    place = ("iteration", "epoch", "sample", "batch", "ended_early")
+    notes = ("settings", "files", "origins", "flags", "evaluation_owed")
+    checkpoint: State = {
+        "meta": {"epoch": now.epoch, "iter": now.iteration},
+        "state_dict": model.state_dict(),
+        "rank_buffers": differing_buffers(model),
+        "optimizer": optimizer_state(model, run.optimizer),
+        "progress": {key: getattr(now, key) for key in place},
+        "history": {"unlogged": unlogged, "rates": run.rates, "sizes": sizes},
+        "run": {key: getattr(run, key) for key in notes} | {"format": 1},
+    }
+    if classes := classes_of(run.train_set):
+        checkpoint["meta"].setdefault("CLASSES", classes)
+    checkpoint |= run.as_read
+    if world.rank == 0:
+        store(name, to_device(checkpoint, torch.device("cpu")))
+
+
+def epochs_left(run: Run) -> Iterator[int]:
+    """Takes up the logs and an open evaluation, counts epochs, and keeps the status."""
+    progress = run.progress
+    on_main(lambda: record_start(progress.iteration, progress.finished))
+    if world.rank == 0:
+        rewind_logs(run.sizes)
+    write_status("running")
+    devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
+    log.info(f"Training in {args.work_dir} on {devices}.")
+    log_parameters(run.model, run.optimizer.param_groups)
+    run.logged_at = (progress.iteration, time.perf_counter())
+    if run.evaluation_owed:  # The run was stopped in the middle of one.
+        validate(run)
+        save(run)
+        run.as_read = {}
+    while not (progress.finished or stop.agreed):
+        yield progress.epoch
+    finished = progress.finished and not run.evaluation_owed
+    if args.smoke:
+        resume(run)  # Does the checkpoint load?
+    write_status(state := "finished" if finished else "stopped")
+    log.info(f"The run has {state} at iteration {progress.iteration}.")
+
+
+# --- Evaluation ---
+
+
+def top1_hits(scores: Tensor, targets: Tensor) -> list[bool]:
+    """Whether each sample's class has the highest score, but for ignored samples."""
+    if scores.dim() != 2 or scores.shape[1] == 1:
+        raise ValueError(f"Expected a score per class, but got {scores.shape}.")
+    labels = (
+        targets.argmax(1)
+        if targets.shape == scores.shape
+        else targets.view(len(scores))
+    )
+    return (scores.argmax(1) == labels)[labels != -100].tolist()
+
+
+def class_record(index: int, scores: Any) -> dict[str, Any]:
+    scores = torch.as_tensor(scores)
+    label = int(scores.argmax() if scores.dim() else scores)
+    return {"index": index, "label": label, "scores": scores.tolist()}
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """No gradients in the block. After it, modes and buffers are as they were."""
+    modes, own = {part: part.training for part in model.modules()}, buffers_of(model)
+    # What is scored is what a checkpoint holds: the buffers of rank 0.
+    shared = world.gather(own)[0]
+    set_buffers(model, shared)
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        model.train(modes[model])
+        for part, training in modes.items():
+            part.training = training
+        set_buffers(model, own)
+
+
+class Spool:
+    """Predictions wait on the disk, and an error with them waits for the metrics."""
+
+    batches, error = 0, ""
+
+    @contextmanager
+    def batch(self) -> Iterator[dict[int, Any]]:
+        path = args.work_dir / f".predictions{world.rank}.tmp"
+        try:
+            yield (records := dict[int, Any]())  # by index
+            with path.open("ab" if self.batches else "wb") as file:
+                pickle.dump(records, file)
+            self.batches += 1
+        except Exception as error:
+            if not self.error:
+                log.exception("Cannot keep a prediction:")
+                self.error = repr(error)
+
+    def read(self, rank: int, batches: int) -> Generator[Any, None, None]:
+        with (path := args.work_dir / f".predictions{rank}.tmp").open("a+b") as file:
+            file.seek(0)
+            for _ in range(batches):
+                yield from pickle.load(file).items()
+        path.unlink()
+
+    def write(self, convert: Any = iter) -> None:
+        """`convert` gets the records in the dataset's order, one at a time."""
+        (args.work_dir / "predictions.json").unlink(missing_ok=True)
+        counts, errors = zip(*world.gather((self.batches, self.error)))
+        self.error = max(errors)
+        pairs = heapq.merge(*map(self.read, range(world.size), counts))
+        if self.error:
+            sys.exit(f"The metrics are written, but no predictions: {self.error}")
+        texts = (json.dumps(e, default=float) for e in convert(r for _, r in pairs))
+        entries = (f"{', ' * bool(n)}{text}".encode() for n, text in enumerate(texts))
+        parts = itertools.chain([b"["], entries, [b"]\n"])
+        on_main(lambda: write_file("predictions.json", lambda f: f.writelines(parts)))
+
+
+spool = Spool()
+
+
+def split_into_batches(dataset: Any) -> list[range]:
+    """The same batches for any process count, so the score is the same too."""
+    indices = range(len(dataset))
+    if not indices:
+        sys.exit("There is nothing to evaluate: the dataset is empty.")
+    batches = [indices[start:][:BATCH_SIZE] for start in indices[::BATCH_SIZE]]
+    return batches[: 2 if args.smoke else None]
+
+
+def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
+    """This rank's share of `batches`, each with its indices."""
+    own = batches[world.rank :: world.size]
+    for indices in own:
+        if stop.signalled:
+            break
+        seed = f"{args.seed} evaluate {indices}"
+        batch = default_collate(load_samples(dataset, seed, indices))
+        reseed(args.seed, "predict", indices.start)
+        yield indices, to_device(batch, world.device)
+    if any(world.gather(stop.signalled)):
+        stop.agreed = True
+        raise InterruptedError
+
+
+if __name__ == "__main__":
+    main()
