@@ -66,6 +66,7 @@ REFUSED = [("LBFGS", "include_loss"), ("plateau", "by_epoch")]
 STRUCTURE = (
     "extends",
     "vars",
+    "sweep",
     "optimizers",
     "hooks",
     "eval.type",
