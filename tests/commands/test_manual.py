@@ -14,29 +14,19 @@ import pytest
 import specgen
 from forking import free_port
 from lab import PATIENCE, ROOT, Result, wait_until
+from manual import blocks, files_in
 from projects import clean_environment, shell
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
 
 
-def blocks(page, language):
-    pattern = rf"^```{language}\n(.*?)^```$"
-    return re.findall(pattern, page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
-
-
-def files_in(page, language, ending):
-    """The blocks whose first line is a comment with their file's name."""
-    first_line = re.compile(rf"# (\S+\.{ending})$", re.MULTILINE)
-    found = map(first_line.match, blocks(page, language))
-    return [(match[1], match.string) for match in found if match]
-
-
+# The migration page has a test of its own, with the real mmdet.
 SPECS = [
     pytest.param(page, number, id=f"{page.name}:{name}")
     for page in PAGES
     for number, (name, _) in enumerate(files_in(page, "ya?ml", "yaml"))
-    if not Path(name).name.startswith(("_", "."))
+    if not Path(name).name.startswith(("_", ".")) and page.stem != "migration"
 ]
 
 

@@ -39,6 +39,7 @@ SAMPLES = {
     "options": [{"qos": 1}, {"qos": 2}],
     "custom_keys": [{"a": {"lr_mult": 1}}, {"a": {"lr_mult": 2}}],
     "line_search_fn": ["strong_wolfe", "strong_wolfe"],
+    "dynamic_intervals": [[[2, 3]], [[2, 4]]],
 }
 PAIRS = ("betas", "etas", "step_sizes", "range")
 # What else a key needs in order to have an effect.
@@ -54,7 +55,7 @@ NEEDS = {
     "dist.mode": {"gpus": 1},
     "eval.rule": {"eval__save_best": "top1"},
     "eval.save_best": {"eval__topk": [1, 2]},
-    "eval.min_score": {"eval__save_images": True},
+    "eval.min_score": {"eval__type": "voc", "eval__save_images": True},
     "eval.ignore_index": {"eval__num_classes": 3},
     "eval.ensemble": {"eval__type": "psnr"},
     "eval.save_images": {"eval__type": "psnr"},
@@ -160,7 +161,7 @@ def cases():
             for key, rules, values in keys:
                 needs = (
                     {"warmup": "linear", "warmup_iters": 3}
-                    if key.startswith("warmup") and name != "hook"
+                    if key.startswith("warmup") and name != "hook" and kind != "YOLOX"
                     else {}
                 )
                 needs |= (
@@ -168,6 +169,10 @@ def cases():
                     if key == "nesterov"
                     else {"weight_decay": 0.1} if "paramwise" in key else {}
                 )
+                if (kind, key) == ("ema", "gamma"):
+                    needs["ramp"] = "exp"
+                if kind == "YOLOX":
+                    needs["warmup_iters"] = 3
                 if key.endswith("layer_decay.layers"):
                     needs["paramwise"] = {"layer_decay": {"rate": 0.5}}
                 if ("paramwise" in key and kind != "SGD") or (kind, key) in REFUSED:

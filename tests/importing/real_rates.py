@@ -60,7 +60,7 @@ def under_mmengine(case, model, loader, folder):
 
 
 def register_schedulers(path):
-    """mmdet 3's own scheduler, without the rest of mmdet, which needs compiled code."""
+    """A project's own policy, without the rest of it, which needs compiled code."""
     from mmengine.registry import PARAM_SCHEDULERS
 
     sys.modules["mmdet.registry"] = SimpleNamespace(PARAM_SCHEDULERS=PARAM_SCHEDULERS)

@@ -6,18 +6,11 @@ import sys
 
 import pytest
 from import_support import run_import
-from ruamel.yaml import YAML
+from toy_configs import CLASSIFIER, ENGINE, PLAIN
 
 from specgen.checks.experiment import load_experiment
 from specgen.emit.rendering import render_files
 
-PLAIN = ("--model", "toys.models.Net", "--dataset", "toys.data.Points")
-CLASSIFIER = """
-model = dict(type="ImageClassifier", head=dict(topk=(1,)))
-data = dict(samples_per_gpu=4, train=dict(type="A"), val=dict(type="A", split="val"))
-optimizer = dict(type="SGD", lr=0.1, momentum=0.9, weight_decay=1e-4)
-runner = dict(type="EpochBasedRunner", max_epochs=3)
-"""
 OLD_DETECTOR = """
 model = dict(type="FasterRCNN", rpn_head=dict())
 train_cfg = dict(rpn=dict(pos_weight=-1))
@@ -33,69 +26,6 @@ gpus = dict(train=4)
 work_dir = "./runs/a"
 resume_from = "runs/a/epoch_3.pth"
 workflow = [("train", 1)]
-"""
-ENGINE = """
-default_scope = "shop"
-custom_imports = dict(imports=["shop.parts"])
-model = dict(type="Line", sizes=(2, 1))
-train_dataloader = dict(batch_size=4, dataset=dict(type="Pairs", size=12),
-    sampler=dict(type="DefaultSampler", shuffle=True))
-val_dataloader = dict(batch_size=2, dataset=dict(type="Pairs", size=7))
-val_evaluator = dict(type="Miss", prefix="line")
-optim_wrapper = dict(optimizer=dict(type="SGD", lr=0.2), clip_grad=dict(max_norm=9))
-param_scheduler = [dict(type="LinearLR", start_factor=0.5, by_epoch=False, end=3),
-    dict(type="MultiStepLR", milestones=[5])]
-train_cfg = dict(by_epoch=True, max_epochs=6, val_interval=2, val_begin=3)
-default_hooks = dict(checkpoint=dict(type="CheckpointHook", interval=3, save_best="line/error"))
-"""
-SHOP = """
-import torch
-from mmengine.evaluator import BaseMetric
-from mmengine.model import BaseModel
-from mmengine.structures import BaseDataElement
-from shop.registry import DATASETS, METRICS, MODELS
-
-@MODELS.register_module()
-class Line(BaseModel):
-    def __init__(self, sizes):
-        super().__init__()
-        assert sizes == (2, 1)
-        self.layer = torch.nn.Linear(*sizes)
-
-    def forward(self, inputs, data_samples, mode):
-        errors = self.layer(torch.stack(inputs))[:, 0] - torch.tensor([s.y for s in data_samples])
-        if mode == "loss":
-            return {"loss_line": errors.square()}
-        return [BaseDataElement(error=abs(error.item())) for error in errors]
-
-@DATASETS.register_module()
-class Pairs(torch.utils.data.Dataset):
-    metainfo = {"unit": 100}
-
-    def __init__(self, size):
-        self.points = torch.randn(size, 2)
-
-    def __len__(self):
-        return len(self.points)
-
-    def __getitem__(self, index):
-        point = self.points[index]
-        return {"inputs": point, "data_samples": BaseDataElement(y=point.sum().item())}
-
-@METRICS.register_module()
-class Miss(BaseMetric):
-    def process(self, data_batch, data_samples):
-        self.results += [sample["error"] for sample in data_samples]
-
-    def compute_metrics(self, results):
-        return {"error": max(results), "count": len(results) * self.dataset_meta["unit"]}
-"""
-REGISTRY = """
-import mmengine.registry as root
-MODELS, DATASETS, METRICS = (
-    root.Registry(parent.name, parent=parent, scope="shop")
-    for parent in (root.MODELS, root.DATASETS, root.METRICS)
-)
 """
 SEGMENTOR = CLASSIFIER + "model = dict(decode_head=dict(num_classes=3))\n"
 RESTORER = """
@@ -113,17 +43,6 @@ del default_hooks
 CROSS_ENTROPY = {"_target_": "torch.nn.CrossEntropyLoss"}
 SMOOTH = "model['head'] = dict(loss=dict(type='LabelSmoothLoss', label_smooth_val=0.25, loss_weight=1.0))\n"
 STOP = "custom_hooks = [dict(type='EarlyStoppingHook', monitor='accuracy/top1', patience=3)]"
-
-
-@pytest.fixture
-def imported(lab):
-    def convert(text, *flags, name="config.py", status=0):
-        spec = lab.folder / "exp.yaml"
-        config = lab.write(name, text)
-        assert run_import(config, "-o", spec, "--force", *flags) == status
-        return YAML(typ="safe").load(spec) if spec.exists() else None
-
-    return convert
 
 
 def test_a_config_of_mmdetection_1(imported, lab):
@@ -181,6 +100,8 @@ def test_the_kind_of_detection_score(imported, change, kind):
         ("load_from = 'a ${b} #c.pth'", "load_from", "a $${b} #c.pth"),
         ("import numpy as np; seed = int(np.sum([1, 2]))", "seed", 3),
         ("lr_config = dict(policy='Fixed')", "lr_schedule", None),
+        ("load_from = 'https://example.org/a.pth'", "load_from", "https://example.org/a.pth"),
+        ("", "torch", "1.13"),
     ],
 )  # fmt: skip
 def test_settings_are_carried_over(imported, change, key, expected):
@@ -190,9 +111,8 @@ def test_settings_are_carried_over(imported, change, key, expected):
 @pytest.mark.parametrize(
     ("change", "named", "below"),
     [
-        ("custom_hooks = [dict(type='MyHook', rate=2)]", "MyHook", None),
+        ("custom_hooks = [dict(type='MyHook', priority='HIGH')]", "MyHook", "hooks:"),
         ("precise_bn = dict(num_iters=200)", "precise_bn", None),
-        ("optimizer['constructor'] = 'Layered'", "Layered", "optimizer:"),
         ("optimizer['type'] = 'Ranger'", "Ranger", "optimizer:"),
         ("optimizer['paramwise_cfg'] = dict(custom_keys=dict(a=dict(wd_mult=0)))", "wd_mult", "optimizer:"),
         ("optimizer_config = None", "optimizer_config", "optimizer:"),
@@ -200,8 +120,8 @@ def test_settings_are_carried_over(imported, change, key, expected):
         ("lr_config = dict(policy='step', step=[1], odd=1)", "odd", "lr_schedule:"),
         ("runner['type'] = 'MyRunner'", "MyRunner", "epochs:"),
         ("data['mixup'] = 0.2", "data.mixup", "data:"),
-        ("load_from = 'https://example.org/a.pth'", "download", None),
-        ("evaluation = dict(dynamic_intervals=[(2, 1)])", "dynamic_intervals", "eval:"),
+        ("load_from = 'open-mmlab://a'", "download", None),
+        ("eval_cfg = dict(crop_border=4)", "MegEngine", "model:"),
     ],
 )  # fmt: skip
 def test_what_has_no_counterpart_is_named(imported, lab, capsys, change, named, below):
@@ -248,6 +168,8 @@ def test_a_plain_model_keeps_its_loss_and_scores(imported, config, key, expected
     ("config", "flags", "named"),
     [
         (SEGMENTOR + "evaluation = dict(metric='mDice')", PLAIN, "mDice"),
+        (CLASSIFIER + "optimizer['constructor'] = 'Layered'", PLAIN, "Layered"),
+        (CLASSIFIER + "custom_hooks = [dict(type='MyHook')]", PLAIN, "MyHook"),
         (SEGMENTOR + "model['auxiliary_head'] = dict(type='A')", PLAIN, "auxiliary_head"),
         (SEGMENTOR + "model['test_cfg'] = dict(mode='slide')", PLAIN, "slide"),
         (CLASSIFIER + "evaluation = dict(metric=['mAP', 'CP', 'OF1'])", PLAIN, "OF1"),
@@ -287,6 +209,9 @@ def test_what_would_change_the_numbers_is_a_todo(
         (CLASSIFIER + "evaluation = dict(save_best='a_b', greater_keys=['a'], less_keys=['a_b'])", "eval", {"rule": "less"}),
         (ENGINE + "default_hooks['checkpoint'].update(greater_keys=['error'])", "eval", {"rule": "greater"}),
         (CLASSIFIER + "use_syncbn = True", "dist", {"sync_bn": True}),
+        (CLASSIFIER + "evaluation = dict(interval=2, dynamic_intervals=[(2, 1)])", "eval", {"dynamic_intervals": [[2, 1]]}),
+        (CLASSIFIER + "optimizer['constructor'] = 'Layered'", "optimizer", {"_target_": "mmcv.runner.build_optimizer"}),
+        (CLASSIFIER + "custom_hooks = [dict(type='MyHook')]", "hooks", {"_target_": "mmcv.runner.HOOKS.build"}),
         (CLASSIFIER + "SyncBN = True", "dist", {"sync_bn": True}),
         (ENGINE + "runner_type = 'FlexibleRunner'; strategy = dict(type='FSDPStrategy')", "dist", {"mode": "fsdp"}),
         (ENGINE + "model_wrapper_cfg = dict(type='MMDistributedDataParallel', find_unused_parameters=True)", "dist", {"find_unused_parameters": True}),
@@ -307,6 +232,7 @@ def test_counterparts_are_used(imported, config, key, expected):
     [
         (RESTORER, PLAIN, "submodules `generator`, and `train_step(batch, optimizers)`"),
         (CLASSIFIER, PLAIN[:2], "`train_step(batch, optimizer)`"),
+        (CLASSIFIER, (), "`mmcls` is a guess"),
         (ENGINE + "test_evaluator = dict(val_evaluator, format_only=True, ann_file='t.json')", (), "t.json"),
     ],
     ids=last_line,
@@ -327,20 +253,6 @@ def maps():
     lab.write("pixels.py", source)
     imported(SEGMENTOR, "--model", "pixels.net", "--dataset", "pixels.maps", "--strict")
     assert lab.render(lab.folder / "exp.yaml").run().metrics["aAcc"] == 1
-
-
-def test_an_imported_strategy_shards_and_its_hook_stops(imported, lab):
-    lab.write("shop/__init__.py", "")
-    lab.write("shop/registry.py", REGISTRY)
-    lab.write("shop/parts.py", SHOP)
-    changes = """
-strategy = dict(type="FSDPStrategy")
-train_cfg = dict(by_epoch=True, max_epochs=6)
-custom_hooks = [dict(type="EarlyStoppingHook", monitor="line/error", min_delta=99, patience=2)]
-"""
-    imported(ENGINE + changes, "--strict")
-    result = lab.render(lab.folder / "exp.yaml").run(ranks=2)
-    assert result.column("epoch", "val") == [1, 2, 3]
 
 
 def test_several_optimizers(imported):
@@ -398,24 +310,20 @@ workflow = [("train", 2), ("val", 1)]
     assert {"top1", "top2"} <= result.metrics.keys()
 
 
-def test_an_mmengine_project_trains_on_two_ranks(imported, lab):
-    lab.write("shop/__init__.py", "")
-    lab.write("shop/registry.py", REGISTRY)
-    lab.write("shop/parts.py", SHOP)
-    imported(ENGINE, "--strict")
-    script = lab.render(lab.folder / "exp.yaml")
-    result = script.run(ranks=2)
-    assert result.column("lr") == pytest.approx([0.15, 0.2, 0.2, 0.2, 0.2, 0.02])
-    assert result.column("epoch", "val") == [4, 6]
-    assert result.checkpoints == [
-        "best.pth",
-        "epoch_3.pth",
-        "epoch_6.pth",
-        "latest.pth",
-    ]
-    assert result.metrics["line/count"] == 700 and result.metrics["line/error"] < 0.2
-    tested = script.run("--test", result.folder / "latest.pth")
-    assert tested.test_metrics == result.metrics
+def test_torch_follows_the_project_unless_it_is_named(imported, capsys):
+    assert imported(ENGINE)["torch"] == "2.1"
+    assert "torch" not in imported(CLASSIFIER, *PLAIN)
+    assert imported(CLASSIFIER, "--torch", "2.10")["torch"] == "2.10"
+    imported(CLASSIFIER, "--torch", "new", status=1)
+    assert "--torch takes a version" in capsys.readouterr().err
+
+
+def test_a_config_of_mmcv_that_only_tests(imported, lab):
+    config = RESTORER + "data = dict(test=dict(type='A')); load_from = 'a.pth'"
+    spec = imported(config, "--strict")
+    assert list(spec["data"])[0] == "test" and spec["load_from"] == "a.pth"
+    assert not spec.keys() & {"iters", "optimizers"}
+    assert "def train(" not in lab.render(lab.folder / "exp.yaml").text
 
 
 def test_the_project_can_be_named(imported, capsys):

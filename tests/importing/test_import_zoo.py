@@ -23,11 +23,16 @@ from specgen.tools.importer.reading import read_config
 pytestmark = pytest.mark.slow
 # With the least number of training configs, and the least share without a TODO.
 RELEASES = {
-    "mmdet-2.28.2": (628, 0.93),
-    "mmcls-0.25.0": (280, 0.93),
-    "mmdet-3.3.0": (789, 0.85),
+    "mmdet-2.28.2": (628, 0.99),
+    "mmcls-0.25.0": (280, 0.99),
+    "mmdet-3.3.0": (789, 0.97),
 }
-OWN_POLICIES = ("YOLOX", "CosineAnnealingCooldown")
+# The files of the projects' own policies.
+POLICIES = {
+    "mmdet-2.28.2": "core/hook/yolox_lrupdater_hook.py",
+    "mmcls-0.25.0": "core/hook/lr_updater.py",
+    "mmdet-3.3.0": "engine/schedulers/quadratic_warmup.py",
+}
 
 
 def configs_folder(config, name):
@@ -57,6 +62,8 @@ def script_shape(config):
     spec["data"] |= {role: role in spec["data"] for role in ("train", "val", "test")}
     spec["optimizer"]["paramwise"] = list(spec["optimizer"].get("paramwise", ()))
     spec.get("eval", {}).pop("evaluator", None)
+    for call in [spec["optimizer"], *spec.get("hooks", ())]:
+        call.pop("cfg", None)
     return re.sub(r"\d[\d.e-]*(, \d[\d.e-]*)*", "N", repr(spec))
 
 
@@ -107,21 +114,14 @@ def test_a_release_imports_and_keeps_its_rates(name, pytestconfig, tmp_path):
             shapes.add(shape)
             experiment = load_experiment("exp.yaml", lambda *_, i=imported: i.text)
             compile(render_files(experiment)["train.py"], path.name, "exec")
-        if config.get("lr_config", {}).get("policy") in OWN_POLICIES:
-            assert any("the policy" in todo for todo in imported.todos)
-        else:
-            schedules[json.dumps(shortened(config), sort_keys=True)] = shortened(config)
+        schedules[json.dumps(shortened(config), sort_keys=True)] = shortened(config)
     print(f"\n{name}: {len(configs)} configs, {valid} valid, {len(shapes)} rendered,")
     print(f"{clean} without a TODO, {len(schedules)} distinct schedules")
     count, share = RELEASES[name]
     assert valid >= count and clean >= share * valid
-    if name == "mmdet-3.3.0":
-        own = folder.parents[1] / "engine" / "schedulers" / "quadratic_warmup.py"
-        assert_real_rates(
-            list(schedules.values()), tmp_path, [opencv(pytestconfig)], [own]
-        )
-    else:
-        assert_real_rates(list(schedules.values()), tmp_path, mmcv_path(pytestconfig))
+    paths = [opencv(pytestconfig)] if "-3." in name else mmcv_path(pytestconfig)
+    own = folder.parents[1] / POLICIES[name]
+    assert_real_rates(list(schedules.values()), tmp_path, paths, [own])
 
 
 def test_policies_of_other_projects_keep_their_rates(pytestconfig, tmp_path):

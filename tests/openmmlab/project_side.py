@@ -130,6 +130,11 @@ def classes_in_inference(config, checkpoint, picture):
     Path("classes.json").write_text(json.dumps(names))
 
 
+def untrained_checkpoint(config, path):
+    model = importlib.import_module("mmdet.apis").init_detector(config, device="cpu")
+    torch.save({"state_dict": model.state_dict()}, path)
+
+
 def coco_classes():
     kind = importlib.import_module("mmdet.datasets").CocoPanopticDataset
     names = getattr(kind, "CLASSES", None) or kind.METAINFO["classes"]

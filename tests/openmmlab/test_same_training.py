@@ -32,7 +32,7 @@ def their_scores(folder):
     (log,) = [*folder.rglob("*.log.json"), *folder.rglob("scalars.json")]
     records = list(map(json.loads, log.read_text().splitlines()))[1:]
     is_mmcv = log.name != "scalars.json"
-    return [r for r in records if (r["mode"] == "val" if is_mmcv else "lr" not in r)]
+    return [r for r in records if (r["mode"] == "val" or "PSNR" in r if is_mmcv else "lr" not in r)]
 
 
 def compare(lab, project, config, metrics, decimals):
