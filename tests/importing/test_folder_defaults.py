@@ -25,7 +25,9 @@ def leaf(lab, imported):
     lab.write("configs/default.yaml", TOP)
     lab.write("configs/cars/default.yaml", MIDDLE)
     flags = ("--project", "mmdet3d")
-    return lambda text, **more: imported(text, *flags, name="configs/cars/a/b.yaml", **more)
+    return lambda text, **more: imported(
+        text, *flags, name="configs/cars/a/b.yaml", **more
+    )
 
 
 def test_inner_values_win_and_expressions_see_them(leaf):

@@ -321,7 +321,7 @@ def test_torch_follows_the_project_unless_it_is_named(imported, capsys):
 def test_a_config_of_mmcv_that_only_tests(imported, lab):
     config = RESTORER + "data = dict(test=dict(type='A')); load_from = 'a.pth'"
     spec = imported(config, "--strict")
-    assert list(spec["data"])[0] == "test" and spec["load_from"] == "a.pth"
+    assert "train" not in spec["data"] and spec["load_from"] == "a.pth"
     assert not spec.keys() & {"iters", "optimizers"}
     assert "def train(" not in lab.render(lab.folder / "exp.yaml").text
 

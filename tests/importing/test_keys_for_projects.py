@@ -10,7 +10,7 @@ import torch
 from import_support import opencv
 from rate_checks import assert_real_rates
 
-from lab import VAL, assert_same, assert_same_run, call, ref
+from lab import VAL, assert_same, assert_same_run, ref
 from runtime.core.phases import Phase, chain_phases, linear_phase
 from toys.data import Points
 from toys.models import Net
@@ -110,7 +110,10 @@ def test_evaluations_come_closer_from_a_given_count_on(lab):
 
 
 def test_a_prepared_model_is_what_trains(lab):
-    lab.write("widen.py", "def drop_head(model):\n    del model.head.bias\n    model.head.bias = None")
+    lab.write(
+        "widen.py",
+        "def drop_head(model):\n    del model.head.bias\n    model.head.bias = None",
+    )
     result = lab.script(prepare_model=ref("widen.drop_head")).run()
     assert "head.weight" in result.weights and "head.bias" not in result.weights
 

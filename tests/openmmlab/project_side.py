@@ -88,7 +88,14 @@ def replayed(path, config):
         return (replay if loader.batch_sampler.batch_size == 2 else usual)(loader)
 
     torch.utils.data.DataLoader.__iter__ = iterate
-    tool("train.py", config, "--work-dir", "theirs", "--cfg-options", "load_from=start.pth")
+    tool(
+        "train.py",
+        config,
+        "--work-dir",
+        "theirs",
+        "--cfg-options",
+        "load_from=start.pth",
+    )
     newest = max(Path("theirs").glob("[ei]*_*.pth"), key=lambda p: p.stat().st_mtime_ns)
     torch.save(dict(torch.load(newest)["state_dict"]), "theirs.pth")
     Path("theirs.json").write_text(json.dumps({"losses": losses}))

@@ -96,7 +96,11 @@ def detector(project, name):
     path, changes = DETECTORS["mmengine" if project.is_engine else "mmcv"][name]
     config = project.stock(path)
     shrink_pictures(config)
-    names = {"metainfo": {"classes": CLASSES}} if project.is_engine else {"classes": CLASSES}
+    names = (
+        {"metainfo": {"classes": CLASSES}}
+        if project.is_engine
+        else {"classes": CLASSES}
+    )
     for part in dictionaries(config):
         part.update(names if part.get("type") == "CocoDataset" else {})
         part.update({"warmup_iters": 4} if part.get("warmup_iters") == 500 else {})
@@ -157,7 +161,11 @@ def classifier(project):
 
 def restorer(project):
     config = project.stock("restorers/srresnet_srgan/srgan_x4c64b16_g1_1000k_div2k.py")
-    folders = {"type": "SRFolderDataset", "lq_folder": "data/small", "gt_folder": "data/large"}
+    folders = {
+        "type": "SRFolderDataset",
+        "lq_folder": "data/small",
+        "gt_folder": "data/large",
+    }
     config["data"]["train"] = config["data"]["train"]["dataset"]
     del config["data"]["train"]["ann_file"]
     for role in ("train", "val", "test"):

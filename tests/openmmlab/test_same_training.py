@@ -32,7 +32,11 @@ def their_scores(folder):
     (log,) = [*folder.rglob("*.log.json"), *folder.rglob("scalars.json")]
     records = list(map(json.loads, log.read_text().splitlines()))[1:]
     is_mmcv = log.name != "scalars.json"
-    return [r for r in records if (r["mode"] == "val" or "PSNR" in r if is_mmcv else "lr" not in r)]
+    return [
+        r
+        for r in records
+        if (r["mode"] == "val" or "PSNR" in r if is_mmcv else "lr" not in r)
+    ]
 
 
 def compare(lab, project, config, metrics, decimals):
@@ -50,7 +54,9 @@ def compare(lab, project, config, metrics, decimals):
     weights = torch.load(lab.folder / "theirs.pth")
     assert_close_weights(result.weights, weights)
     with pytest.raises(AssertionError):
-        assert_close_weights(torch.load(lab.folder / "start.pth")["state_dict"], weights)
+        assert_close_weights(
+            torch.load(lab.folder / "start.pth")["state_dict"], weights
+        )
     scores = their_scores(lab.folder / "theirs")
     for our_name, their_name in metrics.items():
         expected = [record[their_name] for record in scores]
@@ -63,7 +69,11 @@ def compare(lab, project, config, metrics, decimals):
 def assert_resumes_theirs(lab, project, config, checkpoint):
     """Its rest has the recorded run's batches, since those follow from the position."""
     path = f"theirs/{checkpoint}"
-    start = {"load_from": path, "resume": True} if project.is_engine else {"resume_from": path}
+    start = (
+        {"load_from": path, "resume": True}
+        if project.is_engine
+        else {"resume_from": path}
+    )
     script = imported(lab, config | start)
     output = project.run(lab.folder, "run", script, "--work-dir", "resumed")
     assert f"Resumed from {path} at iteration 3." in output
@@ -92,13 +102,21 @@ def test_detectors(lab, projects, base, name):
 
 def assert_goes_back(lab, project, result):
     picture = min((lab.folder / "data/coco/val2017").iterdir())
-    project.run(lab.folder, "classes_in_inference", "config.py", "ours/latest.pth", picture)
+    project.run(
+        lab.folder, "classes_in_inference", "config.py", "ours/latest.pth", picture
+    )
     assert json.loads((lab.folder / "classes.json").read_text()) == [*shrunken.CLASSES]
     flags = ["--work-dir", "tested"] + ["--eval", "bbox"] * (not project.is_engine)
     project.run(lab.folder, "tool", "test.py", "config.py", "ours/latest.pth", *flags)
-    (path,) = (p for p in (lab.folder / "tested").rglob("*.json") if "vis" not in p.parent.name)
+    (path,) = (
+        p for p in (lab.folder / "tested").rglob("*.json") if "vis" not in p.parent.name
+    )
     scores = json.loads(path.read_text())
-    score = scores["coco/bbox_mAP_50"] if project.is_engine else scores["metric"]["bbox_mAP_50"]
+    score = (
+        scores["coco/bbox_mAP_50"]
+        if project.is_engine
+        else scores["metric"]["bbox_mAP_50"]
+    )
     assert score == pytest.approx(result.metrics["bbox_mAP_50"], abs=5.1e-4)
 
 
@@ -126,7 +144,9 @@ def test_a_restorer(lab, projects):
     compare(lab, project, shrunken.restorer(project), {"PSNR": "PSNR"}, 5)
 
 
-@pytest.mark.parametrize(("base", "name"), [("mmcv", "faster_rcnn"), ("mmengine", "mask_rcnn")])
+@pytest.mark.parametrize(
+    ("base", "name"), [("mmcv", "faster_rcnn"), ("mmengine", "mask_rcnn")]
+)
 def test_a_killed_detector_resumes_exactly_on_two_ranks(lab, projects, base, name):
     project = projects(base, "mmdet")
     write_coco(lab.folder / "data/coco", shrunken.CLASSES, count=12)

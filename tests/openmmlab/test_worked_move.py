@@ -30,7 +30,11 @@ def test_following_the_page(project, projects):
         project.write(name, text)
     variables = {
         "PATH": os.pathsep.join(
-            [str(mmdet.prefix / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]]
+            [
+                str(mmdet.prefix / "bin"),
+                str(Path(sys.executable).parent),
+                os.environ["PATH"],
+            ]
         ),
         "PET_MASTER_ADDR": "127.0.0.1",
         "PET_MASTER_PORT": free_port(),

@@ -21,19 +21,25 @@ from specgen.tools.importer.projects import Choices
 
 def choose(project, folder):
     """Of the configs that train, the one with the shortest name; on COCO, if any is."""
-    paths = sorted(folder.rglob("*.py"), key=lambda p: ("coco" not in p.name, len(p.name), p))
+    paths = sorted(
+        folder.rglob("*.py"), key=lambda p: ("coco" not in p.name, len(p.name), p)
+    )
     for path in paths:
         try:
             config = project.stock(path)
         except (SpecError, KeyError, TypeError):
             continue
-        if config.get("model") and (config.get("optim_wrapper") or config.get("optimizer")):
+        if config.get("model") and (
+            config.get("optim_wrapper") or config.get("optimizer")
+        ):
             return path, config
     return None, None
 
 
 def last_words(output):
-    return [line for line in ["", *output.splitlines()] if line.strip() or not output][-1][:200]
+    return [line for line in ["", *output.splitlines()] if line.strip() or not output][
+        -1
+    ][:200]
 
 
 def outcome(project, config, home):
@@ -48,7 +54,10 @@ def outcome(project, config, home):
     is_possible, theirs = project.attempt(home, "finite_training", "config.py")
     shutil.rmtree(home / "theirs", ignore_errors=True)
     if not is_possible:
-        return "fails under the project's runner too", f"{last_words(output)} | {last_words(theirs)}"
+        return (
+            "fails under the project's runner too",
+            f"{last_words(output)} | {last_words(theirs)}",
+        )
     if imported.todos:
         return "fails with a TODO", "; ".join(imported.todos)
     return "FAILS", last_words(output)
@@ -79,4 +88,4 @@ if __name__ == "__main__":
     parser.add_argument("folders", nargs="*", help="only these")
     parser.add_argument("--base", nargs="+", default=["mmcv", "mmengine"])
     args = parser.parse_args()
-    raise SystemExit(any([survey(base, args.folders) for base in args.base]))  # noqa: C419
+    raise SystemExit(sum(survey(base, args.folders) for base in args.base))
