@@ -56,7 +56,8 @@ class Saver(Hook):
 
 
 @pytest.fixture(autouse=True)
-def shop(lab):
+def shop(lab, monkeypatch):
+    monkeypatch.chdir(lab.folder)
     lab.write("shop/__init__.py", "")
     lab.write("shop/registry.py", REGISTRY)
     lab.write("shop/parts.py", SHOP)
@@ -91,24 +92,23 @@ custom_hooks = [dict(type="EarlyStoppingHook", monitor="line/error", min_delta=9
 
 
 def test_a_models_own_train_step_is_called(imported, lab):
-    config = ENGINE + "del optim_wrapper['clip_grad']; del param_scheduler\n"
-    imported(config + "train_cfg['max_epochs'] = 1", "--strict")
-    once = lab.render(lab.folder / "exp.yaml").run(work="once")
     lab.write("shop/parts.py", SHOP + OWN_STEP)
-    config += "model['type'] = 'Twice'; train_cfg['max_epochs'] = 1"
-    assert imported(config, "--strict")["forward"] == "mmengine_step"
-    script = lab.render(lab.folder / "exp.yaml")
-    twice = script.run(ranks=2)
-    assert twice.column("passes") == [2] and "WARNING" not in twice.output
-    assert twice.metrics["line/error"] < once.metrics["line/error"]
-    assert twice.checkpoint()["rank_buffers"] == [{}, {}]
+    changes = "del optim_wrapper['clip_grad']; model['type'] = 'Twice'\n"
+    changes += "optim_wrapper['optimizer'] = dict(type='Adam', lr=0.1)"
+    assert imported(ENGINE + changes, "--strict")["forward"] == "mmengine_step"
+    result = lab.render(lab.folder / "exp.yaml").run(ranks=2)
+    assert set(result.column("passes")) == {2} and "WARNING" not in result.output
+    saved = result.checkpoint()
+    assert saved["optimizer"]["state"][0]["step"] == 2 * saved["meta"]["iter"]
 
 
-def test_a_train_step_that_is_passed_over_is_named(imported, lab):
+def test_a_train_step_that_the_import_did_not_see_is_not_passed_over(imported, lab):
     imported(ENGINE + "model['type'] = 'Twice'", "--strict")
     lab.write("shop/parts.py", SHOP + OWN_STEP)
-    output = lab.render(lab.folder / "exp.yaml").run().output
-    assert output.count("does not call Twice.train_step") == 1
+    spec = lab.folder / "exp.yaml"
+    assert "does not call Twice.train_step" in lab.render(spec).fail().output
+    spec.write_text(spec.read_text().replace("default_scope: shop", ""))
+    assert lab.render(spec).run().output.count("does not call Twice.train_step") == 1
 
 
 def test_a_projects_hook_runs_unchanged_and_its_switch_survives_a_resume(imported, lab):

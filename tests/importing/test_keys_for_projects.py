@@ -104,7 +104,7 @@ def test_phases_resume_exactly(lab):
 
 
 def test_evaluations_come_closer_from_a_given_count_on(lab):
-    options = {"type": "accuracy", "every": 3, "dynamic_intervals": [[7, 1]]}
+    options = {"type": "accuracy", "every": "3 epochs", "dynamic_intervals": [[7, 1]]}
     result = lab.script(epochs=9, data__val=VAL, eval=options).run()
     assert result.column("epoch", "val") == [3, 6, 7, 8, 9]
 

@@ -87,6 +87,8 @@ def dictionaries(value):
 def smaller(value):
     if not isinstance(value, (list, tuple)) or not value:
         return value
+    if tuple(value) == (511, 511):  # An hourglass halves its input seven times.
+        return (127, 127)
     if all(type(side) is int for side in value) and max(value) >= 700:
         return type(value)(max(round(side / 192), 2) * 32 for side in value)
     return type(value)(map(smaller, value))

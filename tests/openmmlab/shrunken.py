@@ -24,6 +24,17 @@ TWO_STAGES = PYRAMID | {
 }
 MASKS = TWO_STAGES | {"model.roi_head.mask_head.conv_out_channels": 16}
 ONE_STAGE = PYRAMID | {"model.bbox_head.in_channels": 16}
+# mmdet's VOC ranks equal scores by an unstable sort, so these weights keep them apart.
+SPREAD = {"type": "Normal", "layer": "Conv2d", "std": 0.05}
+VOC = ONE_STAGE | {"**.times": 1, "model.bbox_head.init_cfg": SPREAD, "**.lr": 1e-5}
+PROPOSALS = RESNET | {
+    "model.neck.in_channels": [8, 16, 32, 64],
+    "model.neck.out_channels": 16,
+    "model.rpn_head.in_channels": 16,
+    "model.rpn_head.feat_channels": 16,
+}
+# After twelve small batches, the usual statistics blow the boxes up.
+QUICK_NORM = {"type": "BN", "momentum": 0.9, "eps": 1.0}
 YOLOX = {
     "model.**.widen_factor": 0.125,
     "model.neck.in_channels": [32, 64, 128],
@@ -31,6 +42,7 @@ YOLOX = {
     "model.bbox_head.in_channels": 32,
     "model.bbox_head.feat_channels": 32,
     "model.test_cfg.score_thr": 1e-6,
+    **{f"model.{part}.norm_cfg": QUICK_NORM for part in ("backbone", "neck", "bbox_head")},
     "**.img_scale": (96, 96),
     "**.border": (-48, -48),
     "**.num_last_epochs": 1,
@@ -43,6 +55,8 @@ DETECTORS = {
     "mmcv": {
         "faster_rcnn": ("faster_rcnn/faster_rcnn_r50_fpn_1x_coco.py", TWO_STAGES),
         "mask_rcnn": ("mask_rcnn/mask_rcnn_r50_fpn_1x_coco.py", MASKS),
+        "rpn": ("rpn/rpn_r50_fpn_1x_coco.py", PROPOSALS),
+        "voc": ("pascal_voc/retinanet_r50_fpn_1x_voc0712.py", VOC),
         "retinanet": ("retinanet/retinanet_r50_fpn_1x_coco.py", ONE_STAGE),
         "yolox": (
             "yolox/yolox_s_8x8_300e_coco.py",
@@ -65,6 +79,8 @@ DETECTORS = {
     "mmengine": {
         "faster_rcnn": ("faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py", TWO_STAGES),
         "mask_rcnn": ("mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py", MASKS),
+        "rpn": ("rpn/rpn_r50_fpn_1x_coco.py", PROPOSALS),
+        "voc": ("pascal_voc/retinanet_r50_fpn_1x_voc0712.py", VOC),
         "retinanet": ("retinanet/retinanet_r50_fpn_1x_coco.py", ONE_STAGE),
         "yolox": (
             "yolox/yolox_s_8xb8-300e_coco.py",
@@ -107,7 +123,9 @@ def detector(project, name):
         part.update({"end": 4} if part.get("end") == 500 else {})
     length = "train_cfg.max_epochs" if project.is_engine else "runner.max_epochs"
     saving = "default_hooks.checkpoint" if project.is_engine else "checkpoint_config"
-    usual = {"model.**.num_classes": 3, length: 2, f"{saving}.interval": 1}
+    usual = {length: 2, f"{saving}.interval": 1}
+    if name not in ("rpn", "voc"):
+        usual["model.**.num_classes"] = 3
     return change(config, usual | changes)
 
 
@@ -134,23 +152,55 @@ def segmentor(project):
     return change(config, RESNET | changes)
 
 
+def on_toy_folders(config):
+    for role in ("train", "val", "test"):
+        loader = config[f"{role}_dataloader"]
+        folder = {"type": "CustomDataset", "data_root": "data/classes"}
+        loader["dataset"] = folder | {"pipeline": loader["dataset"]["pipeline"]}
+    small = {"**.scale": 48, "**.crop_size": 48, "train_cfg.max_epochs": 3}
+    return change(config, small | {"**.num_classes": 3, "**.topk": (1,)})
+
+
+def transformer(project):
+    path = "mae/benchmarks/vit-base-p16_8xb128-coslr-100e_in1k.py"
+    sizes = {"embed_dims": 8, "num_layers": 2, "num_heads": 2, "feedforward_channels": 8}
+    changes = {
+        "model.backbone.arch": sizes,
+        "model.backbone.img_size": 48,
+        "model.head.in_channels": 8,
+        "param_scheduler.0.end": 1,
+        "param_scheduler.1.begin": 1,
+    }
+    return change(on_toy_folders(project.stock(path)), changes)
+
+
+def old_classifier(project):
+    config = project.stock("resnet/resnet18_8xb32_in1k.py")
+    for role in ("train", "val", "test"):
+        folder = {"type": "CustomDataset", "data_prefix": "data/classes"}
+        config["data"][role] = folder | {"pipeline": config["data"][role]["pipeline"]}
+    cooling = {"cool_down_time": 2, "min_lr": 0.01}
+    changes = {
+        "model.head.in_channels": 64,
+        "model.head.num_classes": 3,
+        "model.head.topk": (1,),
+        "runner.max_epochs": 3,
+        "log_config.interval": 1,
+        "evaluation.metric_options": {"topk": (1,)},
+        "sampler": {"type": "RepeatAugSampler", "selected_round": 0},
+        "lr_config": {"policy": "CosineAnnealingCooldown"} | cooling,
+        "custom_imports": {"imports": ["mine"]},
+        "custom_hooks": [{"type": "Counting"}, {"type": "PreciseBNHook"}],
+    }
+    return change(config, RESNET | changes)
+
+
 def classifier(project):
     """With Mixup in the model, `OneCycleLR`, and an average of the weights."""
-    config = project.stock("resnet/resnet50_8xb32-mixup_in1k.py")
-    for role in ("train", "val", "test"):
-        dataset = config[f"{role}_dataloader"]["dataset"]
-        pipeline = dataset["pipeline"]
-        dataset.clear()
-        dataset |= {"type": "CustomDataset", "data_root": "data/classes"}
-        dataset["pipeline"] = pipeline
+    config = on_toy_folders(project.stock("resnet/resnet50_8xb32-mixup_in1k.py"))
     cycle = {"type": "OneCycleLR", "eta_max": 0.01, "by_epoch": False}
     changes = {
         "model.head.in_channels": 64,
-        "**.num_classes": 3,
-        "**.scale": 48,
-        "**.crop_size": 48,
-        "**.topk": (1,),
-        "train_cfg.max_epochs": 3,
         "param_scheduler": [cycle],
         "custom_hooks": [
             {"type": "EMAHook", "ema_type": "MomentumAnnealingEMA", "gamma": 2}

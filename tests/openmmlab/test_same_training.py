@@ -6,12 +6,21 @@ import pytest
 import shrunken
 import torch
 from real_projects import config_text
-from toy_sets import write_coco, write_others
+from toy_sets import write_coco, write_others, write_voc
 
 from lab import Result, assert_same_run
 from specgen.cli import main
 
 BASES = ["mmcv", "mmengine"]
+COUNTING_HOOK = """
+from mmcv.runner import HOOKS, Hook
+
+@HOOKS.register_module()
+class Counting(Hook):
+    def after_train_iter(self, runner):
+        runner.outputs["log_vars"]["place"] = runner.iter
+        runner.log_buffer.update({"rate": runner.current_lr()[0]})
+"""
 
 
 def imported(lab, config, more=""):
@@ -28,15 +37,10 @@ def assert_close_weights(ours, theirs):
         assert gap <= 1e-6 * max(1, value.abs().max()), name
 
 
-def their_scores(folder):
+def their_scores(folder, name):
     (log,) = [*folder.rglob("*.log.json"), *folder.rglob("scalars.json")]
-    records = list(map(json.loads, log.read_text().splitlines()))[1:]
-    is_mmcv = log.name != "scalars.json"
-    return [
-        r
-        for r in records
-        if (r["mode"] == "val" or "PSNR" in r if is_mmcv else "lr" not in r)
-    ]
+    records = map(json.loads, log.read_text().splitlines())
+    return [record[name] for record in records if name in record]
 
 
 def compare(lab, project, config, metrics, decimals):
@@ -57,9 +61,8 @@ def compare(lab, project, config, metrics, decimals):
         assert_close_weights(
             torch.load(lab.folder / "start.pth")["state_dict"], weights
         )
-    scores = their_scores(lab.folder / "theirs")
     for our_name, their_name in metrics.items():
-        expected = [record[their_name] for record in scores]
+        expected = their_scores(lab.folder / "theirs", their_name)
         found = result.column(our_name, "val")
         assert found == pytest.approx(expected, abs=0.51 * 10**-decimals), our_name
     assert max(result.metrics[name] for name in metrics) > 10**-decimals
@@ -81,7 +84,7 @@ def assert_resumes_theirs(lab, project, config, checkpoint):
     assert_close_weights(weights, torch.load(lab.folder / "theirs.pth"))
 
 
-@pytest.mark.parametrize("name", shrunken.DETECTORS["mmcv"])
+@pytest.mark.parametrize("name", ["faster_rcnn", "mask_rcnn", "retinanet", "yolox", "detr"])
 @pytest.mark.parametrize("base", BASES)
 def test_detectors(lab, projects, base, name):
     project = projects(base, "mmdet")
@@ -118,6 +121,48 @@ def assert_goes_back(lab, project, result):
         else scores["metric"]["bbox_mAP_50"]
     )
     assert score == pytest.approx(result.metrics["bbox_mAP_50"], abs=5.1e-4)
+
+
+@pytest.mark.parametrize("base", BASES)
+def test_proposals(lab, projects, base):
+    project = projects(base, "mmdet")
+    # With today's NumPy, mmdet's recall needs as many boxes in each picture.
+    write_coco(lab.folder / "data/coco", shrunken.CLASSES, first=3)
+    config = shrunken.detector(project, "rpn")
+    theirs = "coco/" * project.is_engine + "AR@100"
+    compare(lab, project, config, {"AR@100": theirs}, 4)
+
+
+@pytest.mark.parametrize("base", BASES)
+def test_a_detector_on_pascal_voc(lab, projects, base):
+    project = projects(base, "mmdet")
+    write_voc(lab.folder / "data/VOCdevkit")
+    config = shrunken.detector(project, "voc")
+    compare(lab, project, config, {"mAP": "pascal_voc/" * project.is_engine + "mAP"}, 5)
+
+
+def test_a_projects_constructor_makes_the_groups_of_layer_decay(lab, projects):
+    project = projects("mmengine", "mmpretrain")
+    write_others(lab.folder / "data")
+    config = shrunken.transformer(project)
+    result = compare(lab, project, config, {"accuracy/top1": "accuracy/top1"}, 4)
+    groups = result.checkpoint()["optimizer"]["param_groups"]
+    assert len({group["lr"] for group in groups}) == 4
+    assert_resumes_theirs(lab, project, config, "epoch_1.pth")
+
+
+def test_mmcls_with_its_sampler_its_policy_and_a_hook_of_the_users(lab, projects):
+    project = projects("mmcv", "mmcls")
+    write_others(lab.folder / "data")
+    lab.write("mine.py", COUNTING_HOOK)
+    script = imported(lab, shrunken.old_classifier(project))
+    output = project.run(lab.folder, "run", script, "--work-dir", "ours")
+    result = Result([0], output, lab.folder / "ours")
+    assert result.column("rate") == pytest.approx(result.column("lr"))
+    assert result.column("lr") == pytest.approx([0.1] * 3 + [0.01] * 3 + [0.001] * 3)
+    assert result.column("place") == [*range(9)]
+    assert result.checkpoint()["meta"]["CLASSES"] == ["a", "b", "c"]
+    assert "accuracy_top-1" in result.metrics and "WARNING: " not in output
 
 
 def test_a_segmentor(lab, projects):

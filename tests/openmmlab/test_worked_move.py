@@ -28,6 +28,8 @@ def test_following_the_page(project, projects):
     mmdet.run(project.folder, "untrained_checkpoint", stock, "retinanet_r18_coco.pth")
     for name, text in files_in(PAGE, "python", "py") + files_in(PAGE, "yaml", "yaml"):
         project.write(name, text)
+    with open("cells.py", "a") as config:  # Two steps leave every score low.
+        config.write('model["test_cfg"] = dict(score_thr=0.001)\n')
     variables = {
         "PATH": os.pathsep.join(
             [

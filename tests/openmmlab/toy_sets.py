@@ -32,7 +32,7 @@ def save(path, pixels):
     Image.fromarray(pixels).save(path)
 
 
-def write_coco(root, names, count=6):
+def write_coco(root, names, count=6, first=0):
     """Instances; and the panoptic and stuff labels, where `names` go beyond 80 things."""
     categories = [
         {"id": number, "name": name, "isthing": int(number <= 80)}
@@ -40,7 +40,7 @@ def write_coco(root, names, count=6):
     ]
     for part in ("train2017", "val2017"):
         images, objects, panoptic = [], [], []
-        for number in range(count):
+        for number in range(first, first + count):
             (pixels, marks, boxes), stem = scene(number), f"{number:012}"
             save(root / part / f"{stem}.jpg", pixels)
             save(root / "stuffthingmaps" / part / f"{stem}.png", marks)
@@ -66,6 +66,26 @@ def write_coco(root, names, count=6):
             content = {"images": images, "annotations": found, "categories": known}
             path = root / "annotations" / f"{kind}_{part}.json"
             path.write_text(json.dumps(content | {"info": {}}))
+
+
+def write_voc(root):
+    for year in ("VOC2007", "VOC2012"):
+        for number in range(6):
+            pixels, _, boxes = scene(number)
+            save(root / year / "JPEGImages" / f"{number}.jpg", pixels)
+            objects = "".join(
+                f"<object><name>{('bird', 'boat', 'bus')[label]}</name>"
+                f"<difficult>{int(number == 5)}</difficult><bndbox>"
+                f"<xmin>{x}</xmin><ymin>{y}</ymin><xmax>{x + w}</xmax><ymax>{y + h}</ymax>"
+                "</bndbox></object>"
+                for label, x, y, w, h in boxes
+            )
+            size = f"<size><width>{WIDTH}</width><height>{HEIGHT}</height></size>"
+            (labels := root / year / "Annotations").mkdir(exist_ok=True)
+            (labels / f"{number}.xml").write_text(f"<a>{size}{objects}</a>")
+        (lists := root / year / "ImageSets/Main").mkdir(parents=True)
+        (lists / "trainval.txt").write_text("0\n2\n4\n")
+        (lists / "test.txt").write_text("\n".join("012345"))
 
 
 def write_others(root):

@@ -132,6 +132,7 @@ class Switches(Traits):
     def mmcv_data(self) -> bool:
         return self.collate_name == "mmcv"
 
+    default_scope = Written("default_scope")
     gpus = Written("gpus")
     own_backend = Written("dist.backend")
     meta_init = On("dist.meta_init")

@@ -52,10 +52,11 @@ def mmengine_losses(model: Any, batch: Any) -> Any:
     if not has.steps_itself:
         step = getattr(model, "train_step", None)
         if step and not step.__module__.startswith("mmengine."):
-            remedy = "`forward: mmengine_step` does"
-            warn_once(
-                f"`forward: mmengine` does not call {step.__qualname__}; {remedy}."
-            )
+            cause = f"`forward: mmengine` does not call {step.__qualname__}"
+            if has.default_scope:
+                sys.exit(f"{cause}. Set `forward: mmengine_step`.")
+            else:
+                warn_once(f"{cause}; `forward: mmengine_step` does.")
     data = model.data_preprocessor(batch, model.training)
     if isinstance(data, Mapping):
         return model(**data, mode="loss")

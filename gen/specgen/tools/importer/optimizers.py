@@ -208,7 +208,7 @@ def carry_wrapper(config: Section, project: Project, draft: Draft) -> None:
             key for key in ("grad_clip", "accumulate", "fp16") if key in draft.spec
         ]:
             setting = f"`{key}: {brief(draft.spec.pop(key))}`"
-            remedy = "`forward: mmengine` can, and passes over your `train_step`"
+            remedy = "do that in its `train_step`"
             draft.todo(
                 "forward", f"a model that steps itself cannot have {setting}; {remedy}"
             )
