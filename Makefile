@@ -25,8 +25,9 @@ CONDA_mmcv := $(CONDA_1.13) "mmcv-full=1.7.1=cpu*" "setuptools<70"
 CONDA_mmengine := "pytorch=2.1.*=cpu*" "torchvision=0.16.*=cpu*" "mmcv=2.1.0=cpu*" "numpy<2" "setuptools<70"
 PIP_2.4 := safetensors scikit-image scikit-learn
 PIP_1.13 := $(PIP_2.4) "numpy<2"
-PIP_mmcv := mmdet==2.28.2 mmcls==0.25.0 mmedit==0.16.1 yapf==0.40.1 "opencv-python-headless<4.12" "numpy<2"
-PIP_mmengine := mmdet==3.3.0 mmsegmentation==1.2.2 mmpretrain==1.2.0 ftfy regex "opencv-python-headless<4.12" "numpy<2"
+PIP_zoo := scikit-image albumentations==1.3.1 timm==0.6.13 fairscale "opencv-python-headless<4.12" "numpy<2"
+PIP_mmcv := mmdet==2.28.2 mmcls==0.25.0 mmedit==0.16.1 yapf==0.40.1 $(PIP_zoo)
+PIP_mmengine := mmdet==3.3.0 mmsegmentation==1.2.2 mmpretrain==1.2.0 ftfy regex $(PIP_zoo)
 
 .venv-torch/%/.ready:
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge python=3.10 pip $(CONDA_$*)
@@ -61,6 +62,7 @@ bench: .venv-bench/.peers
 	$(BIN)/python -m benchmarks.scoring
 	$(BIN)/python -m benchmarks.rendering
 	$(BIN)/python -m benchmarks.results
+	$(BIN)/python -m benchmarks.sharding
 
 # The peers get an environment of their own, which borrows torch from the main one.
 .venv-bench/.peers: $(VENV)/.dev

@@ -16,6 +16,7 @@ SMALL = {
     "pipelines": "--only short --epochs 1 --no-peers",
     "rendering": "--specs 2",
     "results": "--runs 10",
+    "sharding": "--layers 2 --ranks 1",
     "scoring": "--images 50",
     "gpu": "--device cpu --batch 2 --side 32 --workers 0 --turn 1",
 }

@@ -14,8 +14,10 @@ import socket
 import sys
 import time
 import traceback
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 PACKAGE = sys.argv[1]
@@ -88,6 +90,8 @@ def replayed(path, config):
         return (replay if loader.batch_sampler.batch_size == 2 else usual)(loader)
 
     torch.utils.data.DataLoader.__iter__ = iterate
+    # An untrained model has equal scores, which mmdet's VOC leaves in any order.
+    np.argsort = partial(np.argsort, kind="stable")
     tool(
         "train.py",
         config,

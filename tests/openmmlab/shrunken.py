@@ -24,14 +24,13 @@ TWO_STAGES = PYRAMID | {
 }
 MASKS = TWO_STAGES | {"model.roi_head.mask_head.conv_out_channels": 16}
 ONE_STAGE = PYRAMID | {"model.bbox_head.in_channels": 16}
-# mmdet's VOC ranks equal scores by an unstable sort, so these weights keep them apart.
-SPREAD = {"type": "Normal", "layer": "Conv2d", "std": 0.05}
-VOC = ONE_STAGE | {"**.times": 1, "model.bbox_head.init_cfg": SPREAD, "**.lr": 1e-5}
+VOC = ONE_STAGE | {"**.times": 1}
 PROPOSALS = RESNET | {
     "model.neck.in_channels": [8, 16, 32, 64],
     "model.neck.out_channels": 16,
     "model.rpn_head.in_channels": 16,
     "model.rpn_head.feat_channels": 16,
+    "model.**.max_per_img": 100,
 }
 # After twelve small batches, the usual statistics blow the boxes up.
 QUICK_NORM = {"type": "BN", "momentum": 0.9, "eps": 1.0}
@@ -42,7 +41,10 @@ YOLOX = {
     "model.bbox_head.in_channels": 32,
     "model.bbox_head.feat_channels": 32,
     "model.test_cfg.score_thr": 1e-6,
-    **{f"model.{part}.norm_cfg": QUICK_NORM for part in ("backbone", "neck", "bbox_head")},
+    **{
+        f"model.{part}.norm_cfg": QUICK_NORM
+        for part in ("backbone", "neck", "bbox_head")
+    },
     "**.img_scale": (96, 96),
     "**.border": (-48, -48),
     "**.num_last_epochs": 1,
@@ -163,7 +165,12 @@ def on_toy_folders(config):
 
 def transformer(project):
     path = "mae/benchmarks/vit-base-p16_8xb128-coslr-100e_in1k.py"
-    sizes = {"embed_dims": 8, "num_layers": 2, "num_heads": 2, "feedforward_channels": 8}
+    sizes = {
+        "embed_dims": 8,
+        "num_layers": 2,
+        "num_heads": 2,
+        "feedforward_channels": 8,
+    }
     changes = {
         "model.backbone.arch": sizes,
         "model.backbone.img_size": 48,

@@ -5,8 +5,8 @@ import json
 import pytest
 import shrunken
 import torch
-from real_projects import config_text
-from toy_sets import write_coco, write_others, write_voc
+from real_projects import change, config_text
+from toy_sets import write_coco, write_others, write_videos, write_voc
 
 from lab import Result, assert_same_run
 from specgen.cli import main
@@ -84,7 +84,9 @@ def assert_resumes_theirs(lab, project, config, checkpoint):
     assert_close_weights(weights, torch.load(lab.folder / "theirs.pth"))
 
 
-@pytest.mark.parametrize("name", ["faster_rcnn", "mask_rcnn", "retinanet", "yolox", "detr"])
+@pytest.mark.parametrize(
+    "name", ["faster_rcnn", "mask_rcnn", "retinanet", "yolox", "detr"]
+)
 @pytest.mark.parametrize("base", BASES)
 def test_detectors(lab, projects, base, name):
     project = projects(base, "mmdet")
@@ -126,7 +128,7 @@ def assert_goes_back(lab, project, result):
 @pytest.mark.parametrize("base", BASES)
 def test_proposals(lab, projects, base):
     project = projects(base, "mmdet")
-    # With today's NumPy, mmdet's recall needs as many boxes in each picture.
+    # With today's NumPy, mmdet's recall needs as many boxes and proposals in each picture.
     write_coco(lab.folder / "data/coco", shrunken.CLASSES, first=3)
     config = shrunken.detector(project, "rpn")
     theirs = "coco/" * project.is_engine + "AR@100"
@@ -165,6 +167,19 @@ def test_mmcls_with_its_sampler_its_policy_and_a_hook_of_the_users(lab, projects
     assert "accuracy_top-1" in result.metrics and "WARNING: " not in output
 
 
+def test_videos_are_grouped_by_their_first_frame(lab, projects):
+    project = projects("mmengine", "mmdet")
+    write_videos(lab.folder / "data/youtube_vis_2019")
+    config = project.stock("mask2former_vis/mask2former_r50_8xb2-8e_youtubevis2019.py")
+    channels = {"model.track_head.in_channels": [8, 16, 32, 64]}
+    small = {"**.num_layers": 1, "**.num_points": 4, "**.scale": (96, 64)}
+    script = imported(lab, change(config, shrunken.RESNET | channels | small))
+    assert "mmengine_groups(train_set)" in script.read_text()
+    assert "finished at iteration 3" in project.run(
+        lab.folder, "run", script, "--smoke"
+    )
+
+
 def test_a_segmentor(lab, projects):
     project = projects("mmengine", "mmseg")
     write_others(lab.folder / "data")
@@ -199,6 +214,8 @@ def test_a_killed_detector_resumes_exactly_on_two_ranks(lab, projects, base, nam
     hooks = config["default_hooks"] if project.is_engine else config
     saving = hooks["checkpoint" if project.is_engine else "checkpoint_config"]
     saving |= {"interval": 2, "by_epoch": False}
+    if project.is_engine:
+        config["train_dataloader"]["sampler"] = {"type": "ClassAwareSampler"}
     script = imported(lab, config)
     project.run(lab.folder, "on_two_ranks", script, "whole")
     project.run(lab.folder, "on_two_ranks", script, "killed", 6)

@@ -1,6 +1,7 @@
 """A few pictures of coloured boxes, laid out as the projects' datasets are."""
 
 import json
+import shutil
 
 import numpy as np
 from PIL import Image
@@ -66,6 +67,20 @@ def write_coco(root, names, count=6, first=0):
             content = {"images": images, "annotations": found, "categories": known}
             path = root / "annotations" / f"{kind}_{part}.json"
             path.write_text(json.dumps(content | {"info": {}}))
+
+
+def write_videos(root):
+    """As YouTube-VIS is once mmdet has converted it: three videos of two frames."""
+    write_coco(root, ("person", "giant_panda", "lizard"))
+    content = json.loads((root / "annotations/instances_val2017.json").read_text())
+    for number, image in enumerate(content["images"]):
+        image |= {"video_id": number // 2 + 1, "frame_id": number % 2}
+    for entry in content["annotations"]:
+        entry["instance_id"] = entry["category_id"]
+    for part in ("train", "valid"):
+        shutil.copytree(root / "val2017", root / part / "JPEGImages")
+        path = root / "annotations" / f"{root.name}_{part}.json"
+        path.write_text(json.dumps(content))
 
 
 def write_voc(root):

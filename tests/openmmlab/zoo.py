@@ -1,18 +1,20 @@
 """`make zoo`: one config of each of mmdet's model folders, through import and `--smoke`.
 
-The pictures are toy ones, large sizes are cut to a sixth, and no weights are fetched. Where
-a script fails, the project's own train.py is tried for three steps on the same config.
+The pictures are toy ones, large sizes are cut to a sixth, few boxes are sampled, and no
+weights are fetched. Where a script fails, the project's own train.py is tried for three
+steps on the same config.
 """
 
 import argparse
 import json
+import re
 import shutil
 import tempfile
 from collections import Counter
 from pathlib import Path
 
-from real_projects import Project, config_text, shrink_pictures
-from toy_sets import write_coco
+from real_projects import Project, config_text, dictionaries, shrink_pictures
+from toy_sets import write_coco, write_videos, write_voc
 
 from specgen import SpecError, render
 from specgen.tools.importer.convert import import_config
@@ -37,13 +39,21 @@ def choose(project, folder):
 
 
 def last_words(output):
-    return [line for line in ["", *output.splitlines()] if line.strip() or not output][
-        -1
-    ][:200]
+    errors = re.findall(r"^\w*(?:Error|Exception)\b.*", output, re.MULTILINE)
+    return ["", *output.strip().splitlines(), *errors][-1][:200]
+
+
+def take_fewer_boxes(config):
+    for part in dictionaries(config["model"]):
+        if "pos_fraction" in part and "num" in part:
+            part["num"] = min(part["num"], 16)
+        if "max_per_img" in part and "nms" in part:
+            part["max_per_img"] = min(part["max_per_img"], 16)
 
 
 def outcome(project, config, home):
     shrink_pictures(config)
+    take_fewer_boxes(config)
     (path := home / "config.py").write_text(config_text(config))
     imported = import_config(path, spec := home / "exp.yaml", Choices())
     spec.write_text(imported.text)
@@ -51,6 +61,8 @@ def outcome(project, config, home):
     is_well, output = project.attempt(home, "run", "train.py", "--smoke")
     if is_well:
         return "trains", "; ".join(imported.todos)
+    if last_words(output).startswith("FileNotFoundError") and "data/" in output:
+        return "needs data for which there is no toy set", last_words(output)
     is_possible, theirs = project.attempt(home, "finite_training", "config.py")
     shutil.rmtree(home / "theirs", ignore_errors=True)
     if not is_possible:
@@ -70,6 +82,9 @@ def survey(base, names):
         (home / "configs").symlink_to(project.configs)
         project.run(home, "coco_classes")
         write_coco(home / "data/coco", json.loads((home / "classes.json").read_text()))
+        write_voc(home / "data/VOCdevkit")
+        for year in (2019, 2021):
+            write_videos(home / f"data/youtube_vis_{year}")
         for folder in sorted(project.configs.glob("[!_]*/")):
             if folder.name == "common" or (names and folder.name not in names):
                 continue

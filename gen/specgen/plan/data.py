@@ -74,7 +74,10 @@ def plan_order(has: Switches, code: Code, devices: str) -> str:
             "Any",
             "dataset: Any",
         )
-        return f"SampledOrder({code.builder(builder, sampler)}(train_set))"
+        build = code.builder(builder, sampler)
+        if has.default_scope and has.distributed:
+            return f"SampledOrder(unshared({build}, train_set))"
+        return f"SampledOrder({build}(train_set))"
     if not spec["data.group_by"]:
         return ""
     code.note("data.group_by")

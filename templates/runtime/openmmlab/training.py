@@ -2,8 +2,9 @@
 
 import importlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from unittest.mock import patch
 
 from torch.nn.functional import pad
 from torch.utils.data import default_collate
@@ -83,7 +84,16 @@ def tell_message_hub(progress: Progress) -> None:
         module.MessageHub.get_current_instance().update_info_dict(place)
 
 
+def unshared(build_sampler: Callable[[Any], Any], dataset: Any) -> Any:
+    """mmengine's samplers split an epoch among the ranks they see. The script does that."""
+    with patch("torch.distributed.is_initialized", return_value=False):
+        return build_sampler(dataset)
+
+
 def mmengine_groups(dataset: Any) -> list[bool]:
     """Tall and wide images, as mmdet's AspectRatioBatchSampler tells them apart."""
-    sizes = map(dataset.get_data_info, range(len(dataset)))
+    entries = map(dataset.get_data_info, range(len(dataset)))
+    sizes = (
+        entry.get("images", [entry])[0] for entry in entries
+    )  # A video has several.
     return [size["width"] < size["height"] for size in sizes]

@@ -1,5 +1,6 @@
 """`dist.meta_init`: a sharded model that is never whole in a host's memory."""
 
+import ctypes
 import sys
 from typing import Any
 
@@ -51,6 +52,8 @@ def fill_shards(root: nn.Module) -> None:
             if name in empty and not weight.is_meta:
                 own = empty.pop(name)
                 own.copy_(shard_like(own, weight.detach()))
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)  # glibc would keep the freed parts, until they add up to the model.
     if empty:
         cause = f"{next(iter(empty))} is computed from another module's weights"
         sys.exit(f"`dist.meta_init` cannot build this model: {cause}.")

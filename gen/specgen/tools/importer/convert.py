@@ -103,6 +103,8 @@ def carry_engine(config: Section, project: Project, draft: Draft) -> None:
     running.carry_randomness(randomness, environment, draft)
     draft.finish("seed", randomness, "diff_rank_seed")
     running.carry_compile(config, draft)
+    if config.take("optimizer_config"):
+        draft.note("optimizer", "mmengine never read `optimizer_config`.")
 
 
 def parts_of(value: Any) -> Iterator[Any]:

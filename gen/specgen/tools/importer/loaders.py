@@ -13,6 +13,9 @@ SPEED_KEYS = "pin_memory prefetch_factor timeout"
 # These evaluate one sample at a time, whatever the training batch.
 SINGLE_SAMPLE_FAMILIES = ("mmdet", "mmdet3d", "mmseg", "mmedit", "mmrotate", "mmocr")
 GROUPING_FAMILIES = ("mmdet", "mmdet3d", "mmrotate", "mmocr")
+# Their order follows from the seed and the epoch alone, so a run with them resumes.
+ENGINE_SAMPLERS = (("mmdet", "ClassAwareSampler"), ("mmpretrain", "RepeatAugSampler"))
+GROUPING_SAMPLERS = ("AspectRatioBatchSampler", "TrackAspectRatioBatchSampler")
 
 
 def carry_datasets(datasets: dict[str, Any], project: Project, draft: Draft) -> None:
@@ -127,13 +130,18 @@ def carry_order(train: Section, project: Project, draft: Draft) -> None:
     ):
         draft.set("data.shuffle", None if sampler.take("shuffle", True) else False)
         draft.finish("data", sampler, "round_up")
+    elif (project.package, kind) in ENGINE_SAMPLERS and not project.choices.dataset:
+        call = {"_target_": f"{project.package}.datasets.samplers.{kind}"}
+        draft.set("data.sampler", call | as_data(sampler.rest, "data", draft))
     else:
         draft.todo(
             "data",
             f"the sampler `{kind}` has no counterpart; see `data.sampler`: {original}",
         )
-    if (kind := batches.take_type()) == "AspectRatioBatchSampler":
-        if not project.choices.dataset:
+    if (kind := batches.take_type()) in GROUPING_SAMPLERS:
+        if "sampler" in draft.spec["data"]:
+            draft.note("data", "With a `sampler`, wide and tall images share batches.")
+        elif not project.choices.dataset:
             draft.set("data.group_by", "mmengine")
         draft.set("data.drop_last", batches.take("drop_last") or None)
     elif kind:
@@ -153,7 +161,7 @@ def carry_engine_data(config: Section, project: Project, draft: Draft) -> None:
     if "val_cfg" in config.rest and config.rest["val_cfg"] is None:
         datasets["val"] = None
     carry_datasets(datasets, project, draft)
-    carry_batching(train, train.take("batch_size"), val.take("batch_size", 1), draft)
+    carry_batching(train, train.take("batch_size", 1), val.take("batch_size", 1), draft)
     carry_order(train, project, draft)
     carry_collate(train, project, draft)
     draft.finish("data", train, SPEED_KEYS)
