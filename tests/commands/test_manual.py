@@ -47,6 +47,21 @@ def test_no_whole_spec_escapes_for_lack_of_a_name():
             assert not ({"model", "data"} <= keys and keys & {"epochs", "iters"}), page
 
 
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+    for name, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", prose):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles
+            ]
+
+
 @pytest.mark.slow
 def test_following_the_tutorial(project):
     for name, text in files_in(TUTORIAL, "python", "py") + files_in(

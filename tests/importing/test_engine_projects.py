@@ -52,6 +52,19 @@ class Switch(Hook):
 class Saver(Hook):
     def before_save_checkpoint(self, runner, checkpoint):
         checkpoint["mine"] = 1
+
+@HOOKS.register_module()
+class Halver(Hook):
+    priority = "HIGH"
+
+    def after_train_epoch(self, runner):
+        runner.optim_wrapper.param_groups[0]["lr"] /= 2
+
+@MODELS.register_module()
+class Doubled(Line):
+    def parse_losses(self, losses):
+        total, values = super().parse_losses(losses)
+        return 2 * total, values
 """
 
 
@@ -135,6 +148,28 @@ def test_a_hook_with_a_stage_that_scripts_lack_is_refused(imported, lab):
     imported(ENGINE + "custom_hooks = [dict(type='Saver')]")
     output = lab.render(lab.folder / "exp.yaml").fail().output
     assert "no stage at which to call Saver.before_save_checkpoint" in output
+
+
+def test_a_hook_changes_the_rate_for_good_or_is_refused(imported, lab):
+    lab.write("shop/parts.py", SHOP + HOOKS)
+    config = (
+        ENGINE + "custom_hooks = [dict(type='Switch', epoch=9), dict(type='Halver')]"
+    )
+    config += "; model['type'] = 'Timed'"
+    imported(config)
+    assert "Halver changes a rate" in lab.render(lab.folder / "exp.yaml").fail().output
+    imported(config + "; del param_scheduler")
+    result = lab.render(lab.folder / "exp.yaml").run(work="unscheduled")
+    assert result.column("lr") == [0.2 / 2**epoch for epoch in range(6)]
+    assert result.output.count("not their classes'") == 1
+
+
+def test_a_models_own_parse_losses_gives_the_total(imported, lab):
+    lab.write("shop/parts.py", SHOP + HOOKS)
+    imported(ENGINE + "model['type'] = 'Doubled'", "--strict")
+    result = lab.render(lab.folder / "exp.yaml").run()
+    doubled = [2 * value for value in result.column("loss_line")]
+    assert result.column("loss") == pytest.approx(doubled)
 
 
 def test_a_config_that_only_tests_scores_a_checkpoint(imported, lab):

@@ -13,7 +13,6 @@ from specgen.emit.rendering import render_files
 
 OLD_DETECTOR = """
 model = dict(type="FasterRCNN", rpn_head=dict())
-train_cfg = dict(rpn=dict(pos_weight=-1))
 data = dict(imgs_per_gpu=2, workers_per_gpu=3,
     train=dict(type="CocoDataset", img_scale=(1333, 800)), val=dict(type="CocoDataset"))
 optimizer = dict(type="SGD", lr=0.02, weight_decay=1e-4, paramwise_options=dict(bias_lr_mult=2.))
@@ -46,7 +45,10 @@ STOP = "custom_hooks = [dict(type='EarlyStoppingHook', monitor='accuracy/top1', 
 
 
 def test_a_config_of_mmdetection_1(imported, lab):
-    spec = imported(OLD_DETECTOR, "--strict")
+    beside = "train_cfg = dict(rpn=dict(pos_weight=-1))"
+    spec = imported(OLD_DETECTOR + beside, "--strict", status=1)
+    assert "TODO: add `init_weights" in (lab.folder / "exp.yaml").read_text()
+    assert spec["work_dir"] == "runs/a/resumed"
     assert spec["model"]["_target_"] == "mmdet.models.build_detector"
     assert spec["model"]["train_cfg"]["rpn"] == {"pos_weight": -1}
     assert "init_weights" not in spec
@@ -72,6 +74,8 @@ def test_a_config_of_mmdetection_1(imported, lab):
         ("data['val'] = dict(type='Mine')", "voc"),
         ("data['val'] = dict(type='Mine'); evaluation = dict(metric='bbox')", "coco"),
         ("data['val'] = dict(type='LVISV1Dataset')", "dataset"),
+        ("data['val']['ann_file'] = ['a.json', 'b.json']", "dataset"),
+        ("data['val'] = [data['val']] * 2", "dataset"),
     ],
 )
 def test_the_kind_of_detection_score(imported, change, kind):
@@ -380,3 +384,47 @@ def test_many_configs_go_into_a_folder(lab, capsys):
 def test_help_says_that_configs_are_executed():
     command = [sys.executable, "-m", "specgen", "import", "--help"]
     assert "is executed" in subprocess.check_output(command, text=True)
+
+
+@pytest.mark.parametrize(("size", "step"), [(1, "ImageToTensor"), (2, "DefaultFormat")])
+def test_pictures_that_share_a_batch_can_be_padded(imported, size, step):
+    steps = "[dict(type='Many', transforms=[dict(type='ImageToTensor', keys=['img'])])]"
+    change = f"data['val'].update(samples_per_gpu={size}, pipeline={steps})"
+    (outer,) = imported(OLD_DETECTOR + change)["data"]["val"]["cfg"]["pipeline"]
+    assert outer["transforms"][0]["type"].startswith(step)
+
+
+def test_mmseg_drops_the_last_batch_unless_told(imported):
+    assert imported(SEGMENTOR)["data"]["drop_last"]
+    change = "data['train_dataloader'] = dict(drop_last=False)"
+    assert "drop_last" not in imported(SEGMENTOR + change)["data"]
+
+
+def test_norms_that_were_not_to_be_synchronised_are_a_todo(imported):
+    imported(OLD_DETECTOR + "sync_bn = dict(exclude=[])", "--strict")
+    imported(OLD_DETECTOR + "sync_bn = dict(exclude=['neck'])", "--strict", status=1)
+
+
+def test_resume_alone_means_mmengines_last_checkpoint(imported, lab):
+    config = f"{ENGINE}resume, work_dir = True, {str(lab.folder / 'old')!r}"
+    assert "resume" not in imported(config)
+    assert "To take over" in (lab.folder / "exp.yaml").read_text()
+    lab.write("old/last_checkpoint", saved := str(lab.folder / "old/epoch_2.pth"))
+    spec = imported(config)
+    assert spec["resume"] == {"from": saved, "format": "mmengine"}
+    assert spec["work_dir"].endswith("old/resumed")
+
+
+@pytest.mark.parametrize(("file", "kind"), [("d/a", "coco"), ("d/b", "evaluator")])
+def test_a_metric_with_a_file_of_its_own_stays_the_projects(imported, file, kind):
+    changes = f"""
+default_scope, default_hooks = "mmdet", dict()
+val_dataloader["dataset"] = dict(type="CocoDataset", data_root="d/", ann_file="a")
+val_evaluator = dict(type="CocoMetric", metric="bbox", ann_file="{file}")
+"""
+    assert imported(ENGINE + changes)["eval"]["type"] == kind
+
+
+def test_an_empty_config_trains_nothing(imported, capsys):
+    assert imported("# later\n", name="config.yaml", status=1) is None
+    assert "trains nothing" in capsys.readouterr().err

@@ -93,7 +93,14 @@ def test_detectors(lab, projects, base, name):
     write_coco(lab.folder / "data/coco", shrunken.CLASSES)
     config = shrunken.detector(project, name)
     kinds = ["bbox", "segm"][: 1 + (name == "mask_rcnn")]
-    names = [f"{kind}_mAP{end}" for kind in kinds for end in ("", "_50", "_75")]
+    ends = (
+        "",
+        "_50",
+        "_75",
+        "_s",
+        "_m",
+    )  # Sizes go by the file's areas, not the boxes.
+    names = [f"{kind}_mAP{end}" for kind in kinds for end in ends]
     metrics = {name: "coco/" * project.is_engine + name for name in names}
     result = compare(lab, project, config, metrics, 3 if project.is_engine else 4)
     if name == "yolox":

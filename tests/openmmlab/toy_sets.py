@@ -53,7 +53,7 @@ def write_coco(root, names, count=6, first=0):
             for label, x, y, w, h in boxes:
                 own = shared | {"category_id": label + 1, "bbox": [x, y, w, h]}
                 outline = [[x, y, x + w, y, x + w, y + h, x, y + h]]
-                own |= {"area": w * h, "segmentation": outline}
+                own |= {"area": w * h // (1 + 3 * label), "segmentation": outline}
                 objects.append(own | {"id": len(objects) + 1})
                 segments.append(own | {"id": label + 2})
             stuff = {"id": 1, "category_id": len(names), "bbox": [0, 0, WIDTH, HEIGHT]}

@@ -2,10 +2,11 @@
 
 The pictures are toy ones, large sizes are cut to a sixth, few boxes are sampled, and no
 weights are fetched. Where a script fails, the project's own train.py is tried for three
-steps on the same config.
+steps on the same config. Where that fails too, both are tried at full size.
 """
 
 import argparse
+import copy
 import json
 import re
 import shutil
@@ -19,6 +20,8 @@ from toy_sets import write_coco, write_videos, write_voc
 from specgen import SpecError, render
 from specgen.tools.importer.convert import import_config
 from specgen.tools.importer.projects import Choices
+
+FAILS_THERE = "fails under the project's runner too"
 
 
 def choose(project, folder):
@@ -52,8 +55,15 @@ def take_fewer_boxes(config):
 
 
 def outcome(project, config, home):
-    shrink_pictures(config)
-    take_fewer_boxes(config)
+    small = copy.deepcopy(config)
+    shrink_pictures(small)
+    take_fewer_boxes(small)
+    kind, cause = trial(project, small, home)
+    # Some models need more pixels or boxes than that.
+    return trial(project, config, home) if kind == FAILS_THERE else (kind, cause)
+
+
+def trial(project, config, home):
     (path := home / "config.py").write_text(config_text(config))
     imported = import_config(path, spec := home / "exp.yaml", Choices())
     spec.write_text(imported.text)
@@ -66,10 +76,7 @@ def outcome(project, config, home):
     is_possible, theirs = project.attempt(home, "finite_training", "config.py")
     shutil.rmtree(home / "theirs", ignore_errors=True)
     if not is_possible:
-        return (
-            "fails under the project's runner too",
-            f"{last_words(output)} | {last_words(theirs)}",
-        )
+        return FAILS_THERE, f"{last_words(output)} | {last_words(theirs)}"
     if imported.todos:
         return "fails with a TODO", "; ".join(imported.todos)
     return "FAILS", last_words(output)

@@ -25,6 +25,7 @@ def outcome(result):
     state = result.checkpoint()
     if place := state.get("stream"):  # The release noted where it stood, and no more.
         state["stream"] = place.get("until", [place["passes"], place["read"]])[:2]
+    state.get("hooks", {}).pop("on_device", None)  # The release did not note that.
     records = [
         {name: value for name, value in record.items() if "time" not in name}
         for record in result.records(None)

@@ -165,6 +165,29 @@ def test_tests_with_different_flags_are_pointed_out(project):
     assert table.warnings == ["the runs of `exp` were tested with different flags"]
 
 
+def test_rows_that_were_tested_in_other_ways_are_pointed_out(project):
+    early, late = (
+        {"time": f"2026-01-01T{t}"} for t in ("11:00:00+0200", "10:00:00+0000")
+    )
+    for lr, trained, tested in ((1, early, late), (2, late, early)):
+        make_run(f"runs/{lr}", {"top1": 0.5}, starts=[trained], lr=lr, flip=False)
+        make_run(f"runs/{lr}/test", {"top1": 0.5}, starts=[tested], lr=lr, flip=lr > 1)
+        Path(f"runs/{lr}/test/train.log.json").unlink()
+    assert specgen.results("runs").warnings == []
+    assert specgen.results("runs", evaluation="test").warnings == [
+        "`runs/2` has trained on since it was tested",
+        "the rows were tested with different values of `flip`",
+    ]
+
+
+def test_the_metric_of_best_pth_comes_first(lab):
+    scored = {"type": ["accuracy", "loss"], "save_best": "loss"}
+    folder = lab.script(SWEPT, eval=scored, epochs=1).run().folder
+    table = specgen.results(folder, sort="experiment")
+    assert (table.metrics[0], table.rule) == ("loss", "less")
+    assert specgen.results(folder, metrics=["top1", "loss"]).metrics[0] == "top1"
+
+
 def test_two_sets_of_the_same_seeds_are_named_after_their_folders(project):
     for name in ("old", "new"):
         for seed in (0, 1):

@@ -522,6 +522,10 @@ class Switches(Traits):
         return self.mmcv_hooks or self.mmengine_hooks
 
     @property
+    def guards_rates(self) -> bool:
+        return self.project_hooks and any(self.lr_schedules)
+
+    @property
     def early_stopping(self) -> bool:
         return bool(self.hooks("early_stopping"))
 

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -39,8 +40,15 @@ def mmdet_truth(dataset: Any, index: int, with_masks: bool) -> dict[str, Any]:
             "labels": np.array([*info["labels"], *hard]) + 1,
             "difficult": [False] * len(info["labels"]) + [True] * len(hard),
         }
-    image_id = dataset.data_infos[index]["id"]
-    objects = dataset.coco.imgToAnns.get(image_id, [])
+    return annotated_truth(
+        dataset, dataset.coco, dataset.data_infos[index]["id"], with_masks
+    )
+
+
+def annotated_truth(
+    dataset: Any, coco: Any, image_id: Any, masks: bool
+) -> dict[str, Any]:
+    objects = coco.imgToAnns.get(image_id, [])
     objects = [o for o in objects if o["category_id"] in dataset.cat2label]
     return {
         "image_id": image_id,
@@ -48,7 +56,7 @@ def mmdet_truth(dataset: Any, index: int, with_masks: bool) -> dict[str, Any]:
         "labels": [dataset.cat2label[o["category_id"]] + 1 for o in objects],
         "iscrowd": [o.get("iscrowd", 0) for o in objects],
         "area": [o["area"] for o in objects],
-        "masks": [dataset.coco.annToMask(o) for o in objects if with_masks],
+        "masks": [coco.annToMask(o) for o in objects if masks],
     }
 
 
@@ -72,6 +80,12 @@ def outline_mask(outline: Any, height: int, width: int) -> Any:
     return tools.decode(outline)
 
 
+@cache
+def annotation_file(reader: Any, path: str) -> Any:
+    """mmdet 3's datasets drop the areas, and boxes that its metric counts."""
+    return reader(path)
+
+
 def detect_mmengine(
     dataset: Any, indices: range, with_masks: bool, model: Any, batch: Any
 ) -> tuple[Any, Any]:
@@ -88,6 +102,10 @@ def detect_mmengine(
         predictions.append(own | {"masks": found.get("masks", [])})
     for index in indices:
         info = dataset.get_data_info(index)
+        if hasattr(dataset, "COCOAPI"):
+            coco = annotation_file(dataset.COCOAPI, dataset.ann_file)
+            truths.append(annotated_truth(dataset, coco, info["img_id"], with_masks))
+            continue
         objects, size = info["instances"], (info.get("height"), info.get("width"))
         truth = {
             "image_id": info.get("img_id", index),

@@ -4,7 +4,7 @@ import importlib
 import sys
 from typing import Any
 
-from runtime.core.names import State
+from runtime.core.names import State, warn_once
 from runtime.core.world import world
 from runtime.openmmlab.training import wrapped
 from runtime.slots import args, has
@@ -118,4 +118,10 @@ class EngineHook:
 
 def adapted(hooks: list[Any]) -> list[Any]:
     """Hooks that are not mmengine's stay as they are."""
-    return [EngineHook(h) if hasattr(h, "is_last_train_iter") else h for h in hooks]
+    theirs = [hook for hook in hooks if hasattr(hook, "is_last_train_iter")]
+    if len(theirs) > 1:
+        rank_of = importlib.import_module("mmengine.runner").get_priority
+        ranks = [rank_of(hook.priority) for hook in theirs]
+        if ranks != sorted(ranks):
+            warn_once("Hooks follow the spec's `priority`, and not their classes'.")
+    return [EngineHook(hook) if hook in theirs else hook for hook in hooks]

@@ -60,8 +60,14 @@ def mmengine_losses(model: Any, batch: Any) -> Any:
                 warn_once(f"{cause}; `forward: mmengine_step` does.")
     data = model.data_preprocessor(batch, model.training)
     if isinstance(data, Mapping):
-        return model(**data, mode="loss")
-    return model(*data, mode="loss")
+        losses = model(**data, mode="loss")
+    else:
+        losses = model(*data, mode="loss")
+    parse = getattr(model, "parse_losses", None)
+    if parse and not parse.__module__.startswith("mmengine."):  # It sums its own way.
+        total, values = parse(losses)
+        return {**values, "loss": total}
+    return losses
 
 
 def wrapped(optimizer: Any) -> Any:

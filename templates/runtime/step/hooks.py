@@ -100,6 +100,19 @@ def placed(state: Any, placement: Any) -> Any:
     return tuple(changed) if isinstance(state, tuple) else changed
 
 
+@contextmanager
+def rates_kept(hook: Any, groups: list[State]) -> Iterator[None]:
+    """Under OpenMMLab's runners such a change lasts. Here the schedule would undo it."""
+    before = [group["lr"] for group in groups]
+    yield
+    is_changed = any(group["lr"] != lr for group, lr in zip(groups, before))
+    if is_changed and hasattr(hook, "get_triggered_stages"):
+        name = type(getattr(hook, "hook", hook)).__name__
+        sys.exit(
+            f"{name} changes a rate that `lr_schedule` sets. Make that change there."
+        )
+
+
 class Hooks:
     """The user's hooks, in order of priority."""
 
@@ -153,7 +166,11 @@ class Hooks:
         general = stage.replace("train_", "").replace("val_", "")
         for hook in self.hooks[among]:
             if method := getattr(hook, stage, None) or getattr(hook, general, None):
-                method(runner)
+                if has.guards_rates:
+                    with rates_kept(hook, self.groups()):
+                        method(runner)
+                else:
+                    method(runner)
 
     def show(self, losses: State, samples: int) -> None:
         """Offer a step's results as `runner.outputs`."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from specgen.tools.importer.draft import Draft, Section, brief, listed
@@ -92,6 +93,16 @@ def evaluator_block(metrics: list[Any], project: Project, draft: Draft) -> Block
     return {"type": "evaluator", "evaluator": call, "predict": "mmengine"}
 
 
+def scores_the_datasets_file(metric: Any, draft: Draft) -> bool:
+    """The built-in kinds read the truth there, whatever file a metric names."""
+    data = draft.spec["data"]
+    dataset = data.get("val") or data["test"]
+    if "CocoMetric" not in str(metric.get("type")) or "cfg" not in dataset:
+        return True
+    parts = (str(dataset["cfg"].get(key) or "") for key in ("data_root", "ann_file"))
+    return Path(*parts) == Path(str(metric.get("ann_file")))
+
+
 def scoring_block(
     metrics: list[Any], model: Any, project: Project, draft: Draft
 ) -> Block:
@@ -99,7 +110,8 @@ def scoring_block(
         metrics = join_image_metrics(metrics)
     first = Section("val_evaluator", metrics[0])
     block: Block = {}
-    if project.family == "mmdet" and (len(metrics) == 1 or project.is_plain):
+    is_usual = len(metrics) == 1 and scores_the_datasets_file(metrics[0], draft)
+    if project.family == "mmdet" and (is_usual or project.is_plain):
         block = engine_detection_block(first, model, project)
     if not project.is_plain:
         return block or evaluator_block(metrics, project, draft)

@@ -78,6 +78,15 @@ def carry_mmcv_sampler(
         draft.todo("data", f"the sampler {name} has no counterpart; see `data.sampler`")
 
 
+def paddable(value: Any) -> Any:
+    """As mmdet changes a test pipeline whose pictures share batches."""
+    if isinstance(value, Mapping):
+        if value.get("type") == "ImageToTensor":
+            return {"type": "DefaultFormatBundle"}
+        return {key: paddable(part) for key, part in value.items()}
+    return [paddable(part) for part in value] if isinstance(value, list) else value
+
+
 def carry_mmcv_data(config: Section, project: Project, draft: Draft) -> None:
     data = config.section("data")
     datasets = {role: data.take(role) for role in ("train", "val", "test")}
@@ -96,7 +105,10 @@ def carry_mmcv_data(config: Section, project: Project, draft: Draft) -> None:
     shared = data.take_all(
         ["workers_per_gpu", "persistent_workers", "drop_last", "shuffle"]
     )
-    train.rest = shared | train.rest
+    usual = {"drop_last": True} if project.family == "mmseg" else {}
+    train.rest = usual | shared | train.rest
+    if project.family in GROUPING_FAMILIES and val_batch not in (None, 1):
+        datasets |= {role: paddable(datasets[role]) for role in ("val", "test")}
     is_single = project.family in SINGLE_SAMPLE_FAMILIES
     carry_datasets(datasets, project, draft)
     carry_batching(

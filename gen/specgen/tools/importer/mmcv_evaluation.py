@@ -31,10 +31,21 @@ def innermost(dataset: Any) -> Mapping[str, Any]:
     return innermost(inner) if inner else dataset
 
 
+def has_parts(dataset: Any) -> bool:
+    """mmdet scores each part of such a dataset by itself."""
+    parts = listed(dataset)
+    if len(parts) != 1:
+        return len(parts) > 1
+    files = parts[0].get("ann_file")
+    return isinstance(files, (list, tuple)) or "datasets" in parts[0]
+
+
 def detection_block(
     options: Section, model: Any, dataset: Any, project: Project, draft: Draft
 ) -> Block:
     """mmdetection's choice: recall for an RPN, COCO for COCO data, otherwise VOC."""
+    if has_parts(dataset) and not project.is_plain:
+        return {}
     dataset = innermost(dataset)
     name, metrics = str(dataset.get("type")), listed(options.rest.get("metric"))
     unknown = [metric for metric in metrics if metric not in BOX_METRICS]

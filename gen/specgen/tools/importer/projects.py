@@ -186,9 +186,9 @@ def carry_model(config: Section, project: Project, draft: Draft) -> None:
     elif project.is_engine or project.family not in ("", *SELF_INITIALISING):
         # Releases that kept these beside the model initialised in its constructor.
         if beside and "init_cfg" not in str(entries):
-            draft.note(
+            draft.todo(
                 "init_weights",
-                "Add `init_weights: true` if your project's train.py calls `init_weights()`.",
+                "add `init_weights: true` if your project's train.py calls `init_weights()`, as mmdet's does from 2.12 on",
             )
         else:
             draft.set("init_weights", True)

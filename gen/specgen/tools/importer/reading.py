@@ -1,6 +1,7 @@
 """Loading a config with mmengine's own reader."""
 
 import contextlib
+import re
 import sys
 import traceback
 import warnings
@@ -48,6 +49,8 @@ def read_config(path: Path) -> dict[str, Any]:
     """A Python config is executed. The modules in its `custom_imports` are not."""
     if not path.is_file():
         raise SpecError(Problem(f"there is no file `{path}`"))
+    if not re.sub(rb"#.*", b"", path.read_bytes()).strip():
+        return {}  # mmengine's reader trips over an empty YAML file.
     reader = config_class()
     try:
         with (

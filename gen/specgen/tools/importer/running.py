@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from specgen.language.diagnostics import Problem, SpecError
@@ -79,8 +80,10 @@ def carry_devices(config: Section, distribution: Section, draft: Draft) -> None:
         draft.set("dist.find_unused_parameters", True)
     # Forks have their own names, which may also be variables that hold a layer's type.
     switches = [name for name in SYNC_BN_NAMES if config.rest.get(name) is True]
-    if any([config.take("sync_bn"), config.take_all(switches)]):
+    if any([wish := config.take("sync_bn"), config.take_all(switches)]):
         draft.set("dist.sync_bn", True)
+    if isinstance(wish, Mapping) and wish.get("exclude"):
+        draft.todo("dist", f"`sync_bn` converts every BatchNorm, despite {brief(wish)}")
 
 
 def carry_parallelism(settings: Section, draft: Draft) -> None:
@@ -139,20 +142,33 @@ def carry_path(key: str, path: Any, draft: Draft) -> bool:
     return True
 
 
+def last_checkpoint(folder: Any, draft: Draft) -> str | None:
+    """Where mmengine goes on from, if a config says `resume` and names no file."""
+    if folder and (pointer := Path(folder, "last_checkpoint")).is_file():
+        return pointer.read_text("utf-8").strip()
+    draft.note(
+        "resume",
+        "A script goes on with its own run. To take over one of mmengine's, import with its checkpoint in `load_from`.",
+    )
+    return None
+
+
 def carry_start(config: Section, is_engine: bool, draft: Draft) -> None:
     weights, saved = config.take("load_from") or None, config.take("resume_from")
     config.take("auto_resume")  # A spec's default.
-    if is_engine and config.take("resume") and weights:
-        saved = weights
+    folder = config.take("work_dir") or None
+    if is_engine and config.take("resume"):
+        saved = weights or last_checkpoint(folder, draft)
     keeps_optimizer = config.take("resume_optim", True)
     if saved and carry_path("resume.from", saved, draft):
         draft.set("resume.format", "mmengine" if is_engine else "mmcv")
         draft.set("resume.optimizer", None if keeps_optimizer else False)
+        if folder and Path(saved).resolve().parent == Path(folder).resolve():
+            folder = Path(folder, "resumed").as_posix()
+            draft.note("work_dir", "The run that this takes over keeps its own folder.")
     elif weights:
         carry_path("load_from", weights, draft)
-    draft.set(
-        "work_dir", as_setting(config.take("work_dir") or None, "work_dir", draft)
-    )
+    draft.set("work_dir", as_setting(folder, "work_dir", draft))
 
 
 def carry_randomness(settings: Section, speed: Section, draft: Draft) -> None:

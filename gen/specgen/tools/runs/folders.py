@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,17 @@ class WorkFolder:
     def has_trained(self) -> bool:
         """Whether a training was started here, and not a test alone."""
         return bool(self.state or self.starts) or not self.test.state
+
+    @property
+    def has_trained_since_its_test(self) -> bool:
+        try:
+            trained, tested = (
+                datetime.strptime(job.starts[-1]["time"], "%Y-%m-%dT%H:%M:%S%z")
+                for job in (self, self.test)
+            )
+        except (LookupError, TypeError, ValueError):  # One has no record of it.
+            return False
+        return trained > tested
 
 
 def below(folder: str, visited: set[tuple[int, int]]) -> Iterator[str]:

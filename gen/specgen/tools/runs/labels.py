@@ -54,3 +54,19 @@ def doubts_about(group: Group, label: str) -> Iterator[str]:
             ]:
                 was, now = value_text(others[-1]), value_text(value)
                 yield f"`{run.path}` was started with {name}={was}, and later with {now}"
+
+
+def doubts_about_tests(groups: Sequence[Group]) -> Iterator[str]:
+    """What speaks against comparing the groups' tests."""
+    runs = [run for group in groups for run in group.runs if run.tested]
+    for run in runs:
+        if run.folder.has_trained_since_its_test:
+            yield f"`{run.path}` has trained on since it was tested"
+    columns, seen = differing(groups), dict[tuple[str, str], set[str]]()
+    for group in groups:
+        for start in group.runs[0].job.starts[-1:] if runs else ():
+            for name, value in vars_of(start).items():
+                seen.setdefault((group.name, name), set()).add(json.dumps(value))
+    unequal = {name for (_, name), values in seen.items() if len(values) > 1}
+    for name in sorted(unequal.difference(columns)):
+        yield f"the rows were tested with different values of `{name}`"

@@ -12,13 +12,14 @@ from specgen.language.diagnostics import Problem, SpecError, did_you_mean, listi
 from specgen.output.discover import Paths, as_paths
 from specgen.tools.runs.folders import find_work_folders
 from specgen.tools.runs.grouping import Group, differing, group_runs, sort_key
-from specgen.tools.runs.labels import doubts_about, labels_of
+from specgen.tools.runs.labels import doubts_about, doubts_about_tests, labels_of
 from specgen.tools.runs.settings import Run
 from specgen.tools.tables.evaluations import (
     Scores,
     best_scores,
     last_scores,
     logged_scores,
+    watched_metric,
 )
 
 EVALUATIONS = ("last", "best", "test")
@@ -148,6 +149,8 @@ def in_order(table: Results, name: str) -> list[Row]:
         return sorted(table.rows, key=lambda row: rank(row, name, rule))
     if name in table.columns:
         return sorted(table.rows, key=lambda r: sort_key(r.values.get(name)))
+    if name == "experiment":
+        return sorted(table.rows, key=lambda row: row.experiment)
     hint = f"it has {listing([*table.columns, *table.metrics])}"
     raise SpecError(Problem(f"the table has no `{name}` to sort by", help=hint))
 
@@ -182,6 +185,8 @@ def results(
     logged = (each for log in logs.values() for each in log)
     wanted = [metrics] if isinstance(metrics, str) else metrics
     names = chosen_metrics(wanted, [*scores.values(), *logged])
+    if runs and not wanted and (watched := watched_metric(runs[0].folder)):
+        names.sort(key=lambda name: name != watched)
     rule = rule or (direction(names[0]) if names else None)
     if logs and names:
         if not rule:
@@ -193,7 +198,7 @@ def results(
             reasons[path] = f"has no `{names[0]}`" if names else "has no scores"
 
     groups = group_runs([run for run in runs if run.path not in reasons])
-    columns, warnings = differing(groups), list[str]()
+    columns, warnings = differing(groups), list(doubts_about_tests(groups))
     rows = [row_of(group, scores, columns, names) for group in groups]
     for group, row, label in zip(groups, rows, labels_of(groups), strict=True):
         reasons |= {a.path: f"the same run as `{b.path}`" for a, b in group.repeats}

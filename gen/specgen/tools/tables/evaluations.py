@@ -1,6 +1,7 @@
 """The scores that a work folder holds."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,12 @@ def numbers_in(record: Mapping[str, Any]) -> Scores:
 
 def last_scores(folder: WorkFolder) -> Scores:
     return numbers_in(mapping_in(folder.read("metrics.json")))
+
+
+def watched_metric(folder: WorkFolder) -> str | None:
+    """The one that picks `best.pth`."""
+    names = re.findall(rb"val best (.+) so far: ", folder.read("train.log"))
+    return names[-1].decode(errors="replace") if names else None
 
 
 def logged_scores(folder: WorkFolder) -> Iterator[Scores]:
