@@ -15,6 +15,7 @@ from options import all_pairs, combine, ranks_for
 ROWS = all_pairs()
 ORDERS = [("lean", "full"), ("full", "lean")]
 SAMPLE = set(random.Random(0).sample(range(len(ROWS)), 10))
+QUICK = sorted(SAMPLE)[:3]
 
 
 def top_level_names(tree):
@@ -44,6 +45,7 @@ def test_a_planted_definition_is_noticed(lab):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.both_forms
 def test_every_pair_renders_compiles_and_lints(lab):
     for number, row in enumerate(ROWS):
@@ -71,7 +73,7 @@ def test_every_pair_renders_compiles_and_lints(lab):
 @pytest.mark.parametrize(
     "number",
     [
-        pytest.param(n, marks=[] if n in SAMPLE else pytest.mark.slow)
+        pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow)
         for n in range(len(ROWS))
     ],
 )

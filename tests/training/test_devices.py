@@ -5,6 +5,7 @@ import torch
 
 from lab import call
 from runtime.scale.data_parallel import ListParallel, MeanParallel, merge_outputs
+from runtime.slots import has
 from toys.faults import read_trace
 
 pytestmark = [
@@ -23,13 +24,15 @@ def test_dp_loads_one_batch_for_all_devices(lab, gpus):
     assert "NO GPU WAS FOUND" in result.output
 
 
-def test_dp_splits_lists_by_sample_and_averages_losses():
+@pytest.mark.parametrize("is_one_argument", [False, True])
+def test_dp_splits_lists_by_sample_and_averages_losses(monkeypatch, is_one_argument):
+    monkeypatch.setattr(has, "applies_functions", is_one_argument, raising=False)
     images, targets = [torch.full((2, 2), i) for i in range(5)], [
         {"boxes": torch.ones(i, 4)} for i in range(5)
     ]
-    inputs, _ = ListParallel(torch.nn.Identity()).scatter(
-        (images, targets), {}, ["cpu", "cpu"]
-    )
+    arguments = ([images, targets],) if is_one_argument else (images, targets)
+    inputs, _ = ListParallel(torch.nn.Identity()).scatter(arguments, {}, ["cpu", "cpu"])
+    inputs = [part[0] for part in inputs] if is_one_argument else inputs
     assert [[int(image[0, 0]) for image in part[0]] for part in inputs] == [
         [0, 1, 2],
         [3, 4],
