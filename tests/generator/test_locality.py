@@ -58,8 +58,8 @@ NEEDS = {
     "eval.min_score": {"eval__type": "voc", "eval__save_images": True},
     "eval.ignore_index": {"eval__num_classes": 3},
     "eval.ensemble": {"eval__type": "psnr"},
-    "eval.save_images.pick": {"eval__save_images__count": 3},
-    "eval.save_images": {"eval__type": "psnr"},
+    "eval.save_images.count": {"eval__type": "psnr"},
+    "eval.save_images.pick": {"eval__type": "psnr", "eval__save_images__count": 3},
 }
 AROUND = {"include_loss": {"loss": call("a.Loss")}}
 HOMES = {"images": "data__test"}
