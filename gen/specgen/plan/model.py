@@ -27,7 +27,7 @@ class Model:
     freezing: Freezing
     initial_weights: list[Load]
     recomputed: str  # the classes whose activations are not kept
-    compile_options: str
+    compiling: str
 
 
 def recomputed_classes(has: Switches, code: Code) -> str:
@@ -37,6 +37,15 @@ def recomputed_classes(has: Switches, code: Code) -> str:
     if choice is True:
         return code.value("dist.shard", "SHARD")
     return code.value("dist.activation_checkpointing", "ACTIVATION_CHECKPOINTING")
+
+
+def compiling(has: Switches, code: Code) -> str:
+    has_mode = isinstance(has.spec["compile"].value, str)
+    options = [f"mode={code.value('compile', 'COMPILE_MODE')}"] if has_mode else []
+    if not has.sharded:
+        return f"model.compile({''.join(options)})"
+    classes = code.value("dist.shard", "SHARD", default=[])
+    return f"compile_layers({', '.join(['model', classes, *options])})"
 
 
 def scoping(has: Switches, code: Code) -> str:
@@ -81,7 +90,6 @@ def plan_model(has: Switches, code: Code) -> Model:
             Builder("build_loss", "loss", call, "Any", cached=True, moved="criterion"),
             loss,
         )
-    has_mode = isinstance(spec["compile"].value, str)
     return Model(
         scoping=scoping(has, code),
         imports=code.value("imports") if has.imports else "",
@@ -94,7 +102,5 @@ def plan_model(has: Switches, code: Code) -> Model:
         freezing=plan_freezing(has, code),
         initial_weights=plan_loads(has, code),
         recomputed=recomputed_classes(has, code),
-        compile_options=(
-            f"mode={code.value('compile', 'COMPILE_MODE')}" if has_mode else ""
-        ),
+        compiling=compiling(has, code) if has.compile else "",
     )

@@ -35,6 +35,12 @@ def recompute_activations(model: nn.Module, classes: Sequence[str]) -> None:
         layer.forward = partial(recomputed, layer.forward, use_reentrant=False)
 
 
+def compile_layers(model: nn.Module, classes: Sequence[str], **options: Any) -> None:
+    """`model.compile()` stops at FSDP's hooks, and then skips torch.nn's own modules."""
+    for module in dict.fromkeys([*layers_of(model, classes), model]):
+        module.forward = torch.compile(module.forward, **options)
+
+
 def parameter_uses(module: nn.Module) -> Counter[int]:
     return Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
 
