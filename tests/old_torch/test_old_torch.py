@@ -4,6 +4,7 @@ import json
 import signal
 
 import pytest
+import torch
 
 from lab import ROOT, VAL, assert_same, assert_same_run, call
 from options import ONE_OF_EACH, combine, ranks_for
@@ -79,6 +80,24 @@ def test_other_tools_files_load(lab, version, tool):
     path = str(ROOT / f"tests/data/foreign/{tool}.pth")
     script = lab.script(torch=version, load_from=path)
     assert "Missing keys: []" in script.run("--smoke").output
+
+
+class Payload:
+    def __reduce__(self):
+        return open, ("ran", "w")
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("env", [{}, TODAY], ids=["old", "today"])
+def test_code_in_a_checkpoint_is_not_run(lab, version, is_zip, env):
+    weights = torch.load(ROOT / "tests/data/foreign/bare.pth")
+    path = lab.write("payload.pth", "")
+    content = {"state_dict": weights, "extra": Payload()}
+    torch.save(content, path, _use_new_zipfile_serialization=is_zip)
+    script = lab.script(torch=version, load_from=str(path), script="full")
+    assert "Missing keys: []" in script.run("--smoke", env=env).output
+    assert "io.open" in script.fail("--resume-from", str(path), env=env).output
+    assert not list(path.parent.rglob("ran"))
 
 
 def test_a_script_for_a_newer_torch_names_the_key(lab, version):

@@ -64,4 +64,9 @@ def load_plain(path: Any, passes_over_objects: bool = False, to: Any = "cpu") ->
         return Unpickler(file, **options).load()
 
     module = SimpleNamespace(__name__="pickle", Unpickler=Unpickler, load=load)
-    return torch.load(path, to, module, weights_only=False)
+    reader = torch.serialization  # In 1.13, `torch.load` ignores its `pickle_module`.
+    with reader._open_file_like(path, "rb") as file:
+        if not reader._is_zipfile(file):
+            return reader._legacy_load(file, to, module, encoding="utf-8")
+        with reader._open_zipfile_reader(file) as archive:
+            return reader._load(archive, to, module, encoding="utf-8")
