@@ -59,6 +59,14 @@ def test_unlabelled_data_gets_predictions_and_no_score(lab, kinds):
     assert [entry[key] for entry in predictions(result)] == torch.eye(3).tolist()
 
 
+def test_only_rank_0_reads_what_the_ranks_predicted(lab):
+    store(lab, torch.eye(3))
+    script = lab.script(IDENTITY, model=call("toys.scored.spy_on_spools"))
+    result = score(script, ranks=2)
+    assert "rank 0 opens .predictions1.tmp" in result.output
+    assert "rank 1 opens .predictions0.tmp" not in result.output
+
+
 @pytest.mark.parametrize(
     ("options", "white"), [(None, 1), ({"type": "psnr", "data_range": 255}, 255)]
 )

@@ -77,7 +77,7 @@ STRUCTURE = (
     "paramwise_cfg",
 )
 # Values that also decide whether some line is needed at all.
-MORE_THAN_ONE_LINE = ("resume.optimizer",)
+MORE_THAN_ONE_LINE = ("resume.optimizer", "data.persistent_workers")
 
 
 def samples(key, rules):

@@ -1,6 +1,8 @@
 """Models and datasets whose scores are known beforehand."""
 
 import json
+import os
+import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -149,3 +151,13 @@ def bundle():
     from torchmetrics.classification import MulticlassF1Score, MulticlassRecall
 
     return MetricCollection([MulticlassF1Score(3), MulticlassRecall(3, average=None)])
+
+
+def spy_on_spools():
+    def report(event, arguments):
+        if event == "open" and ".predictions" in str(arguments[0]):
+            name = os.path.basename(arguments[0])
+            print(f"rank {os.environ['RANK']} opens {name}", flush=True)
+
+    sys.addaudithook(report)
+    return torch.nn.Identity()

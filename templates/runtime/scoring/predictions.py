@@ -53,6 +53,6 @@ def target_at(targets: Any, place: int) -> Any:
 
 
 def any_results(records: Iterator[Any], dataset: Any) -> Iterator[Any]:
-    first = list(itertools.islice(records, 1))
-    records = itertools.chain(first, records)
-    return coco_results(records, dataset) if first and "boxes" in first[0] else records
+    for first in records:  # Runs once at most, and not before rank 0 asks.
+        whole = itertools.chain([first], records)
+        yield from coco_results(whole, dataset) if "boxes" in first else whole
