@@ -66,7 +66,6 @@ def test_two_ranks_match_ddp(lab, changes):
 
 
 @slow
-@pytest.mark.full_only
 def test_a_compiled_model_trains_alike_and_resumes_exactly(lab):
     changes = {"model": call("toys.sharded.Plain")}
     eager = lab.script(FSDP, **changes).run(ranks=2, work="eager")
