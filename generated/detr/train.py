@@ -349,9 +349,7 @@ def to_device(value: Any, device: torch.device) -> Any:
         value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
-    if callable(
-        getattr(type(value), "to", None)
-    ):  # such as a PackedSequence or a graph
+    if callable(getattr(type(value), "to", None)):  # such as a PackedSequence
         moved = (value := copy.copy(value)).to(device)
         return value if moved is None else moved
     if is_dataclass(type(value)):
@@ -1786,7 +1784,7 @@ class Spool:
         path.unlink()
 
     def write(self, convert: Any = iter) -> None:
-        """`convert` gets the records in the dataset's order, one at a time."""
+        """`convert` gets the records in order. It must be lazy: rank 0 alone reads."""
         (args.work_dir / "predictions.json").unlink(missing_ok=True)
         counts, errors = zip(*world.gather((self.batches, self.error)))
         self.error = max(errors)

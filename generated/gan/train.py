@@ -229,9 +229,7 @@ def to_device(value: Any, device: torch.device) -> Any:
         value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
-    if callable(
-        getattr(type(value), "to", None)
-    ):  # such as a PackedSequence or a graph
+    if callable(getattr(type(value), "to", None)):  # such as a PackedSequence
         moved = (value := copy.copy(value)).to(device)
         return value if moved is None else moved
     if is_dataclass(type(value)):

@@ -28,6 +28,7 @@ def plan_launch(has: Switches, source: str) -> Launch:
     given = ["args.test", *["args.export"] * has.exports]
     given += ["args.load_from"] * has.loads_before_testing
     is_sure = has.trains or isinstance(spec["load_from"].value, list)
+    any_given = f"({' or '.join(given)})" if given[1:] else given[0]
     return Launch(
         title=f"{'Train' if has.trains else 'Test'} {name}.",
         source=in_docstring(source),
@@ -36,6 +37,6 @@ def plan_launch(has: Switches, source: str) -> Launch:
         torch=as_text(has.torch),
         dash="-" if has.dashed_flags else "_",
         python_path=[literal(folder.value) for folder in spec["python_path"]],
-        weights_to_test="" if is_sure else f"({' or '.join(given)})",
+        weights_to_test="" if is_sure else any_given,
         contexts=[context for context, is_used in contexts.items() if is_used],
     )

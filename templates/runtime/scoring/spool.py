@@ -47,7 +47,7 @@ class Spool:
         path.unlink()
 
     def write(self, convert: Any = iter) -> None:
-        """`convert` gets the records in the dataset's order, one at a time."""
+        """`convert` gets the records in order. It must be lazy: rank 0 alone reads."""
         (args.work_dir / "predictions.json").unlink(missing_ok=True)
         if has.optional_predictions:
             if not spec.keeps_predictions:
