@@ -18,6 +18,11 @@ CASES = {
     "stream": (2, 4),
     "fsdp": (2, 7),
     "calls": (1, 5),
+    "8791dc3/lean_recipe": (2, 7),
+    "8791dc3/lean_killed": (1, 9),
+    "8791dc3/lean_stream": (2, 4),
+    "8791dc3/full_adapter": (3, 4),
+    "8791dc3/full_old_torch": (1, 10),
 }
 
 
@@ -42,7 +47,8 @@ def test_a_recorded_folder_resumes(lab, case):
     assert resumed.status == "finished"
     released = Result([], "", RECORDED / case / "unbroken")
     # Another processor may round differently. A stream's model is in float32.
-    assert_same(outcome(resumed), outcome(released), 1e-3 if case == "stream" else 1e-6)
+    tolerance = 1e-3 if case.endswith("stream") else 1e-6
+    assert_same(outcome(resumed), outcome(released), tolerance)
     assert (
         resumed.checkpoint()["run"]["settings"]
         == released.checkpoint()["run"]["settings"]
