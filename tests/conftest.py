@@ -10,16 +10,12 @@ from projects import Project
 
 def pytest_generate_tests(metafunc):
     marks = {mark.name for mark in metafunc.definition.iter_markers()}
-    if (
-        "both_forms" in marks
-        and "full_only" not in marks
-        and "form" in metafunc.fixturenames
-    ):
+    if "both_forms" in marks and "form" in metafunc.fixturenames:
         # `make test` takes each test in one form, by its name; the other is a slow test.
         quick = zlib.crc32(metafunc.function.__name__.encode()) % 2
         forms = [
             pytest.param(form, marks=[pytest.mark.slow] * (number != quick))
-            for number, form in enumerate(["full", "lean"])
+            for number, form in enumerate(["full", "plain"])
         ]
         metafunc.parametrize("form", forms)
 

@@ -92,13 +92,9 @@ class Result:
     def test_metrics(self):
         return json.loads((self.folder / "test" / "metrics.json").read_text())
 
-    def evaluation_log(self, lab):
-        """A lean script has no `eval.log`, so its evaluations are in `train.log` alone."""
-        if not lab.is_lean:
-            return (self.folder / "eval.log").read_text()
-        lines = (self.folder / "train.log").read_text().splitlines(keepends=True)
-        others = ("train ", "Training", "The ", "Resumed", "WARNING")
-        return "".join(line for line in lines if not line[20:].startswith(others))
+    @property
+    def evaluation_log(self):
+        return (self.folder / "eval.log").read_text()
 
     @property
     def checkpoints(self):
@@ -226,10 +222,6 @@ class Lab:
     def __init__(self, folder, form=None):
         self.folder, self.numbers, self.jobs = folder, itertools.count(), []
         self.form = form
-
-    @property
-    def is_lean(self):
-        return self.form == "lean"
 
     def load(self, path):
         """In this lab's form of script, if it has one."""

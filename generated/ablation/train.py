@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.10"
-# dependencies = ["numpy", "torch>=2.4"]
+# dependencies = ["numpy", "torch>=2.4", "tqdm"]
 # ///
 """Train ablation.
 
@@ -32,8 +32,9 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 import zlib
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import (
     Callable,
     Generator,
@@ -44,6 +45,7 @@ from collections.abc import (
 )
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields, is_dataclass
+from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -60,7 +62,9 @@ from torch import distributed as dist
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils.data import default_collate
+from torch.serialization import add_safe_globals, clear_safe_globals, get_safe_globals
+from torch.utils.data import IterableDataset, default_collate
+from tqdm import tqdm
 
 sys.path.insert(0, os.getcwd())  # Import from the launch folder, as `python -m` does.
 
@@ -112,7 +116,7 @@ def train() -> None:
     parallel = distribute(model)  # DDP, under torchrun
     train_set = seeded(build_train_set)
     val_set = None if args.no_validate else seeded(build_val_set)
-    progress = Progress(len(train_set), BATCH_SIZE * world.size, EPOCHS)
+    progress = Progress(count_samples(train_set), BATCH_SIZE * world.size, EPOCHS)
     run = Run(model, optimizer, progress, train_set, val_set)
     resume(run)  # from the newest checkpoint, if there is one
 
@@ -140,7 +144,7 @@ def validate(run: "Run") -> None:
     run.evaluation_owed = not args.no_validate
     if args.no_validate:
         return
-    with suppress(InterruptedError):
+    with saving_on_failure(lambda: save(run)), suppress(InterruptedError):
         metrics = evaluate(run.model, run.val_set)
         write_json("metrics.json", metrics)
         log_record(run, "val", metrics)
@@ -171,7 +175,7 @@ def test() -> None:
     tested = {"checkpoint": os.path.abspath(args.test), "data": "data.val"}
     write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
     write_json("metrics.json", metrics)
-    log.info(f"test {describe(metrics)}  (written to {args.work_dir})")
+    log.info(f"test {describe(headline(metrics))}  (written to {args.work_dir})")
     spool.write()
     write_status("finished")
 
@@ -184,10 +188,11 @@ def main() -> None:
         parser.error("--seed must be from 0 to 4294967295")
     world.join()
     open_work_folder()
-    if args.test:
-        test()
-    else:
-        train()
+    with recording_failures():
+        if args.test:
+            test()
+        else:
+            train()
     world.leave()
 
 
@@ -198,7 +203,7 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
     """A record for checkpoints: a run resumes by itself only while it is the same."""
     return {
         "seed": args.seed,
-        "samples in data.train": len(train_set),
+        "samples in data.train": count_samples(train_set),
         "data.batch_size": BATCH_SIZE,
         "data.collate": "stack",
         "data.drop_last": False,
@@ -250,6 +255,39 @@ def to_device(value: Any, device: torch.device) -> Any:
     return value
 
 
+def to_cpu(value: Any) -> Any:
+    return to_device(value, torch.device("cpu"))
+
+
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def stand_in(path: str) -> type:
+    module, _, name = path.rpartition(".")
+    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
+    return type(name, (base,), {"__module__": module or "builtins"})
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
+
+
 def buffers_of(model: nn.Module) -> State:
     """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
     state = model.state_dict()
@@ -272,6 +310,7 @@ class World:
     """The processes of this run, and the device of this one."""
 
     rank, size, device = 0, 1, torch.device("cpu")
+    group: Any = None
 
     def join(self) -> None:
         found = "cuda" if torch.cuda.is_available() else "cpu"
@@ -287,19 +326,23 @@ class World:
                 sys.exit(f"Too few GPUs for process {index}. Try --device cpu.")
             torch.cuda.set_device(index)
         if "RANK" in os.environ:
-            store, self.rank, self.size = next(dist.rendezvous("env://"))
+            # A rank that starts, scores or saves is awaited longer than a step.
+            patience = timedelta(seconds=7200)
+            store, self.rank, self.size = next(
+                dist.rendezvous("env://", timeout=patience)
+            )
             # A restarted group must not find the addresses of the dead one.
             store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
             backend = "nccl" if self.device.type == "cuda" else "gloo"
-            dist.init_process_group(
-                backend, store=store, rank=self.rank, world_size=self.size
-            )
+            timeout = timedelta(seconds=600)
+            dist.init_process_group(backend, None, timeout, self.size, self.rank, store)
+            self.group = dist.new_group(backend="gloo", timeout=patience)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.group)
         return values
 
     def leave(self) -> None:
@@ -307,14 +350,45 @@ class World:
             self.gather(None)
             time.sleep(0.05)  # torch 2.4 deadlocks if gloo is still tidying up.
             dist.destroy_process_group()
+            self.group = None  # Its threads must end before Python does.
 
 
 world = World()
 
 
+def outcome_of(action: Callable[[], Any]) -> Any:
+    """A failure is returned, so that it can be sent to the other ranks."""
+    try:
+        return action()
+    except SystemExit as error:
+        return error
+    except Exception as error:
+        log.exception("Rank 0 failed:")
+        return SystemExit(repr(error))
+
+
 def on_main(action: Callable[[], Any]) -> Any:
     """Run `action` on rank 0, and give every rank the outcome."""
-    return world.gather(action() if world.rank == 0 else None)[0]
+    outcome = world.gather(outcome_of(action) if world.rank == 0 else None)[0]
+    if isinstance(outcome, SystemExit):
+        raise outcome
+    return outcome
+
+
+def gather_on_main(value: Any) -> list[Any]:
+    """Every rank's `value` on rank 0, and an empty list elsewhere."""
+    values = [value] * world.size if world.rank == 0 else []
+    if world.size > 1:
+        dist.gather_object(value, values or None, dst=0, group=world.group)
+    return values
+
+
+def from_main(value: Any) -> Any:
+    """Rank 0's `value`, on every rank."""
+    values = [value]
+    if world.size > 1:
+        dist.broadcast_object_list(values, src=0, group=world.group)
+    return values[0]
 
 
 class Progress:
@@ -376,14 +450,21 @@ class Stop:
     signals = (signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", signal.SIGINT))
     signalled = agreed = False
     next_vote, voted_at, vote_time = 0, 0, -math.inf
+    parent = os.getppid()
 
     def listen(self) -> None:
         for number in self.signals:
             signal.signal(number, lambda *_: setattr(self, "signalled", True))
 
+    def notice_orphaning(self) -> None:
+        """torchrun dies of a signal that it does not forward, such as SIGUSR1."""
+        if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.parent:
+            self.signalled = True
+
     def vote(self, iteration: int) -> None:
         # The ranks compare flags about once a second, since each step would be slow.
         if iteration >= self.next_vote or (self.signalled and world.size == 1):
+            self.notice_orphaning()
             steps, now = iteration - self.voted_at, time.monotonic()
             stride = min(int(steps / (now - self.vote_time)), 2 * steps)
             wishes, strides = zip(*world.gather((self.signalled, stride)))
@@ -411,7 +492,14 @@ def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
         if isinstance(samples, list) and len(samples) == len(indices):
             return samples
         reseed(seed)  # That was a ready batch, and `collate` takes samples.
-    return [dataset[index] for index in indices]
+    samples = []
+    for index in indices:
+        try:
+            samples.append(dataset[index])
+        except Exception as error:
+            source = f"sample {index} of {type(dataset).__name__}"
+            raise RuntimeError(f"Cannot load {source}: {error!r}") from error
+    return samples
 
 
 def sample_order(samples: int, epoch: int) -> Any:
@@ -492,6 +580,7 @@ def distribute(model: nn.Module) -> nn.Module:
     """Give every rank the weights of rank 0, and average gradients from here on."""
     if world.size == 1:
         return model
+    world.gather(None)  # Slow starters are awaited under the longer timeout.
     parallel = DistributedDataParallel(model)
     parallel.broadcast_buffers = False  # after their first copy
     if world.size > 2:
@@ -517,17 +606,23 @@ def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
     """The file takes its name only once all of it is on the disk."""
     path = args.work_dir / name
     unfinished = path.with_name(f".unfinished{world.rank}{path.suffix}.tmp")
-    with unfinished.open("wb") as file:
-        write(file)
-        file.flush()
-        os.fsync(file.fileno())
-    unfinished.replace(path)
+    try:
+        with unfinished.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    except BaseException as error:
+        unfinished.unlink(missing_ok=True)
+        if isinstance(error, (OSError, RuntimeError)):  # torch wraps the disk's.
+            cause = error.__context__ if isinstance(error, RuntimeError) else None
+            sys.exit(f"Cannot write {path}: {cause or error}")
+        raise
 
 
 def write_json(name: str, value: Any) -> None:
     text = f"{json.dumps(value, default=float)}\n"
-    if world.rank == 0:
-        write_file(name, lambda file: file.write(text.encode()))
+    on_main(lambda: write_file(name, lambda file: file.write(text.encode())))
 
 
 def rewind_logs(sizes: State) -> None:
@@ -549,12 +644,26 @@ def rewind_logs(sizes: State) -> None:
 
 
 def append_json(record: State) -> None:
-    with (args.work_dir / "train.log.json").open("a") as file:
-        print(json.dumps(record, default=float), file=file)
+    try:
+        with (args.work_dir / "train.log.json").open("a") as file:
+            print(json.dumps(record, default=float), file=file)
+    except OSError as error:
+        sys.exit(f"Cannot write {args.work_dir / 'train.log.json'}: {error}")
 
 
 def describe(values: State) -> str:
-    return "  ".join(f"{k} {v:.4g}" for k, v in values.items() if v is not None)
+
+    def show(value: Any) -> str:
+        if isinstance(value, dict):
+            return f"({describe(value)})"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    return "  ".join(f"{k} {show(v)}" for k, v in values.items() if v is not None)
+
+
+def headline(metrics: State) -> State:
+    """Names with a `/` are cells of a table."""
+    return {name: value for name, value in metrics.items() if "/" not in name}
 
 
 def optimizer_state(model: nn.Module, optimizer: Optimizer) -> State:
@@ -563,11 +672,19 @@ def optimizer_state(model: nn.Module, optimizer: Optimizer) -> State:
     return optimizer.state_dict() | {"type": type(optimizer).__name__, "names": names}
 
 
+def matched_by_name(own: State, saved: State) -> dict[int, Any]:
+    """The saved states of the parameters that `own` has too, under their new numbers."""
+    if saved.get("type") != own["type"]:
+        log.warning(f"{own['type']} starts with a fresh state.")
+        return {}
+    places = {name or index: index for index, name in enumerate(saved["names"])}
+    found = {i: places.get(name or i) for i, name in enumerate(own["names"])}
+    return {i: saved["state"][old] for i, old in found.items() if old in saved["state"]}
+
+
 def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> None:
     own = optimizer_state(model, optimizer)  # Rates and groups stay this script's.
-    if (saved["type"], saved["names"]) != (own["type"], own["names"]):
-        sys.exit("With another optimizer or parameters, only `script: full` resumes.")
-    own["state"] |= saved["state"]
+    own["state"] |= matched_by_name(own, saved)
     optimizer.load_state_dict(own)
     for parameter, state in optimizer.state.items():
         for key, value in state.items():  # Fused updates assume the parameter's layout.
@@ -589,7 +706,7 @@ def git(*words: str) -> bytes:
 
 def differing_buffers(model: nn.Module) -> list[State]:
     """For each rank, the buffers in which it differs from rank 0."""
-    ranks = world.gather(buffers_of(model))
+    ranks = gather_on_main(buffers_of(model))
     return [
         {k: v for k, v in own.items() if not v.to_dense().equal(ranks[0][k].to_dense())}
         for own in ranks
@@ -601,8 +718,37 @@ def read_checkpoint(path: str | Path, **options: Any) -> State:
         path = Path(path).expanduser()
         return dict(torch.load(path, "cpu", weights_only=True, **options))
     except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
-        cause = type(error).__name__
-        sys.exit(f"Cannot read {path}: {cause}. `script: full` may get further.")
+        unsafe = refused_name(error)
+        hint = (
+            "Weights beside such objects load with --load-from; a whole model does not."
+        )
+        cause = f"loading it would run {unsafe}. {hint}" if unsafe else repr(error)
+        sys.exit(f"Cannot read {path}: {cause}")
+
+
+def write_checkpoint(name: str | Path, checkpoint: State) -> None:
+    """Refuses what `read_checkpoint` would refuse, while the run can still be mended."""
+
+    def write(file: Any) -> None:
+        torch.save(checkpoint, file)
+        file.flush()
+        try:
+            torch.load(file.name, "cpu", weights_only=True, mmap=True)
+        except pickle.UnpicklingError as error:
+            unsafe = refused_name(error) or "an object"
+            sys.exit(f"{name} would not load safely, since it holds {unsafe}.")
+
+    write_file(name, write)
+
+
+def sync_folder() -> None:
+    """New names must outlast a power cut too."""
+    with suppress(OSError):  # Not every system opens or syncs a folder.
+        descriptor = os.open(args.work_dir, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def link_latest(name: str) -> None:
@@ -616,17 +762,62 @@ def link_latest(name: str) -> None:
 
 
 def store(name: str, checkpoint: State) -> None:
-    write_file(name, lambda file: torch.save(checkpoint, file))
+    write_checkpoint(name, checkpoint)
     link_latest(name)
+    sync_folder()
 
 
-def iteration_of(path: Path) -> int:
-    return int(read_checkpoint(path).get("meta", {}).get("iter", 0))
+def read_foreign_checkpoint(path: str | Path) -> State:
+    """Also opens files that hold other objects, and runs nothing stored in them."""
+    allowed, names = list(get_safe_globals()), {""}
+    try:
+        while True:
+            try:
+                return read_checkpoint(path)
+            except SystemExit as refusal:
+                if (name := refused_name(refusal.__context__ or refusal)) in names:
+                    break
+                names.add(name)
+                add_safe_globals([stand_in(name)])
+    finally:
+        clear_safe_globals()
+        add_safe_globals(allowed)
+    return read_checkpoint(path)  # Its refusal names the object.
 
 
-def refuse_to_overwrite(path: Path) -> None:
-    remedy = "Give another --work-dir; `script: full` would move it aside."
-    sys.exit(f"{path} is in the way. {remedy}")
+def numbered(unit: str) -> list[Path]:
+    """The checkpoints that are named after epochs or iterations, the newest first."""
+    pattern = re.compile(rf"{unit}_\d+\.(pth|dcp)")
+    paths = [path for path in args.work_dir.iterdir() if pattern.fullmatch(path.name)]
+    return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
+
+
+def real_files(*stems: str) -> list[Path]:
+    """Those of these checkpoints that are files, and not links."""
+    paths = [args.work_dir / f"{stem}.pth" for stem in stems]
+    return [path for path in paths if path.is_file() and not path.is_symlink()]
+
+
+def peek(path: Path) -> State:
+    """A checkpoint whose tensors stay on the disk."""
+    return read_checkpoint(path, mmap=True)
+
+
+def newest_whole() -> Path | None:
+    if shards := next(args.work_dir.glob("*.dcp"), None):
+        sys.exit(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
+    series = [numbered("epoch"), numbered("iter"), real_files("latest")]
+    iterations = {}
+    for paths in series:
+        for path in paths:
+            try:
+                iterations[path] = peek(path).get("meta", {}).get("iter", 0)
+                break
+            except SystemExit as error:
+                log.warning(f"{error}\nLooking for an earlier checkpoint.")
+    if any(series) and not iterations:
+        sys.exit(f"No checkpoint in {args.work_dir} can be read.")
+    return max(iterations, key=iterations.__getitem__, default=None)
 
 
 def record_start(iteration: int = 0, finished: bool = False) -> None:
@@ -648,6 +839,9 @@ def record_start(iteration: int = 0, finished: bool = False) -> None:
     }
     path = args.work_dir / "runs.jsonl"
     lines = path.read_bytes().splitlines() if path.exists() else []
+    start["diff"] = keep_diff() if start["dirty"] else None
+    if lines and iteration and not finished:
+        warn_of_other_code(lines[-1], start)
     lines += [json.dumps(start, default=str).encode(), b""]
     write_file(path.name, lambda file: file.write(b"\n".join(lines)))
 
@@ -671,6 +865,7 @@ class Run:
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
     as_read: State = field(default_factory=dict)  # the optimizer's state as loaded
+    bar: Any = None
 
     def __post_init__(self) -> None:
         self.settings: State = guarded_settings(self.train_set)
@@ -682,31 +877,42 @@ def open_work_folder() -> None:
         atexit.register(scratch.cleanup)
         args.work_dir = world.gather(scratch.name)[0]
     args.work_dir = Path(args.work_dir, "test" if args.test else "").expanduser()
-    args.work_dir.mkdir(parents=True, exist_ok=True)
+    on_main(lock_work_folder)
     name = "test.log" if args.test else "train.log"
     text_log = logging.FileHandler(args.work_dir / name, "a", "utf-8", delay=True)
-    for handler in (logging.StreamHandler(sys.stdout), text_log):
+    for handler in (Console(), text_log):
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
         log.addHandler(handler)
     log.setLevel("ERROR" if world.rank else "INFO")
     log.propagate = False
+    log_evaluations()
 
 
 def write_status(state: str) -> None:
     write_json("status.json", {"state": state})
-    atexit.unregister(write_json)
-    if state == "running":  # An exit before the next status is a failure.
-        atexit.register(write_json, "status.json", {"state": "failed"})
+
+
+def bare_weights(model: nn.Module, checkpoint: State) -> State:
+    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
+    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        name = name.replace("_orig_mod.", "")
+        while name not in own and name.startswith(("module.", "model.")):
+            name = name.partition(".")[2]
+        weights[own.get(name, name)] = value
+    return weights
 
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
-    checkpoint = read_checkpoint(path)
+    checkpoint = read_foreign_checkpoint(path)
     if isinstance(frozen := checkpoint.get("frozen"), dict) and frozen:
         sys.exit(f"{path} lacks {min(frozen)}: set `checkpoint.trainable_only`.")
-    weights = checkpoint.get("state_dict", checkpoint)
+    weights = bare_weights(model, checkpoint)
+    explain_misfits(model.state_dict(), weights, path, strict)
     missing, unexpected = model.load_state_dict(weights, strict=False)
-    if missing and (strict or unexpected or not weights):
-        sys.exit(f"{path} lacks the weights {missing}. `script: full` tries harder.")
+    if missing and (strict or len(unexpected) == len(weights)):
+        sys.exit(f"{path} lacks the weights {missing}.")
     report = log.warning if missing or unexpected else log.info
     report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
 
@@ -734,6 +940,7 @@ def record_step(run: Run, losses: State) -> None:
     now = run.progress
     run.unlogged.append((now.iteration + 1, world.rank, now.share, values))
     run.rates = rates(run.optimizer)
+    run.bar.update()
 
 
 def checked_steps(run: Run) -> list[Any]:
@@ -755,7 +962,9 @@ def log_record(run: Run, mode: str, values: State) -> None:
     now = run.progress
     epoch = now.epoch + (now.sample > 0)
     inner = now.inner_iter or now.iters_per_epoch
-    text = describe(values)
+    text = describe(headline(values) if mode == "val" else values)
+    if mode == "train":
+        text += f"  eta {tqdm.format_interval(values['time'] * now.iters_left)}"
     log.info(f"{mode} epoch {epoch}  iter {inner}  {text}")
     if world.rank == 0:
         place = {"mode": mode, "epoch": epoch, "iter": inner, "step": now.iteration}
@@ -784,8 +993,13 @@ def log_losses(run: Run) -> None:
 def restore(run: Run, saved: State) -> None:
     model, ranks = run.model, saved["rank_buffers"]
     saved["state_dict"].update(ranks[world.rank % len(ranks)])
-    model.load_state_dict(saved["state_dict"])
+    try:
+        model.load_state_dict(saved["state_dict"])
+    except RuntimeError as error:
+        sys.exit(f"The checkpoint does not fit this model. {error}")
     restore_optimizer(model, run.optimizer, saved["optimizer"])
+    if (batch := saved["progress"]["batch"]) != run.progress.batch:
+        log.warning(f"The global batch changes from {batch} to {run.progress.batch}.")
     vars(run.progress).update(saved["progress"], batch=run.progress.batch)
     run.progress.advance(0)
     vars(run).update(
@@ -803,6 +1017,8 @@ def content_of(start: Path) -> str:
 def began_at(start: Path, origins: list[str]) -> bool:
     """Whether the run began at this file, and not at one that it has replaced."""
     is_named = os.path.abspath(start) in origins
+    # The project may have been moved since.
+    is_named |= os.path.relpath(start, args.work_dir) in origins
     # The run's own files change as it goes on, and older runs kept no content.
     is_own = start.resolve().parent == args.work_dir.resolve()
     knows_content = any(origin.startswith("content ") for origin in origins)
@@ -811,16 +1027,23 @@ def began_at(start: Path, origins: list[str]) -> bool:
     return is_named and content_of(start) in origins
 
 
+def starting_point(settings: State) -> tuple[Path | None, bool]:
+    """The checkpoint to go on from, and whether it is one that the user has named."""
+    newest = newest_whole()
+    if not args.resume_from:
+        return newest, False
+    start = Path(args.resume_from).expanduser()
+    notes = peek(newest).get("run", {}) if newest else {}
+    if began_at(start, notes.get("origins", [])) and notes["settings"] == settings:
+        return newest, False
+    return start, True
+
+
 def resume(run: Run) -> None:
     """Go on from this run's newest checkpoint, or else from the one that is named."""
-    start = args.resume_from and Path(args.resume_from).expanduser()
-    path = args.work_dir / "latest.pth"
-    if not path.exists():  # A copy of the folder may lack the link.
-        found = [*args.work_dir.glob("epoch_*"), *args.work_dir.glob("iter_*")]
-        found = [file for file in found if file.suffix in (".pth", ".dcp")]
-        path = max(found, key=iteration_of, default=start)
-    path = world.gather(path)[0]
+    path, is_named = on_main(lambda: starting_point(run.settings))
     if not path:
+        on_main(lambda: set_aside([], 0))
         if args.load_from:
             load_weights(run.model, args.load_from, strict=False)
         return
@@ -830,20 +1053,18 @@ def resume(run: Run) -> None:
     old, new = saved["run"].get("settings", run.settings), run.settings
     keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
     changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
-    # Where the run began at the named checkpoint, the same command goes on.
-    is_named = start and (keys or not began_at(start, saved["run"]["origins"]))
-    # Without links, latest.pth is a copy of the newest file.
-    newest = [path, *map(path.parent.joinpath, saved["run"]["files"][-1:])]
-    if is_named and start.resolve() not in map(Path.resolve, newest):
-        refuse_to_overwrite(path)
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
         sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
     if is_named:
-        saved["run"]["origins"] += [os.path.abspath(start), content_of(path)]
+        saved["run"]["origins"] += [os.path.abspath(path), content_of(path)]
+        # This spelling stays the same when the project is moved.
+        saved["run"]["origins"].append(os.path.relpath(path, args.work_dir))
         saved["progress"]["ended_early"] = False
     if path.resolve().parent != args.work_dir.resolve():  # Its files are not here.
         saved["run"]["files"], saved["history"]["sizes"] = [], {}
+    if not saved["run"]["files"] and path.resolve().parent == args.work_dir.resolve():
+        saved["run"]["files"] = [path.resolve().name]
     restore(run, saved)
     for name, value in saved["run"].get("flags", {}).items():
         if run.flags.get(name, value) != value:
@@ -851,6 +1072,11 @@ def resume(run: Run) -> None:
             if run.progress.finished and not is_named:
                 sys.exit(f"That run has finished: {change}. Give another --work-dir.")
             log.warning(f"WARNING: {change}. The run goes on from there.")
+    if is_named:
+        keep = [*run.files, path.resolve().name] if run.files else []
+        on_main(lambda: set_aside(keep, run.progress.iteration))
+    if not is_named and path.name != "latest.pth":
+        on_main(lambda: link_latest(path.name))
     if changes:
         log.warning(f"Going on with new settings:{changes}")
     log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
@@ -861,6 +1087,7 @@ def save(run: Run, name: str = "") -> None:
     model, now, unlogged = run.model, run.progress, checked_steps(run)
     named = model.named_parameters()
     bad = [key for key, p in named if p.requires_grad and not p.isfinite().all()]
+    bad = max(world.gather(bad))
     if bad:
         sys.exit(f"Not saving: an update has made {bad[0]} non-finite.")
     own = f"iter_{now.iteration}" if now.sample else f"epoch_{now.epoch}"
@@ -881,20 +1108,27 @@ def save(run: Run, name: str = "") -> None:
     if classes := classes_of(run.train_set):
         checkpoint["meta"].setdefault("CLASSES", classes)
     checkpoint |= run.as_read
-    if world.rank == 0:
-        store(name, to_device(checkpoint, torch.device("cpu")))
+    on_main(lambda: store(name, to_cpu(checkpoint)))
 
 
 def epochs_left(run: Run) -> Iterator[int]:
     """Takes up the logs and an open evaluation, counts epochs, and keeps the status."""
     progress = run.progress
     on_main(lambda: record_start(progress.iteration, progress.finished))
-    if world.rank == 0:
-        rewind_logs(run.sizes)
+    if progress.finished and not run.evaluation_owed:
+        write_status("finished")
+        log.info(f"The run has finished at iteration {progress.iteration}.")
+        return
+    on_main(lambda: record_source(progress.iteration))
+    on_main(lambda: rewind_logs(run.sizes))
     write_status("running")
+    log.info("The model and the loader are ready.")
     devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
     log.info(f"Training in {args.work_dir} on {devices}.")
     log_parameters(run.model, run.optimizer.param_groups)
+    total = progress.iteration + progress.iters_left
+    hidden = True if world.rank else None  # None: shown on a terminal alone
+    run.bar = tqdm(total=total, initial=progress.iteration, leave=False, disable=hidden)
     run.logged_at = (progress.iteration, time.perf_counter())
     if run.evaluation_owed:  # The run was stopped in the middle of one.
         validate(run)
@@ -903,6 +1137,7 @@ def epochs_left(run: Run) -> Iterator[int]:
     while not (progress.finished or stop.agreed):
         yield progress.epoch
     finished = progress.finished and not run.evaluation_owed
+    run.bar.close()
     if args.smoke:
         resume(run)  # Does the checkpoint load?
     write_status(state := "finished" if finished else "stopped")
@@ -935,7 +1170,7 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
     """No gradients in the block. After it, modes and buffers are as they were."""
     modes, own = {part: part.training for part in model.modules()}, buffers_of(model)
     # What is scored is what a checkpoint holds: the buffers of rank 0.
-    shared = world.gather(own)[0]
+    shared = from_main(own)
     set_buffers(model, shared)
     try:
         with torch.no_grad():
@@ -992,7 +1227,7 @@ spool = Spool()
 
 def split_into_batches(dataset: Any) -> list[range]:
     """The same batches for any process count, so the score is the same too."""
-    indices = range(len(dataset))
+    indices = range(count_samples(dataset))
     if not indices:
         sys.exit("There is nothing to evaluate: the dataset is empty.")
     batches = [indices[start:][:BATCH_SIZE] for start in indices[::BATCH_SIZE]]
@@ -1003,6 +1238,7 @@ def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
     """This rank's share of `batches`, each with its indices."""
     own = batches[world.rank :: world.size]
     for indices in own:
+        stop.notice_orphaning()
         if stop.signalled:
             break
         seed = f"{args.seed} evaluate {indices}"
@@ -1012,6 +1248,166 @@ def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
     if any(world.gather(stop.signalled)):
         stop.agreed = True
         raise InterruptedError
+
+
+# --- Guards and repairs ---
+
+
+def count_samples(dataset: Any) -> int:
+    if isinstance(dataset, IterableDataset):
+        sys.exit(
+            f"{type(dataset).__name__} is a stream: say who shares it out, in "
+            "`data.split`. It takes no `sampler` and no `group_by`."
+        )
+    return len(dataset)
+
+
+def explain_misfits(own: State, weights: State, path: str, strict: bool) -> None:
+    if own and not own.keys() & weights.keys():
+        first = list(weights)[:3]
+        sys.exit(f"No weight in {path} fits the model; it starts with {first}.")
+    misfits = "".join(
+        f"\n  {k}: {list(v.shape)} in the file, {list(own[k].shape)} in the model"
+        for k, v in weights.items()
+        if isinstance(own.get(k), Tensor)
+        and not nn.parameter.is_lazy(own[k])
+        and v.shape != own[k].shape
+    )
+    if misfits:
+        remedy = "" if strict else "; `load_from.skip` leaves weights out"
+        sys.exit(f"Shapes differ in {path}{remedy}:{misfits}")
+
+
+def is_on_all_ranks(error: BaseException) -> bool:
+    """Where this script gives up with a message, all its ranks do."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return isinstance(error, SystemExit) and place.filename == __file__
+
+
+@contextmanager
+def recording_failures() -> Iterator[None]:
+    """A failure on any rank goes into the log and into status.json."""
+    try:
+        yield
+    except BaseException as error:
+        if not is_on_all_ranks(error):
+            log.exception(f"Rank {world.rank} failed:")
+        elif world.rank == 0:
+            log.error(f"Error: {error}")
+        if "find_unused_parameters" in str(error):
+            fix = "set `dist.find_unused_parameters: true` in the spec, or `freeze`"
+            log.error(f"Some parameters got no gradient: {fix} them.")
+        # A refusal to start leaves the status of the run that the folder holds.
+        status = args.work_dir / "status.json"
+        has_ended = status.exists() and "running" not in status.read_text()
+        if not (has_ended and is_on_all_ranks(error)):
+            with suppress(SystemExit):
+                write_file(
+                    status.name, lambda file: file.write(b'{"state": "failed"}\n')
+                )
+        if isinstance(error, Exception) or is_on_all_ranks(error):
+            sys.exit(1)
+        raise
+
+
+@contextmanager
+def saving_on_failure(save: Callable[[], None]) -> Iterator[None]:
+    """An error in an evaluation must not cost the training before it."""
+    try:
+        yield
+    except (SystemExit, Exception) as error:
+        if is_on_all_ranks(error) or world.size == 1:  # Saving takes all ranks.
+            save()
+        raise
+
+
+def lock_work_folder() -> None:
+    """The system frees this lock when the process dies, and workers never hold it."""
+    try:
+        args.work_dir.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(args.work_dir / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
+    except OSError as error:
+        sys.exit(f"Cannot lock the work folder {args.work_dir}: {error}")
+    try:
+        import fcntl
+
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        sys.exit(f"A running job is using {args.work_dir}. Give --work-dir.")
+    except (ImportError, OSError):
+        log.warning(
+            f"WARNING: {args.work_dir} has no locks. Start no second job in it."
+        )
+
+
+class Console(logging.Handler):
+    """Writes above the progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # A closed terminal must not cost the last save.
+            tqdm.write(self.format(record))
+            sys.stdout.flush()
+
+
+def log_evaluations() -> None:
+    if args.test:
+        return
+    handler = logging.FileHandler(args.work_dir / "eval.log", "a", "utf-8", delay=True)
+    # It takes the tables of scores, and the lines that start with "val".
+    handler.addFilter(lambda r: r.name != log.name or r.getMessage()[:4] == "val ")
+    log.addHandler(handler)
+
+
+def set_aside(keep: list[str], iteration: int) -> None:
+    """Move away what a run that starts at `iteration` would write over."""
+    paths = [p for p in numbered("epoch") + numbered("iter") if p.name not in keep]
+    for path in real_files("best", "latest"):
+        if path.name in keep:
+            continue
+        if not keep or peek(path)["meta"]["iter"] > iteration:
+            paths.append(path)
+    if paths:
+        aside = Path(tempfile.mkdtemp(prefix="replaced_", dir=args.work_dir))
+        for path in [
+            *args.work_dir.glob("train.log*"),
+            *args.work_dir.glob("eval.log"),
+        ]:
+            shutil.copy(path, aside)
+        for path in paths:
+            path.rename(aside / path.name)
+        latest = args.work_dir / "latest.pth"
+        if latest.is_symlink() and not latest.exists():  # Its file has just been moved.
+            latest.unlink()
+            if keep:
+                link_latest(keep[-1])
+        log.warning(f"The checkpoints that this run replaces are now in {aside}.")
+
+
+def record_source(iteration: int) -> None:
+    path = args.work_dir / "train.py"
+    if path.exists() and path.read_bytes() != SOURCE:
+        earlier = path.with_name(f"train.until_iter_{iteration}.py")
+        while earlier.exists():
+            earlier = earlier.with_suffix(".again.py")
+        path.rename(earlier)
+        log.warning(f"The script has changed. What {path} held is now {earlier}.")
+    write_file(path.name, lambda file: file.write(SOURCE))
+
+
+def keep_diff() -> str:
+    """Writes what is not committed, as `git apply` takes it. Returns the file's name."""
+    diff = git("diff-index", "--patch", "--binary", "HEAD")
+    name = f"uncommitted_{zlib.crc32(diff):08x}.diff"
+    write_file(name, lambda file: file.write(diff))
+    return name
+
+
+def warn_of_other_code(earlier: bytes, start: State) -> None:
+    with suppress(ValueError, KeyError, TypeError):  # A damaged record stops no run.
+        for key in ("commit", "torch"):
+            if (was := json.loads(earlier)[key]) != start[key]:
+                now = f"and goes on under {start[key]}"
+                log.warning(f"WARNING: The run was under {key} {was}, {now}.")
 
 
 if __name__ == "__main__":

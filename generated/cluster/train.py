@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.10"
-# dependencies = ["numpy", "torch>=2.4"]
+# dependencies = ["numpy", "torch>=2.4", "tqdm"]
 # ///
 """Train cluster.
 
@@ -40,9 +40,10 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 import uuid
 import zlib
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import (
     Callable,
     Generator,
@@ -71,7 +72,9 @@ from torch import distributed as dist
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils.data import default_collate
+from torch.serialization import add_safe_globals, clear_safe_globals, get_safe_globals
+from torch.utils.data import IterableDataset, default_collate
+from tqdm import tqdm
 
 sys.path.insert(0, os.getcwd())  # Import from the launch folder, as `python -m` does.
 
@@ -127,7 +130,7 @@ def train() -> None:
     parallel = distribute(model)  # DDP, under torchrun
     train_set = seeded(build_train_set)
     val_set = None if args.no_validate else seeded(build_val_set)
-    progress = Progress(len(train_set), BATCH_SIZE * world.size, EPOCHS)
+    progress = Progress(count_samples(train_set), BATCH_SIZE * world.size, EPOCHS)
     run = Run(model, optimizer, progress, train_set, val_set)
     resume(run)  # from the newest checkpoint, if there is one
     checkpoint_timer = Timer(CHECKPOINT_EVERY_MINUTES)
@@ -161,7 +164,7 @@ def validate(run: "Run") -> None:
     run.evaluation_owed = not args.no_validate
     if args.no_validate:
         return
-    with suppress(InterruptedError):
+    with saving_on_failure(lambda: save(run)), suppress(InterruptedError):
         metrics = evaluate(run.model, run.val_set)
         write_json("metrics.json", metrics)
         log_record(run, "val", metrics)
@@ -192,7 +195,7 @@ def test() -> None:
     tested = {"checkpoint": os.path.abspath(args.test), "data": "data.val"}
     write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
     write_json("metrics.json", metrics)
-    log.info(f"test {describe(metrics)}  (written to {args.work_dir})")
+    log.info(f"test {describe(headline(metrics))}  (written to {args.work_dir})")
     spool.write()
     write_status("finished")
 
@@ -207,10 +210,11 @@ def main() -> None:
     if args.device == "auto" and world.device.type == "cpu":
         log.warning("WARNING: `gpus` is set but NO GPU WAS FOUND. Running on the CPU.")
     check_process_count(NODES * GPUS)
-    if args.test:
-        test()
-    else:
-        train()
+    with recording_failures():
+        if args.test:
+            test()
+        else:
+            train()
     world.leave()
     if stop.agreed:  # This tells train.sbatch to requeue the job.
         sys.exit(int(os.getenv("STOPPED_EXIT_CODE", "0")))
@@ -223,7 +227,7 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
     """A record for checkpoints: a run resumes by itself only while it is the same."""
     return {
         "seed": args.seed,
-        "samples in data.train": len(train_set),
+        "samples in data.train": count_samples(train_set),
         "data.batch_size": BATCH_SIZE,
         "data.collate": "stack",
         "data.drop_last": False,
@@ -276,6 +280,35 @@ def to_device(value: Any, device: torch.device) -> Any:
 
 def to_cpu(value: Any) -> Any:
     return to_device(value, torch.device("cpu"))
+
+
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def stand_in(path: str) -> type:
+    module, _, name = path.rpartition(".")
+    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
+    return type(name, (base,), {"__module__": module or "builtins"})
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
 
 
 def buffers_of(model: nn.Module) -> State:
@@ -342,9 +375,23 @@ class World:
 world = World()
 
 
+def outcome_of(action: Callable[[], Any]) -> Any:
+    """A failure is returned, so that it can be sent to the other ranks."""
+    try:
+        return action()
+    except SystemExit as error:
+        return error
+    except Exception as error:
+        log.exception("Rank 0 failed:")
+        return SystemExit(repr(error))
+
+
 def on_main(action: Callable[[], Any]) -> Any:
     """Run `action` on rank 0, and give every rank the outcome."""
-    return world.gather(action() if world.rank == 0 else None)[0]
+    outcome = world.gather(outcome_of(action) if world.rank == 0 else None)[0]
+    if isinstance(outcome, SystemExit):
+        raise outcome
+    return outcome
 
 
 def gather_on_main(value: Any) -> list[Any]:
@@ -422,14 +469,21 @@ class Stop:
     signals = (signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", signal.SIGINT))
     signalled = agreed = False
     next_vote, voted_at, vote_time = 0, 0, -math.inf
+    parent = os.getppid()
 
     def listen(self) -> None:
         for number in self.signals:
             signal.signal(number, lambda *_: setattr(self, "signalled", True))
 
+    def notice_orphaning(self) -> None:
+        """torchrun dies of a signal that it does not forward, such as SIGUSR1."""
+        if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.parent:
+            self.signalled = True
+
     def vote(self, iteration: int) -> None:
         # The ranks compare flags about once a second, since each step would be slow.
         if iteration >= self.next_vote or (self.signalled and world.size == 1):
+            self.notice_orphaning()
             steps, now = iteration - self.voted_at, time.monotonic()
             stride = min(int(steps / (now - self.vote_time)), 2 * steps)
             wishes, strides = zip(*world.gather((self.signalled, stride)))
@@ -473,7 +527,14 @@ def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
         if isinstance(samples, list) and len(samples) == len(indices):
             return samples
         reseed(seed)  # That was a ready batch, and `collate` takes samples.
-    return [dataset[index] for index in indices]
+    samples = []
+    for index in indices:
+        try:
+            samples.append(dataset[index])
+        except Exception as error:
+            source = f"sample {index} of {type(dataset).__name__}"
+            raise RuntimeError(f"Cannot load {source}: {error!r}") from error
+    return samples
 
 
 def sample_order(samples: int, epoch: int) -> Any:
@@ -647,17 +708,23 @@ def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
     """The file takes its name only once all of it is on the disk."""
     path = args.work_dir / name
     unfinished = path.with_name(f".unfinished{world.rank}{path.suffix}.tmp")
-    with unfinished.open("wb") as file:
-        write(file)
-        file.flush()
-        os.fsync(file.fileno())
-    unfinished.replace(path)
+    try:
+        with unfinished.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    except BaseException as error:
+        unfinished.unlink(missing_ok=True)
+        if isinstance(error, (OSError, RuntimeError)):  # torch wraps the disk's.
+            cause = error.__context__ if isinstance(error, RuntimeError) else None
+            sys.exit(f"Cannot write {path}: {cause or error}")
+        raise
 
 
 def write_json(name: str, value: Any) -> None:
     text = f"{json.dumps(value, default=float)}\n"
-    if world.rank == 0:
-        write_file(name, lambda file: file.write(text.encode()))
+    on_main(lambda: write_file(name, lambda file: file.write(text.encode())))
 
 
 def rewind_logs(sizes: State) -> None:
@@ -679,12 +746,26 @@ def rewind_logs(sizes: State) -> None:
 
 
 def append_json(record: State) -> None:
-    with (args.work_dir / "train.log.json").open("a") as file:
-        print(json.dumps(record, default=float), file=file)
+    try:
+        with (args.work_dir / "train.log.json").open("a") as file:
+            print(json.dumps(record, default=float), file=file)
+    except OSError as error:
+        sys.exit(f"Cannot write {args.work_dir / 'train.log.json'}: {error}")
 
 
 def describe(values: State) -> str:
-    return "  ".join(f"{k} {v:.4g}" for k, v in values.items() if v is not None)
+
+    def show(value: Any) -> str:
+        if isinstance(value, dict):
+            return f"({describe(value)})"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    return "  ".join(f"{k} {show(v)}" for k, v in values.items() if v is not None)
+
+
+def headline(metrics: State) -> State:
+    """Names with a `/` are cells of a table."""
+    return {name: value for name, value in metrics.items() if "/" not in name}
 
 
 def optimizer_state(model: nn.Module, optimizer: Optimizer) -> State:
@@ -693,11 +774,19 @@ def optimizer_state(model: nn.Module, optimizer: Optimizer) -> State:
     return optimizer.state_dict() | {"type": type(optimizer).__name__, "names": names}
 
 
+def matched_by_name(own: State, saved: State) -> dict[int, Any]:
+    """The saved states of the parameters that `own` has too, under their new numbers."""
+    if saved.get("type") != own["type"]:
+        log.warning(f"{own['type']} starts with a fresh state.")
+        return {}
+    places = {name or index: index for index, name in enumerate(saved["names"])}
+    found = {i: places.get(name or i) for i, name in enumerate(own["names"])}
+    return {i: saved["state"][old] for i, old in found.items() if old in saved["state"]}
+
+
 def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> None:
     own = optimizer_state(model, optimizer)  # Rates and groups stay this script's.
-    if (saved["type"], saved["names"]) != (own["type"], own["names"]):
-        sys.exit("With another optimizer or parameters, only `script: full` resumes.")
-    own["state"] |= saved["state"]
+    own["state"] |= matched_by_name(own, saved)
     optimizer.load_state_dict(own)
     for parameter, state in optimizer.state.items():
         for key, value in state.items():  # Fused updates assume the parameter's layout.
@@ -731,8 +820,27 @@ def read_checkpoint(path: str | Path, **options: Any) -> State:
         path = Path(path).expanduser()
         return dict(torch.load(path, "cpu", weights_only=True, **options))
     except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
-        cause = type(error).__name__
-        sys.exit(f"Cannot read {path}: {cause}. `script: full` may get further.")
+        unsafe = refused_name(error)
+        hint = (
+            "Weights beside such objects load with --load-from; a whole model does not."
+        )
+        cause = f"loading it would run {unsafe}. {hint}" if unsafe else repr(error)
+        sys.exit(f"Cannot read {path}: {cause}")
+
+
+def write_checkpoint(name: str | Path, checkpoint: State) -> None:
+    """Refuses what `read_checkpoint` would refuse, while the run can still be mended."""
+
+    def write(file: Any) -> None:
+        torch.save(checkpoint, file)
+        file.flush()
+        try:
+            torch.load(file.name, "cpu", weights_only=True, mmap=True)
+        except pickle.UnpicklingError as error:
+            unsafe = refused_name(error) or "an object"
+            sys.exit(f"{name} would not load safely, since it holds {unsafe}.")
+
+    write_file(name, write)
 
 
 def sync_folder() -> None:
@@ -756,7 +864,7 @@ def link_latest(name: str) -> None:
 
 
 def store(name: str, checkpoint: State) -> None:
-    write_file(name, lambda file: torch.save(checkpoint, file))
+    write_checkpoint(name, checkpoint)
     link_latest(name)
     sync_folder()
     for outdated in checkpoint["run"]["files"][: -max(CHECKPOINT_KEEP, 0)]:
@@ -795,13 +903,57 @@ def store_in_background(name: str, checkpoint: State) -> None:
         writer.start(lambda: store(name, snapshot))
 
 
-def iteration_of(path: Path) -> int:
-    return int(read_checkpoint(path).get("meta", {}).get("iter", 0))
+def read_foreign_checkpoint(path: str | Path) -> State:
+    """Also opens files that hold other objects, and runs nothing stored in them."""
+    allowed, names = list(get_safe_globals()), {""}
+    try:
+        while True:
+            try:
+                return read_checkpoint(path)
+            except SystemExit as refusal:
+                if (name := refused_name(refusal.__context__ or refusal)) in names:
+                    break
+                names.add(name)
+                add_safe_globals([stand_in(name)])
+    finally:
+        clear_safe_globals()
+        add_safe_globals(allowed)
+    return read_checkpoint(path)  # Its refusal names the object.
 
 
-def refuse_to_overwrite(path: Path) -> None:
-    remedy = "Give another --work-dir; `script: full` would move it aside."
-    sys.exit(f"{path} is in the way. {remedy}")
+def numbered(unit: str) -> list[Path]:
+    """The checkpoints that are named after epochs or iterations, the newest first."""
+    pattern = re.compile(rf"{unit}_\d+\.(pth|dcp)")
+    paths = [path for path in args.work_dir.iterdir() if pattern.fullmatch(path.name)]
+    return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
+
+
+def real_files(*stems: str) -> list[Path]:
+    """Those of these checkpoints that are files, and not links."""
+    paths = [args.work_dir / f"{stem}.pth" for stem in stems]
+    return [path for path in paths if path.is_file() and not path.is_symlink()]
+
+
+def peek(path: Path) -> State:
+    """A checkpoint whose tensors stay on the disk."""
+    return read_checkpoint(path, mmap=True)
+
+
+def newest_whole() -> Path | None:
+    if shards := next(args.work_dir.glob("*.dcp"), None):
+        sys.exit(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
+    series = [numbered("epoch"), numbered("iter"), real_files("latest")]
+    iterations = {}
+    for paths in series:
+        for path in paths:
+            try:
+                iterations[path] = peek(path).get("meta", {}).get("iter", 0)
+                break
+            except SystemExit as error:
+                log.warning(f"{error}\nLooking for an earlier checkpoint.")
+    if any(series) and not iterations:
+        sys.exit(f"No checkpoint in {args.work_dir} can be read.")
+    return max(iterations, key=iterations.__getitem__, default=None)
 
 
 def record_start(iteration: int = 0, finished: bool = False) -> None:
@@ -823,6 +975,9 @@ def record_start(iteration: int = 0, finished: bool = False) -> None:
     }
     path = args.work_dir / "runs.jsonl"
     lines = path.read_bytes().splitlines() if path.exists() else []
+    start["diff"] = keep_diff() if start["dirty"] else None
+    if lines and iteration and not finished:
+        warn_of_other_code(lines[-1], start)
     lines += [json.dumps(start, default=str).encode(), b""]
     write_file(path.name, lambda file: file.write(b"\n".join(lines)))
 
@@ -846,6 +1001,7 @@ class Run:
     logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
     evaluation_owed: bool = False
     as_read: State = field(default_factory=dict)  # the optimizer's state as loaded
+    bar: Any = None
 
     def __post_init__(self) -> None:
         self.settings: State = guarded_settings(self.train_set)
@@ -857,32 +1013,43 @@ def open_work_folder() -> None:
         atexit.register(scratch.cleanup)
         args.work_dir = world.gather(scratch.name)[0]
     args.work_dir = Path(args.work_dir, "test" if args.test else "").expanduser()
-    args.work_dir.mkdir(parents=True, exist_ok=True)
+    on_main(lock_work_folder)
     name = "test.log" if args.test else "train.log"
     text_log = logging.FileHandler(args.work_dir / name, "a", "utf-8", delay=True)
-    for handler in (logging.StreamHandler(sys.stdout), text_log):
+    for handler in (Console(), text_log):
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
         log.addHandler(handler)
     log.setLevel("ERROR" if world.rank else "INFO")
     log.propagate = False
+    log_evaluations()
     require_shared(args.work_dir)
 
 
 def write_status(state: str) -> None:
     write_json("status.json", {"state": state})
-    atexit.unregister(write_json)
-    if state == "running":  # An exit before the next status is a failure.
-        atexit.register(write_json, "status.json", {"state": "failed"})
+
+
+def bare_weights(model: nn.Module, checkpoint: State) -> State:
+    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
+    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        name = name.replace("_orig_mod.", "")
+        while name not in own and name.startswith(("module.", "model.")):
+            name = name.partition(".")[2]
+        weights[own.get(name, name)] = value
+    return weights
 
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
-    checkpoint = read_checkpoint(path)
+    checkpoint = read_foreign_checkpoint(path)
     if isinstance(frozen := checkpoint.get("frozen"), dict) and frozen:
         sys.exit(f"{path} lacks {min(frozen)}: set `checkpoint.trainable_only`.")
-    weights = checkpoint.get("state_dict", checkpoint)
+    weights = bare_weights(model, checkpoint)
+    explain_misfits(model.state_dict(), weights, path, strict)
     missing, unexpected = model.load_state_dict(weights, strict=False)
-    if missing and (strict or unexpected or not weights):
-        sys.exit(f"{path} lacks the weights {missing}. `script: full` tries harder.")
+    if missing and (strict or len(unexpected) == len(weights)):
+        sys.exit(f"{path} lacks the weights {missing}.")
     report = log.warning if missing or unexpected else log.info
     report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
 
@@ -910,6 +1077,7 @@ def record_step(run: Run, losses: State) -> None:
     now = run.progress
     run.unlogged.append((now.iteration + 1, world.rank, now.share, values))
     run.rates = rates(run.optimizer)
+    run.bar.update()
 
 
 def checked_steps(run: Run) -> list[Any]:
@@ -931,7 +1099,9 @@ def log_record(run: Run, mode: str, values: State) -> None:
     now = run.progress
     epoch = now.epoch + (now.sample > 0)
     inner = now.inner_iter or now.iters_per_epoch
-    text = describe(values)
+    text = describe(headline(values) if mode == "val" else values)
+    if mode == "train":
+        text += f"  eta {tqdm.format_interval(values['time'] * now.iters_left)}"
     log.info(f"{mode} epoch {epoch}  iter {inner}  {text}")
     if world.rank == 0:
         place = {"mode": mode, "epoch": epoch, "iter": inner, "step": now.iteration}
@@ -960,8 +1130,13 @@ def log_losses(run: Run) -> None:
 def restore(run: Run, saved: State) -> None:
     model, ranks = run.model, saved["rank_buffers"]
     saved["state_dict"].update(ranks[world.rank % len(ranks)])
-    model.load_state_dict(saved["state_dict"])
+    try:
+        model.load_state_dict(saved["state_dict"])
+    except RuntimeError as error:
+        sys.exit(f"The checkpoint does not fit this model. {error}")
     restore_optimizer(model, run.optimizer, saved["optimizer"])
+    if (batch := saved["progress"]["batch"]) != run.progress.batch:
+        log.warning(f"The global batch changes from {batch} to {run.progress.batch}.")
     vars(run.progress).update(saved["progress"], batch=run.progress.batch)
     run.progress.advance(0)
     vars(run).update(
@@ -979,6 +1154,8 @@ def content_of(start: Path) -> str:
 def began_at(start: Path, origins: list[str]) -> bool:
     """Whether the run began at this file, and not at one that it has replaced."""
     is_named = os.path.abspath(start) in origins
+    # The project may have been moved since.
+    is_named |= os.path.relpath(start, args.work_dir) in origins
     # The run's own files change as it goes on, and older runs kept no content.
     is_own = start.resolve().parent == args.work_dir.resolve()
     knows_content = any(origin.startswith("content ") for origin in origins)
@@ -987,16 +1164,23 @@ def began_at(start: Path, origins: list[str]) -> bool:
     return is_named and content_of(start) in origins
 
 
+def starting_point(settings: State) -> tuple[Path | None, bool]:
+    """The checkpoint to go on from, and whether it is one that the user has named."""
+    newest = newest_whole()
+    if not args.resume_from:
+        return newest, False
+    start = Path(args.resume_from).expanduser()
+    notes = peek(newest).get("run", {}) if newest else {}
+    if began_at(start, notes.get("origins", [])) and notes["settings"] == settings:
+        return newest, False
+    return start, True
+
+
 def resume(run: Run) -> None:
     """Go on from this run's newest checkpoint, or else from the one that is named."""
-    start = args.resume_from and Path(args.resume_from).expanduser()
-    path = args.work_dir / "latest.pth"
-    if not path.exists():  # A copy of the folder may lack the link.
-        found = [*args.work_dir.glob("epoch_*"), *args.work_dir.glob("iter_*")]
-        found = [file for file in found if file.suffix in (".pth", ".dcp")]
-        path = max(found, key=iteration_of, default=start)
-    path = world.gather(path)[0]
+    path, is_named = on_main(lambda: starting_point(run.settings))
     if not path:
+        on_main(lambda: set_aside([], 0))
         if args.load_from:
             load_weights(run.model, args.load_from, strict=False)
         return
@@ -1006,20 +1190,18 @@ def resume(run: Run) -> None:
     old, new = saved["run"].get("settings", run.settings), run.settings
     keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
     changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
-    # Where the run began at the named checkpoint, the same command goes on.
-    is_named = start and (keys or not began_at(start, saved["run"]["origins"]))
-    # Without links, latest.pth is a copy of the newest file.
-    newest = [path, *map(path.parent.joinpath, saved["run"]["files"][-1:])]
-    if is_named and start.resolve() not in map(Path.resolve, newest):
-        refuse_to_overwrite(path)
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
         sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
     if is_named:
-        saved["run"]["origins"] += [os.path.abspath(start), content_of(path)]
+        saved["run"]["origins"] += [os.path.abspath(path), content_of(path)]
+        # This spelling stays the same when the project is moved.
+        saved["run"]["origins"].append(os.path.relpath(path, args.work_dir))
         saved["progress"]["ended_early"] = False
     if path.resolve().parent != args.work_dir.resolve():  # Its files are not here.
         saved["run"]["files"], saved["history"]["sizes"] = [], {}
+    if not saved["run"]["files"] and path.resolve().parent == args.work_dir.resolve():
+        saved["run"]["files"] = [path.resolve().name]
     restore(run, saved)
     for name, value in saved["run"].get("flags", {}).items():
         if run.flags.get(name, value) != value:
@@ -1027,6 +1209,11 @@ def resume(run: Run) -> None:
             if run.progress.finished and not is_named:
                 sys.exit(f"That run has finished: {change}. Give another --work-dir.")
             log.warning(f"WARNING: {change}. The run goes on from there.")
+    if is_named:
+        keep = [*run.files, path.resolve().name] if run.files else []
+        on_main(lambda: set_aside(keep, run.progress.iteration))
+    if not is_named and path.name != "latest.pth":
+        on_main(lambda: link_latest(path.name))
     if changes:
         log.warning(f"Going on with new settings:{changes}")
     log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
@@ -1037,6 +1224,7 @@ def save(run: Run, name: str = "") -> None:
     model, now, unlogged = run.model, run.progress, checked_steps(run)
     named = model.named_parameters()
     bad = [key for key, p in named if p.requires_grad and not p.isfinite().all()]
+    bad = max(world.gather(bad))
     if bad:
         sys.exit(f"Not saving: an update has made {bad[0]} non-finite.")
     own = f"iter_{now.iteration}" if now.sample else f"epoch_{now.epoch}"
@@ -1065,12 +1253,20 @@ def epochs_left(run: Run) -> Iterator[int]:
     """Takes up the logs and an open evaluation, counts epochs, and keeps the status."""
     progress = run.progress
     on_main(lambda: record_start(progress.iteration, progress.finished))
-    if world.rank == 0:
-        rewind_logs(run.sizes)
+    if progress.finished and not run.evaluation_owed:
+        write_status("finished")
+        log.info(f"The run has finished at iteration {progress.iteration}.")
+        return
+    on_main(lambda: record_source(progress.iteration))
+    on_main(lambda: rewind_logs(run.sizes))
     write_status("running")
+    log.info("The model and the loader are ready.")
     devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
     log.info(f"Training in {args.work_dir} on {devices}.")
     log_parameters(run.model, run.optimizer.param_groups)
+    total = progress.iteration + progress.iters_left
+    hidden = True if world.rank else None  # None: shown on a terminal alone
+    run.bar = tqdm(total=total, initial=progress.iteration, leave=False, disable=hidden)
     run.logged_at = (progress.iteration, time.perf_counter())
     if run.evaluation_owed:  # The run was stopped in the middle of one.
         validate(run)
@@ -1080,6 +1276,7 @@ def epochs_left(run: Run) -> Iterator[int]:
         yield progress.epoch
     finished = progress.finished and not run.evaluation_owed
     writer.finish()
+    run.bar.close()
     if args.smoke:
         resume(run)  # Does the checkpoint load?
     write_status(state := "finished" if finished else "stopped")
@@ -1169,7 +1366,7 @@ spool = Spool()
 
 def split_into_batches(dataset: Any) -> list[range]:
     """The same batches for any process count, so the score is the same too."""
-    indices = range(len(dataset))
+    indices = range(count_samples(dataset))
     if not indices:
         sys.exit("There is nothing to evaluate: the dataset is empty.")
     batches = [indices[start:][:BATCH_SIZE] for start in indices[::BATCH_SIZE]]
@@ -1180,6 +1377,7 @@ def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
     """This rank's share of `batches`, each with its indices."""
     own = batches[world.rank :: world.size]
     for indices in own:
+        stop.notice_orphaning()
         if stop.signalled:
             break
         seed = f"{args.seed} evaluate {indices}"
@@ -1189,6 +1387,166 @@ def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
     if any(world.gather(stop.signalled)):
         stop.agreed = True
         raise InterruptedError
+
+
+# --- Guards and repairs ---
+
+
+def count_samples(dataset: Any) -> int:
+    if isinstance(dataset, IterableDataset):
+        sys.exit(
+            f"{type(dataset).__name__} is a stream: say who shares it out, in "
+            "`data.split`. It takes no `sampler` and no `group_by`."
+        )
+    return len(dataset)
+
+
+def explain_misfits(own: State, weights: State, path: str, strict: bool) -> None:
+    if own and not own.keys() & weights.keys():
+        first = list(weights)[:3]
+        sys.exit(f"No weight in {path} fits the model; it starts with {first}.")
+    misfits = "".join(
+        f"\n  {k}: {list(v.shape)} in the file, {list(own[k].shape)} in the model"
+        for k, v in weights.items()
+        if isinstance(own.get(k), Tensor)
+        and not nn.parameter.is_lazy(own[k])
+        and v.shape != own[k].shape
+    )
+    if misfits:
+        remedy = "" if strict else "; `load_from.skip` leaves weights out"
+        sys.exit(f"Shapes differ in {path}{remedy}:{misfits}")
+
+
+def is_on_all_ranks(error: BaseException) -> bool:
+    """Where this script gives up with a message, all its ranks do."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return isinstance(error, SystemExit) and place.filename == __file__
+
+
+@contextmanager
+def recording_failures() -> Iterator[None]:
+    """A failure on any rank goes into the log and into status.json."""
+    try:
+        yield
+    except BaseException as error:
+        if not is_on_all_ranks(error):
+            log.exception(f"Rank {world.rank} failed:")
+        elif world.rank == 0:
+            log.error(f"Error: {error}")
+        if "find_unused_parameters" in str(error):
+            fix = "set `dist.find_unused_parameters: true` in the spec, or `freeze`"
+            log.error(f"Some parameters got no gradient: {fix} them.")
+        # A refusal to start leaves the status of the run that the folder holds.
+        status = args.work_dir / "status.json"
+        has_ended = status.exists() and "running" not in status.read_text()
+        if not (has_ended and is_on_all_ranks(error)):
+            with suppress(SystemExit):
+                write_file(
+                    status.name, lambda file: file.write(b'{"state": "failed"}\n')
+                )
+        if isinstance(error, Exception) or is_on_all_ranks(error):
+            sys.exit(1)
+        raise
+
+
+@contextmanager
+def saving_on_failure(save: Callable[[], None]) -> Iterator[None]:
+    """An error in an evaluation must not cost the training before it."""
+    try:
+        yield
+    except (SystemExit, Exception) as error:
+        if is_on_all_ranks(error) or world.size == 1:  # Saving takes all ranks.
+            save()
+        raise
+
+
+def lock_work_folder() -> None:
+    """The system frees this lock when the process dies, and workers never hold it."""
+    try:
+        args.work_dir.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(args.work_dir / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
+    except OSError as error:
+        sys.exit(f"Cannot lock the work folder {args.work_dir}: {error}")
+    try:
+        import fcntl
+
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        sys.exit(f"A running job is using {args.work_dir}. Give --work-dir.")
+    except (ImportError, OSError):
+        log.warning(
+            f"WARNING: {args.work_dir} has no locks. Start no second job in it."
+        )
+
+
+class Console(logging.Handler):
+    """Writes above the progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # A closed terminal must not cost the last save.
+            tqdm.write(self.format(record))
+            sys.stdout.flush()
+
+
+def log_evaluations() -> None:
+    if args.test:
+        return
+    handler = logging.FileHandler(args.work_dir / "eval.log", "a", "utf-8", delay=True)
+    # It takes the tables of scores, and the lines that start with "val".
+    handler.addFilter(lambda r: r.name != log.name or r.getMessage()[:4] == "val ")
+    log.addHandler(handler)
+
+
+def set_aside(keep: list[str], iteration: int) -> None:
+    """Move away what a run that starts at `iteration` would write over."""
+    paths = [p for p in numbered("epoch") + numbered("iter") if p.name not in keep]
+    for path in real_files("best", "latest"):
+        if path.name in keep:
+            continue
+        if not keep or peek(path)["meta"]["iter"] > iteration:
+            paths.append(path)
+    if paths:
+        aside = Path(tempfile.mkdtemp(prefix="replaced_", dir=args.work_dir))
+        for path in [
+            *args.work_dir.glob("train.log*"),
+            *args.work_dir.glob("eval.log"),
+        ]:
+            shutil.copy(path, aside)
+        for path in paths:
+            path.rename(aside / path.name)
+        latest = args.work_dir / "latest.pth"
+        if latest.is_symlink() and not latest.exists():  # Its file has just been moved.
+            latest.unlink()
+            if keep:
+                link_latest(keep[-1])
+        log.warning(f"The checkpoints that this run replaces are now in {aside}.")
+
+
+def record_source(iteration: int) -> None:
+    path = args.work_dir / "train.py"
+    if path.exists() and path.read_bytes() != SOURCE:
+        earlier = path.with_name(f"train.until_iter_{iteration}.py")
+        while earlier.exists():
+            earlier = earlier.with_suffix(".again.py")
+        path.rename(earlier)
+        log.warning(f"The script has changed. What {path} held is now {earlier}.")
+    write_file(path.name, lambda file: file.write(SOURCE))
+
+
+def keep_diff() -> str:
+    """Writes what is not committed, as `git apply` takes it. Returns the file's name."""
+    diff = git("diff-index", "--patch", "--binary", "HEAD")
+    name = f"uncommitted_{zlib.crc32(diff):08x}.diff"
+    write_file(name, lambda file: file.write(diff))
+    return name
+
+
+def warn_of_other_code(earlier: bytes, start: State) -> None:
+    with suppress(ValueError, KeyError, TypeError):  # A damaged record stops no run.
+        for key in ("commit", "torch"):
+            if (was := json.loads(earlier)[key]) != start[key]:
+                now = f"and goes on under {start[key]}"
+                log.warning(f"WARNING: The run was under {key} {was}, {now}.")
 
 
 if __name__ == "__main__":

@@ -1246,7 +1246,7 @@ def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
         raise InterruptedError
 
 
-# --- Guards and repairs, which `script: lean` leaves out ---
+# --- Guards and repairs ---
 
 
 def count_samples(dataset: Any) -> int:

@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.10"
-# dependencies = ["numpy", "pillow", "torch>=2.4"]
+# dependencies = ["numpy", "pillow", "torch>=2.4", "tqdm"]
 # ///
 """Test editing_test.
 
@@ -27,6 +27,7 @@ import re
 import subprocess
 import sys
 import time
+import traceback
 import zlib
 from collections import OrderedDict
 from collections.abc import (
@@ -37,8 +38,9 @@ from collections.abc import (
     MutableMapping,
     Sequence,
 )
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass
+from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -54,7 +56,8 @@ from PIL import Image
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.serialization import add_safe_globals, clear_safe_globals, get_safe_globals
-from torch.utils.data import default_collate
+from torch.utils.data import IterableDataset, default_collate
+from tqdm import tqdm
 
 sys.path.insert(0, os.getcwd())  # Import from the launch folder, as `python -m` does.
 
@@ -114,7 +117,7 @@ def test() -> None:
     tested = {"checkpoint": os.path.abspath(args.test), "data": "data.test"}
     write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
     write_json("metrics.json", metrics)
-    log.info(f"test {describe(metrics)}  (written to {args.work_dir})")
+    log.info(f"test {describe(headline(metrics))}  (written to {args.work_dir})")
     spool.write()
     write_status("finished")
 
@@ -128,7 +131,8 @@ def main() -> None:
         sys.exit("There are no weights to test. Give --test CHECKPOINT.")
     world.join()
     open_work_folder()
-    test()
+    with recording_failures():
+        test()
     world.leave()
 
 
@@ -219,6 +223,7 @@ class World:
     """The processes of this run, and the device of this one."""
 
     rank, size, device = 0, 1, torch.device("cpu")
+    group: Any = None
 
     def join(self) -> None:
         found = "cuda" if torch.cuda.is_available() else "cpu"
@@ -234,19 +239,23 @@ class World:
                 sys.exit(f"Too few GPUs for process {index}. Try --device cpu.")
             torch.cuda.set_device(index)
         if "RANK" in os.environ:
-            store, self.rank, self.size = next(dist.rendezvous("env://"))
+            # A rank that starts, scores or saves is awaited longer than a step.
+            patience = timedelta(seconds=7200)
+            store, self.rank, self.size = next(
+                dist.rendezvous("env://", timeout=patience)
+            )
             # A restarted group must not find the addresses of the dead one.
             store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
             backend = "nccl" if self.device.type == "cuda" else "gloo"
-            dist.init_process_group(
-                backend, store=store, rank=self.rank, world_size=self.size
-            )
+            timeout = timedelta(seconds=600)
+            dist.init_process_group(backend, None, timeout, self.size, self.rank, store)
+            self.group = dist.new_group(backend="gloo", timeout=patience)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.group)
         return values
 
     def leave(self) -> None:
@@ -254,14 +263,29 @@ class World:
             self.gather(None)
             time.sleep(0.05)  # torch 2.4 deadlocks if gloo is still tidying up.
             dist.destroy_process_group()
+            self.group = None  # Its threads must end before Python does.
 
 
 world = World()
 
 
+def outcome_of(action: Callable[[], Any]) -> Any:
+    """A failure is returned, so that it can be sent to the other ranks."""
+    try:
+        return action()
+    except SystemExit as error:
+        return error
+    except Exception as error:
+        log.exception("Rank 0 failed:")
+        return SystemExit(repr(error))
+
+
 def on_main(action: Callable[[], Any]) -> Any:
     """Run `action` on rank 0, and give every rank the outcome."""
-    return world.gather(action() if world.rank == 0 else None)[0]
+    outcome = world.gather(outcome_of(action) if world.rank == 0 else None)[0]
+    if isinstance(outcome, SystemExit):
+        raise outcome
+    return outcome
 
 
 def reseed(*position: int | str) -> None:
@@ -300,7 +324,14 @@ def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
         if isinstance(samples, list) and len(samples) == len(indices):
             return samples
         reseed(seed)  # That was a ready batch, and `collate` takes samples.
-    return [dataset[index] for index in indices]
+    samples = []
+    for index in indices:
+        try:
+            samples.append(dataset[index])
+        except Exception as error:
+            source = f"sample {index} of {type(dataset).__name__}"
+            raise RuntimeError(f"Cannot load {source}: {error!r}") from error
+    return samples
 
 
 # --- Logs and checkpoints ---
@@ -310,21 +341,38 @@ def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
     """The file takes its name only once all of it is on the disk."""
     path = args.work_dir / name
     unfinished = path.with_name(f".unfinished{world.rank}{path.suffix}.tmp")
-    with unfinished.open("wb") as file:
-        write(file)
-        file.flush()
-        os.fsync(file.fileno())
-    unfinished.replace(path)
+    try:
+        with unfinished.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    except BaseException as error:
+        unfinished.unlink(missing_ok=True)
+        if isinstance(error, (OSError, RuntimeError)):  # torch wraps the disk's.
+            cause = error.__context__ if isinstance(error, RuntimeError) else None
+            sys.exit(f"Cannot write {path}: {cause or error}")
+        raise
 
 
 def write_json(name: str, value: Any) -> None:
     text = f"{json.dumps(value, default=float)}\n"
-    if world.rank == 0:
-        write_file(name, lambda file: file.write(text.encode()))
+    on_main(lambda: write_file(name, lambda file: file.write(text.encode())))
 
 
 def describe(values: State) -> str:
-    return "  ".join(f"{k} {v:.4g}" for k, v in values.items() if v is not None)
+
+    def show(value: Any) -> str:
+        if isinstance(value, dict):
+            return f"({describe(value)})"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    return "  ".join(f"{k} {show(v)}" for k, v in values.items() if v is not None)
+
+
+def headline(metrics: State) -> State:
+    """Names with a `/` are cells of a table."""
+    return {name: value for name, value in metrics.items() if "/" not in name}
 
 
 def git(*words: str) -> bytes:
@@ -341,8 +389,12 @@ def read_checkpoint(path: str | Path, **options: Any) -> State:
         path = Path(path).expanduser()
         return dict(torch.load(path, "cpu", weights_only=True, **options))
     except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
-        cause = type(error).__name__
-        sys.exit(f"Cannot read {path}: {cause}. `script: full` may get further.")
+        unsafe = refused_name(error)
+        hint = (
+            "Weights beside such objects load with --load-from; a whole model does not."
+        )
+        cause = f"loading it would run {unsafe}. {hint}" if unsafe else repr(error)
+        sys.exit(f"Cannot read {path}: {cause}")
 
 
 def read_foreign_checkpoint(path: str | Path) -> State:
@@ -382,6 +434,7 @@ def record_start(iteration: int = 0, finished: bool = False) -> None:
     }
     path = args.work_dir / "runs.jsonl"
     lines = path.read_bytes().splitlines() if path.exists() else []
+    start["diff"] = keep_diff() if start["dirty"] else None
     lines += [json.dumps(start, default=str).encode(), b""]
     write_file(path.name, lambda file: file.write(b"\n".join(lines)))
 
@@ -392,10 +445,10 @@ def open_work_folder() -> None:
         atexit.register(scratch.cleanup)
         args.work_dir = world.gather(scratch.name)[0]
     args.work_dir = Path(args.work_dir, "test").expanduser()
-    args.work_dir.mkdir(parents=True, exist_ok=True)
+    on_main(lock_work_folder)
     name = "test.log"
     text_log = logging.FileHandler(args.work_dir / name, "a", "utf-8", delay=True)
-    for handler in (logging.StreamHandler(sys.stdout), text_log):
+    for handler in (Console(), text_log):
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
         log.addHandler(handler)
     log.setLevel("ERROR" if world.rank else "INFO")
@@ -404,9 +457,6 @@ def open_work_folder() -> None:
 
 def write_status(state: str) -> None:
     write_json("status.json", {"state": state})
-    atexit.unregister(write_json)
-    if state == "running":  # An exit before the next status is a failure.
-        atexit.register(write_json, "status.json", {"state": "failed"})
 
 
 def bare_weights(model: nn.Module, checkpoint: State) -> State:
@@ -426,6 +476,7 @@ def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
     if isinstance(frozen := checkpoint.get("frozen"), dict) and frozen:
         sys.exit(f"{path} lacks {min(frozen)}: set `checkpoint.trainable_only`.")
     weights = bare_weights(model, checkpoint)
+    explain_misfits(model.state_dict(), weights, path, strict)
     missing, unexpected = model.load_state_dict(weights, strict=False)
     if missing and (strict or len(unexpected) == len(weights)):
         sys.exit(f"{path} lacks the weights {missing}.")
@@ -539,7 +590,7 @@ def self_ensemble(restore: Callable[[Tensor], Tensor], images: Tensor) -> Tensor
 
 def split_into_batches(dataset: Any) -> list[range]:
     """The same batches for any process count, so the score is the same too."""
-    indices = range(len(dataset))
+    indices = range(count_samples(dataset))
     if not indices:
         sys.exit("There is nothing to evaluate: the dataset is empty.")
     batches = [indices[start:][:VAL_BATCH_SIZE] for start in indices[::VAL_BATCH_SIZE]]
@@ -572,6 +623,99 @@ def save_image(folder: Path, index: int, image: Tensor, data_range: float = 1.0)
     if image.dim() == 4:  # The frames of a clip go side by side.
         image = torch.cat(image.unbind(), -1)
     return save_picture(as_picture(image, high=data_range), folder, f"{index:06}")
+
+
+# --- Guards and repairs ---
+
+
+def count_samples(dataset: Any) -> int:
+    if isinstance(dataset, IterableDataset):
+        sys.exit(
+            f"{type(dataset).__name__} is a stream: say who shares it out, in "
+            "`data.split`. It takes no `sampler` and no `group_by`."
+        )
+    return len(dataset)
+
+
+def explain_misfits(own: State, weights: State, path: str, strict: bool) -> None:
+    if own and not own.keys() & weights.keys():
+        first = list(weights)[:3]
+        sys.exit(f"No weight in {path} fits the model; it starts with {first}.")
+    misfits = "".join(
+        f"\n  {k}: {list(v.shape)} in the file, {list(own[k].shape)} in the model"
+        for k, v in weights.items()
+        if isinstance(own.get(k), Tensor)
+        and not nn.parameter.is_lazy(own[k])
+        and v.shape != own[k].shape
+    )
+    if misfits:
+        remedy = "" if strict else "; `load_from.skip` leaves weights out"
+        sys.exit(f"Shapes differ in {path}{remedy}:{misfits}")
+
+
+def is_on_all_ranks(error: BaseException) -> bool:
+    """Where this script gives up with a message, all its ranks do."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return isinstance(error, SystemExit) and place.filename == __file__
+
+
+@contextmanager
+def recording_failures() -> Iterator[None]:
+    """A failure on any rank goes into the log and into status.json."""
+    try:
+        yield
+    except BaseException as error:
+        if not is_on_all_ranks(error):
+            log.exception(f"Rank {world.rank} failed:")
+        elif world.rank == 0:
+            log.error(f"Error: {error}")
+        # A refusal to start leaves the status of the run that the folder holds.
+        status = args.work_dir / "status.json"
+        has_ended = status.exists() and "running" not in status.read_text()
+        if not (has_ended and is_on_all_ranks(error)):
+            with suppress(SystemExit):
+                write_file(
+                    status.name, lambda file: file.write(b'{"state": "failed"}\n')
+                )
+        if isinstance(error, Exception) or is_on_all_ranks(error):
+            sys.exit(1)
+        raise
+
+
+def lock_work_folder() -> None:
+    """The system frees this lock when the process dies, and workers never hold it."""
+    try:
+        args.work_dir.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(args.work_dir / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
+    except OSError as error:
+        sys.exit(f"Cannot lock the work folder {args.work_dir}: {error}")
+    try:
+        import fcntl
+
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        sys.exit(f"A running job is using {args.work_dir}. Give --work-dir.")
+    except (ImportError, OSError):
+        log.warning(
+            f"WARNING: {args.work_dir} has no locks. Start no second job in it."
+        )
+
+
+class Console(logging.Handler):
+    """Writes above the progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # A closed terminal must not cost the last save.
+            tqdm.write(self.format(record))
+            sys.stdout.flush()
+
+
+def keep_diff() -> str:
+    """Writes what is not committed, as `git apply` takes it. Returns the file's name."""
+    diff = git("diff-index", "--patch", "--binary", "HEAD")
+    name = f"uncommitted_{zlib.crc32(diff):08x}.diff"
+    write_file(name, lambda file: file.write(diff))
+    return name
 
 
 if __name__ == "__main__":

@@ -2123,7 +2123,7 @@ def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
     return [kept[index] for index in sorted(kept)]
 
 
-# --- Guards and repairs, which `script: lean` leaves out ---
+# --- Guards and repairs ---
 
 
 def count_samples(dataset: Any) -> int:

@@ -10,8 +10,6 @@ import torch
 from lab import BASE, VAL, assert_same, assert_same_run, call, changed, wait_until
 from toys.faults import read_trace
 
-pytestmark = pytest.mark.both_forms
-
 NET = call("toys.models.Net", noisy=True)
 SPEC = changed(
     BASE,
@@ -89,11 +87,11 @@ def test_a_failed_write_ends_the_run_before_the_next_save(lab, mode, full, backg
     start = ["--resume-from", "start.pth"]
     script.run(*start, ranks=2, env={"TRIP": "step 1 SIGTERM"})
     failed = script.fail(*start, ranks=2, env={"FULL": full})
-    assert lab.is_lean or "Cannot write" in failed.output
+    assert "Cannot write" in failed.output
     assert os.strerror(errno.ENOSPC) in failed.output
-    assert lab.is_lean or "Traceback" not in failed.output
+    assert "Traceback" not in failed.output
     assert failed.status == "failed"
     assert 400 <= failed.column("step")[-1] < 800
-    assert lab.is_lean or not list(failed.folder.glob(".unfinished*"))
+    assert not list(failed.folder.glob(".unfinished*"))
     again = script.run(*start, ranks=2, env={"TRIP": "step 1 SIGTERM"})
     assert "at iteration 399." in again.output

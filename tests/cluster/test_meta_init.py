@@ -6,8 +6,6 @@ import torch
 from lab import BASE, VAL, assert_same, assert_same_run, call, changed
 from toys.faults import read_trace
 
-pytestmark = pytest.mark.both_forms
-
 META = changed(
     BASE,
     {

@@ -7,8 +7,6 @@ import pytest
 
 from lab import BASE, VAL, assert_same, assert_same_run, call, changed
 
-pytestmark = pytest.mark.both_forms
-
 SPEC = changed(
     BASE,
     {
@@ -93,7 +91,6 @@ def test_ordinary_files_pass_between_ddp_and_fsdp(lab, modes):
     assert_same(resumed.weights, second.run(ranks=2, work="whole").weights, 1e-9)
 
 
-@pytest.mark.full_only
 def test_ddp_does_not_start_anew_over_a_sharded_run(lab):
     stopped = lab.script(SPEC).run(env={"TRIP": "step 5 SIGTERM"})
     log = stopped.records()
@@ -107,7 +104,7 @@ def test_keep(lab):
     result = lab.script(SPEC, checkpoint={"every": "2 iters", "keep": 2}).run(ranks=2)
     assert saved(result) == ["iter_10.dcp", "iter_8.dcp"]
     assert result.checkpoints == ["best.pth", "latest.pth"]
-    assert [p.name for p in result.folder.glob(".*")] == [".lock"] * (not lab.is_lean)
+    assert [p.name for p in result.folder.glob(".*")] == [".lock"]
 
 
 @pytest.mark.parametrize("damage", ["cut", pytest.param("gone", marks=slow)])

@@ -9,8 +9,6 @@ import torch
 from lab import BASE, assert_same_run, call, changed, ref, wait_until
 from toys.faults import read_trace
 
-pytestmark = pytest.mark.both_forms
-
 NUMBERED = call("toys.streams.Numbered")
 WITNESSED = changed(
     BASE, {"model": call("toys.streams.Witness"), "data__train": NUMBERED}

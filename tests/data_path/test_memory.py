@@ -7,8 +7,6 @@ import torch
 
 from lab import VAL, assert_same, call, wait_until
 
-pytestmark = pytest.mark.both_forms
-
 EVALUATED = {"data__val": VAL, "eval": {"type": "accuracy"}}
 TEST = ["--test", "work/latest.pth"]
 

@@ -9,7 +9,6 @@ from lab import BASE, assert_same_run, call, changed, ref
 from toys.faults import read_trace
 from toys.streams import write_shards
 
-pytestmark = pytest.mark.both_forms
 slow = pytest.mark.slow
 
 WITNESSED = changed(
@@ -173,7 +172,6 @@ def test_a_missing_or_wrong_length_is_named(lab):
     assert "which is to be this rank's, says 20" in whole.output
 
 
-@pytest.mark.full_only
 def test_a_stream_that_the_spec_does_not_tell_is_named(lab):
     script = lab.script(WITNESSED, data__train=call("toys.data.unnamed"))
     assert "is a stream: say who shares it out" in script.fail().output

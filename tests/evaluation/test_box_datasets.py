@@ -22,8 +22,6 @@ from scoring_cases import (
 from lab import call, ref
 from toys.faults import read_trace
 
-pytestmark = pytest.mark.both_forms
-
 ORACLE = {
     "model": call("toys.scored.Oracle"),
     "forward": "loss_dict",

@@ -26,8 +26,6 @@ from lab import call
 from runtime.scoring.coco_results import coco_results
 from runtime.scoring.detections import detection_record
 
-pytestmark = pytest.mark.both_forms
-
 KINDS = ["coco", "voc", "recall"]
 BOX = {"bbox": [10, 20, 50, 40], "category_id": 1}
 
@@ -200,7 +198,7 @@ def test_val_loss_beside_map_leaves_a_torchvision_detector_as_it_was(lab):
     assert len(terms) == 4
     assert last["loss"] == pytest.approx(sum(terms))
     assert last["bbox_mAP"] == metrics["bbox_mAP"]
-    assert "bbox_AP_50" in result.evaluation_log(lab)
+    assert "bbox_AP_50" in result.evaluation_log
     assert (result.folder / "eval_visuals/000000.png").exists()
     plain = script.run("--no-validate", ranks=2, work="plain")
     torch.testing.assert_close(result.weights, plain.weights, rtol=0, atol=0)

@@ -4,8 +4,6 @@ import pytest
 
 from lab import BASE, VAL, assert_same, call, changed, ref
 
-pytestmark = pytest.mark.both_forms
-
 EVALUATED = changed(BASE, {"data__val": VAL, "eval": {"type": "accuracy"}})
 NOISY = changed(EVALUATED, {"model__noisy": True, "data__train__noisy": True})
 BY_ITERS = {"epochs": None, "iters": 20}
@@ -29,7 +27,7 @@ def test_every_and_start(lab, changes, steps):
     result = lab.script(EVALUATED, **changes).run()
     assert result.column("step", "val") == steps
     assert result.metrics == {"top1": result.column("top1", "val")[-1]}
-    assert len(result.evaluation_log(lab).splitlines()) == len(steps)
+    assert len(result.evaluation_log.splitlines()) == len(steps)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +44,6 @@ def test_best_is_the_first_checkpoint_with_the_best_score(lab, scores, rule, epo
     )
 
 
-@pytest.mark.full_only
 def test_a_name_that_the_users_metric_lacks_loses_no_training(lab):
     options = {"type": ref("toys.hooks.hit_rate"), "save_best": "score"}
     result = lab.script(EVALUATED, eval=options).fail()
@@ -81,7 +78,4 @@ def test_evaluation_changes_nothing_and_test_repeats_its_score(lab, changes, ran
 def test_a_name_with_a_slash_is_shown_and_can_be_watched(lab):
     options = {"type": {"_ref_": "toys.hooks.nested_scores"}, "save_best": "val/acc"}
     result = lab.script(data__val={"_target_": "toys.data.Points"}, eval=options).run()
-    assert (
-        "val/acc 0.25" in result.evaluation_log(lab)
-        and "best.pth" in result.checkpoints
-    )
+    assert "val/acc 0.25" in result.evaluation_log and "best.pth" in result.checkpoints

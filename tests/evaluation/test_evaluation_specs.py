@@ -51,7 +51,6 @@ CHOICES = [
 ]
 
 
-@pytest.mark.both_forms
 def test_pairs_of_kinds_and_options_render_clean_code(lab):
     rendered = 0
     for row in AllPairs([range(len(choices)) for choices in CHOICES]):

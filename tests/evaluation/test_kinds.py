@@ -18,8 +18,6 @@ from toys.data import Points
 from toys.faults import read_trace
 from toys.scored import Lopsided
 
-pytestmark = pytest.mark.both_forms
-
 TRACED = {"env": {"TRACE": "trace"}}
 
 

@@ -17,8 +17,6 @@ from scoring_cases import (
 
 from lab import ROOT, call
 
-pytestmark = pytest.mark.both_forms
-
 MMCV = json.loads((ROOT / "tests/data/mmcv/metrics.json").read_text())
 FLAGS = {"iou": 0.5, "mode": "area", "plus_one": False}
 BY_FLAGS = {f"eval__{name}": f"${{{name}}}" for name in FLAGS} | {"vars": FLAGS}

@@ -8,8 +8,6 @@ from scoring_cases import IDENTITY, predictions, refusal, score, store
 
 from lab import VAL, call, ref
 
-pytestmark = pytest.mark.both_forms
-
 
 def files_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -8,7 +8,6 @@ from scoring_cases import IDENTITY, predictions, refusal, score, store
 
 from lab import VAL, call, ref
 
-pytestmark = pytest.mark.both_forms
 KINDS = ["accuracy", "loss", ref("toys.hooks.hit_rate")]
 READABLE = {"data__collate": ref("toys.awkward.readable")}
 

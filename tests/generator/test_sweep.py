@@ -13,7 +13,6 @@ from lab import assert_same_run
 from options import all_pairs, combine, ranks_for
 
 ROWS = all_pairs()
-ORDERS = [("lean", "full"), ("full", "lean")]
 SAMPLE = set(random.Random(0).sample(range(len(ROWS)), 10))
 QUICK = sorted(SAMPLE)[:3]
 
@@ -46,7 +45,6 @@ def test_a_planted_definition_is_noticed(lab):
 
 
 @pytest.mark.slow
-@pytest.mark.both_forms
 def test_every_pair_renders_compiles_and_lints(lab):
     for number, row in enumerate(ROWS):
         text = lab.script(combine(row)).text
@@ -77,16 +75,13 @@ def test_every_pair_renders_compiles_and_lints(lab):
         for n in range(len(ROWS))
     ],
 )
-def test_pairs_train_alike_in_both_forms_and_each_resumes_the_other(lab, number):
+def test_pairs_train_and_resume(lab, number):
     row = ROWS[number]
     ranks = ranks_for(row, 1 + number % 3)
-    first, second = (
-        lab.script(combine(row), script=form) for form in ORDERS[number % 2]
-    )
-    result = first.run(ranks=ranks, work="unbroken")
-    second.run(ranks=ranks, env={"TRIP": "step 2 SIGTERM"})
-    first.run(ranks=ranks, env={"TRIP": "step 1 SIGTERM"})
-    assert_same_run(result, second.run(ranks=ranks))
+    script = lab.script(combine(row))
+    result = script.run(ranks=ranks, work="unbroken")
+    script.run(ranks=ranks, env={"TRIP": "step 2 SIGTERM"})
+    assert_same_run(result, script.run(ranks=ranks))
     assert result.status == "finished"
     assert all(weight.isfinite().all() for weight in result.weights.values())
     assert result.checkpoint()["meta"]["iter"] == result.column("step", None)[-1] > 0

@@ -5,8 +5,6 @@ from toy_configs import ENGINE, REGISTRY, SHOP
 
 from lab import assert_same, assert_same_run
 
-pytestmark = pytest.mark.both_forms
-
 OWN_STEP = """
 @MODELS.register_module()
 class Twice(Line):

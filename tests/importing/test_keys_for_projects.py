@@ -15,8 +15,6 @@ from runtime.core.phases import Phase, chain_phases, linear_phase
 from toys.data import Points
 from toys.models import Net
 
-pytestmark = pytest.mark.both_forms
-
 
 @pytest.mark.parametrize(
     ("changes", "message"),

@@ -4,8 +4,6 @@ import pytest
 
 from lab import VAL, assert_same, assert_same_run
 
-pytestmark = pytest.mark.both_forms
-
 SAVING = {"data__val": VAL, "eval": {"type": "accuracy", "save_best": "top1"}}
 SAVING |= {"checkpoint": {"every": "2 iters", "keep": 2}, "data__workers": 1}
 
@@ -14,7 +12,7 @@ SAVING |= {"checkpoint": {"every": "2 iters", "keep": 2}, "data__workers": 1}
 def test_a_run_trains_and_resumes_without_links_or_locks(lab, name):
     script, machine = lab.script(**SAVING), {"MACHINE": f"toys.machines:{name}"}
     stopped = script.run(env=machine | {"TRIP": "step 3 SIGTERM"})
-    assert ("has no locks" in stopped.output) != lab.is_lean
+    assert "has no locks" in stopped.output
     script.start(env=machine | {"TRIP": "step 4 SIGKILL"}).wait()
     result = script.run(env=machine)
     assert not (result.folder / "latest.pth").is_symlink()

@@ -19,9 +19,7 @@ def test_the_rows_hold_every_option():
 @pytest.mark.slow
 @pytest.mark.parametrize("number", range(len(ONE_OF_EACH)))
 def test_every_option_trains_and_resumes(lab, number):
-    script = lab.script(
-        combine(ONE_OF_EACH[number]), script=["lean", "full"][number // 2 % 2]
-    )
+    script = lab.script(combine(ONE_OF_EACH[number]))
     ranks = ranks_for(ONE_OF_EACH[number], 2)
     unbroken = script.run(ranks=ranks, work="unbroken", env=GPU)
     assert f"on {ranks} x cuda" in unbroken.output
@@ -66,7 +64,6 @@ def test_planted_faults_are_caught(lab, right, wrong, message):
     assert message in output
 
 
-@pytest.mark.both_forms
 def test_a_hooks_tensors_return_to_where_they_were(lab):
     script = lab.script(
         hooks=[call("toys.machines.Follower")], data__val=VAL, eval="accuracy"
@@ -75,7 +72,6 @@ def test_a_hooks_tensors_return_to_where_they_were(lab):
     assert_same_run(script.run(work="unbroken", env=GPU), script.run(env=GPU))
 
 
-@pytest.mark.both_forms
 def test_two_processes_on_one_gpu_are_told_of_the_cpu(lab):
     job = lab.script().start(env=GPU | {"GPUS": 1, "LOCAL_RANK": 1})
     assert "Too few GPUs for process 1. Try --device cpu." in job.wait().output

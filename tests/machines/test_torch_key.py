@@ -47,7 +47,6 @@ def test_a_torch_that_is_too_old_is_told_the_key(lab):
     lab.script(torch="2.3").run(env=machine)
 
 
-@pytest.mark.both_forms
 @pytest.mark.parametrize("version", [None, "1.13"])
 def test_todays_torch_has_nothing_to_warn_of(lab, version):
     script = lab.script(

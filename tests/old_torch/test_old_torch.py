@@ -17,8 +17,8 @@ def test_every_option_survives_a_kill_on_two_ranks(lab, version, number):
     row = ONE_OF_EACH[number]
     if version == "1.13" and row["precision"] in ("fp16", "fixed"):
         row = row | {"precision": "fp32"}
-    form, ranks = ["lean", "full"][number // 2 % 2], ranks_for(row, 2)
-    script = lab.script(combine(row), torch=version, script=form, checkpoint="2 iters")
+    ranks = ranks_for(row, 2)
+    script = lab.script(combine(row), torch=version, checkpoint="2 iters")
     unbroken = script.run(ranks=ranks, work="unbroken")
     killed = script.start(ranks=ranks, env={"TRIP": "step 5 SIGKILL"}).wait()
     assert -signal.SIGKILL in killed.codes

@@ -9,8 +9,6 @@ from safetensors.torch import load_file
 from lab import VAL, assert_same, call
 from toys.models import Net
 
-pytestmark = pytest.mark.both_forms
-
 NOISY = {"model": call("toys.models.Net", noisy=True)}
 SCORED = {"data__val": VAL, "eval": "accuracy"}
 

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from lab import ROOT, call
 
-pytestmark = [pytest.mark.both_forms, pytest.mark.slow]
+pytestmark = pytest.mark.slow
 
 SIZES = [(96, 64), (64, 96), (128, 96), (96, 96)]
 NAMES = ["RBC", "WBC", "Platelets"]

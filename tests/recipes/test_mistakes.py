@@ -10,8 +10,6 @@ from sklearn import metrics as sklearn_metrics
 
 from lab import assert_same_run, call, ref
 
-pytestmark = pytest.mark.both_forms
-
 COLOURS = {"blue": (0, 0, 255), "grün": (0, 255, 0), "red": (255, 0, 0)}
 TO_TENSOR = call("torchvision.transforms.ToTensor")
 RESIZED = call(
@@ -224,7 +222,6 @@ def test_the_worst_detections_show_what_was_missed(lab):
     ]
 
 
-@pytest.mark.full_only
 def test_what_has_no_errors_to_count_is_refused(lab):
     worst = {"count": 2, "pick": "worst"}
     changes = {"data__val": folder_of("val")}

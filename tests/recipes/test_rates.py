@@ -9,8 +9,6 @@ from toys.faults import read_trace
 from toys.models import Net
 from toys.recipes import scaled_groups, settings_by_name
 
-pytestmark = pytest.mark.both_forms
-
 SGD = {"type": "SGD", "lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}
 NET = call("toys.models.Net")
 VIT = {"img_size": 16, "patch_size": 8, "depth": 3, "embed_dim": 8, "num_heads": 2}
@@ -228,7 +226,6 @@ SCORED = {"data__val": VAL, "eval": "accuracy"}
 OWN_METRIC = {"data__val": VAL, "eval": {"type": ref("toys.recipes.by_step")}}
 
 
-@pytest.mark.full_only
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

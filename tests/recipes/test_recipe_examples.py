@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 from examples.shapes import Shapes
 from lab import ROOT
 
-pytestmark = [pytest.mark.both_forms, pytest.mark.slow]
+pytestmark = pytest.mark.slow
 
 
 def example(lab, name):

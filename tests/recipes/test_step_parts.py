@@ -11,8 +11,6 @@ from toys.faults import read_trace
 from toys.models import Net
 from toys.recipes import Mixer, Tempered
 
-pytestmark = pytest.mark.both_forms
-
 IN_ORDER = {"data__train": call("toys.data.Points", size=24), "data__shuffle": False}
 SCORED = {"data__val": VAL, "eval": "accuracy"}
 TRACE = {"TRACE": "trace"}

@@ -10,8 +10,6 @@ from toys.data import Points
 from toys.faults import read_trace
 from toys.models import Net
 
-pytestmark = pytest.mark.both_forms
-
 TRACE = {"TRACE": "trace"}
 TAUGHT = {"model": call("toys.recipes.Taught"), "forward": ref("toys.recipes.imitate")}
 

@@ -16,7 +16,6 @@ from toys.awkward import Composed
 from toys.data import Points
 from toys.models import Net
 
-pytestmark = pytest.mark.both_forms
 EMA = [{"type": "ema", "momentum": 0.3}]
 
 

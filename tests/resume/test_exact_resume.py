@@ -9,8 +9,6 @@ from lab import BASE, VAL, assert_same, assert_same_run, call, changed, ref
 from options import ADAM, BODY, HEAD, SGD
 from toys.faults import read_trace
 
-pytestmark = pytest.mark.both_forms
-
 NOISY = changed(
     BASE,
     {
@@ -126,7 +124,7 @@ def test_kills_and_stops_change_nothing(lab, feature, ranks):
     assert resumed.status == "finished"
     assert_same_run(unbroken, resumed)
     assert text_records(unbroken) == text_records(resumed)
-    assert lab.is_lean or unbroken.evaluation_log(lab) == resumed.evaluation_log(lab)
+    assert unbroken.evaluation_log == resumed.evaluation_log
 
 
 def test_stopped_after_every_single_iteration(lab):
@@ -174,7 +172,7 @@ def test_another_process_count_goes_on_from_the_same_sample(lab, before, after):
     )
     script.run(ranks=before, env={"TRIP": "step 3 SIGTERM", "TRACE": "trace"})
     result = script.run(ranks=after, env={"TRACE": "trace"})
-    change = f"changes from {2 * before} to " * (not lab.is_lean)
+    change = f"changes from {2 * before} to "
     assert f"global batch {change}{2 * after}" in result.output
     assert Counter(
         line[1] for line in read_trace(lab.folder / "trace", "load 0")
@@ -219,11 +217,10 @@ def test_a_change_of_precision_is_explained(lab):
         in lab.script(fp16=True).run(env={"TRIP": "step 2 SIGTERM"}).output
     )
     result = lab.script().run()
-    assert ("script has changed" in result.output) != lab.is_lean
+    assert "script has changed" in result.output
     assert result.status == "finished"
 
 
-@pytest.mark.full_only
 def test_regrouping_keeps_each_parameters_state(lab):
     lab.script(optimizer=ADAM).run(env={"TRIP": "step 5 SIGTERM"})
     regrouped = lab.script(

@@ -3,12 +3,10 @@
 import json
 import subprocess
 
-import pytest
 import torch
 
 from lab import VAL
 
-pytestmark = pytest.mark.both_forms
 STOP = {"TRIP": "step 3 SIGTERM"}
 
 
@@ -64,15 +62,13 @@ def test_the_commit_and_what_is_not_committed(lab):
     result = script.run()
     found = starts(result.folder)
     assert [(s["commit"], s["dirty"]) for s in found] == list(zip(commits, [0, 1]))
-    if not lab.is_lean:
-        warning = "The run was under commit {}, and goes on under {}."
-        assert warning.format(*commits) in result.output
-        git(lab, "checkout", "notes.txt")
-        git(lab, "apply", result.folder / found[1]["diff"])
-        assert notes.read_bytes() == b"third \xff\0\n"
+    warning = "The run was under commit {}, and goes on under {}."
+    assert warning.format(*commits) in result.output
+    git(lab, "checkout", "notes.txt")
+    git(lab, "apply", result.folder / found[1]["diff"])
+    assert notes.read_bytes() == b"third \xff\0\n"
 
 
-@pytest.mark.full_only
 def test_another_torch_is_warned_of(lab):
     script = lab.script()
     (start,) = starts(script.run(env=STOP).folder)

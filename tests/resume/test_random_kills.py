@@ -14,8 +14,6 @@ import pytest
 from lab import Lab, assert_same_run, wait_until
 from options import combine, draw, ranks_for
 
-pytestmark = pytest.mark.both_forms
-
 
 def kill_until_finished(lab, seed):
     choices, generator, kills = draw(seed), random.Random(seed), Counter()
@@ -51,10 +49,10 @@ def kill_until_finished(lab, seed):
 
 
 @pytest.mark.slow
-def test_nothing_is_lost(tmp_path, form):
+def test_nothing_is_lost(tmp_path):
     wanted, kills, seed = int(os.getenv("SPECGEN_KILLS", "25")), Counter(), 0
     while kills["SIGKILL"] < wanted:
         print(f"seed {seed}: {draw(seed)}")
-        kills += kill_until_finished(Lab(tmp_path / str(seed), form), seed)
+        kills += kill_until_finished(Lab(tmp_path / str(seed)), seed)
         seed += 1
     print(f"{dict(kills)} in {seed} specs")

@@ -6,8 +6,6 @@ import pytest
 
 from lab import ROOT, Result, assert_same
 
-pytestmark = pytest.mark.both_forms
-
 RECORDED = ROOT / "tests/data/format_1"
 # The ranks, and the iteration of the newest checkpoint.
 CASES = {

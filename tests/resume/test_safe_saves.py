@@ -8,8 +8,6 @@ import pytest
 
 from lab import VAL, assert_same_run, call, ref, wait_until
 
-pytestmark = pytest.mark.both_forms
-
 BEST = {"data__val": VAL, "eval": {"type": "accuracy", "save_best": "top1"}}
 
 
@@ -52,7 +50,6 @@ def test_a_kill_in_the_middle_of_a_write(lab):
     )
 
 
-@pytest.mark.full_only
 def test_a_failed_write_ends_all_ranks_and_names_its_cause(lab):
     script = lab.script(checkpoint__keep=1, model__width=2000)
     script.run(ranks=2, env={"TRIP": "step 3 SIGTERM"})
@@ -67,7 +64,6 @@ def test_a_failed_write_ends_all_ranks_and_names_its_cause(lab):
 
 
 @pytest.mark.slow
-@pytest.mark.full_only
 def test_a_disk_that_really_fills_up(lab):
     disk = lab.write("disk/.keep", "").parent
     if subprocess.run(
@@ -87,7 +83,6 @@ def test_a_disk_that_really_fills_up(lab):
     assert_same_run(script.run(ranks=2, work="unbroken"), script.run(ranks=2))
 
 
-@pytest.mark.full_only
 def test_a_truncated_checkpoint_gives_way_to_the_one_before(lab):
     script = lab.script(epochs=3)
     unbroken = script.run(work="unbroken")
@@ -125,7 +120,6 @@ def test_keep_deletes_only_this_runs_files(lab):
     assert (lab.folder / "source/epoch_1.pth").exists()
 
 
-@pytest.mark.full_only
 def test_two_live_jobs_cannot_share_a_folder_and_a_dead_one_blocks_none(lab):
     script = lab.script(data__workers=1)
     job = script.start(env={"TRIP": "step 8 pause"})
@@ -160,7 +154,6 @@ def test_non_finite_gradients_are_never_saved(lab):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.full_only
 def test_an_error_in_the_dataset_names_the_sample(lab, workers):
     result = lab.script(
         data__train=call("toys.data.Points", broken=17), data__workers=workers
@@ -172,7 +165,6 @@ def test_an_error_in_the_dataset_names_the_sample(lab, workers):
     assert result.status == "failed"
 
 
-@pytest.mark.full_only
 def test_an_error_in_an_evaluation_does_not_cost_the_epoch(lab):
     script = lab.script(**BEST)
     assert script.fail(env={"TRIP": "evaluate 2 raise"}).checkpoints == [

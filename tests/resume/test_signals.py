@@ -10,8 +10,6 @@ import pytest
 
 from lab import PATIENCE, VAL, Result, assert_same_run, call, environment, wait_until
 
-pytestmark = pytest.mark.both_forms
-
 SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
 SPEC = {
     "data__workers": 1,
@@ -71,9 +69,8 @@ def test_a_val_phase_that_is_cut_short_leaves_no_trace_in_a_hook(lab):
 @pytest.mark.parametrize("number", SIGNALS)
 def test_a_signal_to_torchrun(lab, number):
     script = lab.script(**SPEC | {"epochs": 100_000})
-    # Unless told to pass it on, torchrun dies of SIGUSR1, which only `full` notices.
-    options = ["--signals-to-handle=SIGTERM,SIGINT,SIGUSR1"] if lab.is_lean else []
-    launcher, output = script.start_torchrun(launcher=options)
+    # torchrun does not pass SIGUSR1 on, but dies of it. Its ranks notice that.
+    launcher, output = script.start_torchrun()
     wait_until((lab.folder / "work/epoch_2.pth").exists)
     launcher.send_signal(number)
     launcher.wait(PATIENCE)

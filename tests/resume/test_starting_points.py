@@ -8,8 +8,6 @@ from safetensors.torch import save_file
 
 from lab import ROOT, VAL, assert_same, assert_same_run, call
 
-pytestmark = pytest.mark.both_forms
-
 STOP = {"TRIP": "step 3 SIGTERM"}
 VARS = {
     "vars": {"width": 8, "lr": 0.1},
@@ -53,8 +51,6 @@ def test_a_changed_setting_stops_the_run_until_it_is_accepted(lab, changes, show
         "stopped",
         ["iter_3.pth", "latest.pth"],
     )
-    if lab.is_lean and "optimizer" in changes:  # test_lean.py has its refusal.
-        return
     accepted = script.run("--resume-from", "work/latest.pth")
     assert accepted.status == "finished" and "at iteration 3" in accepted.output
 
@@ -64,15 +60,15 @@ def test_flags_count_as_settings_and_the_new_rate_wins(lab):
     script.run(env=STOP)
     assert "vars.width: 8 -> 4" in script.fail("--width", 4).output
     assert (
-        "size mismatch" if lab.is_lean else "does not fit this model"
-    ) in script.fail("--width", 4, "--resume-from", "work/latest.pth").output
+        "does not fit this model"
+        in script.fail("--width", 4, "--resume-from", "work/latest.pth").output
+    )
     assert script.run("--lr", 0.5, "--resume-from", "work/latest.pth").column("lr") == [
         0.5,
         0.05,
     ]
 
 
-@pytest.mark.full_only
 def test_logging_and_saving_may_change_and_the_old_source_is_kept(lab):
     first = lab.script()
     first.run(env=STOP)
@@ -99,7 +95,6 @@ def test_a_named_checkpoint_is_only_where_a_run_starts(lab):
     assert_same_run(unbroken, script.run())
 
 
-@pytest.mark.full_only
 def test_going_back_sets_later_checkpoints_aside(lab):
     script = lab.script(**VARS, epochs=3)
     old = (script.run().folder / "epoch_3.pth").read_bytes()
@@ -112,7 +107,6 @@ def test_going_back_sets_later_checkpoints_aside(lab):
     ] == [old]
 
 
-@pytest.mark.full_only
 def test_a_start_from_elsewhere_sets_another_runs_files_aside(lab):
     lab.script().run(work="source")
     lab.script(seed=3).run()
@@ -178,7 +172,6 @@ def test_initial_weights_in_their_usual_forms(lab):
         assert_same(dict(result.weights), weights)
 
 
-@pytest.mark.full_only
 def test_initial_weights_that_fit_in_part_or_not_at_all(lab):
     weights = lab.script().run(work="source").weights
     wider = {"model__classes": 5, "optimizer__lr": 0}
@@ -198,7 +191,6 @@ def test_initial_weights_that_fit_in_part_or_not_at_all(lab):
     )
 
 
-@pytest.mark.full_only
 def test_a_pickle_is_never_run(lab):
     torch.save(torch.nn.Linear(1, 1), lab.folder / "whole.pth")
     result = lab.script().fail(
@@ -238,7 +230,6 @@ def test_a_work_folder_of_format_1_resumes(lab):
     assert resumed.column("loss", None) == pytest.approx(unbroken.column("loss", None))
 
 
-@pytest.mark.full_only
 def test_going_back_twice_with_other_settings_goes_back_twice(lab):
     script = lab.script(**VARS, epochs=3)
     script.run()
@@ -247,7 +238,6 @@ def test_going_back_twice_with_other_settings_goes_back_twice(lab):
         assert result.column("lr") == [0.1, rate, rate]
 
 
-@pytest.mark.full_only
 def test_a_moved_project_goes_on_from_its_newest_checkpoint(lab):
     lab.script().run(work="old/source")
     script = lab.script(epochs=3)
@@ -259,7 +249,6 @@ def test_a_moved_project_goes_on_from_its_newest_checkpoint(lab):
     )
 
 
-@pytest.mark.full_only
 def test_a_fresh_run_keeps_the_files_that_were_in_its_folder(lab):
     lab.write("home/work/train.py", "mine")
     lab.write("home/work/best.pth", "mine")

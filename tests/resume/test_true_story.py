@@ -8,7 +8,6 @@ import torch
 
 from lab import VAL, call
 
-pytestmark = pytest.mark.both_forms
 STOP = {"TRIP": "step 3 SIGTERM"}
 
 
@@ -41,16 +40,11 @@ def test_a_start_is_known_by_its_content(lab):
     shutil.copy(source / "epoch_1.pth", lab.folder / "start.pth")
     script.run("--resume-from", "start.pth", env=STOP)
     shutil.copy(source / "epoch_2.pth", lab.folder / "start.pth")
-    if lab.is_lean:
-        assert "is in the way" in script.fail("--resume-from", "start.pth").output
-    else:
-        assert (
-            "start.pth at iteration 12"
-            in script.run("--resume-from", "start.pth").output
-        )
+    assert (
+        "start.pth at iteration 12" in script.run("--resume-from", "start.pth").output
+    )
 
 
-@pytest.mark.full_only
 def test_latest_opens_after_going_back(lab):
     script = lab.script(epochs=3)
     script.run()
@@ -83,10 +77,7 @@ def test_no_start_loses_a_best_checkpoint_from_later_on(lab, start):
             path.unlink()
     script = lab.script(**BEST, optimizer__lr=1e-5)
     flags = ["--resume-from", start] if start else []
-    if lab.is_lean:
-        assert "best.pth is in the way" in script.fail(*flags).output
-    else:
-        script.run(*flags)
+    script.run(*flags)
     assert best in [path.read_bytes() for path in folder.rglob("best.pth")]
 
 
@@ -116,5 +107,7 @@ def test_every_line_of_an_edited_builder_is_guarded(lab):
 
 def test_a_file_without_weights_is_no_start(lab):
     torch.save({"state_dict": {}}, lab.folder / "empty.pth")
-    words = "lacks the weights" if lab.is_lean else "No weight in empty.pth fits"
-    assert words in lab.script().fail("--load-from", "empty.pth").output
+    assert (
+        "No weight in empty.pth fits"
+        in lab.script().fail("--load-from", "empty.pth").output
+    )

@@ -9,7 +9,6 @@ from lab import BASE, VAL, call, changed
 SWEPT = changed(
     BASE,
     {
-        "script": "lean",
         "dist": "none",
         "vars": {"lr": 0.1, "width": 8},
         "model": call("toys.models.Net", width="${width}", noisy=True),

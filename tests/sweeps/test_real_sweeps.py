@@ -114,7 +114,6 @@ def test_under_torchrun_one_run_saves_at_sigterm_and_one_fails(lab, launch):
     assert_same_run(result, script.run(*flags, ranks=2, work="unbroken"))
 
 
-@pytest.mark.both_forms
 def test_the_reason_leaves_out_what_a_script_logs_while_all_is_well(lab):
     output = lab.script(SWEPT).fail(env={"TRIP": "step 1 nan"}).output
     reason = last_words(output).removeprefix("Error: ")

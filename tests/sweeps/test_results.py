@@ -264,7 +264,6 @@ def test_folders_of_a_release_are_rows_of_their_own(project):
 
 
 @pytest.mark.slow
-@pytest.mark.both_forms
 def test_runs_launched_by_hand_and_their_tests(lab):
     script = lab.script(SWEPT, data__test=SWEPT["data"]["train"])
     runs = [script.run("--seed", seed, work=f"runs/{seed}") for seed in (0, 1)]

@@ -18,7 +18,7 @@ from lab import PATIENCE, wait_until
 from projects import SPEC, SPECGEN, clean_environment
 from specgen.tools.sweeping.processes import last_words
 
-TAGGED = SPEC.replace("Net}", 'Net, tag: "${tag}"}') + "vars: {tag: a}\nscript: lean\n"
+TAGGED = SPEC.replace("Net}", 'Net, tag: "${tag}"}') + "vars: {tag: a}\n"
 COMMAND = ["sweep", "exp.yaml", "--python", "./python"]
 
 

@@ -8,7 +8,6 @@ from lab import ROOT, assert_same, assert_same_run, call, ref
 from specgen.cli import main
 from toys.faults import read_trace
 
-pytestmark = pytest.mark.both_forms
 LAYERS = {
     "fc1": call("torch.nn.Linear", _args_=[4, 8]),
     "relu": call("torch.nn.ReLU"),

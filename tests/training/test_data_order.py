@@ -6,8 +6,6 @@ import torch
 from lab import VAL, assert_same, call, ref
 from toys.faults import read_trace
 
-pytestmark = pytest.mark.both_forms
-
 NOISY = call("toys.data.Points", noisy=True)
 
 

@@ -9,7 +9,6 @@ from runtime.slots import has
 from toys.faults import read_trace
 
 pytestmark = [
-    pytest.mark.both_forms,
     pytest.mark.skipif(
         torch.cuda.is_available(), reason="covers machines without a GPU"
     ),
@@ -60,12 +59,10 @@ def test_the_launchers_count_wins_with_a_warning(lab):
     assert "global batch is 8, not 16" in output and "NO GPU" not in output
 
 
-@pytest.mark.full_only
 def test_a_missing_device_is_named(lab):
     assert "No cuda device" in lab.script().fail("--device", "cuda").output
 
 
-@pytest.mark.full_only
 def test_unused_parameters_name_the_key_that_allows_them(lab):
     model = call("toys.models.Net", spare=True)
     assert (

@@ -6,8 +6,6 @@ from PIL import Image
 from lab import VAL, assert_same, call
 from toys.faults import read_trace
 
-pytestmark = pytest.mark.both_forms
-
 TRACE = {"TRACE": "trace"}
 EVAL = {"data__val": VAL, "eval": "accuracy"}
 
@@ -171,7 +169,6 @@ def test_the_profiler_writes_a_trace(lab):
     assert sum("SGD.step" in event.get("name", "") for event in events) == 2
 
 
-@pytest.mark.full_only
 def test_a_hook_without_a_stage_is_pointed_out(lab):
     assert (
         "object has no method named"

@@ -9,8 +9,6 @@ import pytest
 
 from lab import VAL, call, environment
 
-pytestmark = pytest.mark.both_forms
-
 EVAL = {"data__val": VAL, "eval": "accuracy"}
 
 
@@ -30,10 +28,9 @@ def test_lines_have_mmcvs_fields_at_full_precision(lab):
     first = result.records()[0]
     assert first["lr"] == 4e-7 and first["momentum"] == 0.9 and first["grad_norm"] > 0
     assert first["time"] > first["data_time"] > 0
-    assert (result.folder / "train.log").read_text() == result.output and (
-        " eta " in result.output
-    ) != lab.is_lean
-    assert result.evaluation_log(lab).count("top1") == 2 and "\r" not in result.output
+    assert (result.folder / "train.log").read_text() == result.output
+    assert " eta " in result.output
+    assert result.evaluation_log.count("top1") == 2 and "\r" not in result.output
 
 
 def test_a_line_is_the_mean_over_samples_and_ranks(lab):
@@ -58,11 +55,10 @@ def test_the_level_quietens_the_console_only(lab):
     assert (
         result.output == ""
         and len(result.records(None)) == 4
-        and (lab.is_lean or "top1" in result.evaluation_log(lab))
+        and ("top1" in result.evaluation_log)
     )
 
 
-@pytest.mark.full_only
 def test_a_terminal_gets_a_progress_bar(lab):
     reader, terminal = pty.openpty()
     argv = [sys.executable, *lab.script().argv([], "work")]

@@ -15,8 +15,6 @@ from lab import call
 from toys.faults import read_trace
 from toys.recorded import DATA, RECORDED, tensor
 
-pytestmark = pytest.mark.both_forms
-
 SCHEDULES = {
     case["name"]: case for case in json.loads((DATA / "schedules.json").read_text())
 }
@@ -166,7 +164,6 @@ def test_resume_from_mmcv(lab, name):
     assert "finished" in script.run().output
 
 
-@pytest.mark.full_only
 def test_resume_in_mmcvs_own_folder_keeps_its_files(lab):
     case = RECORDED["resume"]
     lab.write("work/epoch_3.pth", (DATA / case["checkpoint"]).read_bytes())

@@ -8,8 +8,6 @@ from specgen.language.nodes import from_plain
 from specgen.language.schema import kinds, resolve, root_schema
 from toys.faults import read_trace
 
-pytestmark = pytest.mark.both_forms
-
 SCHEMA = root_schema()["$defs"]["optimizer"]
 TORCH = {
     name: kind

@@ -10,8 +10,6 @@ from toys.data import Points
 from toys.faults import read_trace
 from toys.models import Net
 
-pytestmark = pytest.mark.both_forms
-
 TRACE = {"TRACE": "trace"}
 DATA = call("toys.data.Points", size=24, double=True)
 TURNS = {

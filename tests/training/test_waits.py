@@ -5,8 +5,6 @@ import pytest
 from lab import VAL, call
 from toys.faults import read_trace
 
-pytestmark = pytest.mark.both_forms
-
 WATCHED = {
     "model": call("toys.spying.tracing_waits", model=call("toys.models.Net")),
     "data__train": call("toys.data.Points", size=1600),

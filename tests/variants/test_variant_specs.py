@@ -11,8 +11,6 @@ from PIL import Image
 from lab import ROOT, assert_same
 from toys.faults import read_trace
 
-pytestmark = pytest.mark.both_forms
-
 FOLDER = ROOT / "spec/variants"
 GUARD = 'if __name__ == "__main__":\n'
 TRACED = {"env": {"TRACE": "trace"}}
@@ -115,7 +113,7 @@ def test_non_dist_fp16(lab):
 def test_non_dist_gpu_list(lab):
     result = run(lab, "non_dist_gpu_list")
     assert batch_sizes(lab) == ([12] * 4 + [2]) * 3
-    assert lab.is_lean or "The model and the loader are ready" in result.output
+    assert "The model and the loader are ready" in result.output
 
 
 def test_non_dist_drop_last(lab):
@@ -199,7 +197,7 @@ def test_editing_iters(lab):
 
 def test_editing_epochs(lab):
     result = run(lab, "editing_epochs", ranks=2)
-    lines = result.evaluation_log(lab).splitlines()
+    lines = result.evaluation_log.splitlines()
     assert result.column("step", "val") == [10, 18]
     assert len([line for line in lines if "psnr" in line]) == 2
     assert not [line for line in lines if "loss_g" in line]

@@ -12,7 +12,7 @@ from specgen.language.assets import asset_dir
 
 BUILTINS = frozenset(dir(builtins)) | {"__file__"}
 # In the order of a script. A folder imports from earlier ones only, but for the guards,
-# which stand last so that a full script is a lean one with more at its end.
+# which stand last since few readers need them.
 FOLDERS = (
     "core",
     "data",

@@ -61,7 +61,7 @@ def device_count(has: Switches, code: Code) -> str:
 def count_samples(has: Switches) -> str:
     if has.may_stream:
         return "epoch_length(train_set)"
-    return "count_samples(train_set)" if has.full else "len(train_set)"
+    return "count_samples(train_set)"
 
 
 def plan_order(has: Switches, code: Code, devices: str) -> str:

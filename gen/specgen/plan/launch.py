@@ -23,7 +23,7 @@ class Launch:
 def plan_launch(has: Switches, source: str) -> Launch:
     spec = has.spec
     name = in_docstring(str(spec["name"].value))
-    contexts = {"recording_failures()": has.full, "cleanup": has.cleans_up}
+    contexts = {"recording_failures()": True, "cleanup": has.cleans_up}
     has_weights = any(node["path"] for node in spec["load_from"])
     given = ["args.test", *["args.export"] * has.exports]
     given += ["args.load_from"] * has.loads_before_testing

@@ -117,7 +117,7 @@ def weights_reader(has: Switches) -> str:
     paths = [str(node["path"].value) for node in has.spec["load_from"]]
     if any(path.endswith(".safetensors") for path in paths):
         return "read_safetensors"
-    return "read_foreign_checkpoint" if has.foreign_weights else "read_checkpoint"
+    return "read_foreign_checkpoint"
 
 
 def plan_slots(has: Switches, code: Code, data: Data) -> Slots:

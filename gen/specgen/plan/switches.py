@@ -79,11 +79,7 @@ class Switches(Traits):
     def torch(self) -> Version:
         return oldest_torch(self)
 
-    # The form, and the launch
-
-    @property
-    def full(self) -> bool:
-        return bool(self.spec["script"].value == "full")
+    # The launch
 
     slurm = Written("slurm")
     deterministic = On("deterministic")
@@ -152,16 +148,6 @@ class Switches(Traits):
         return self.multi_node or self.under_srun
 
     @property
-    def timeouts(self) -> bool:
-        """Whether waits get a process group of their own. Else torch's timeout holds."""
-        is_set = any(
-            self.spec[f"dist.{k}"].written for k in ("timeout", "wait_timeout")
-        )
-        waits = self.many_ranks or self.lockstep or self.averages_by_hand
-        gathers = self.user_hooks or self.pending_gradients or self.own_loss
-        return self.distributed and (is_set or waits or gathers)
-
-    @property
     def gathers(self) -> bool:
         """A script for one process gathers only in code that it shares with the others."""
         kinds = {"miou", "confusion", *["accuracy"] * (not self.counts_top1)}
@@ -175,15 +161,6 @@ class Switches(Traits):
             or self.may_score_streams
             or (self.may_stream and self.splits_itself)
             or self.needs_closure
-        )
-
-    @property
-    def many_ranks(self) -> bool:
-        """Whether what rank 0 alone needs may be too large to send to every rank."""
-        is_large = self.prediction_kind in ("boxes", "any") or self.scores_whole_set
-        is_large = self.predicts and (is_large or "evaluator" in self.kinds)
-        return self.distributed and (
-            self.full or is_large or self.spans_nodes or self.sharded
         )
 
     @property
@@ -219,13 +196,6 @@ class Switches(Traits):
     @property
     def broadcasts_by_hand(self) -> bool:
         return self.averages_by_hand and self.broadcasts_buffers
-
-    @property
-    def ranks_may_differ(self) -> bool:
-        """Whether one rank's parameters can be non-finite while another's are not."""
-        return self.distributed and (
-            self.full or self.user_hooks or not self.wraps_in_ddp
-        )
 
     # The model and the step
 
@@ -542,25 +512,10 @@ class Switches(Traits):
         return bool(self.hooks("set_epoch"))
 
     @property
-    def costly_start(self) -> bool:
-        """Whether a finished run must not go through the start once more."""
-        return self.full or self.user_hooks or self.trackers or self.profiler
-
-    @property
     def optional_rates(self) -> bool:
         """Whether the optimizer may lack a rate or a momentum."""
         usual = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop")
         return any(n.is_call or n["type"].value not in usual for n in self.optimizers)
-
-    @property
-    def plain_values(self) -> bool:
-        """Whether all that is logged is a number that four digits show well."""
-        is_nested = self.several_optimizers or self.optional_rates
-        return not (self.full or is_nested)
-
-    @property
-    def evaluation_log(self) -> bool:
-        return self.full and self.validates
 
     # Checkpoints
 
@@ -644,18 +599,6 @@ class Switches(Traits):
         return any(node.is_call for node in self.optimizers)
 
     @property
-    def matches_by_name(self) -> bool:
-        """Whether a saved optimizer may have other parameters than this script's."""
-        return (
-            self.full or self.resumes_mmcv or self.drops_optimizer or self.may_unfreeze
-        )
-
-    @property
-    def foreign_weights(self) -> bool:
-        """Whether weights are looked for under other tools' keys and prefixes."""
-        return self.full or self.spec["load_from"].exists or not self.trains
-
-    @property
     def saves_by_epoch(self) -> bool:
         """Whether a save at an epoch's end is named after the epoch."""
         every = self.spec["checkpoint.every"]
@@ -673,34 +616,6 @@ class Switches(Traits):
     @property
     def unnumbered_saves(self) -> bool:
         return self.best or self.sharded
-
-    @property
-    def checks_saves(self) -> bool:
-        """Whether the user's objects put values of their own into a checkpoint."""
-        is_users = self.own_optimizer or self.user_hooks or self.schedulers
-        return self.full or is_users or self.may_stream or self.sharded
-
-    @property
-    def awaits_saves(self) -> bool:
-        """Whether the other ranks wait for rank 0's write, under the longer timeout."""
-        return self.timeouts
-
-    @property
-    def syncs_folder(self) -> bool:
-        return self.full or self.keep
-
-    @property
-    def searches(self) -> bool:
-        """Whether the newest checkpoint is looked for, and not taken from `latest.pth`."""
-        return self.full or self.sharded or self.named_start or self.resumes_mmcv
-
-    @property
-    def relinks(self) -> bool:
-        return self.full and not self.sharded
-
-    @property
-    def tracks_files(self) -> bool:
-        return self.full or self.resumes_mmcv
 
     @property
     def never_resumes(self) -> bool:
@@ -796,11 +711,6 @@ class Switches(Traits):
     def missing_metrics(self) -> bool:
         """Whether a metric can be left without a value."""
         return self.val_phases or self.kinds != ["accuracy"] or bool(self.user_metrics)
-
-    @property
-    def metric_tables(self) -> bool:
-        plain = {"loss", "accuracy", "psnr", "ssim"}
-        return bool(self.full or set(self.kinds) - plain or self.user_metrics)
 
     @property
     def uses_pycocotools(self) -> bool:

@@ -18,7 +18,6 @@ class Validation:
     if_evaluated: str  # tells an evaluation from a `val` phase alone
     logged: str
     reported: str
-    contexts: list[str]
     unit: str  # of a `val` phase, in words
     phase_parameters: str
     phase_arguments: str
@@ -66,8 +65,6 @@ def plan_validation(has: Switches, code: Code) -> Validation:
         if_evaluated="metrics and " * has.val_phases,
         logged=" | ".join(["losses"] * has.val_phases + ["metrics"] * has.evaluates),
         reported="reported" if has.missing_metrics else "metrics",
-        contexts=["saving_on_failure(lambda: save(run))"] * has.full
-        + ["suppress(InterruptedError)"],
         unit="a pass over it" if has.by_epoch else "one batch per rank",
         phase_parameters=", ".join(name for name in phase if phase[name]),
         phase_arguments=", ".join(filter(None, phase.values())),

@@ -16,34 +16,29 @@ class Stop:
     signalled = agreed = False
     if has.distributed:
         next_vote, voted_at, vote_time = 0, 0, -math.inf
-    if has.full:
-        parent = os.getppid()
+    parent = os.getppid()
 
     def listen(self) -> None:
         for number in self.signals:
             signal.signal(number, lambda *_: setattr(self, "signalled", True))
 
-    if has.full:
-
-        def notice_orphaning(self) -> None:
-            """torchrun dies of a signal that it does not forward, such as SIGUSR1."""
-            if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.parent:
-                self.signalled = True
+    def notice_orphaning(self) -> None:
+        """torchrun dies of a signal that it does not forward, such as SIGUSR1."""
+        if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.parent:
+            self.signalled = True
 
     def vote(self, iteration: int) -> None:
         if has.distributed:
             # The ranks compare flags about once a second, since each step would be slow.
             if iteration >= self.next_vote or (self.signalled and world.size == 1):
-                if has.full:
-                    self.notice_orphaning()
+                self.notice_orphaning()
                 steps, now = iteration - self.voted_at, time.monotonic()
                 stride = min(int(steps / (now - self.vote_time)), 2 * steps)
                 wishes, strides = zip(*world.gather((self.signalled, stride)))
                 self.agreed, self.next_vote = any(wishes), iteration + strides[0]
                 self.voted_at, self.vote_time = iteration, now
         else:
-            if has.full:
-                self.notice_orphaning()
+            self.notice_orphaning()
             self.agreed = self.signalled
 
 

@@ -19,7 +19,7 @@ class World:
     """The processes of this run, and the device of this one."""
 
     rank, size, device = 0, 1, torch.device("cpu")
-    if has.timeouts:
+    if has.distributed:
         group: Any = None
 
     def join(self) -> None:
@@ -45,16 +45,13 @@ class World:
             torch.cuda.set_device(ids[index] if has.device_ids else index)
         if has.distributed:
             if "RANK" in os.environ:
-                if has.timeouts:
-                    # A rank that starts, scores or saves is awaited longer than a step.
-                    patience = timedelta(seconds=spec.wait_timeout)
+                # A rank that starts, scores or saves is awaited longer than a step.
+                patience = timedelta(seconds=spec.wait_timeout)
                 if has.multi_node:
                     store, self.rank, self.size = spec.connect_nodes(patience)
                 else:
                     store, self.rank, self.size = next(
                         dist.rendezvous("env://", timeout=patience)
-                        if has.timeouts
-                        else dist.rendezvous("env://")
                     )
                     # A restarted group must not find the addresses of the dead one.
                     store = dist.PrefixStore(
@@ -64,16 +61,11 @@ class World:
                     backend = spec.backend
                 else:
                     backend = "nccl" if self.device.type == "cuda" else "gloo"
-                if has.timeouts:
-                    timeout = timedelta(seconds=spec.timeout)
-                    dist.init_process_group(
-                        backend, None, timeout, self.size, self.rank, store
-                    )
-                    self.group = dist.new_group(backend="gloo", timeout=patience)
-                else:
-                    dist.init_process_group(
-                        backend, store=store, rank=self.rank, world_size=self.size
-                    )
+                timeout = timedelta(seconds=spec.timeout)
+                dist.init_process_group(
+                    backend, None, timeout, self.size, self.rank, store
+                )
+                self.group = dist.new_group(backend="gloo", timeout=patience)
         else:
             if int(os.getenv("WORLD_SIZE", "1")) > 1:
                 sys.exit("This script is one process. For several, set `dist: ddp`.")
@@ -85,10 +77,7 @@ class World:
             values = [value] * self.size
             if has.distributed:
                 if self.size > 1:
-                    if has.timeouts:
-                        dist.all_gather_object(values, value, self.group)
-                    else:
-                        dist.all_gather_object(values, value)
+                    dist.all_gather_object(values, value, self.group)
             return values
 
     if has.distributed:
@@ -98,8 +87,7 @@ class World:
                 self.gather(None)
                 time.sleep(0.05)  # torch 2.4 deadlocks if gloo is still tidying up.
                 dist.destroy_process_group()
-                if has.timeouts:
-                    self.group = None  # Its threads must end before Python does.
+                self.group = None  # Its threads must end before Python does.
 
 
 world = World()
@@ -120,13 +108,11 @@ def on_main(action: Callable[[], Any]) -> Any:
     """Run `action` on rank 0, and give every rank the outcome."""
     if not has.distributed:
         return action()
-    elif has.full:
+    else:
         outcome = world.gather(outcome_of(action) if world.rank == 0 else None)[0]
         if isinstance(outcome, SystemExit):
             raise outcome
         return outcome
-    else:
-        return world.gather(action() if world.rank == 0 else None)[0]
 
 
 def on_any_rank(flag: bool) -> bool:

@@ -29,17 +29,14 @@ def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
                 if isinstance(samples, list) and len(samples) == len(indices):
                     return samples
                 reseed(seed)  # That was a ready batch, and `collate` takes samples.
-    if has.full:
-        samples = []
-        for index in indices:
-            try:
-                samples.append(dataset[index])
-            except Exception as error:
-                source = f"sample {index} of {type(dataset).__name__}"
-                raise RuntimeError(f"Cannot load {source}: {error!r}") from error
-        return samples
-    else:
-        return [dataset[index] for index in indices]
+    samples = []
+    for index in indices:
+        try:
+            samples.append(dataset[index])
+        except Exception as error:
+            source = f"sample {index} of {type(dataset).__name__}"
+            raise RuntimeError(f"Cannot load {source}: {error!r}") from error
+    return samples
 
 
 def reseed_dataset(function: Any, dataset: Any, *position: Any) -> None:

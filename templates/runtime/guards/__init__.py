@@ -1,1 +1,1 @@
-"""Guards and repairs, which `script: lean` leaves out"""
+"""Guards and repairs"""

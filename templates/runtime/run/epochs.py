@@ -29,20 +29,14 @@ def epochs_left(run: Run) -> Iterator[int]:
     """Takes up the logs and an open evaluation, counts epochs, and keeps the status."""
     progress = run.progress
     on_main(lambda: record_start(progress.iteration, progress.finished))
-    if has.costly_start:
-        if progress.finished and not run.evaluation_owed:
-            write_status("finished")
-            log.info(f"The run has finished at iteration {progress.iteration}.")
-            return
-    if has.full:
-        on_main(lambda: record_source(progress.iteration))
-    if has.full:
-        on_main(lambda: rewind_logs(run.sizes))
-    elif world.rank == 0:
-        rewind_logs(run.sizes)
+    if progress.finished and not run.evaluation_owed:
+        write_status("finished")
+        log.info(f"The run has finished at iteration {progress.iteration}.")
+        return
+    on_main(lambda: record_source(progress.iteration))
+    on_main(lambda: rewind_logs(run.sizes))
     write_status("running")
-    if has.full:
-        log.info("The model and the loader are ready.")
+    log.info("The model and the loader are ready.")
     devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
     log.info(f"Training in {args.work_dir} on {devices}.")
     log_parameters(run.model, spec.groups)
@@ -58,12 +52,9 @@ def epochs_left(run: Run) -> Iterator[int]:
         for key, (count, length) in spec.schedule_reaches.items():
             if count >= length:
                 warn_once(f"`{key}` has {count}, and the run ends at {length}.")
-    if has.full:
-        total = progress.iteration + progress.iters_left
-        hidden = True if world.rank else None  # None: shown on a terminal alone
-        run.bar = tqdm(
-            total=total, initial=progress.iteration, leave=False, disable=hidden
-        )
+    total = progress.iteration + progress.iters_left
+    hidden = True if world.rank else None  # None: shown on a terminal alone
+    run.bar = tqdm(total=total, initial=progress.iteration, leave=False, disable=hidden)
     if has.trackers:
         if world.rank == 0 and not args.smoke:
             for tracker in spec.trackers:
@@ -103,8 +94,7 @@ def epochs_left(run: Run) -> Iterator[int]:
             run.hooks.call("after_run")
     if has.saves_in_background:
         writer.finish()
-    if has.full:
-        run.bar.close()
+    run.bar.close()
     if args.smoke:
         resume(run)  # Does the checkpoint load?
     write_status(state := "finished" if finished else "stopped")

@@ -26,8 +26,7 @@ def record_step(run: Run, losses: State) -> None:
     now = run.progress
     run.unlogged.append((now.iteration + 1, world.rank, now.share, values))
     run.rates = spec.rates(run.optimizer)
-    if has.full:
-        run.bar.update()
+    run.bar.update()
 
 
 def checked_steps(run: Run) -> list[Any]:
@@ -62,14 +61,9 @@ def log_record(run: Run, mode: str, values: State) -> None:
         inner = now.inner_iter or now.iters_per_epoch
     else:
         epoch, inner = now.epoch + (now.sample > 0), now.iteration
-    text = (
-        describe(headline(values) if mode == "val" else values)
-        if has.metric_tables
-        else describe(values)
-    )
-    if has.full:
-        if mode == "train":
-            text += f"  eta {tqdm.format_interval(values['time'] * now.iters_left)}"
+    text = describe(headline(values) if mode == "val" else values)
+    if mode == "train":
+        text += f"  eta {tqdm.format_interval(values['time'] * now.iters_left)}"
     log.info(f"{mode} epoch {epoch}  iter {inner}  {text}")
     if world.rank == 0:
         place = {"mode": mode, "epoch": epoch, "iter": inner, "step": now.iteration}

@@ -71,10 +71,7 @@ def load_weights(model: nn.Module, path: str, strict: bool, **part: Any) -> Any:
     else:
         if isinstance(frozen := checkpoint.get("frozen"), dict) and frozen:
             sys.exit(f"{path} lacks {min(frozen)}: set `checkpoint.trainable_only`.")
-    if has.foreign_weights:
-        weights = bare_weights(model, checkpoint)
-    else:
-        weights = checkpoint.get("state_dict", checkpoint)
+    weights = bare_weights(model, checkpoint)
     if has.skips_weights:
         if has.loads_parts:
             skip = part.get("skip", ())
@@ -84,8 +81,7 @@ def load_weights(model: nn.Module, path: str, strict: bool, **part: Any) -> Any:
             if not any(matches(name, pattern) for name in weights):
                 warn_once(f"`load_from.skip` has {pattern!r}, which fits no weight.")
         weights = {k: v for k, v in weights.items() if not matches(k, *skip)}
-    if has.full:
-        explain_misfits(model.state_dict(), weights, path, strict)
+    explain_misfits(model.state_dict(), weights, path, strict)
     if has.sharded:
         weights = shard_weights(model, weights)
     try:
@@ -95,14 +91,8 @@ def load_weights(model: nn.Module, path: str, strict: bool, **part: Any) -> Any:
             sys.exit(f"{path} does not fit. {error}")
         else:
             raise
-    if has.foreign_weights:
-        if missing and (strict or len(unexpected) == len(weights)):
-            sys.exit(f"{path} lacks the weights {missing}.")
-    else:
-        if missing and (strict or unexpected or not weights):
-            sys.exit(
-                f"{path} lacks the weights {missing}. `script: full` tries harder."
-            )
+    if missing and (strict or len(unexpected) == len(weights)):
+        sys.exit(f"{path} lacks the weights {missing}.")
     report = log.warning if missing or unexpected else log.info
     report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
     if has.reads_meta:

@@ -35,10 +35,9 @@ def record_start(iteration: int = 0, finished: bool = False) -> None:
     }
     path = args.work_dir / "runs.jsonl"
     lines = path.read_bytes().splitlines() if path.exists() else []
-    if has.full:
-        start["diff"] = keep_diff() if start["dirty"] else None
-        if has.trains:
-            if lines and iteration and not finished:
-                warn_of_other_code(lines[-1], start)
+    start["diff"] = keep_diff() if start["dirty"] else None
+    if has.trains:
+        if lines and iteration and not finished:
+            warn_of_other_code(lines[-1], start)
     lines += [json.dumps(start, default=str).encode(), b""]
     write_file(path.name, lambda file: file.write(b"\n".join(lines)))

@@ -20,11 +20,8 @@ from runtime.storage.frozen_weights import put_frozen_back
 from runtime.storage.gradients import restore_gradients
 from runtime.storage.optimizer_state import restore_optimizer
 from runtime.storage.search import (
-    iteration_of,
     newest_whole,
     peek,
-    refuse_to_overwrite,
-    refuse_to_replace_best,
     refuse_used_folder,
 )
 from runtime.storage.sharded_checkpoints import read_sharded
@@ -39,20 +36,14 @@ def restore(run: Run, saved: State) -> None:
     try:
         model.load_state_dict(saved["state_dict"])
     except RuntimeError as error:
-        if has.full:
-            sys.exit(f"The checkpoint does not fit this model. {error}")
-        else:
-            raise
+        sys.exit(f"The checkpoint does not fit this model. {error}")
     if has.several_optimizers:
         for name, optimizer in run.optimizer.items():
             restore_optimizer(model, optimizer, saved["optimizer"].get(name, {}))
     else:
         restore_optimizer(model, run.optimizer, saved["optimizer"])
-    if has.full:
-        if (batch := saved["progress"]["batch"]) != run.progress.batch:
-            log.warning(
-                f"The global batch changes from {batch} to {run.progress.batch}."
-            )
+    if (batch := saved["progress"]["batch"]) != run.progress.batch:
+        log.warning(f"The global batch changes from {batch} to {run.progress.batch}.")
     vars(run.progress).update(saved["progress"], batch=run.progress.batch)
     run.progress.advance(0)
     vars(run).update(
@@ -105,9 +96,8 @@ def content_of(start: Path) -> str:
 def began_at(start: Path, origins: list[str]) -> bool:
     """Whether the run began at this file, and not at one that it has replaced."""
     is_named = os.path.abspath(start) in origins
-    if has.full:
-        # The project may have been moved since.
-        is_named |= os.path.relpath(start, args.work_dir) in origins
+    # The project may have been moved since.
+    is_named |= os.path.relpath(start, args.work_dir) in origins
     # The run's own files change as it goes on, and older runs kept no content.
     is_own = start.resolve().parent == args.work_dir.resolve()
     knows_content = any(origin.startswith("content ") for origin in origins)
@@ -133,9 +123,6 @@ def starting_point(settings: State) -> tuple[Path | None, bool]:
         else notes["settings"] == settings
     ):
         return newest, False
-    if not has.full:
-        if newest and newest.resolve() != start.resolve():
-            refuse_to_overwrite(newest)
     return start, True
 
 
@@ -144,22 +131,9 @@ def resume(run: Run) -> None:
     if has.never_resumes:
         if not (args.resume_from or run.files):
             on_main(refuse_used_folder)
-    if has.searches:
-        path, is_named = on_main(lambda: starting_point(run.settings))
-    else:
-        start = args.resume_from and Path(args.resume_from).expanduser()
-        path = args.work_dir / "latest.pth"
-        if not path.exists():  # A copy of the folder may lack the link.
-            found = [*args.work_dir.glob("epoch_*"), *args.work_dir.glob("iter_*")]
-            found = [file for file in found if file.suffix in (".pth", ".dcp")]
-            path = max(found, key=iteration_of, default=start)
-        if has.distributed:
-            path = world.gather(path)[0]
+    path, is_named = on_main(lambda: starting_point(run.settings))
     if not path:
-        if has.full:
-            on_main(lambda: set_aside([], 0))
-        elif has.best:
-            refuse_to_replace_best(run.settings, [], -1)
+        on_main(lambda: set_aside([], 0))
         if has.loads_parts:
             if not has.trainable_only:
                 spec.load_initial_weights(run.model)
@@ -187,35 +161,23 @@ def resume(run: Run) -> None:
     old, new = saved["run"].get("settings", run.settings), run.settings
     keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
     changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
-    if not has.searches:
-        # Where the run began at the named checkpoint, the same command goes on.
-        is_named = start and (keys or not began_at(start, saved["run"]["origins"]))
-        # Without links, latest.pth is a copy of the newest file.
-        newest = [path, *map(path.parent.joinpath, saved["run"]["files"][-1:])]
-        if is_named and start.resolve() not in map(Path.resolve, newest):
-            refuse_to_overwrite(path)
     if changes and not is_named:
         remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
         sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
     if is_named:
         saved["run"]["origins"] += [
-            os.path.abspath(path if has.searches else start),
+            os.path.abspath(path),
             content_of(path),
         ]
-        if has.full:
-            # This spelling stays the same when the project is moved.
-            saved["run"]["origins"].append(os.path.relpath(path, args.work_dir))
+        # This spelling stays the same when the project is moved.
+        saved["run"]["origins"].append(os.path.relpath(path, args.work_dir))
         saved["progress"]["ended_early"] = False
         if has.drops_optimizer:
             saved["optimizer"] = saved["optimizer"] if spec.keeps_optimizer else {}
     if path.resolve().parent != args.work_dir.resolve():  # Its files are not here.
         saved["run"]["files"], saved["history"]["sizes"] = [], {}
-    if has.tracks_files:
-        if (
-            not saved["run"]["files"]
-            and path.resolve().parent == args.work_dir.resolve()
-        ):
-            saved["run"]["files"] = [path.resolve().name]
+    if not saved["run"]["files"] and path.resolve().parent == args.work_dir.resolve():
+        saved["run"]["files"] = [path.resolve().name]
     if has.trainable_only:
         put_frozen_back(run.model, saved, path)
     restore(run, saved)
@@ -225,15 +187,9 @@ def resume(run: Run) -> None:
             if run.progress.finished and not is_named:
                 sys.exit(f"That run has finished: {change}. Give another --work-dir.")
             log.warning(f"WARNING: {change}. The run goes on from there.")
-    if has.full:
-        if is_named:
-            keep = [*run.files, path.resolve().name] if run.files else []
-            on_main(lambda: set_aside(keep, run.progress.iteration))
-    elif has.best:
-        if is_named:
-            is_here = path.resolve().parent == args.work_dir.resolve()
-            passed = run.progress.iteration if is_here else -1
-            refuse_to_replace_best(run.settings, run.files, passed)
+    if is_named:
+        keep = [*run.files, path.resolve().name] if run.files else []
+        on_main(lambda: set_aside(keep, run.progress.iteration))
     if has.best:
         # A score counts only on the same data, and while its file is here.
         if set(keys) & spec.val_keys or not (args.work_dir / "best.pth").exists():
@@ -241,7 +197,7 @@ def resume(run: Run) -> None:
     if has.early_stopping:
         if set(keys) & spec.val_keys:
             run.stalling.score = None
-    if has.relinks:
+    if not has.sharded:
         if not is_named and path.name != "latest.pth":
             on_main(lambda: link_latest(path.name))
     if changes:

@@ -28,7 +28,7 @@ def save(run: Run, name: str = "") -> None:
     if has.trains_loss:
         named = itertools.chain(named, spec.loss.named_parameters("loss"))
     bad = [key for key, p in named if p.requires_grad and not p.isfinite().all()]
-    if has.ranks_may_differ:
+    if has.distributed:
         bad = max(world.gather(bad))
     if bad:
         sys.exit(f"Not saving: an update has made {bad[0]} non-finite.")
@@ -110,7 +110,7 @@ def save(run: Run, name: str = "") -> None:
         store_sharded(name, checkpoint, now.finished)
     elif has.saves_in_background:
         store_in_background(name, checkpoint)
-    elif has.awaits_saves:
+    elif has.distributed:
         on_main(lambda: store(name, to_cpu(checkpoint)))
     elif world.rank == 0:
         store(name, to_device(checkpoint, torch.device("cpu")))

@@ -58,8 +58,7 @@ class Run:
         trackers: list[Any] = field(default_factory=list)
     if has.profiler:
         profiler: Any = None
-    if has.full:
-        bar: Any = None
+    bar: Any = None
 
     def __post_init__(self) -> None:
         self.settings: State = spec.guarded_settings(self.train_set)

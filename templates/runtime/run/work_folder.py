@@ -2,7 +2,6 @@
 
 import atexit
 import logging
-import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -26,14 +25,11 @@ def open_work_folder() -> None:
             world.gather(scratch.name)[0] if has.distributed else scratch.name
         )
     args.work_dir = Path(spec.folder).expanduser()
-    if has.full:
-        on_main(lock_work_folder)
-    else:
-        args.work_dir.mkdir(parents=True, exist_ok=True)
+    on_main(lock_work_folder)
     name = spec.log_name
     text_log = logging.FileHandler(args.work_dir / name, "a", "utf-8", delay=True)
     for handler in (
-        Console() if has.full else logging.StreamHandler(sys.stdout),
+        Console(),
         text_log,
     ):
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
@@ -42,7 +38,7 @@ def open_work_folder() -> None:
         log.addHandler(handler)
     log.setLevel(("ERROR" if world.rank else "INFO") if has.distributed else "INFO")
     log.propagate = False
-    if has.evaluation_log:
+    if has.validates:
         log_evaluations()
     if has.spans_nodes:
         require_shared(args.work_dir)
@@ -50,7 +46,3 @@ def open_work_folder() -> None:
 
 def write_status(state: str) -> None:
     write_json("status.json", {"state": state})
-    if not has.full:
-        atexit.unregister(write_json)
-        if state == "running":  # An exit before the next status is a failure.
-            atexit.register(write_json, "status.json", {"state": "failed"})

@@ -32,8 +32,7 @@ def distribute(model: nn.Module) -> nn.Module:
     """Give every rank the weights of rank 0, and average gradients from here on."""
     if world.size == 1:
         return model
-    if has.timeouts:
-        world.gather(None)  # Slow starters are awaited under the longer timeout.
+    world.gather(None)  # Slow starters are awaited under the longer timeout.
     if has.unused_parameters_set:
         unused = spec.find_unused_parameters
         parallel = DistributedDataParallel(model, find_unused_parameters=unused)

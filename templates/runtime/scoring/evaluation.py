@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from runtime.core.buffers import buffers_of, set_buffers
-from runtime.core.world import from_main, world
+from runtime.core.world import from_main
 from runtime.slots import has, spec
 from runtime.step.losses import call_with_batch
 
@@ -19,7 +19,7 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
     modes, own = {part: part.training for part in model.modules()}, buffers_of(model)
     if has.shares_buffers:
         # What is scored is what a checkpoint holds: the buffers of rank 0.
-        shared = from_main(own) if has.many_ranks else world.gather(own)[0]
+        shared = from_main(own)
         set_buffers(
             model, (own if model is spec.loss else shared) if has.own_loss else shared
         )

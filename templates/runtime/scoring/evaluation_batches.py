@@ -25,7 +25,7 @@ def split_into_batches(dataset: Any) -> list[range]:
     if has.may_score_streams:
         if isinstance(dataset, IterableDataset):
             return []  # They are known as they come.
-    indices = range(count_samples(dataset) if has.full else len(dataset))
+    indices = range(count_samples(dataset))
     if not indices:
         sys.exit("There is nothing to evaluate: the dataset is empty.")
     batches = [
@@ -87,8 +87,7 @@ def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
         )
     for indices in own:
         if has.trains:
-            if has.full:
-                stop.notice_orphaning()
+            stop.notice_orphaning()
             if any(world.gather(stop.signalled)) if has.lockstep else stop.signalled:
                 break
         if has.val_loader:
@@ -123,9 +122,5 @@ def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
 
 def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
     if has.distributed:
-        kept = {
-            k: v
-            for own in (gather_on_main if has.many_ranks else world.gather)(kept)
-            for k, v in own.items()
-        }
+        kept = {k: v for own in gather_on_main(kept) for k, v in own.items()}
     return [kept[index] for index in sorted(kept)]

@@ -125,15 +125,12 @@ class Hooks:
         for group in self.groups():
             group.setdefault("initial_lr", group["lr"])
         self.initial_rates = self.rates()
-        if has.full:
-            stages = ["before_run", "after_run", "after_evaluate"]
-            for when, unit in itertools.product(("before", "after"), ("epoch", "iter")):
-                stages += [f"{when}_{mode}{unit}" for mode in ("", "train_", "val_")]
-            for hook in hooks:
-                if not any(hasattr(hook, stage) for stage in stages):
-                    log.warning(
-                        f"{type(hook).__name__} has no method named after a stage."
-                    )
+        stages = ["before_run", "after_run", "after_evaluate"]
+        for when, unit in itertools.product(("before", "after"), ("epoch", "iter")):
+            stages += [f"{when}_{mode}{unit}" for mode in ("", "train_", "val_")]
+        for hook in hooks:
+            if not any(hasattr(hook, stage) for stage in stages):
+                log.warning(f"{type(hook).__name__} has no method named after a stage.")
 
     def groups(self) -> list[State]:
         optimizer = self.runner.optimizer

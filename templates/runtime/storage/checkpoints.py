@@ -26,14 +26,12 @@ def read_checkpoint(path: str | Path, **options: Any) -> State:
         else:
             return dict(load_plain(path, **options))
     except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
-        if has.full:
-            unsafe = refused_name(error)
-            hint = "Weights beside such objects load with --load-from; a whole model does not."
-            cause = f"loading it would run {unsafe}. {hint}" if unsafe else repr(error)
-            sys.exit(f"Cannot read {path}: {cause}")
-        else:
-            cause = type(error).__name__
-            sys.exit(f"Cannot read {path}: {cause}. `script: full` may get further.")
+        unsafe = refused_name(error)
+        hint = (
+            "Weights beside such objects load with --load-from; a whole model does not."
+        )
+        cause = f"loading it would run {unsafe}. {hint}" if unsafe else repr(error)
+        sys.exit(f"Cannot read {path}: {cause}")
 
 
 def write_checkpoint(name: str | Path, checkpoint: State) -> None:
@@ -75,16 +73,12 @@ def link_latest(name: str) -> None:
 
 
 def store(name: str, checkpoint: State) -> None:
-    if has.checks_saves:
-        write_checkpoint(name, checkpoint)
-    else:
-        write_file(name, lambda file: torch.save(checkpoint, file))
+    write_checkpoint(name, checkpoint)
     if has.unnumbered_saves:
         if name in ("best.pth", "latest.pth"):
             return
     link_latest(name)
-    if has.syncs_folder:
-        sync_folder()
+    sync_folder()
     if has.keep:
         for outdated in checkpoint["run"]["files"][: -max(spec.keep, 0)]:
             (args.work_dir / outdated).unlink(missing_ok=True)

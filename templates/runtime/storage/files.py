@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime.core.world import on_main, world
-from runtime.slots import args, has
+from runtime.slots import args
 
 
 def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
@@ -22,19 +22,13 @@ def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
             os.fsync(file.fileno())
         unfinished.replace(path)
     except BaseException as error:
-        if has.full:
-            unfinished.unlink(missing_ok=True)
-            if isinstance(error, (OSError, RuntimeError)):  # torch wraps the disk's.
-                cause = error.__context__ if isinstance(error, RuntimeError) else None
-                sys.exit(f"Cannot write {path}: {cause or error}")
-            raise
-        else:
-            raise
+        unfinished.unlink(missing_ok=True)
+        if isinstance(error, (OSError, RuntimeError)):  # torch wraps the disk's.
+            cause = error.__context__ if isinstance(error, RuntimeError) else None
+            sys.exit(f"Cannot write {path}: {cause or error}")
+        raise
 
 
 def write_json(name: str, value: Any) -> None:
     text = f"{json.dumps(value, default=float)}\n"
-    if has.full:
-        on_main(lambda: write_file(name, lambda file: file.write(text.encode())))
-    elif world.rank == 0:
-        write_file(name, lambda file: file.write(text.encode()))
+    on_main(lambda: write_file(name, lambda file: file.write(text.encode())))

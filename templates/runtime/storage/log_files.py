@@ -12,7 +12,7 @@ import torch
 
 from runtime.core.names import State
 from runtime.core.world import world
-from runtime.slots import args, has
+from runtime.slots import args
 
 
 def rewind_logs(sizes: State) -> None:
@@ -38,23 +38,17 @@ def append_json(record: State) -> None:
         with (args.work_dir / "train.log.json").open("a") as file:
             print(json.dumps(record, default=float), file=file)
     except OSError as error:
-        if has.full:
-            sys.exit(f"Cannot write {args.work_dir / 'train.log.json'}: {error}")
-        else:
-            raise
+        sys.exit(f"Cannot write {args.work_dir / 'train.log.json'}: {error}")
 
 
 def describe(values: State) -> str:
-    if has.plain_values:
-        return "  ".join(f"{k} {v:.4g}" for k, v in values.items() if v is not None)
-    else:
 
-        def show(value: Any) -> str:
-            if isinstance(value, dict):
-                return f"({describe(value)})"
-            return f"{value:.4g}" if isinstance(value, float) else str(value)
+    def show(value: Any) -> str:
+        if isinstance(value, dict):
+            return f"({describe(value)})"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
 
-        return "  ".join(f"{k} {show(v)}" for k, v in values.items() if v is not None)
+    return "  ".join(f"{k} {show(v)}" for k, v in values.items() if v is not None)
 
 
 def headline(metrics: State) -> State:

@@ -1,6 +1,5 @@
 """An optimizer's state in a checkpoint."""
 
-import sys
 from typing import Any
 
 import torch
@@ -29,14 +28,7 @@ def matched_by_name(own: State, saved: State) -> dict[int, Any]:
 
 def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> None:
     own = optimizer_state(model, optimizer)  # Rates and groups stay this script's.
-    if has.matches_by_name:
-        own["state"] |= matched_by_name(own, saved)
-    else:
-        if (saved["type"], saved["names"]) != (own["type"], own["names"]):
-            sys.exit(
-                "With another optimizer or parameters, only `script: full` resumes."
-            )
-        own["state"] |= saved["state"]
+    own["state"] |= matched_by_name(own, saved)
     if has.own_optimizer:
         del own["type"], own["names"]
     optimizer.load_state_dict(own)

@@ -46,27 +46,9 @@ def newest_whole() -> Path | None:
     return max(iterations, key=iterations.__getitem__, default=None)
 
 
-def iteration_of(path: Path) -> int:
-    return int(read_checkpoint(path).get("meta", {}).get("iter", 0))
-
-
-def refuse_to_overwrite(path: Path) -> None:
-    remedy = "Give another --work-dir; `script: full` would move it aside."
-    sys.exit(f"{path} is in the way. {remedy}")
-
-
 def refuse_used_folder() -> None:
     if any(path.suffix in (".pth", ".dcp") for path in args.work_dir.iterdir()):
         sys.exit(
             f"{args.work_dir} holds checkpoints, and the spec says `resume: never`. "
             "Give another --work-dir, or --resume-from one of them."
         )
-
-
-def refuse_to_replace_best(settings: State, files: list[str], passed: int) -> None:
-    """It must be from this run's past, or from this same start before a kill."""
-    if (path := args.work_dir / "best.pth").exists():
-        notes = read_checkpoint(path).get("run", {})
-        is_repeat = (notes.get("settings"), notes.get("files")) == (settings, files)
-        if not is_repeat and iteration_of(path) > passed:
-            refuse_to_overwrite(path)

@@ -8,12 +8,11 @@ from runtime.core.buffers import buffers_of
 from runtime.core.devices import to_cpu
 from runtime.core.names import State
 from runtime.core.world import gather_on_main, world
-from runtime.slots import has
 
 
 def differing_buffers(model: nn.Module) -> list[State]:
     """For each rank, the buffers in which it differs from rank 0."""
-    ranks = (gather_on_main if has.many_ranks else world.gather)(buffers_of(model))
+    ranks = gather_on_main(buffers_of(model))
     return [
         {k: v for k, v in own.items() if not v.to_dense().equal(ranks[0][k].to_dense())}
         for own in ranks

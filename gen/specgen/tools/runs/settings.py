@@ -86,7 +86,7 @@ class Run:
         return values | vars_of(last)
 
     def code(self, key: str) -> frozenset[str]:
-        """What its starts had for one of `CODE_KEYS`. A lean script keeps no diff."""
+        """What its starts had for one of `CODE_KEYS`. Not every start has a diff."""
         return frozenset(
             str(start.get(key) or (key == "diff" and bool(start.get("dirty"))))
             for start in self.starts
