@@ -44,6 +44,7 @@ from collections.abc import (
     Mapping,
     MutableMapping,
     Sequence,
+    Sized,
 )
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -257,6 +258,7 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
             require_one_each(predictions, indices)
             means.add(validation_losses(model, batch), len(indices))
             found = detection_records(indices, predictions, targets)
+            refuse_background(found)
             kept |= found
             if args.test:
                 with spool.batch() as spooled:
@@ -265,12 +267,12 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
                 if index < EVAL_SAVE_IMAGES:
                     save_boxes(pictures, index, image, boxes, dataset, EVAL_MIN_SCORE)
     records = in_dataset_order(kept)
-    metrics = means.result()
+    metrics = means.result(world.gather)
     metrics |= on_main(
-        lambda: score_coco(records, dataset, EVAL_IOU_TYPES, EVAL_MAX_DETS)
+        lambda: report_coco(records, dataset, EVAL_IOU_TYPES, EVAL_MAX_DETS)
     )
     metrics |= on_main(
-        lambda: score_voc(records, dataset, EVAL_IOU, EVAL_MODE, EVAL_PLUS_ONE)
+        lambda: report_voc(records, dataset, EVAL_IOU, EVAL_MODE, EVAL_PLUS_ONE)
     )
     return metrics
 
@@ -340,22 +342,13 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
     }
 
 
-# --- Processes, seeds and the position in the run ---
-
-State = dict[str, Any]
-SOURCE = Path(__file__).read_bytes()
-log = logging.getLogger("train")
-
-
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")
+# --- Small helpers ---
 
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
-    is_plain = type(value) is Tensor and value.layout == torch.strided
-    if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
+    is_dense = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_dense and value.is_cpu and value.is_contiguous():
         value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
@@ -382,37 +375,16 @@ def to_cpu(value: Any) -> Any:
     return to_device(value, torch.device("cpu"))
 
 
-def linear_warmup(iteration: int, length: int, ratio: float) -> float:
-    return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
 
 
-class Ignored:
-    """Stands in for an object beside the weights, such as a run's arguments."""
+# --- Processes, seeds and the position in the run ---
 
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
-
-
-class IgnoredConfig:
-    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
-def stand_in(path: str) -> type:
-    module, _, name = path.rpartition(".")
-    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
-    return type(name, (base,), {"__module__": module or "builtins"})
-
-
-def refused_name(error: BaseException) -> str:
-    """The class or function that a safe load would not call."""
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return found[1] if found else ""
+State = dict[str, Any]
+SOURCE = Path(__file__).read_bytes()
+log = logging.getLogger("train")
 
 
 def buffers_of(model: nn.Module) -> State:
@@ -609,19 +581,14 @@ def every_epochs(progress: Progress, interval: int, start: int = 0) -> bool:
     return due or progress.finished
 
 
-# --- Data ---
+# --- Schedules ---
 
 
-def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
-    reseed(seed)  # Augmentations come out alike in whichever process loads them.
-    samples = []
-    for index in indices:
-        try:
-            samples.append(dataset[index])
-        except Exception as error:
-            source = f"sample {index} of {type(dataset).__name__}"
-            raise RuntimeError(f"Cannot load {source}: {error!r}") from error
-    return samples
+def linear_warmup(iteration: int, length: int, ratio: float) -> float:
+    return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
+
+
+# --- Datasets ---
 
 
 def collate_lists(samples: list[Any]) -> Any:
@@ -631,26 +598,6 @@ def collate_lists(samples: list[Any]) -> Any:
     if isinstance(samples[0], (list, tuple)):
         return tuple(list(field) for field in zip(*samples, strict=True))
     return (samples,)
-
-
-def sample_order(samples: int, epoch: int) -> Any:
-    return np.random.RandomState([args.seed, epoch]).permutation(samples)
-
-
-def classes_of(dataset: Any) -> list[str]:
-    """The class names of a dataset, or of the first one that it wraps."""
-    found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
-    if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
-        named = [
-            column.names for column in columns.values() if hasattr(column, "names")
-        ]
-        found += named if len(named) == 1 else []
-    for names in found:
-        if isinstance(names, (list, tuple, np.ndarray)):
-            return [str(name) for name in names]
-    parts = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
-    inner = parts[0] if isinstance(parts, list) and parts else None
-    return [] if inner is None else classes_of(inner)
 
 
 def without_background(classes: Sequence[Any]) -> list[str]:
@@ -695,6 +642,7 @@ class Box:
     area: float
     iscrowd: bool = False
     difficult: bool = False
+    outline: Any = None
 
     def has_size(self) -> bool:
         return self.corners[2] > self.corners[0] and self.corners[3] > self.corners[1]
@@ -720,6 +668,18 @@ def keep_trainable(target: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def as_tv_tensors(image: Any, target: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """By these types, torchvision's transforms know what to move with the image."""
+    size = image.shape[-2:]
+    boxes = tv_tensors.BoundingBoxes(
+        target["boxes"], format="XYXY", canvas_size=(*size,)
+    )
+    typed = target | {"boxes": boxes}
+    if "masks" in target:
+        typed["masks"] = tv_tensors.Mask(target["masks"])
+    return tv_tensors.Image(image), typed
+
+
 class BoxDataset(Dataset[Any]):
     """Gives (image, target) as torchvision's detectors take them."""
 
@@ -733,6 +693,7 @@ class BoxDataset(Dataset[Any]):
     ) -> None:
         self.images, self.transforms, self.training = images, transforms, training
         self.exif, self.warned = exif, set[str]()
+        self.flag = np.array([image.size[0] > image.size[1] for image in images])
         self.use_classes(classes)
         for image in images:
             if not image.path.is_file():
@@ -746,7 +707,7 @@ class BoxDataset(Dataset[Any]):
             i.path.name for i in images if not all(b.has_size() for b in i.boxes or [])
         ]
         if flawed and training:
-            log.warning(
+            warn_once(
                 f"Training leaves out the boxes of no size in {len(flawed)} images, "
                 f"such as {', '.join(flawed[:5])}."
             )
@@ -769,7 +730,7 @@ class BoxDataset(Dataset[Any]):
     def warn(self, kind: str, text: str) -> None:
         """Each kind of fault is named for the first image that has it."""
         if kind not in self.warned:
-            log.warning(f"WARNING: {text}")
+            warn_once(text)
         self.warned.add(kind)
 
     def __len__(self) -> int:
@@ -778,9 +739,7 @@ class BoxDataset(Dataset[Any]):
     def make_target(self, boxes: list[Box], size: tuple[int, int]) -> dict[str, Any]:
         corners = torch.tensor([box.corners for box in boxes], dtype=torch.float32)
         return {
-            "boxes": tv_tensors.BoundingBoxes(
-                corners.view(-1, 4), format="XYXY", canvas_size=size
-            ),
+            "boxes": corners.view(-1, 4),
             "labels": torch.tensor(
                 [self.labels[box.name] for box in boxes], dtype=torch.long
             ),
@@ -788,8 +747,7 @@ class BoxDataset(Dataset[Any]):
 
     def __getitem__(self, index: int) -> tuple[Any, dict[str, Any]]:
         entry = self.images[index]
-        pixels = read_rgb(entry.path, self.exif, entry.size)
-        image = tv_tensors.Image(pixels)
+        image = read_rgb(entry.path, self.exif, entry.size)
         height, width = image.shape[-2:]
         boxes = entry.boxes or []
         is_outside = [b.corners[0] >= width or b.corners[1] >= height for b in boxes]
@@ -806,7 +764,7 @@ class BoxDataset(Dataset[Any]):
             boxes = [box for box in boxes if not (box.iscrowd or box.difficult)]
         target = self.make_target(boxes, (height, width))
         if self.transforms:
-            image, target = self.transforms(image, target)
+            image, target = self.transforms(*as_tv_tensors(image, target))
         # Plain tensors are quicker, and the transforms are done with their types.
         target = {key: value.as_subclass(torch.Tensor) for key, value in target.items()}
         if self.training:
@@ -834,26 +792,6 @@ def share_classes(dataset: Any, classes: Sequence[str]) -> None:
     for part in getattr(dataset, "datasets", [dataset]):
         if classes and isinstance(part, BoxDataset):
             part.use_classes(classes)
-
-
-def share_of(order: Any, progress: Progress) -> Any:
-    """This rank's indices for the next batch."""
-    first = progress.sample + world.rank * progress.share
-    # The order wraps round, so that no rank's last batch is short.
-    return order.take(np.arange(first, first + progress.share), mode="wrap").tolist()
-
-
-def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
-    """This rank's batches for the rest of the epoch, unless the run ends before."""
-    asked = time.perf_counter()
-    order = sample_order(progress.samples, epoch)
-    while progress.epoch == epoch and not (progress.finished or stop.agreed):
-        seed = f"{args.seed} load {progress.iteration} {world.rank}"
-        batch = collate_lists(load_samples(data, seed, share_of(order, progress)))
-        progress.waited += time.perf_counter() - asked
-        reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
-        yield to_device(batch, world.device)
-        asked = time.perf_counter()
 
 
 def list_voc_images(root: Path, split: Path) -> list[AnnotatedImage]:
@@ -921,10 +859,65 @@ class VocDataset(BoxDataset):
         super().__init__(images, classes, transforms, training, exif)
 
 
-# --- The training step ---
+# --- Data ---
 
 
-def scalars(values: Mapping[str, Any]) -> State:
+def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
+    reseed(seed)  # Augmentations come out alike in whichever process loads them.
+    samples = []
+    for index in indices:
+        try:
+            samples.append(dataset[index])
+        except Exception as error:
+            source = f"sample {index} of {type(dataset).__name__}"
+            raise RuntimeError(f"Cannot load {source}: {error!r}") from error
+    return samples
+
+
+def sample_order(samples: int, epoch: int) -> Any:
+    return np.random.RandomState([args.seed, epoch]).permutation(samples)
+
+
+def classes_of(dataset: Any) -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
+    if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
+        named = [
+            column.names for column in columns.values() if hasattr(column, "names")
+        ]
+        found += named if len(named) == 1 else []
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    parts = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    inner = parts[0] if isinstance(parts, list) and parts else None
+    return [] if inner is None else classes_of(inner)
+
+
+def share_of(order: Any, progress: Progress) -> Any:
+    """This rank's indices for the next batch."""
+    first = progress.sample + world.rank * progress.share
+    # The order wraps round, so that no rank's last batch is short.
+    return order.take(np.arange(first, first + progress.share), mode="wrap").tolist()
+
+
+def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
+    """This rank's batches for the rest of the epoch, unless the run ends before."""
+    asked = time.perf_counter()
+    order = sample_order(progress.samples, epoch)
+    while progress.epoch == epoch and not (progress.finished or stop.agreed):
+        seed = f"{args.seed} load {progress.iteration} {world.rank}"
+        batch = collate_lists(load_samples(data, seed, share_of(order, progress)))
+        progress.waited += time.perf_counter() - asked
+        reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
+        yield to_device(batch, world.device)
+        asked = time.perf_counter()
+
+
+# --- Losses, parameters and wrappers ---
+
+
+def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in values.items()
@@ -944,16 +937,16 @@ def mean_loss(value: Any) -> Any:
     return value.mean() if isinstance(value, Tensor) else value
 
 
-def unnested(outputs: Mapping[str, Any]) -> State:
+def unnested(outputs: Mapping[str, Any]) -> dict[str, Any]:
     """With the entries of a mapping such as `loss_dict` in its place."""
-    values: State = {}
+    values: dict[str, Any] = {}
     for name, value in outputs.items():
         is_nested = "loss" in name and isinstance(value, Mapping)
         values |= dict(value) if is_nested else {name: value}
     return values | {name: outputs[name] for name in values if name in outputs}
 
 
-def sum_losses(outputs: Any) -> State:
+def sum_losses(outputs: Any) -> dict[str, Any]:
     """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
     if isinstance(outputs, Tensor):
         return {"loss": outputs.mean()}
@@ -974,6 +967,46 @@ def sum_losses(outputs: Any) -> State:
 
 def trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
+
+
+@contextmanager
+def returning_losses(model: nn.Module) -> Iterator[None]:
+    """Detectors give losses in train mode only. Layers such as norms stay in eval."""
+    layers = (nn.modules.batchnorm._NormBase, nn.MultiheadAttention)
+    containers = [
+        module
+        for module in model.modules()
+        if list(module.children()) and not isinstance(module, layers)
+    ]
+    for module in (model, *containers):
+        module.training = True
+    yield
+    for module in (model, *containers):
+        module.training = False
+
+
+def split_batch(batch: Any) -> tuple[Any, Any]:
+    """Inputs and targets. Unlabelled data has None for its targets."""
+    if isinstance(batch, Mapping):
+        raise TypeError(
+            f"A batch has the keys {list(batch)}: set `select` or `eval.predict`."
+        )
+    if not isinstance(batch, (list, tuple)):
+        return batch, None
+    return batch[0], batch[1] if len(batch) > 1 else None
+
+
+def require_one_each(predictions: Any, indices: Sized) -> None:
+    is_mapping = isinstance(predictions, Mapping)
+    if is_mapping or len(predictions) != len(indices):
+        found = f"the keys {list(predictions)}" if is_mapping else len(predictions)
+        raise ValueError(
+            f"Expected {len(indices)} predictions, one per sample, but got {found}: "
+            "set `select.output` or `eval.predict`."
+        )
+
+
+# --- The training step ---
 
 
 def zero_grad(optimizer: Optimizer) -> None:
@@ -1030,35 +1063,51 @@ def empty_pass(parallel: Any, parameters: list[nn.Parameter]) -> None:
     parallel.module = model
 
 
+# --- Weight files and trackers ---
+
+
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def stand_in(path: str) -> type:
+    module, _, name = path.rpartition(".")
+    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
+    return type(name, (base,), {"__module__": module or "builtins"})
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
+
+
+def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
+    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        name = name.replace("_orig_mod.", "")
+        while name not in own and name.startswith(("module.", "model.")):
+            name = name.partition(".")[2]
+        weights[own.get(name, name)] = value
+    return weights
+
+
 # --- Logs and checkpoints ---
-
-
-@dataclass
-class Best:
-    """The best value of a metric so far. A tie keeps the older one."""
-
-    metric: str
-    rule: str
-    score: float | None = None
-    waited: int = 0  # evaluations since the last improvement
-
-    def improves(self, metrics: Mapping[str, float]) -> bool:
-        if self.metric not in metrics:
-            sys.exit(f"Evaluation gives no `{self.metric}`, only {list(metrics)}.")
-        value, sign = metrics[self.metric], 1 if self.rule == "greater" else -1
-        gain = math.inf if self.score is None else sign * (value - self.score)
-        if math.isfinite(value) and gain > 0:
-            self.score, self.waited = value, 0
-        else:
-            self.waited += 1
-        return self.waited == 0
-
-    def state(self) -> State:
-        return {"metric": self.metric, "score": self.score, "waited": self.waited}
-
-    def restore(self, saved: State) -> None:
-        if saved.get("metric") == self.metric:
-            vars(self).update(saved)
 
 
 def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
@@ -1281,6 +1330,395 @@ def newest_whole() -> Path | None:
     return max(iterations, key=iterations.__getitem__, default=None)
 
 
+# --- Scorers ---
+
+
+@dataclass
+class Best:
+    """The best value of a metric so far. A tie keeps the older one."""
+
+    metric: str
+    rule: str
+    min_delta: float = 0.0
+    score: float | None = None
+    waited: int = 0  # evaluations since the last improvement
+
+    def improves(self, metrics: Mapping[str, float]) -> bool:
+        if self.metric not in metrics:
+            sys.exit(f"Evaluation gives no `{self.metric}`, only {list(metrics)}.")
+        value = metrics[self.metric]
+        sign = 1 if self.rule == "greater" else -1
+        is_better = self.score is None or sign * (value - self.score) > self.min_delta
+        self.waited += 1
+        if is_better and math.isfinite(value):
+            self.score = value
+            self.waited = 0
+        return self.waited == 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"metric": self.metric, "score": self.score, "waited": self.waited}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("metric") == self.metric:
+            self.score = state["score"]
+            self.waited = state["waited"]
+
+
+Gather = Callable[[Any], list[Any]]
+
+
+def alone(value: Any) -> list[Any]:
+    """Gathers `value` from all processes, where there is only this one."""
+    return [value]
+
+
+Record = dict[str, Any]
+
+
+def as_array(value: Any, dtype: Any) -> Any:
+    if isinstance(value, Tensor):  # Forcing is slow, even where it changes nothing.
+        value = value.numpy(force=value.requires_grad or not value.is_cpu)
+    return np.array(value, dtype)
+
+
+def original_boxes(boxes: Any, target: Mapping[str, Any]) -> Any:
+    """The boxes in the pixels of the image as it was before any resizing."""
+    corners = as_array(boxes, np.float32).reshape(-1, 4)
+    if "to_original" in target:
+        corners *= np.tile(target["to_original"], 2)
+    return corners
+
+
+def detection_record(
+    index: int, prediction: Mapping[str, Any], target: Mapping[str, Any] | None
+) -> Record:
+    target = target or {}
+    image_id = target.get("image_id", index)
+    scores = as_array(prediction["scores"], np.float32)
+    labels = prediction.get("labels")
+    record = {
+        "image_id": image_id.item() if hasattr(image_id, "item") else image_id,
+        "boxes": original_boxes(prediction["boxes"], target),
+        "scores": scores,
+        "labels": as_array([1] * len(scores) if labels is None else labels, np.int64),
+    }
+    labels = as_array(target["labels"] if "boxes" in target else [], np.int64)
+    if (lowest := labels.min(initial=1)) < 1:
+        raise ValueError(f"Sample {index} has label {lowest}; labels start at 1.")
+    if "boxes" not in target:
+        return record
+    record["true_boxes"] = original_boxes(target["boxes"], target)
+    record["true_labels"] = labels
+    record["ignored"] = np.zeros(len(labels), bool)
+    for flag in {"iscrowd", "difficult"} & target.keys():
+        record["ignored"] |= as_array(target[flag], bool)
+    if "area" in target:
+        record["area"] = as_array(target["area"], float)
+    return record
+
+
+def detection_records(
+    indices: Sequence[int], predictions: Any, targets: Any
+) -> dict[int, Record]:
+    rows = zip(indices, predictions, targets or [None] * len(indices), strict=True)
+    return {row[0]: detection_record(*row) for row in rows}
+
+
+def refuse_background(records: Mapping[int, Record]) -> None:
+    for index, record in records.items():
+        if record["labels"].min(initial=1) < 1:
+            rule = "labels start at 1. `eval.predict` can shift or drop them"
+            raise ValueError(f"The model gives sample {index} label 0; {rule}.")
+
+
+def names_by_label(records: Sequence[Record], dataset: Any) -> dict[int, str]:
+    seen = {label for record in records for label in record["true_labels"].tolist()}
+    numbers = {label: str(label) for label in sorted(seen)}
+    names = dict(enumerate(class_names(dataset), 1))
+    highest = max(record["labels"].max(initial=0) for record in records)
+    if names and highest > len(names):
+        warn_once(f"The model gives label {highest}, but `classes` has {len(names)}.")
+    return dict(sorted((numbers | names).items()))
+
+
+def is_labelled(records: Sequence[Record]) -> bool:
+    return all("true_boxes" in record for record in records)
+
+
+def joined(records: Sequence[Record], key: str) -> Any:
+    return np.concatenate([record[key] for record in records])
+
+
+def as_xywh(boxes: Any) -> Any:
+    corners = boxes.astype(float)
+    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+
+
+def box_iou(a: Any, b: Any, plus_one: bool) -> Any:
+    """The first axis holds the 4 corners, and the rest broadcast. In mmdet's float32."""
+    extra = np.float32(plus_one)
+    width = np.minimum(a[2], b[2]) - np.maximum(a[0], b[0]) + extra
+    height = np.minimum(a[3], b[3]) - np.maximum(a[1], b[1]) + extra
+    shared = np.maximum(width, 0) * np.maximum(height, 0)
+    area_a, area_b = ((c[2] - c[0] + extra) * (c[3] - c[1] + extra) for c in (a, b))
+    return shared / np.maximum(area_a + area_b - shared, 1e-6)
+
+
+class Means:
+    """Weighted means by name. Not every batch or rank needs to give every name."""
+
+    def __init__(self) -> None:
+        self.totals, self.counts = Counter[str](), Counter[str]()
+
+    def add(self, values: Mapping[str, Any], weight: Any) -> None:
+        weight = weight and float(values.get("num_samples", weight))
+        for name, value in values.items():
+            if name != "num_samples" and weight:
+                self.totals[name] += float(value) * weight
+                self.counts[name] += weight
+
+    def result(self, gather: Gather = alone) -> dict[str, float]:
+        totals = Counter[str]()
+        counts = Counter[str]()
+        for own_totals, own_counts in gather((self.totals, self.counts)):
+            totals.update(own_totals)
+            counts.update(own_counts)
+        return {name: totals[name] / counts[name] for name in totals}
+
+
+def with_values(metrics: Mapping[str, float]) -> dict[str, float]:
+    """A metric without ground truth has none."""
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+def category_ids(dataset: Any) -> Iterator[Any]:
+    """For each sample, the ids by label that its own annotation file has, if any."""
+    *earlier, last = getattr(dataset, "datasets", [dataset])
+    for part in earlier:
+        yield from itertools.repeat(getattr(part, "category_by_label", None), len(part))
+    yield from itertools.repeat(getattr(last, "category_by_label", None))
+
+
+def coco_results(records: Iterable[Record], dataset: Any) -> Iterator[Record]:
+    """The detections in COCO's results format, with the dataset's own ids."""
+    for record, ids in zip(records, category_ids(dataset), strict=False):
+        columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        for place, (label, box, score) in enumerate(rows):
+            if ids and label not in ids:
+                continue  # Any number for it could be taken for another category.
+            result = {
+                "image_id": record["image_id"],
+                "category_id": ids[label] if ids else label,
+                "bbox": box,
+                "score": score,
+            }
+            if record.get("masks"):
+                result["segmentation"] = record["masks"][place]
+            yield result
+
+
+def coco_truth(records: Sequence[Record], names: dict[int, str]) -> Any:
+    """Images and annotations are numbered anew, so no id of the user's can mislead."""
+    images: list[Record] = []
+    annotations: list[Record] = []
+    for number, record in enumerate(records, 1):
+        masks = record.get("true_masks") or record.get("masks")
+        height, width = masks[0]["size"] if masks else (1, 1)
+        images.append({"id": number, "height": height, "width": width})
+        boxes = as_xywh(record["true_boxes"])
+        labels = record["true_labels"]
+        areas = record.get("area", boxes[:, 2] * boxes[:, 3])
+        for place, box in enumerate(boxes.tolist()):
+            annotation = {
+                "id": len(annotations) + 1,
+                "image_id": number,
+                "category_id": int(labels[place]),
+                "bbox": box,
+                "area": float(areas[place]),
+                "iscrowd": int(record["ignored"][place]),
+            }
+            if "true_masks" in record:
+                annotation["segmentation"] = record["true_masks"][place]
+            annotations.append(annotation)
+    truth = COCO()
+    categories = [{"id": label, "name": name} for label, name in names.items()]
+    truth.dataset = {
+        "info": {},
+        "images": images,
+        "annotations": annotations,
+        "categories": categories,
+    }
+    truth.createIndex()
+    return truth
+
+
+def coco_detections(records: Sequence[Record], iou_type: str) -> Any:
+    # Rows of an array load far quicker than mappings.
+    counts = [len(record["scores"]) for record in records]
+    images = np.arange(1, len(records) + 1).repeat(counts)
+    scores = joined(records, "scores")
+    labels = joined(records, "labels")
+    if iou_type == "bbox":
+        boxes = as_xywh(joined(records, "boxes"))
+        return np.column_stack([images, boxes, scores, labels])
+    masks = [mask for record in records for mask in record["masks"]]
+    rows = zip(images.tolist(), labels.tolist(), scores.tolist(), masks, strict=True)
+    keys = ("image_id", "category_id", "score", "segmentation")
+    return [dict(zip(keys, row, strict=True)) for row in rows]
+
+
+def coco_mean(values: Any) -> float:
+    """COCO marks with -1 what has no ground truth."""
+    return float(values[values > -1].mean()) if (values > -1).any() else math.nan
+
+
+def coco_figures(scorer: Any, names: Sequence[str]) -> dict[str, float]:
+    # The axes are IoU, recall (of precision alone), class, object size and cap.
+    precision = np.asarray(scorer.eval["precision"])[..., -1]
+    recall = np.asarray(scorer.eval["recall"])
+    sizes = dict(enumerate("sml", 1))
+    caps = dict(enumerate(scorer.params.maxDets))
+    figures = {
+        "mAP": precision[..., 0],
+        "mAP_50": precision[0, ..., 0],
+        "mAP_75": precision[5, ..., 0],
+        **{f"mAP_{size}": precision[..., i] for i, size in sizes.items()},
+        **{f"AR@{cap}": recall[..., 0, i] for i, cap in caps.items()},
+        **{f"AR_{size}": recall[..., i, -1] for i, size in sizes.items()},
+        **{f"AP/{name}": precision[:, :, i, 0] for i, name in enumerate(names)},
+        **{f"AP_50/{name}": precision[0, :, i, 0] for i, name in enumerate(names)},
+    }
+    return {name: coco_mean(values) for name, values in figures.items()}
+
+
+def score_coco(
+    records: Sequence[Record],
+    dataset: Any,
+    iou_types: Sequence[str],
+    max_dets: Sequence[int],
+) -> dict[str, float]:
+    if not is_labelled(records):
+        return {}
+    # COCO breaks ties between scores by image id.
+    records = sorted(records, key=lambda r: (type(r["image_id"]) is str, r["image_id"]))
+    names = names_by_label(records, dataset)
+    metrics: dict[str, float] = {}
+    for kind in iou_types:
+        with redirect_stdout(io.StringIO()):
+            truth = coco_truth(records, names)
+            detections = coco_detections(records, kind)
+            found = truth.loadRes(detections) if len(detections) else COCO()
+            scorer = COCOeval(truth, found, kind)
+            scorer.params.maxDets = sorted(max_dets)
+            scorer.evaluate()
+            scorer.accumulate()
+        figures = coco_figures(scorer, list(names.values()))
+        metrics |= {f"{kind}_{name}": value for name, value in figures.items()}
+    return metrics
+
+
+def judge_detections(record: Record, iou: float, plus_one: bool) -> tuple[Any, ...]:
+    """Labels, scores and verdicts: 1 is right, 0 is wrong, and -1 does not count."""
+    order = np.argsort(-record["scores"], kind="stable")
+    labels, verdicts = record["labels"][order], np.zeros(len(order), np.int8)
+    if len(record["true_boxes"]):
+        # Where two boxes overlap a detection equally, the one that counts wins.
+        truths = np.argsort(record["ignored"], kind="stable")
+        boxes, true_boxes = record["boxes"][order], record["true_boxes"][truths]
+        overlaps = box_iou(boxes.T[:, :, None], true_boxes.T[:, None], plus_one)
+        overlaps[labels[:, None] != record["true_labels"][truths]] = -1
+        close = np.flatnonzero(overlaps.max(1) >= iou)
+        nearest = truths[overlaps[close].argmax(1)]
+        verdicts[close[np.unique(nearest, return_index=True)[1]]] = 1
+        verdicts[close[record["ignored"][nearest]]] = -1
+    return labels, record["scores"][order], verdicts
+
+
+def average_precision(verdicts: Any, truths: int, mode: str) -> float:
+    found = np.cumsum(verdicts[verdicts >= 0])
+    recall, precision = found / truths, found / np.arange(1, len(found) + 1)
+    envelope = np.maximum.accumulate(precision[::-1])[::-1]
+    if mode == "area":
+        return float(np.diff(recall, prepend=0) @ envelope)
+    # These levels carry mmdet's rounding (0.30000000000000004), as published scores do.
+    reached = np.searchsorted(recall, np.arange(11) * 0.1)
+    return float(np.append(envelope, 0)[reached].mean())
+
+
+def score_voc(
+    records: Sequence[Record], dataset: Any, iou: float, mode: str, plus_one: bool
+) -> dict[str, float]:
+    if not is_labelled(records):
+        return {}
+    judged = [judge_detections(record, iou, plus_one) for record in records]
+    labels, scores, verdicts = (
+        np.concatenate(column) for column in zip(*judged, strict=True)
+    )
+    true_labels = np.concatenate([r["true_labels"][~r["ignored"]] for r in records])
+    details: dict[str, float] = {}
+    for label, name in names_by_label(records, dataset).items():
+        own = np.flatnonzero(labels == label)
+        ranked = verdicts[own[np.argsort(-scores[own], kind="stable")]]
+        truths = int((true_labels == label).sum())
+        details |= {f"gts/{name}": truths, f"dets/{name}": len(own)}
+        if truths:
+            details[f"recall/{name}"] = int((ranked == 1).sum()) / truths
+            details[f"AP/{name}"] = average_precision(ranked, truths, mode)
+    precisions = [value for name, value in details.items() if name.startswith("AP/")]
+    return {"mAP": float(np.mean(precisions)) if precisions else math.nan} | details
+
+
+def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Image:
+    pixels = (image.detach().cpu().float() - low) * (255 / (high - low))
+    pixels = pixels.reshape(-1, *pixels.shape[-2:]).permute(1, 2, 0).squeeze(2)
+    return Image.fromarray(pixels.clamp(0, 255).round().byte().numpy())
+
+
+def in_view(image: Tensor) -> Image.Image:
+    """A normalised image is stretched back between black and white."""
+    black, white = min(float(image.min()), 0), max(float(image.max()), 1)
+    return as_picture(image, black, white).convert("RGB")
+
+
+def save_picture(picture: Image.Image, folder: Path, name: str) -> str:
+    folder.mkdir(parents=True, exist_ok=True)
+    picture.save(folder / f"{name}.png")
+    return f"{folder.name}/{name}.png"
+
+
+def class_colours() -> Any:
+    return np.random.RandomState(0).randint(48, 256, (256, 3), np.uint8)
+
+
+def save_boxes(
+    folder: Path,
+    index: int,
+    image: Tensor,
+    found: Mapping[str, Any],
+    dataset: Any,
+    min_score: float,
+) -> None:
+    picture = in_view(image)
+    pen, colours = ImageDraw.Draw(picture), class_colours().tolist()
+    names = dict(enumerate(class_names(dataset), 1))
+    record = detection_record(index, found, None)
+    columns = (record[key].tolist() for key in ("scores", "labels", "boxes"))
+    for score, label, box in sorted(zip(*columns, strict=True)):  # The best is on top.
+        if score >= min_score and box[2] >= box[0] and box[3] >= box[1]:
+            colour = tuple(colours[label % 256])
+            pen.rectangle(box, outline=colour, width=2)
+            text = f"{names.get(label, label)} {score:.2f}"
+            corner = (box[0] + 3, box[1] + 2)
+            pen.text(corner, text, "white", stroke_width=1, stroke_fill="black")
+    is_named = hasattr(dataset, "picture_name")
+    path = folder / (dataset.picture_name(index) if is_named else f"{index:06}")
+    save_picture(picture, path.parent, path.name)
+
+
+# --- Logs and checkpoints ---
+
+
 def record_start(iteration: int = 0, finished: bool = False) -> None:
     """Adds a line to runs.jsonl."""
     commit = git("rev-parse", "HEAD").decode().strip() or None
@@ -1352,18 +1790,6 @@ def open_work_folder() -> None:
 
 def write_status(state: str) -> None:
     write_json("status.json", {"state": state})
-
-
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
-    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        name = name.replace("_orig_mod.", "")
-        while name not in own and name.startswith(("module.", "model.")):
-            name = name.partition(".")[2]
-        weights[own.get(name, name)] = value
-    return weights
 
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
@@ -1472,7 +1898,7 @@ def restore(run: Run, saved: State) -> None:
     run.unlogged = [] if world.rank else run.unlogged  # Rank 0 takes them all over.
     if run.evaluation_owed:  # Its save comes before any step has set the rates.
         run.as_read = {"optimizer": saved["optimizer"]}
-    run.best.restore(saved.get("best", {}))
+    run.best.load_state_dict(saved.get("best", {}))
 
 
 def content_of(start: Path) -> str:
@@ -1580,7 +2006,7 @@ def save(run: Run, name: str = "") -> None:
     if classes := classes_of(run.train_set):
         checkpoint["meta"].setdefault("CLASSES", classes)
     checkpoint |= run.as_read
-    checkpoint["best"] = run.best.state()
+    checkpoint["best"] = run.best.state_dict()
     on_main(lambda: store(name, to_cpu(checkpoint)))
 
 
@@ -1624,100 +2050,7 @@ def epochs_left(run: Run) -> Iterator[int]:
 
 # --- Evaluation ---
 
-Record = dict[str, Any]
-
-
-def as_array(value: Any, dtype: Any) -> Any:
-    if isinstance(value, Tensor):  # Forcing is slow, even where it changes nothing.
-        value = value.numpy(force=value.requires_grad or not value.is_cpu)
-    return np.array(value, dtype)
-
-
-def original_boxes(boxes: Any, target: Mapping[str, Any]) -> Any:
-    """The boxes in the pixels of the image as it was before any resizing."""
-    corners = as_array(boxes, np.float32).reshape(-1, 4)
-    if "to_original" in target:
-        corners *= np.tile(target["to_original"], 2)
-    return corners
-
-
-def detection_record(
-    index: int, prediction: Mapping[str, Any], target: Mapping[str, Any] | None
-) -> Record:
-    target = target or {}
-    image_id = target.get("image_id", index)
-    scores = as_array(prediction["scores"], np.float32)
-    labels = prediction.get("labels")
-    record = {
-        "image_id": image_id.item() if hasattr(image_id, "item") else image_id,
-        "boxes": original_boxes(prediction["boxes"], target),
-        "scores": scores,
-        "labels": as_array([1] * len(scores) if labels is None else labels, np.int64),
-    }
-    labels = as_array(target["labels"] if "boxes" in target else [], np.int64)
-    if (lowest := labels.min(initial=1)) < 1:
-        raise ValueError(f"Sample {index} has label {lowest}; labels start at 1.")
-    if record["labels"].min(initial=1) < 1:
-        rule = "labels start at 1. `eval.predict` can shift or drop them"
-        raise ValueError(f"The model gives sample {index} label 0; {rule}.")
-    if "boxes" not in target:
-        return record
-    record["true_boxes"] = original_boxes(target["boxes"], target)
-    record["true_labels"] = labels
-    record["ignored"] = np.zeros(len(labels), bool)
-    for flag in {"iscrowd", "difficult"} & target.keys():
-        record["ignored"] |= as_array(target[flag], bool)
-    if "area" in target:
-        record["area"] = as_array(target["area"], float)
-    return record
-
-
-def detection_records(
-    indices: range, predictions: Any, targets: Any
-) -> dict[int, Record]:
-    rows = zip(indices, predictions, targets or [None] * len(indices), strict=True)
-    return {row[0]: detection_record(*row) for row in rows}
-
-
-def names_by_label(records: Sequence[Record], dataset: Any) -> dict[int, str]:
-    seen = {label for record in records for label in record["true_labels"].tolist()}
-    numbers = {label: str(label) for label in sorted(seen)}
-    names = dict(enumerate(class_names(dataset), 1))
-    highest = max(record["labels"].max(initial=0) for record in records)
-    if names and highest > len(names):
-        log.warning(f"The model gives label {highest}, but `classes` has {len(names)}.")
-    return dict(sorted((numbers | names).items()))
-
-
-def is_labelled(records: Sequence[Record]) -> bool:
-    return all("true_boxes" in record for record in records)
-
-
-def joined(records: Sequence[Record], key: str) -> Any:
-    return np.concatenate([record[key] for record in records])
-
-
-def as_xywh(boxes: Any) -> Any:
-    corners = boxes.astype(float)
-    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
-
-
-def box_iou(a: Any, b: Any, plus_one: bool) -> Any:
-    """The first axis holds the 4 corners, and the rest broadcast. In mmdet's float32."""
-    extra = np.float32(plus_one)
-    width = np.minimum(a[2], b[2]) - np.maximum(a[0], b[0]) + extra
-    height = np.minimum(a[3], b[3]) - np.maximum(a[1], b[1]) + extra
-    shared = np.maximum(width, 0) * np.maximum(height, 0)
-    area_a, area_b = ((c[2] - c[0] + extra) * (c[3] - c[1] + extra) for c in (a, b))
-    return shared / np.maximum(area_a + area_b - shared, 1e-6)
-
-
 score_log = log.getChild("scores")
-
-
-def with_values(metrics: State) -> State:
-    """A metric without ground truth has none."""
-    return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
 
 def remove_earlier_outputs() -> None:
@@ -1757,64 +2090,6 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         for part, training in modes.items():
             part.training = training
         set_buffers(model, own)
-
-
-@contextmanager
-def returning_losses(model: nn.Module) -> Iterator[None]:
-    """Detectors give losses in train mode only. Layers such as norms stay in eval."""
-    layers = (nn.modules.batchnorm._NormBase, nn.MultiheadAttention)
-    containers = [
-        module
-        for module in model.modules()
-        if list(module.children()) and not isinstance(module, layers)
-    ]
-    for module in (model, *containers):
-        module.training = True
-    yield
-    for module in (model, *containers):
-        module.training = False
-
-
-def split_batch(batch: Any) -> tuple[Any, Any]:
-    """Inputs and targets. Unlabelled data has None for its targets."""
-    if isinstance(batch, Mapping):
-        raise TypeError(
-            f"A batch has the keys {list(batch)}: set `select` or `eval.predict`."
-        )
-    if not isinstance(batch, (list, tuple)):
-        return batch, None
-    return batch[0], batch[1] if len(batch) > 1 else None
-
-
-def require_one_each(predictions: Any, indices: range) -> None:
-    is_mapping = isinstance(predictions, Mapping)
-    if is_mapping or len(predictions) != len(indices):
-        found = f"the keys {list(predictions)}" if is_mapping else len(predictions)
-        raise ValueError(
-            f"Expected {len(indices)} predictions, one per sample, but got {found}: "
-            "set `select.output` or `eval.predict`."
-        )
-
-
-class Means:
-    """Weighted means by name. Not every batch or rank needs to give every name."""
-
-    def __init__(self) -> None:
-        self.totals, self.counts = Counter[str](), Counter[str]()
-
-    def add(self, values: Mapping[str, Any], weight: Any) -> None:
-        weight = weight and float(values.get("num_samples", weight))
-        for name, value in values.items():
-            if name != "num_samples" and weight:
-                self.totals[name] += float(value) * weight
-                self.counts[name] += weight
-
-    def result(self) -> dict[str, float]:
-        totals, counts = Counter[str](), Counter[str]()
-        for own_totals, own_counts in world.gather((self.totals, self.counts)):
-            totals.update(own_totals)
-            counts.update(own_counts)
-        return {name: totals[name] / counts[name] for name in totals}
 
 
 class Spool:
@@ -1859,166 +2134,25 @@ class Spool:
 spool = Spool()
 
 
-def coco_results(records: Iterable[Record], dataset: Any) -> Iterator[Record]:
-    """The detections in COCO's results format, with the dataset's own ids."""
-    parts = getattr(dataset, "datasets", [dataset])
-    *maps, last = [getattr(part, "category_by_label", None) for part in parts]
-    spans = map(itertools.repeat, maps, map(len, parts))
-    by_sample = itertools.chain(*spans, itertools.repeat(last))
-    for record, ids in zip(records, by_sample, strict=False):
-        columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
-        rows = zip(*(column.tolist() for column in columns), strict=True)
-        for label, box, score in rows:
-            if ids and label not in ids:
-                continue  # Any number for it could be taken for another category.
-            result = {
-                "image_id": record["image_id"],
-                "category_id": ids[label] if ids else label,
-                "bbox": box,
-                "score": score,
-            }
-            yield result
-
-
-def coco_truth(records: Sequence[Record], names: dict[int, str]) -> Any:
-    """Images and annotations are numbered anew, so no id of the user's can mislead."""
-    images: list[Record] = []
-    annotations: list[Record] = []
-    for number, record in enumerate(records, 1):
-        images.append({"id": number, "height": 1, "width": 1})
-        boxes, labels = as_xywh(record["true_boxes"]), record["true_labels"]
-        areas = record.get("area", boxes[:, 2] * boxes[:, 3])
-        for place, box in enumerate(boxes.tolist()):
-            annotation = {
-                "id": len(annotations) + 1,
-                "image_id": number,
-                "category_id": int(labels[place]),
-                "bbox": box,
-                "area": float(areas[place]),
-                "iscrowd": int(record["ignored"][place]),
-            }
-            annotations.append(annotation)
-    truth = COCO()
-    categories = [{"id": label, "name": name} for label, name in names.items()]
-    truth.dataset = {
-        "info": {},
-        "images": images,
-        "annotations": annotations,
-        "categories": categories,
-    }
-    truth.createIndex()
-    return truth
-
-
-def coco_detections(records: Sequence[Record], iou_type: str) -> Any:
-    # Rows of an array load far quicker than dicts.
-    numbers = [[n] * len(r["scores"]) for n, r in enumerate(records, 1)]
-    scores, labels = joined(records, "scores"), joined(records, "labels")
-    boxes = as_xywh(joined(records, "boxes"))
-    return np.column_stack([np.concatenate(numbers), boxes, scores, labels])
-
-
-def coco_mean(values: Any) -> float:
-    """COCO marks with -1 what has no ground truth."""
-    return float(values[values > -1].mean()) if (values > -1).any() else math.nan
-
-
-def coco_figures(scorer: Any, names: Sequence[str]) -> dict[str, float]:
-    # The axes are IoU, recall (of precision alone), class, object size and cap.
-    precision = np.asarray(scorer.eval["precision"])[..., -1]
-    recall = np.asarray(scorer.eval["recall"])
-    sizes, caps = dict(enumerate("sml", 1)), dict(enumerate(scorer.params.maxDets))
-    figures = {
-        "mAP": precision[..., 0],
-        "mAP_50": precision[0, ..., 0],
-        "mAP_75": precision[5, ..., 0],
-        **{f"mAP_{size}": precision[..., i] for i, size in sizes.items()},
-        **{f"AR@{cap}": recall[..., 0, i] for i, cap in caps.items()},
-        **{f"AR_{size}": recall[..., i, -1] for i, size in sizes.items()},
-        **{f"AP/{name}": precision[:, :, i, 0] for i, name in enumerate(names)},
-        **{f"AP_50/{name}": precision[0, :, i, 0] for i, name in enumerate(names)},
-    }
-    return {name: coco_mean(values) for name, values in figures.items()}
-
-
-def score_coco(
+def report_coco(
     records: Sequence[Record],
     dataset: Any,
     iou_types: Sequence[str],
     max_dets: Sequence[int],
 ) -> dict[str, float]:
-    if not is_labelled(records):
-        return {}
-    # COCO breaks ties between scores by image id.
-    records = sorted(records, key=lambda r: (type(r["image_id"]) is str, r["image_id"]))
-    names = names_by_label(records, dataset)
-    metrics: dict[str, float] = {}
-    for kind in iou_types:
-        with redirect_stdout(io.StringIO()):
-            truth, found = coco_truth(records, names), coco_detections(records, kind)
-            found = truth.loadRes(found) if len(found) else COCO()
-            scorer = COCOeval(truth, found, kind)
-            scorer.params.maxDets = sorted(max_dets)
-            scorer.evaluate()
-            scorer.accumulate()
-        figures = coco_figures(scorer, list(names.values()))
-        metrics |= {f"{kind}_{name}": value for name, value in figures.items()}
-    cap = f"at most {max(max_dets)} detections per image and class"
-    log_table(f"COCO: IoU 0.50 to 0.95, {cap}", "class", metrics)
+    if metrics := score_coco(records, dataset, iou_types, max_dets):
+        cap = f"at most {max(max_dets)} detections per image and class"
+        log_table(f"COCO: IoU 0.50 to 0.95, {cap}", "class", metrics)
     return metrics
 
 
-def judge_detections(record: Record, iou: float, plus_one: bool) -> tuple[Any, ...]:
-    """Labels, scores and verdicts: 1 is right, 0 is wrong, and -1 does not count."""
-    order = np.argsort(-record["scores"], kind="stable")
-    labels, verdicts = record["labels"][order], np.zeros(len(order), np.int8)
-    if len(record["true_boxes"]):
-        # Where two boxes overlap a detection equally, the one that counts wins.
-        truths = np.argsort(record["ignored"], kind="stable")
-        boxes, true_boxes = record["boxes"][order], record["true_boxes"][truths]
-        overlaps = box_iou(boxes.T[:, :, None], true_boxes.T[:, None], plus_one)
-        overlaps[labels[:, None] != record["true_labels"][truths]] = -1
-        close = np.flatnonzero(overlaps.max(1) >= iou)
-        nearest = truths[overlaps[close].argmax(1)]
-        verdicts[close[np.unique(nearest, return_index=True)[1]]] = 1
-        verdicts[close[record["ignored"][nearest]]] = -1
-    return labels, record["scores"][order], verdicts
-
-
-def average_precision(verdicts: Any, truths: int, mode: str) -> float:
-    found = np.cumsum(verdicts[verdicts >= 0])
-    recall, precision = found / truths, found / np.arange(1, len(found) + 1)
-    envelope = np.maximum.accumulate(precision[::-1])[::-1]
-    if mode == "area":
-        return float(np.diff(recall, prepend=0) @ envelope)
-    # These levels carry mmdet's rounding (0.30000000000000004), as published scores do.
-    reached = np.searchsorted(recall, np.arange(11) * 0.1)
-    return float(np.append(envelope, 0)[reached].mean())
-
-
-def score_voc(
+def report_voc(
     records: Sequence[Record], dataset: Any, iou: float, mode: str, plus_one: bool
 ) -> dict[str, float]:
-    if not is_labelled(records):
-        return {}
-    judged = [judge_detections(record, iou, plus_one) for record in records]
-    labels, scores, verdicts = (
-        np.concatenate(column) for column in zip(*judged, strict=True)
-    )
-    true_labels = np.concatenate([r["true_labels"][~r["ignored"]] for r in records])
-    details: dict[str, float] = {}
-    for label, name in names_by_label(records, dataset).items():
-        own = np.flatnonzero(labels == label)
-        ranked = verdicts[own[np.argsort(-scores[own], kind="stable")]]
-        truths = int((true_labels == label).sum())
-        details |= {f"gts/{name}": truths, f"dets/{name}": len(own)}
-        if truths:
-            details[f"recall/{name}"] = int((ranked == 1).sum()) / truths
-            details[f"AP/{name}"] = average_precision(ranked, truths, mode)
-    precisions = [value for name, value in details.items() if name.startswith("AP/")]
-    convention = f"VOC: IoU {iou}, mode {mode}, plus_one {plus_one}"
-    log_table(f"{convention}; difficult boxes do not count", "class", details)
-    return {"mAP": float(np.mean(precisions)) if precisions else math.nan} | details
+    if metrics := score_voc(records, dataset, iou, mode, plus_one):
+        convention = f"VOC: IoU {iou}, mode {mode}, plus_one {plus_one}"
+        log_table(f"{convention}; difficult boxes do not count", "class", metrics)
+    return metrics
 
 
 def split_into_batches(dataset: Any) -> list[range]:
@@ -2049,51 +2183,6 @@ def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
 def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
     kept = {k: v for own in gather_on_main(kept) for k, v in own.items()}
     return [kept[index] for index in sorted(kept)]
-
-
-def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Image:
-    pixels = (image.detach().cpu().float() - low) * (255 / (high - low))
-    pixels = pixels.reshape(-1, *pixels.shape[-2:]).permute(1, 2, 0).squeeze(2)
-    return Image.fromarray(pixels.clamp(0, 255).round().byte().numpy())
-
-
-def in_view(image: Tensor) -> Image.Image:
-    """A normalised image is stretched back between black and white."""
-    black, white = min(float(image.min()), 0), max(float(image.max()), 1)
-    return as_picture(image, black, white).convert("RGB")
-
-
-def save_picture(picture: Image.Image, folder: Path, name: str) -> str:
-    folder.mkdir(parents=True, exist_ok=True)
-    picture.save(folder / f"{name}.png")
-    return f"{folder.name}/{name}.png"
-
-
-def class_colours() -> Any:
-    return np.random.RandomState(0).randint(48, 256, (256, 3), np.uint8)
-
-
-def save_boxes(
-    folder: Path,
-    index: int,
-    image: Tensor,
-    found: Mapping[str, Any],
-    dataset: Any,
-    min_score: float,
-) -> None:
-    picture = in_view(image)
-    pen, colours = ImageDraw.Draw(picture), class_colours().tolist()
-    names = dict(enumerate(class_names(dataset), 1))
-    record = detection_record(index, found, None)
-    columns = (record[key].tolist() for key in ("scores", "labels", "boxes"))
-    for score, label, box in sorted(zip(*columns, strict=True)):  # The best is on top.
-        if score >= min_score and box[2] >= box[0] and box[3] >= box[1]:
-            colour = tuple(colours[label % 256])
-            pen.rectangle(box, outline=colour, width=2)
-            text = f"{names.get(label, label)} {score:.2f}"
-            corner = (box[0] + 3, box[1] + 2)
-            pen.text(corner, text, "white", stroke_width=1, stroke_fill="black")
-    save_picture(picture, folder, f"{index:06}")
 
 
 # --- Guards and repairs ---

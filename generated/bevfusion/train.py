@@ -41,6 +41,7 @@ from collections import Counter, OrderedDict
 from collections.abc import (
     Callable,
     Generator,
+    Iterable,
     Iterator,
     Mapping,
     MutableMapping,
@@ -333,20 +334,14 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
     }
 
 
-# --- Processes, seeds and the position in the run ---
-
-State = dict[str, Any]
-SOURCE = Path(__file__).read_bytes()
-log = logging.getLogger("train")
-
-
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")
+# --- Small helpers ---
 
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
+    is_dense = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_dense and value.is_cpu and value.is_contiguous():
+        value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
     if callable(getattr(type(value), "to", None)):  # such as a PackedSequence
@@ -372,69 +367,16 @@ def to_cpu(value: Any) -> Any:
     return to_device(value, torch.device("cpu"))
 
 
-Curve = Callable[[float, float, float], float]
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
 
 
-def cosine(start: float, end: float, fraction: float) -> float:
-    return end + (start - end) * (1 + math.cos(math.pi * fraction)) / 2
+# --- Processes, seeds and the position in the run ---
 
-
-def linear(start: float, end: float, fraction: float) -> float:
-    return start + (end - start) * fraction
-
-
-def cyclic(
-    curve: Curve,
-    position: int,
-    length: int,
-    ratios: Sequence[float],
-    cycles: int,
-    rise_share: float,
-    gamma: float,
-) -> float:
-    """A factor that goes from 1 to `ratios[0]` and on to `ratios[1]` in each cycle."""
-    period = max(length // cycles, 1)
-    cycle, position = divmod(position, period)
-    rise, fade = int(rise_share * period), gamma**cycle
-    peak = linear(1, ratios[0], fade)
-    if position < rise:
-        return curve(1, peak, position / rise)
-    if rise == 0:  # mmcv then fades the last ratio instead of the first.
-        return curve(ratios[0], linear(1, ratios[1], fade), position / period)
-    return curve(peak, ratios[1], (position - rise) / (period - rise))
-
-
-def linear_warmup(iteration: int, length: int, ratio: float) -> float:
-    return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
-
-
-class Ignored:
-    """Stands in for an object beside the weights, such as a run's arguments."""
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
-
-
-class IgnoredConfig:
-    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
-def stand_in(path: str) -> type:
-    module, _, name = path.rpartition(".")
-    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
-    return type(name, (base,), {"__module__": module or "builtins"})
-
-
-def refused_name(error: BaseException) -> str:
-    """The class or function that a safe load would not call."""
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return found[1] if found else ""
+State = dict[str, Any]
+SOURCE = Path(__file__).read_bytes()
+log = logging.getLogger("train")
 
 
 def buffers_of(model: nn.Module) -> State:
@@ -649,6 +591,58 @@ def window_size(progress: Progress, accumulate: int) -> int:
     return min(accumulate, progress.iteration % accumulate + progress.iters_left)
 
 
+# --- Schedules ---
+
+Curve = Callable[[float, float, float], float]
+
+
+def cosine(start: float, end: float, fraction: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * fraction)) / 2
+
+
+def linear(start: float, end: float, fraction: float) -> float:
+    return start + (end - start) * fraction
+
+
+def cyclic(
+    curve: Curve,
+    position: int,
+    length: int,
+    ratios: Sequence[float],
+    cycles: int,
+    rise_share: float,
+    gamma: float,
+) -> float:
+    """A factor that goes from 1 to `ratios[0]` and on to `ratios[1]` in each cycle."""
+    period = max(length // cycles, 1)
+    cycle, position = divmod(position, period)
+    rise, fade = int(rise_share * period), gamma**cycle
+    peak = linear(1, ratios[0], fade)
+    if position < rise:
+        return curve(1, peak, position / rise)
+    if rise == 0:  # mmcv then fades the last ratio instead of the first.
+        return curve(ratios[0], linear(1, ratios[1], fade), position / period)
+    return curve(peak, ratios[1], (position - rise) / (period - rise))
+
+
+def linear_warmup(iteration: int, length: int, ratio: float) -> float:
+    return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
+
+
+# --- Datasets ---
+
+
+def set_epoch(target: Any, epoch: int) -> None:
+    """Tell a model or dataset the epoch, or else the datasets that it wraps."""
+    if hasattr(target, "set_epoch"):
+        target.set_epoch(epoch)
+    elif hasattr(target, "dataset"):
+        set_epoch(target.dataset, epoch)
+    else:
+        for dataset in getattr(target, "datasets", ()):
+            set_epoch(dataset, epoch)
+
+
 # --- Data ---
 
 
@@ -786,17 +780,6 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
         asked = time.perf_counter()
 
 
-def set_epoch(target: Any, epoch: int) -> None:
-    """Tell a model or dataset the epoch, or else the datasets that it wraps."""
-    if hasattr(target, "set_epoch"):
-        target.set_epoch(epoch)
-    elif hasattr(target, "dataset"):
-        set_epoch(target.dataset, epoch)
-    else:
-        for dataset in getattr(target, "datasets", ()):
-            set_epoch(dataset, epoch)
-
-
 class EpochReader(Reader):
     """Also tells the epoch to a worker's own copy of the dataset."""
 
@@ -816,17 +799,45 @@ def tell_epoch(epoch: int, *targets: Any) -> None:
         set_epoch(target, epoch)
 
 
-# --- The training step ---
+# --- Losses, parameters and wrappers ---
 
 NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
-def scalars(values: Mapping[str, Any]) -> State:
+def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in values.items()
         if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
     }
+
+
+def stateful_hooks(hooks: Iterable[Any]) -> dict[str, Any]:
+    """The hooks with a state, under names that survive adding other hooks."""
+    named: dict[str, Any] = {}
+    for hook in hooks:
+        if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict"):
+            twins = sum(type(hook) is type(other) for other in named.values())
+            named[f"{type(hook).__name__}.{twins}"] = hook
+    return named
+
+
+def placement_of(state: Any) -> Any:
+    """The same nesting, with True for each tensor that is not on the CPU."""
+    if not isinstance(state, (dict, list, tuple)):
+        return torch.is_tensor(state) and state.device.type != "cpu"
+    items = state.items() if isinstance(state, dict) else enumerate(state)
+    return {key: found for key, item in items if (found := placement_of(item))}
+
+
+def placed(state: Any, placement: Any, device: Any) -> Any:
+    """With the tensors that `placement_of` has marked on `device`."""
+    if placement is True:
+        return state.to(device)
+    changed = list(state) if isinstance(state, tuple) else state
+    for key, inner in placement.items():
+        changed[key] = placed(state[key], inner, device)
+    return tuple(changed) if isinstance(state, tuple) else changed
 
 
 def trained_by(optimizer: Optimizer) -> list[Tensor]:
@@ -841,6 +852,37 @@ def start_momentum_at_zero(optimizer: Optimizer) -> None:
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
+def apply_multipliers(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] *= group.pop("lr_mult")
+        if (decay_mult := group.pop("decay_mult")) != 1 and "weight_decay" in group:
+            group["weight_decay"] *= decay_mult
+
+
+def first_momentum(group: dict[str, Any]) -> float:
+    """What a schedule starts from. Adam's momentum is the first of its `betas`."""
+    if "momentum" not in group and "betas" not in group:
+        sys.exit("The optimizer has no momentum to schedule.")
+    momentum = group["momentum"] if "momentum" in group else group["betas"][0]
+    return float(group.setdefault("initial_momentum", momentum))
+
+
+def put_momentum(group: dict[str, Any], momentum: float) -> None:
+    if "momentum" in group:
+        group["momentum"] = momentum
+    else:
+        group["betas"] = (momentum, *group["betas"][1:])
+
+
+def in_deformable_conv(model: nn.Module, owner: str) -> bool:
+    """mmcv's rules for biases leave the offset layer of these alone."""
+    parent = model.get_submodule(owner.rpartition(".")[0])
+    return bool(owner) and "DeformConv2d" in type(parent).__name__
+
+
+# --- The training step ---
+
+
 def set_lr(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
     for group in optimizer.param_groups:
         group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
@@ -848,14 +890,7 @@ def set_lr(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
 
 def set_momentum(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
     for group in optimizer.param_groups:
-        if "momentum" in group:
-            base = group.setdefault("initial_momentum", group["momentum"])
-            group["momentum"] = schedule(base, progress)
-        elif "betas" in group:
-            base = group.setdefault("initial_momentum", group["betas"][0])
-            group["betas"] = (schedule(base, progress), *group["betas"][1:])
-        else:
-            sys.exit(f"{type(optimizer).__name__} has no momentum to schedule.")
+        put_momentum(group, schedule(first_momentum(group), progress))
 
 
 def rates(optimizer: Optimizer) -> State:
@@ -875,6 +910,29 @@ def log_parameters(model: nn.Module, groups: list[State]) -> None:
         rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
         size = count(group["params"])
         log.info(f"Training a group of {size:,} at {rate}.")
+
+
+def parameter_groups(model: nn.Module, rules: State) -> list[State]:
+    """One group for each pair of multipliers that the rules give."""
+    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    named = model.named_parameters()
+    # Those that are frozen may train later, and stand last.
+    named = iter(sorted(named, key=lambda entry: not entry[1].requires_grad))
+    for name, parameter in named:
+        owner, _, own_name = name.rpartition(".")
+        module = model.get_submodule(owner)
+        in_dcn = in_deformable_conv(model, owner)
+        lr_mult = decay_mult = 1.0
+        if isinstance(module, NORM_LAYERS):
+            decay_mult = rules.get("norm_decay_mult", 1.0)
+        elif own_name == "bias" and not in_dcn:
+            lr_mult = rules.get("bias_lr_mult", 1.0)
+            decay_mult = rules.get("bias_decay_mult", 1.0)
+        groups.setdefault((lr_mult, decay_mult), []).append(parameter)
+    return [
+        {"params": parameters, "lr_mult": lr_mult, "decay_mult": decay_mult}
+        for (lr_mult, decay_mult), parameters in groups.items()
+    ]
 
 
 class LossScaler(GradScaler):
@@ -898,37 +956,6 @@ class LossScaler(GradScaler):
         self.skipped += saved.get("skipped", 0)
         learnt = {key: saved[key] for key in ("scale", "_growth_tracker")}
         self.load_state_dict(self.state_dict() | learnt)
-
-
-def parameter_groups(model: nn.Module, rules: State) -> list[State]:
-    """One group for each pair of multipliers that the rules give."""
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    named = model.named_parameters()
-    # Those that are frozen may train later, and stand last.
-    named = iter(sorted(named, key=lambda entry: not entry[1].requires_grad))
-    for name, parameter in named:
-        owner, _, own_name = name.rpartition(".")
-        module = model.get_submodule(owner)
-        parent = model.get_submodule(owner.rpartition(".")[0])
-        in_dcn = module is not parent and "DeformConv2d" in type(parent).__name__
-        lr_mult = decay_mult = 1.0
-        if isinstance(module, NORM_LAYERS):
-            decay_mult = rules.get("norm_decay_mult", 1.0)
-        elif own_name == "bias" and not in_dcn:
-            lr_mult = rules.get("bias_lr_mult", 1.0)
-            decay_mult = rules.get("bias_decay_mult", 1.0)
-        groups.setdefault((lr_mult, decay_mult), []).append(parameter)
-    return [
-        {"params": parameters, "lr_mult": lr_mult, "decay_mult": decay_mult}
-        for (lr_mult, decay_mult), parameters in groups.items()
-    ]
-
-
-def apply_multipliers(optimizer: Optimizer) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] *= group.pop("lr_mult")
-        if (decay_mult := group.pop("decay_mult")) != 1 and "weight_decay" in group:
-            group["weight_decay"] *= decay_mult
 
 
 class LoaderView(DataLoader[Any]):
@@ -985,23 +1012,6 @@ class Runner:
             return {}
         values = self.outputs.get("log_vars", {})
         return scalars({k: v for k, v in values.items() if k not in self._latest[0]})
-
-
-def placement_of(state: Any) -> Any:
-    """The same nesting, with True for each tensor that is not on the CPU."""
-    if isinstance(state, (dict, list, tuple)):
-        items = state.items() if isinstance(state, dict) else enumerate(state)
-        return {key: found for key, item in items if (found := placement_of(item))}
-    return torch.is_tensor(state) and state.device.type != "cpu"
-
-
-def placed(state: Any, placement: Any) -> Any:
-    if placement is True:
-        return state.to(world.device)
-    changed = list(state) if isinstance(state, tuple) else state
-    for key, inner in placement.items():
-        changed[key] = placed(state[key], inner)
-    return tuple(changed) if isinstance(state, tuple) else changed
 
 
 class Hooks:
@@ -1080,19 +1090,10 @@ class Hooks:
         self.resumed = {}
         self.states()  # A state that cannot be saved should fail now.
 
-    def by_name(self) -> dict[str, Any]:
-        """The hooks with a state, under names that survive adding other hooks."""
-        named: dict[str, Any] = {}
-        for hook in self.hooks:
-            if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict"):
-                twins = sum(type(hook) is type(other) for other in named.values())
-                named[f"{type(hook).__name__}.{twins}"] = hook
-        return named
-
     def states(self) -> State:
         """A copy of each hook's state, as a checkpoint would give it back."""
         states = {}
-        for name, hook in self.by_name().items():
+        for name, hook in stateful_hooks(self.hooks).items():
             buffer = io.BytesIO()
             torch.save(hook.state_dict(), buffer)
             buffer.seek(0)
@@ -1104,7 +1105,7 @@ class Hooks:
         return states
 
     def load(self, states: State) -> None:
-        for name, hook in self.by_name().items():
+        for name, hook in stateful_hooks(self.hooks).items():
             if name in states:
                 hook.load_state_dict(copy.deepcopy(states[name]))
 
@@ -1126,7 +1127,9 @@ class Hooks:
         own = {name: state.pop(name) for name in list(state) if name not in names}
         states = saved["ranks"][world.rank % len(saved["ranks"])]
         if placements := saved.get("on_device"):
-            states = placed(states, placements[world.rank % len(placements)])
+            states = placed(
+                states, placements[world.rank % len(placements)], world.device
+            )
         self.resumed = saved | {"states": states, "own_weights": own}
 
 
@@ -1193,6 +1196,50 @@ def gradient_sync(model: nn.Module, wanted: bool) -> AbstractContextManager[Any]
     if wanted or not isinstance(model, DistributedDataParallel):
         return nullcontext()
     return model.no_sync()
+
+
+# --- Weight files and trackers ---
+
+
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def stand_in(path: str) -> type:
+    module, _, name = path.rpartition(".")
+    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
+    return type(name, (base,), {"__module__": module or "builtins"})
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
+
+
+def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
+    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        name = name.replace("_orig_mod.", "")
+        while name not in own and name.startswith(("module.", "model.")):
+            name = name.partition(".")[2]
+        weights[own.get(name, name)] = value
+    return weights
 
 
 # --- Logs and checkpoints ---
@@ -1436,6 +1483,28 @@ def newest_whole() -> Path | None:
     return max(iterations, key=iterations.__getitem__, default=None)
 
 
+# --- Scorers ---
+
+
+def top1_hits(scores: Tensor, targets: Tensor, ignored: int = -100) -> list[bool]:
+    """Whether each sample's class has the highest score. The loss ignores one label."""
+    if scores.dim() != 2 or scores.shape[1] == 1:
+        raise ValueError(f"Expected a score per class, but got {scores.shape}.")
+    if targets.shape == scores.shape:
+        targets = targets.argmax(1)
+    labels = targets.view(len(scores))
+    return (scores.argmax(1) == labels)[labels != ignored].tolist()
+
+
+def class_record(index: int, scores: Any) -> dict[str, Any]:
+    scores = torch.as_tensor(scores)
+    label = int(scores.argmax() if scores.dim() else scores)
+    return {"index": index, "label": label, "scores": scores.tolist()}
+
+
+# --- Logs and checkpoints ---
+
+
 def record_start(iteration: int = 0, finished: bool = False) -> None:
     """Adds a line to runs.jsonl."""
     commit = git("rev-parse", "HEAD").decode().strip() or None
@@ -1508,18 +1577,6 @@ def open_work_folder() -> None:
 
 def write_status(state: str) -> None:
     write_json("status.json", {"state": state})
-
-
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
-    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        name = name.replace("_orig_mod.", "")
-        while name not in own and name.startswith(("module.", "model.")):
-            name = name.partition(".")[2]
-        weights[own.get(name, name)] = value
-    return weights
 
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
@@ -1777,24 +1834,6 @@ def epochs_left(run: Run) -> Iterator[int]:
 
 
 # --- Evaluation ---
-
-
-def top1_hits(scores: Tensor, targets: Tensor) -> list[bool]:
-    """Whether each sample's class has the highest score, but for ignored samples."""
-    if scores.dim() != 2 or scores.shape[1] == 1:
-        raise ValueError(f"Expected a score per class, but got {scores.shape}.")
-    labels = (
-        targets.argmax(1)
-        if targets.shape == scores.shape
-        else targets.view(len(scores))
-    )
-    return (scores.argmax(1) == labels)[labels != -100].tolist()
-
-
-def class_record(index: int, scores: Any) -> dict[str, Any]:
-    scores = torch.as_tensor(scores)
-    label = int(scores.argmax() if scores.dim() else scores)
-    return {"index": index, "label": label, "scores": scores.tolist()}
 
 
 @contextmanager

@@ -45,6 +45,7 @@ from collections.abc import (
     Mapping,
     MutableMapping,
     Sequence,
+    Sized,
 )
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -148,7 +149,11 @@ def train() -> None:
     train_set = seeded(build_train_set)
     val_set = None if args.no_validate else seeded(build_val_set)
     order = GroupedOrder(
-        aspect_ratio_groups(train_set), count_samples(train_set), BATCH_SIZE, world.size
+        aspect_ratio_groups(train_set),
+        count_samples(train_set),
+        BATCH_SIZE,
+        world.size,
+        sample_order,
     )
     progress = Progress(order.samples, BATCH_SIZE * world.size, EPOCHS)
     loader = make_loader(Reader(train_set), Jobs(progress, order), collate_lists, 0)
@@ -197,12 +202,13 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
             predictions, targets = predict_proposals(model, batch)
             require_one_each(predictions, indices)
             found = detection_records(indices, predictions, targets)
+            refuse_background(found)
             kept |= found
             if args.test:
                 with spool.batch() as spooled:
                     spooled |= found
     records = in_dataset_order(kept)
-    return on_main(lambda: score_recall(records, EVAL_PROPOSALS, EVAL_PLUS_ONE))
+    return on_main(lambda: report_recall(records, EVAL_PROPOSALS, EVAL_PLUS_ONE))
 
 
 def test() -> None:
@@ -272,22 +278,13 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
     }
 
 
-# --- Processes, seeds and the position in the run ---
-
-State = dict[str, Any]
-SOURCE = Path(__file__).read_bytes()
-log = logging.getLogger("train")
-
-
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")
+# --- Small helpers ---
 
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
-    is_plain = type(value) is Tensor and value.layout == torch.strided
-    if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
+    is_dense = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_dense and value.is_cpu and value.is_contiguous():
         value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
@@ -314,37 +311,16 @@ def to_cpu(value: Any) -> Any:
     return to_device(value, torch.device("cpu"))
 
 
-def linear_warmup(iteration: int, length: int, ratio: float) -> float:
-    return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
 
 
-class Ignored:
-    """Stands in for an object beside the weights, such as a run's arguments."""
+# --- Processes, seeds and the position in the run ---
 
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
-
-
-class IgnoredConfig:
-    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
-def stand_in(path: str) -> type:
-    module, _, name = path.rpartition(".")
-    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
-    return type(name, (base,), {"__module__": module or "builtins"})
-
-
-def refused_name(error: BaseException) -> str:
-    """The class or function that a safe load would not call."""
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return found[1] if found else ""
+State = dict[str, Any]
+SOURCE = Path(__file__).read_bytes()
+log = logging.getLogger("train")
 
 
 def buffers_of(model: nn.Module) -> State:
@@ -534,6 +510,68 @@ class Stop:
 stop = Stop()
 
 
+# --- Schedules ---
+
+
+def linear_warmup(iteration: int, length: int, ratio: float) -> float:
+    return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
+
+
+# --- Datasets ---
+
+
+def collate_lists(samples: list[Any]) -> Any:
+    """One list per field, for samples whose sizes differ."""
+    if isinstance(samples[0], dict):
+        return {key: [sample[key] for sample in samples] for key in samples[0]}
+    if isinstance(samples[0], (list, tuple)):
+        return tuple(list(field) for field in zip(*samples, strict=True))
+    return (samples,)
+
+
+def aspect_ratio_groups(dataset: Any) -> Any:
+    """The `flag` with which the built-in and mmdet's datasets mark wide images."""
+    if hasattr(dataset, "flag"):
+        return dataset.flag
+    if hasattr(dataset, "datasets"):
+        return np.concatenate([aspect_ratio_groups(part) for part in dataset.datasets])
+    sys.exit("`group_by: aspect_ratio` needs a dataset with a `flag` per sample.")
+
+
+class GroupedOrder:
+    """An epoch's order, in which each device's batch comes from one group.
+
+    The length is mmcv's: each group fills whole global batches. Apart from that, the
+    order does not depend on the count of devices.
+    """
+
+    def __init__(
+        self,
+        ids: Sequence[Any],
+        samples: int,
+        batch_size: int,
+        devices: int,
+        shuffled: Callable[[int, int], Any],
+    ) -> None:
+        if len(ids) != samples:
+            sys.exit(f"data.group_by gave {len(ids)} ids for {samples} samples.")
+        labels = np.asarray(ids)
+        self.groups = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+        self.batch_size = batch_size
+        self.shuffled = shuffled
+        whole = batch_size * devices
+        self.samples = sum(math.ceil(len(g) / whole) * whole for g in self.groups)
+
+    def __call__(self, epoch: int) -> Any:
+        places = self.shuffled(sum(map(len, self.groups)), epoch)
+        rows = []
+        for group in self.groups:
+            shape = (math.ceil(len(group) / self.batch_size), self.batch_size)
+            rows.append(np.resize(group[np.argsort(places[group])], shape))
+        batches = np.concatenate(rows)
+        return batches[self.shuffled(len(batches), epoch)].ravel()
+
+
 # --- Data ---
 
 
@@ -561,53 +599,8 @@ def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
     return samples
 
 
-def collate_lists(samples: list[Any]) -> Any:
-    """One list per field, for samples whose sizes differ."""
-    if isinstance(samples[0], dict):
-        return {key: [sample[key] for sample in samples] for key in samples[0]}
-    if isinstance(samples[0], (list, tuple)):
-        return tuple(list(field) for field in zip(*samples, strict=True))
-    return (samples,)
-
-
 def sample_order(samples: int, epoch: int) -> Any:
     return np.random.RandomState([args.seed, epoch]).permutation(samples)
-
-
-class GroupedOrder:
-    """An order in which each device's batch comes from one group.
-
-    The process count only decides how far the order wraps round, so a run can resume
-    on another count. The length is mmcv's: each group fills whole global batches.
-    """
-
-    def __init__(
-        self, ids: Sequence[Any], samples: int, chunk: int, devices: int
-    ) -> None:
-        if len(ids) != samples:
-            sys.exit(f"data.group_by gave {len(ids)} ids for {samples} samples.")
-        labels = np.asarray(ids)
-        self.groups = [np.flatnonzero(labels == label) for label in np.unique(labels)]
-        self.chunk, batch = chunk, chunk * devices
-        self.samples = sum(-(-len(group) // batch) * batch for group in self.groups)
-
-    def __call__(self, epoch: int) -> Any:
-        places = sample_order(sum(map(len, self.groups)), epoch)
-        rows = []
-        for group in self.groups:
-            shape = (-(-len(group) // self.chunk), self.chunk)
-            rows.append(np.resize(group[np.argsort(places[group])], shape))
-        chunks = np.concatenate(rows)
-        return chunks[sample_order(len(chunks), epoch)].ravel()
-
-
-def aspect_ratio_groups(dataset: Any) -> Any:
-    """The `flag` with which the built-in and mmdet's datasets mark wide images."""
-    if hasattr(dataset, "flag"):
-        return dataset.flag
-    if hasattr(dataset, "datasets"):
-        return np.concatenate([aspect_ratio_groups(part) for part in dataset.datasets])
-    sys.exit("`group_by: aspect_ratio` needs a dataset with a `flag` per sample.")
 
 
 def classes_of(dataset: Any) -> list[str]:
@@ -719,12 +712,12 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
         asked = time.perf_counter()
 
 
-# --- The training step ---
+# --- Losses, parameters and wrappers ---
 
 NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
-def scalars(values: Mapping[str, Any]) -> State:
+def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in values.items()
@@ -744,16 +737,16 @@ def mean_loss(value: Any) -> Any:
     return value.mean() if isinstance(value, Tensor) else value
 
 
-def unnested(outputs: Mapping[str, Any]) -> State:
+def unnested(outputs: Mapping[str, Any]) -> dict[str, Any]:
     """With the entries of a mapping such as `loss_dict` in its place."""
-    values: State = {}
+    values: dict[str, Any] = {}
     for name, value in outputs.items():
         is_nested = "loss" in name and isinstance(value, Mapping)
         values |= dict(value) if is_nested else {name: value}
     return values | {name: outputs[name] for name in values if name in outputs}
 
 
-def sum_losses(outputs: Any) -> State:
+def sum_losses(outputs: Any) -> dict[str, Any]:
     """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
     if isinstance(outputs, Tensor):
         return {"loss": outputs.mean()}
@@ -776,19 +769,45 @@ def trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
 
 
-def zero_grad(optimizer: Optimizer) -> None:
-    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
-
-
 def start_momentum_at_zero(optimizer: Optimizer) -> None:
     """Fused SGD leaves a buffer unset if its parameter misses the first update."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     if not any(map(nn.parameter.is_lazy, parameters)):
         for parameter in parameters:
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def apply_multipliers(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] *= group.pop("lr_mult")
+        if (decay_mult := group.pop("decay_mult")) != 1 and "weight_decay" in group:
+            group["weight_decay"] *= decay_mult
+
+
+def in_deformable_conv(model: nn.Module, owner: str) -> bool:
+    """mmcv's rules for biases leave the offset layer of these alone."""
+    parent = model.get_submodule(owner.rpartition(".")[0])
+    return bool(owner) and "DeformConv2d" in type(parent).__name__
+
+
+def require_one_each(predictions: Any, indices: Sized) -> None:
+    is_mapping = isinstance(predictions, Mapping)
+    if is_mapping or len(predictions) != len(indices):
+        found = f"the keys {list(predictions)}" if is_mapping else len(predictions)
+        raise ValueError(
+            f"Expected {len(indices)} predictions, one per sample, but got {found}: "
+            "set `select.output` or `eval.predict`."
+        )
+
+
+# --- The training step ---
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def set_lr(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
@@ -822,8 +841,7 @@ def parameter_groups(model: nn.Module, rules: State) -> list[State]:
     for name, parameter in named:
         owner, _, own_name = name.rpartition(".")
         module = model.get_submodule(owner)
-        parent = model.get_submodule(owner.rpartition(".")[0])
-        in_dcn = module is not parent and "DeformConv2d" in type(parent).__name__
+        in_dcn = in_deformable_conv(model, owner)
         lr_mult = decay_mult = 1.0
         if isinstance(module, NORM_LAYERS):
             decay_mult = rules.get("norm_decay_mult", 1.0)
@@ -837,13 +855,6 @@ def parameter_groups(model: nn.Module, rules: State) -> list[State]:
         {"params": parameters, "lr_mult": lr_mult, "decay_mult": decay_mult}
         for (lr_mult, decay_mult), parameters in groups.items()
     ]
-
-
-def apply_multipliers(optimizer: Optimizer) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] *= group.pop("lr_mult")
-        if (decay_mult := group.pop("decay_mult")) != 1 and "weight_decay" in group:
-            group["weight_decay"] *= decay_mult
 
 
 def distribute(model: nn.Module) -> nn.Module:
@@ -876,6 +887,50 @@ def check_process_count(planned: int) -> None:
             f"WARNING: `gpus` asks for {planned} processes, but {world.size} started. "
             f"The global batch is {actual}, not {wanted}."
         )
+
+
+# --- Weight files and trackers ---
+
+
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def stand_in(path: str) -> type:
+    module, _, name = path.rpartition(".")
+    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
+    return type(name, (base,), {"__module__": module or "builtins"})
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
+
+
+def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
+    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        name = name.replace("_orig_mod.", "")
+        while name not in own and name.startswith(("module.", "model.")):
+            name = name.partition(".")[2]
+        weights[own.get(name, name)] = value
+    return weights
 
 
 # --- Logs and checkpoints ---
@@ -1099,6 +1154,191 @@ def newest_whole() -> Path | None:
     return max(iterations, key=iterations.__getitem__, default=None)
 
 
+# --- Scorers ---
+
+Record = dict[str, Any]
+
+
+def as_array(value: Any, dtype: Any) -> Any:
+    if isinstance(value, Tensor):  # Forcing is slow, even where it changes nothing.
+        value = value.numpy(force=value.requires_grad or not value.is_cpu)
+    return np.array(value, dtype)
+
+
+def original_boxes(boxes: Any, target: Mapping[str, Any]) -> Any:
+    """The boxes in the pixels of the image as it was before any resizing."""
+    corners = as_array(boxes, np.float32).reshape(-1, 4)
+    if "to_original" in target:
+        corners *= np.tile(target["to_original"], 2)
+    return corners
+
+
+def detection_record(
+    index: int, prediction: Mapping[str, Any], target: Mapping[str, Any] | None
+) -> Record:
+    target = target or {}
+    image_id = target.get("image_id", index)
+    scores = as_array(prediction["scores"], np.float32)
+    labels = prediction.get("labels")
+    record = {
+        "image_id": image_id.item() if hasattr(image_id, "item") else image_id,
+        "boxes": original_boxes(prediction["boxes"], target),
+        "scores": scores,
+        "labels": as_array([1] * len(scores) if labels is None else labels, np.int64),
+    }
+    labels = as_array(target["labels"] if "boxes" in target else [], np.int64)
+    if (lowest := labels.min(initial=1)) < 1:
+        raise ValueError(f"Sample {index} has label {lowest}; labels start at 1.")
+    if "boxes" not in target:
+        return record
+    record["true_boxes"] = original_boxes(target["boxes"], target)
+    record["true_labels"] = labels
+    record["ignored"] = np.zeros(len(labels), bool)
+    for flag in {"iscrowd", "difficult"} & target.keys():
+        record["ignored"] |= as_array(target[flag], bool)
+    if "area" in target:
+        record["area"] = as_array(target["area"], float)
+    return record
+
+
+def detection_records(
+    indices: Sequence[int], predictions: Any, targets: Any
+) -> dict[int, Record]:
+    rows = zip(indices, predictions, targets or [None] * len(indices), strict=True)
+    return {row[0]: detection_record(*row) for row in rows}
+
+
+def refuse_background(records: Mapping[int, Record]) -> None:
+    for index, record in records.items():
+        if record["labels"].min(initial=1) < 1:
+            rule = "labels start at 1. `eval.predict` can shift or drop them"
+            raise ValueError(f"The model gives sample {index} label 0; {rule}.")
+
+
+def is_labelled(records: Sequence[Record]) -> bool:
+    return all("true_boxes" in record for record in records)
+
+
+def joined(records: Sequence[Record], key: str) -> Any:
+    return np.concatenate([record[key] for record in records])
+
+
+def as_xywh(boxes: Any) -> Any:
+    corners = boxes.astype(float)
+    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+
+
+def box_iou(a: Any, b: Any, plus_one: bool) -> Any:
+    """The first axis holds the 4 corners, and the rest broadcast. In mmdet's float32."""
+    extra = np.float32(plus_one)
+    width = np.minimum(a[2], b[2]) - np.maximum(a[0], b[0]) + extra
+    height = np.minimum(a[3], b[3]) - np.maximum(a[1], b[1]) + extra
+    shared = np.maximum(width, 0) * np.maximum(height, 0)
+    area_a, area_b = ((c[2] - c[0] + extra) * (c[3] - c[1] + extra) for c in (a, b))
+    return shared / np.maximum(area_a + area_b - shared, 1e-6)
+
+
+def with_values(metrics: Mapping[str, float]) -> dict[str, float]:
+    """A metric without ground truth has none."""
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+def category_ids(dataset: Any) -> Iterator[Any]:
+    """For each sample, the ids by label that its own annotation file has, if any."""
+    *earlier, last = getattr(dataset, "datasets", [dataset])
+    for part in earlier:
+        yield from itertools.repeat(getattr(part, "category_by_label", None), len(part))
+    yield from itertools.repeat(getattr(last, "category_by_label", None))
+
+
+def coco_results(records: Iterable[Record], dataset: Any) -> Iterator[Record]:
+    """The detections in COCO's results format, with the dataset's own ids."""
+    for record, ids in zip(records, category_ids(dataset), strict=False):
+        columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        for place, (label, box, score) in enumerate(rows):
+            if ids and label not in ids:
+                continue  # Any number for it could be taken for another category.
+            result = {
+                "image_id": record["image_id"],
+                "category_id": ids[label] if ids else label,
+                "bbox": box,
+                "score": score,
+            }
+            if record.get("masks"):
+                result["segmentation"] = record["masks"][place]
+            yield result
+
+
+def best_proposals(records: Sequence[Record], limit: int) -> Any:
+    """Corners by image and rank. NaN fills the places of an image that has fewer."""
+    width = min(limit, max(len(record["scores"]) for record in records))
+    proposals = np.full((len(records), width, 4), np.nan, np.float32)
+    for own, record in zip(proposals, records, strict=True):
+        best = (-record["scores"]).argsort(kind="stable")[:width]
+        own[: len(best)] = record["boxes"].take(best, axis=0)
+    return proposals
+
+
+def close_pairs(records: Sequence[Record], limit: int, plus_one: bool) -> Any:
+    """Overlaps from 0.5 up, highest first, with each one's box, proposal and rank."""
+    proposals, counted = best_proposals(records, limit), ~joined(records, "ignored")
+    images = np.arange(len(records)).repeat([len(r["ignored"]) for r in records])
+    images, true = images[counted], joined(records, "true_boxes")[counted]
+    width = proposals.shape[1]
+    touching = np.ones((len(true), width), bool)  # Most pairs need no IoU.
+    for low, high in ((0, 2), (1, 3)):
+        touching &= proposals[images, :, low] <= true[:, high, None] + 1
+        touching &= proposals[images, :, high] >= true[:, low, None] - 1
+    boxes, ranks = np.divmod(np.flatnonzero(touching), width)
+    places = images[boxes] * width + ranks
+    found = proposals.reshape(-1, 4).take(places, axis=0)
+    overlaps = box_iou(true.take(boxes, axis=0).T, found.T, plus_one)
+    close = np.flatnonzero(overlaps >= 0.5)
+    close = close[np.argsort(-overlaps[close], kind="stable")]
+    return overlaps[close], boxes[close], places[close], ranks[close]
+
+
+def matched_overlaps(overlaps: Any, boxes: Any, proposals: Any) -> Any:
+    """Greedy matching, in rounds: a pair that leads for both of its members wins."""
+    matched = [overlaps[:0]]
+    while len(overlaps):
+        places = np.arange(len(overlaps))
+        leaders = []
+        for members in (boxes, proposals):
+            first = np.full(members.max() + 1, len(places))
+            np.minimum.at(first, members, places)
+            leaders.append(first[members])
+        wins = (leaders[0] == places) & (leaders[1] == places)
+        matched.append(overlaps[wins])
+        free = ~(wins[leaders[0]] | wins[leaders[1]])
+        overlaps, boxes, proposals = overlaps[free], boxes[free], proposals[free]
+    return np.concatenate(matched)
+
+
+def score_recall(
+    records: Sequence[Record], limits: Sequence[int], plus_one: bool
+) -> dict[str, float]:
+    if not is_labelled(records):
+        return {}
+    ious = np.linspace(0.5, 0.95, 10)
+    found = np.zeros((len(limits), len(ious)))
+    for start in range(0, len(records), 100):  # NumPy is slow on a single image.
+        *pairs, ranks = close_pairs(records[start : start + 100], max(limits), plus_one)
+        for counts, limit in zip(found, limits, strict=True):
+            overlaps = matched_overlaps(*(column[ranks < limit] for column in pairs))
+            counts += (overlaps >= ious[:, None]).sum(1)
+    truths, metrics = int((~joined(records, "ignored")).sum()) or math.nan, {}
+    for limit, recalls in zip(limits, found / truths, strict=True):
+        metrics[f"AR@{limit}"] = float(recalls.mean())
+        for iou, recall in zip(ious, recalls.tolist(), strict=True):
+            metrics[f"recall@{limit}/{iou:.2f}"] = recall
+    return metrics
+
+
+# --- Logs and checkpoints ---
+
+
 def record_start(iteration: int = 0, finished: bool = False) -> None:
     """Adds a line to runs.jsonl."""
     commit = git("rev-parse", "HEAD").decode().strip() or None
@@ -1169,18 +1409,6 @@ def open_work_folder() -> None:
 
 def write_status(state: str) -> None:
     write_json("status.json", {"state": state})
-
-
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
-    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        name = name.replace("_orig_mod.", "")
-        while name not in own and name.startswith(("module.", "model.")):
-            name = name.partition(".")[2]
-        weights[own.get(name, name)] = value
-    return weights
 
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
@@ -1431,90 +1659,7 @@ def epochs_left(run: Run) -> Iterator[int]:
 
 # --- Evaluation ---
 
-Record = dict[str, Any]
-
-
-def as_array(value: Any, dtype: Any) -> Any:
-    if isinstance(value, Tensor):  # Forcing is slow, even where it changes nothing.
-        value = value.numpy(force=value.requires_grad or not value.is_cpu)
-    return np.array(value, dtype)
-
-
-def original_boxes(boxes: Any, target: Mapping[str, Any]) -> Any:
-    """The boxes in the pixels of the image as it was before any resizing."""
-    corners = as_array(boxes, np.float32).reshape(-1, 4)
-    if "to_original" in target:
-        corners *= np.tile(target["to_original"], 2)
-    return corners
-
-
-def detection_record(
-    index: int, prediction: Mapping[str, Any], target: Mapping[str, Any] | None
-) -> Record:
-    target = target or {}
-    image_id = target.get("image_id", index)
-    scores = as_array(prediction["scores"], np.float32)
-    labels = prediction.get("labels")
-    record = {
-        "image_id": image_id.item() if hasattr(image_id, "item") else image_id,
-        "boxes": original_boxes(prediction["boxes"], target),
-        "scores": scores,
-        "labels": as_array([1] * len(scores) if labels is None else labels, np.int64),
-    }
-    labels = as_array(target["labels"] if "boxes" in target else [], np.int64)
-    if (lowest := labels.min(initial=1)) < 1:
-        raise ValueError(f"Sample {index} has label {lowest}; labels start at 1.")
-    if record["labels"].min(initial=1) < 1:
-        rule = "labels start at 1. `eval.predict` can shift or drop them"
-        raise ValueError(f"The model gives sample {index} label 0; {rule}.")
-    if "boxes" not in target:
-        return record
-    record["true_boxes"] = original_boxes(target["boxes"], target)
-    record["true_labels"] = labels
-    record["ignored"] = np.zeros(len(labels), bool)
-    for flag in {"iscrowd", "difficult"} & target.keys():
-        record["ignored"] |= as_array(target[flag], bool)
-    if "area" in target:
-        record["area"] = as_array(target["area"], float)
-    return record
-
-
-def detection_records(
-    indices: range, predictions: Any, targets: Any
-) -> dict[int, Record]:
-    rows = zip(indices, predictions, targets or [None] * len(indices), strict=True)
-    return {row[0]: detection_record(*row) for row in rows}
-
-
-def is_labelled(records: Sequence[Record]) -> bool:
-    return all("true_boxes" in record for record in records)
-
-
-def joined(records: Sequence[Record], key: str) -> Any:
-    return np.concatenate([record[key] for record in records])
-
-
-def as_xywh(boxes: Any) -> Any:
-    corners = boxes.astype(float)
-    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
-
-
-def box_iou(a: Any, b: Any, plus_one: bool) -> Any:
-    """The first axis holds the 4 corners, and the rest broadcast. In mmdet's float32."""
-    extra = np.float32(plus_one)
-    width = np.minimum(a[2], b[2]) - np.maximum(a[0], b[0]) + extra
-    height = np.minimum(a[3], b[3]) - np.maximum(a[1], b[1]) + extra
-    shared = np.maximum(width, 0) * np.maximum(height, 0)
-    area_a, area_b = ((c[2] - c[0] + extra) * (c[3] - c[1] + extra) for c in (a, b))
-    return shared / np.maximum(area_a + area_b - shared, 1e-6)
-
-
 score_log = log.getChild("scores")
-
-
-def with_values(metrics: State) -> State:
-    """A metric without ground truth has none."""
-    return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
 
 def log_table(convention: str, heading: str, metrics: Mapping[str, float]) -> None:
@@ -1547,16 +1692,6 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         for part, training in modes.items():
             part.training = training
         set_buffers(model, own)
-
-
-def require_one_each(predictions: Any, indices: range) -> None:
-    is_mapping = isinstance(predictions, Mapping)
-    if is_mapping or len(predictions) != len(indices):
-        found = f"the keys {list(predictions)}" if is_mapping else len(predictions)
-        raise ValueError(
-            f"Expected {len(indices)} predictions, one per sample, but got {found}: "
-            "set `select.output` or `eval.predict`."
-        )
 
 
 class Spool:
@@ -1601,92 +1736,12 @@ class Spool:
 spool = Spool()
 
 
-def coco_results(records: Iterable[Record], dataset: Any) -> Iterator[Record]:
-    """The detections in COCO's results format, with the dataset's own ids."""
-    parts = getattr(dataset, "datasets", [dataset])
-    *maps, last = [getattr(part, "category_by_label", None) for part in parts]
-    spans = map(itertools.repeat, maps, map(len, parts))
-    by_sample = itertools.chain(*spans, itertools.repeat(last))
-    for record, ids in zip(records, by_sample, strict=False):
-        columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
-        rows = zip(*(column.tolist() for column in columns), strict=True)
-        for label, box, score in rows:
-            if ids and label not in ids:
-                continue  # Any number for it could be taken for another category.
-            result = {
-                "image_id": record["image_id"],
-                "category_id": ids[label] if ids else label,
-                "bbox": box,
-                "score": score,
-            }
-            yield result
-
-
-def best_proposals(records: Sequence[Record], limit: int) -> Any:
-    """Corners by image and rank. NaN fills the places of an image that has fewer."""
-    width = min(limit, max(len(record["scores"]) for record in records))
-    proposals = np.full((len(records), width, 4), np.nan, np.float32)
-    for own, record in zip(proposals, records, strict=True):
-        best = (-record["scores"]).argsort(kind="stable")[:width]
-        own[: len(best)] = record["boxes"].take(best, axis=0)
-    return proposals
-
-
-def close_pairs(records: Sequence[Record], limit: int, plus_one: bool) -> Any:
-    """Overlaps from 0.5 up, highest first, with each one's box, proposal and rank."""
-    proposals, counted = best_proposals(records, limit), ~joined(records, "ignored")
-    images = np.arange(len(records)).repeat([len(r["ignored"]) for r in records])
-    images, true = images[counted], joined(records, "true_boxes")[counted]
-    width = proposals.shape[1]
-    touching = np.ones((len(true), width), bool)  # Most pairs need no IoU.
-    for low, high in ((0, 2), (1, 3)):
-        touching &= proposals[images, :, low] <= true[:, high, None] + 1
-        touching &= proposals[images, :, high] >= true[:, low, None] - 1
-    boxes, ranks = np.divmod(np.flatnonzero(touching), width)
-    places = images[boxes] * width + ranks
-    found = proposals.reshape(-1, 4).take(places, axis=0)
-    overlaps = box_iou(true.take(boxes, axis=0).T, found.T, plus_one)
-    close = np.flatnonzero(overlaps >= 0.5)
-    close = close[np.argsort(-overlaps[close], kind="stable")]
-    return overlaps[close], boxes[close], places[close], ranks[close]
-
-
-def matched_overlaps(overlaps: Any, boxes: Any, proposals: Any) -> Any:
-    """Greedy matching, in rounds: a pair that leads for both of its members wins."""
-    matched = [overlaps[:0]]
-    while len(overlaps):
-        places = np.arange(len(overlaps))
-        leaders = []
-        for members in (boxes, proposals):
-            first = np.full(members.max() + 1, len(places))
-            np.minimum.at(first, members, places)
-            leaders.append(first[members])
-        wins = (leaders[0] == places) & (leaders[1] == places)
-        matched.append(overlaps[wins])
-        free = ~(wins[leaders[0]] | wins[leaders[1]])
-        overlaps, boxes, proposals = overlaps[free], boxes[free], proposals[free]
-    return np.concatenate(matched)
-
-
-def score_recall(
+def report_recall(
     records: Sequence[Record], limits: Sequence[int], plus_one: bool
 ) -> dict[str, float]:
-    if not is_labelled(records):
-        return {}
-    ious = np.linspace(0.5, 0.95, 10)
-    found = np.zeros((len(limits), len(ious)))
-    for start in range(0, len(records), 100):  # NumPy is slow on a single image.
-        *pairs, ranks = close_pairs(records[start : start + 100], max(limits), plus_one)
-        for counts, limit in zip(found, limits, strict=True):
-            overlaps = matched_overlaps(*(column[ranks < limit] for column in pairs))
-            counts += (overlaps >= ious[:, None]).sum(1)
-    truths, metrics = int((~joined(records, "ignored")).sum()) or math.nan, {}
-    for limit, recalls in zip(limits, found / truths, strict=True):
-        metrics[f"AR@{limit}"] = float(recalls.mean())
-        for iou, recall in zip(ious, recalls.tolist(), strict=True):
-            metrics[f"recall@{limit}/{iou:.2f}"] = recall
-    convention = f"Recall: classes dropped, pairs by highest IoU, plus_one {plus_one}"
-    log_table(convention, "IoU", metrics)
+    if metrics := score_recall(records, limits, plus_one):
+        pairing = f"pairs by highest IoU, plus_one {plus_one}"
+        log_table(f"Recall: classes dropped, {pairing}", "IoU", metrics)
     return metrics
 
 

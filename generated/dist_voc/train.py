@@ -45,6 +45,7 @@ from collections.abc import (
     Mapping,
     MutableMapping,
     Sequence,
+    Sized,
 )
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -147,7 +148,11 @@ def train() -> None:
     train_set = seeded(build_train_set)
     val_set = None if args.no_validate else seeded(build_val_set)
     order = GroupedOrder(
-        aspect_ratio_groups(train_set), count_samples(train_set), BATCH_SIZE, world.size
+        aspect_ratio_groups(train_set),
+        count_samples(train_set),
+        BATCH_SIZE,
+        world.size,
+        sample_order,
     )
     progress = Progress(order.samples, BATCH_SIZE * world.size, EPOCHS)
     loader = make_loader(Reader(train_set), Jobs(progress, order), collate_lists, 0)
@@ -201,13 +206,14 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
             predictions, targets = predict(model, batch)
             require_one_each(predictions, indices)
             found = detection_records(indices, predictions, targets)
+            refuse_background(found)
             kept |= found
             if args.test:
                 with spool.batch() as spooled:
                     spooled |= found
     records = in_dataset_order(kept)
     return on_main(
-        lambda: score_voc(records, dataset, EVAL_IOU, EVAL_MODE, EVAL_PLUS_ONE)
+        lambda: report_voc(records, dataset, EVAL_IOU, EVAL_MODE, EVAL_PLUS_ONE)
     )
 
 
@@ -277,22 +283,13 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
     }
 
 
-# --- Processes, seeds and the position in the run ---
-
-State = dict[str, Any]
-SOURCE = Path(__file__).read_bytes()
-log = logging.getLogger("train")
-
-
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")
+# --- Small helpers ---
 
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
-    is_plain = type(value) is Tensor and value.layout == torch.strided
-    if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
+    is_dense = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_dense and value.is_cpu and value.is_contiguous():
         value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
@@ -319,37 +316,16 @@ def to_cpu(value: Any) -> Any:
     return to_device(value, torch.device("cpu"))
 
 
-def linear_warmup(iteration: int, length: int, ratio: float) -> float:
-    return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
 
 
-class Ignored:
-    """Stands in for an object beside the weights, such as a run's arguments."""
+# --- Processes, seeds and the position in the run ---
 
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
-
-
-class IgnoredConfig:
-    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
-def stand_in(path: str) -> type:
-    module, _, name = path.rpartition(".")
-    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
-    return type(name, (base,), {"__module__": module or "builtins"})
-
-
-def refused_name(error: BaseException) -> str:
-    """The class or function that a safe load would not call."""
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return found[1] if found else ""
+State = dict[str, Any]
+SOURCE = Path(__file__).read_bytes()
+log = logging.getLogger("train")
 
 
 def buffers_of(model: nn.Module) -> State:
@@ -539,6 +515,82 @@ class Stop:
 stop = Stop()
 
 
+# --- Schedules ---
+
+
+def linear_warmup(iteration: int, length: int, ratio: float) -> float:
+    return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
+
+
+# --- Datasets ---
+
+
+def collate_lists(samples: list[Any]) -> Any:
+    """One list per field, for samples whose sizes differ."""
+    if isinstance(samples[0], dict):
+        return {key: [sample[key] for sample in samples] for key in samples[0]}
+    if isinstance(samples[0], (list, tuple)):
+        return tuple(list(field) for field in zip(*samples, strict=True))
+    return (samples,)
+
+
+def without_background(classes: Sequence[Any]) -> list[str]:
+    """A list that opens with the background counts from label 0."""
+    names = [str(name) for name in classes]
+    return names[1:] if names and names[0].strip("_").lower() == "background" else names
+
+
+def class_names(dataset: Any) -> list[str]:
+    """The names of labels 1, 2 ... of a dataset, or of the first one that it wraps."""
+    if hasattr(dataset, "classes"):
+        return without_background(dataset.classes)
+    inner = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])[0]
+    return [] if inner is None else class_names(inner)
+
+
+def aspect_ratio_groups(dataset: Any) -> Any:
+    """The `flag` with which the built-in and mmdet's datasets mark wide images."""
+    if hasattr(dataset, "flag"):
+        return dataset.flag
+    if hasattr(dataset, "datasets"):
+        return np.concatenate([aspect_ratio_groups(part) for part in dataset.datasets])
+    sys.exit("`group_by: aspect_ratio` needs a dataset with a `flag` per sample.")
+
+
+class GroupedOrder:
+    """An epoch's order, in which each device's batch comes from one group.
+
+    The length is mmcv's: each group fills whole global batches. Apart from that, the
+    order does not depend on the count of devices.
+    """
+
+    def __init__(
+        self,
+        ids: Sequence[Any],
+        samples: int,
+        batch_size: int,
+        devices: int,
+        shuffled: Callable[[int, int], Any],
+    ) -> None:
+        if len(ids) != samples:
+            sys.exit(f"data.group_by gave {len(ids)} ids for {samples} samples.")
+        labels = np.asarray(ids)
+        self.groups = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+        self.batch_size = batch_size
+        self.shuffled = shuffled
+        whole = batch_size * devices
+        self.samples = sum(math.ceil(len(g) / whole) * whole for g in self.groups)
+
+    def __call__(self, epoch: int) -> Any:
+        places = self.shuffled(sum(map(len, self.groups)), epoch)
+        rows = []
+        for group in self.groups:
+            shape = (math.ceil(len(group) / self.batch_size), self.batch_size)
+            rows.append(np.resize(group[np.argsort(places[group])], shape))
+        batches = np.concatenate(rows)
+        return batches[self.shuffled(len(batches), epoch)].ravel()
+
+
 # --- Data ---
 
 
@@ -566,53 +618,8 @@ def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
     return samples
 
 
-def collate_lists(samples: list[Any]) -> Any:
-    """One list per field, for samples whose sizes differ."""
-    if isinstance(samples[0], dict):
-        return {key: [sample[key] for sample in samples] for key in samples[0]}
-    if isinstance(samples[0], (list, tuple)):
-        return tuple(list(field) for field in zip(*samples, strict=True))
-    return (samples,)
-
-
 def sample_order(samples: int, epoch: int) -> Any:
     return np.random.RandomState([args.seed, epoch]).permutation(samples)
-
-
-class GroupedOrder:
-    """An order in which each device's batch comes from one group.
-
-    The process count only decides how far the order wraps round, so a run can resume
-    on another count. The length is mmcv's: each group fills whole global batches.
-    """
-
-    def __init__(
-        self, ids: Sequence[Any], samples: int, chunk: int, devices: int
-    ) -> None:
-        if len(ids) != samples:
-            sys.exit(f"data.group_by gave {len(ids)} ids for {samples} samples.")
-        labels = np.asarray(ids)
-        self.groups = [np.flatnonzero(labels == label) for label in np.unique(labels)]
-        self.chunk, batch = chunk, chunk * devices
-        self.samples = sum(-(-len(group) // batch) * batch for group in self.groups)
-
-    def __call__(self, epoch: int) -> Any:
-        places = sample_order(sum(map(len, self.groups)), epoch)
-        rows = []
-        for group in self.groups:
-            shape = (-(-len(group) // self.chunk), self.chunk)
-            rows.append(np.resize(group[np.argsort(places[group])], shape))
-        chunks = np.concatenate(rows)
-        return chunks[sample_order(len(chunks), epoch)].ravel()
-
-
-def aspect_ratio_groups(dataset: Any) -> Any:
-    """The `flag` with which the built-in and mmdet's datasets mark wide images."""
-    if hasattr(dataset, "flag"):
-        return dataset.flag
-    if hasattr(dataset, "datasets"):
-        return np.concatenate([aspect_ratio_groups(part) for part in dataset.datasets])
-    sys.exit("`group_by: aspect_ratio` needs a dataset with a `flag` per sample.")
 
 
 def classes_of(dataset: Any) -> list[str]:
@@ -629,20 +636,6 @@ def classes_of(dataset: Any) -> list[str]:
     parts = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
     inner = parts[0] if isinstance(parts, list) and parts else None
     return [] if inner is None else classes_of(inner)
-
-
-def without_background(classes: Sequence[Any]) -> list[str]:
-    """A list that opens with the background counts from label 0."""
-    names = [str(name) for name in classes]
-    return names[1:] if names and names[0].strip("_").lower() == "background" else names
-
-
-def class_names(dataset: Any) -> list[str]:
-    """The names of labels 1, 2 ... of a dataset, or of the first one that it wraps."""
-    if hasattr(dataset, "classes"):
-        return without_background(dataset.classes)
-    inner = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])[0]
-    return [] if inner is None else class_names(inner)
 
 
 @dataclass
@@ -738,10 +731,10 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
         asked = time.perf_counter()
 
 
-# --- The training step ---
+# --- Losses, parameters and wrappers ---
 
 
-def scalars(values: Mapping[str, Any]) -> State:
+def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in values.items()
@@ -761,16 +754,16 @@ def mean_loss(value: Any) -> Any:
     return value.mean() if isinstance(value, Tensor) else value
 
 
-def unnested(outputs: Mapping[str, Any]) -> State:
+def unnested(outputs: Mapping[str, Any]) -> dict[str, Any]:
     """With the entries of a mapping such as `loss_dict` in its place."""
-    values: State = {}
+    values: dict[str, Any] = {}
     for name, value in outputs.items():
         is_nested = "loss" in name and isinstance(value, Mapping)
         values |= dict(value) if is_nested else {name: value}
     return values | {name: outputs[name] for name in values if name in outputs}
 
 
-def sum_losses(outputs: Any) -> State:
+def sum_losses(outputs: Any) -> dict[str, Any]:
     """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
     if isinstance(outputs, Tensor):
         return {"loss": outputs.mean()}
@@ -793,19 +786,43 @@ def trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
 
 
-def zero_grad(optimizer: Optimizer) -> None:
-    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
-
-
 def start_momentum_at_zero(optimizer: Optimizer) -> None:
     """Fused SGD leaves a buffer unset if its parameter misses the first update."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     if not any(map(nn.parameter.is_lazy, parameters)):
         for parameter in parameters:
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def split_batch(batch: Any) -> tuple[Any, Any]:
+    """Inputs and targets. Unlabelled data has None for its targets."""
+    if isinstance(batch, Mapping):
+        raise TypeError(
+            f"A batch has the keys {list(batch)}: set `select` or `eval.predict`."
+        )
+    if not isinstance(batch, (list, tuple)):
+        return batch, None
+    return batch[0], batch[1] if len(batch) > 1 else None
+
+
+def require_one_each(predictions: Any, indices: Sized) -> None:
+    is_mapping = isinstance(predictions, Mapping)
+    if is_mapping or len(predictions) != len(indices):
+        found = f"the keys {list(predictions)}" if is_mapping else len(predictions)
+        raise ValueError(
+            f"Expected {len(indices)} predictions, one per sample, but got {found}: "
+            "set `select.output` or `eval.predict`."
+        )
+
+
+# --- The training step ---
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def set_lr(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
@@ -862,6 +879,50 @@ def check_process_count(planned: int) -> None:
             f"WARNING: `gpus` asks for {planned} processes, but {world.size} started. "
             f"The global batch is {actual}, not {wanted}."
         )
+
+
+# --- Weight files and trackers ---
+
+
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def stand_in(path: str) -> type:
+    module, _, name = path.rpartition(".")
+    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
+    return type(name, (base,), {"__module__": module or "builtins"})
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
+
+
+def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
+    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        name = name.replace("_orig_mod.", "")
+        while name not in own and name.startswith(("module.", "model.")):
+            name = name.partition(".")[2]
+        weights[own.get(name, name)] = value
+    return weights
 
 
 # --- Logs and checkpoints ---
@@ -1085,6 +1146,182 @@ def newest_whole() -> Path | None:
     return max(iterations, key=iterations.__getitem__, default=None)
 
 
+# --- Scorers ---
+
+Record = dict[str, Any]
+
+
+def as_array(value: Any, dtype: Any) -> Any:
+    if isinstance(value, Tensor):  # Forcing is slow, even where it changes nothing.
+        value = value.numpy(force=value.requires_grad or not value.is_cpu)
+    return np.array(value, dtype)
+
+
+def original_boxes(boxes: Any, target: Mapping[str, Any]) -> Any:
+    """The boxes in the pixels of the image as it was before any resizing."""
+    corners = as_array(boxes, np.float32).reshape(-1, 4)
+    if "to_original" in target:
+        corners *= np.tile(target["to_original"], 2)
+    return corners
+
+
+def detection_record(
+    index: int, prediction: Mapping[str, Any], target: Mapping[str, Any] | None
+) -> Record:
+    target = target or {}
+    image_id = target.get("image_id", index)
+    scores = as_array(prediction["scores"], np.float32)
+    labels = prediction.get("labels")
+    record = {
+        "image_id": image_id.item() if hasattr(image_id, "item") else image_id,
+        "boxes": original_boxes(prediction["boxes"], target),
+        "scores": scores,
+        "labels": as_array([1] * len(scores) if labels is None else labels, np.int64),
+    }
+    labels = as_array(target["labels"] if "boxes" in target else [], np.int64)
+    if (lowest := labels.min(initial=1)) < 1:
+        raise ValueError(f"Sample {index} has label {lowest}; labels start at 1.")
+    if "boxes" not in target:
+        return record
+    record["true_boxes"] = original_boxes(target["boxes"], target)
+    record["true_labels"] = labels
+    record["ignored"] = np.zeros(len(labels), bool)
+    for flag in {"iscrowd", "difficult"} & target.keys():
+        record["ignored"] |= as_array(target[flag], bool)
+    if "area" in target:
+        record["area"] = as_array(target["area"], float)
+    return record
+
+
+def detection_records(
+    indices: Sequence[int], predictions: Any, targets: Any
+) -> dict[int, Record]:
+    rows = zip(indices, predictions, targets or [None] * len(indices), strict=True)
+    return {row[0]: detection_record(*row) for row in rows}
+
+
+def refuse_background(records: Mapping[int, Record]) -> None:
+    for index, record in records.items():
+        if record["labels"].min(initial=1) < 1:
+            rule = "labels start at 1. `eval.predict` can shift or drop them"
+            raise ValueError(f"The model gives sample {index} label 0; {rule}.")
+
+
+def names_by_label(records: Sequence[Record], dataset: Any) -> dict[int, str]:
+    seen = {label for record in records for label in record["true_labels"].tolist()}
+    numbers = {label: str(label) for label in sorted(seen)}
+    names = dict(enumerate(class_names(dataset), 1))
+    highest = max(record["labels"].max(initial=0) for record in records)
+    if names and highest > len(names):
+        warn_once(f"The model gives label {highest}, but `classes` has {len(names)}.")
+    return dict(sorted((numbers | names).items()))
+
+
+def is_labelled(records: Sequence[Record]) -> bool:
+    return all("true_boxes" in record for record in records)
+
+
+def as_xywh(boxes: Any) -> Any:
+    corners = boxes.astype(float)
+    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+
+
+def box_iou(a: Any, b: Any, plus_one: bool) -> Any:
+    """The first axis holds the 4 corners, and the rest broadcast. In mmdet's float32."""
+    extra = np.float32(plus_one)
+    width = np.minimum(a[2], b[2]) - np.maximum(a[0], b[0]) + extra
+    height = np.minimum(a[3], b[3]) - np.maximum(a[1], b[1]) + extra
+    shared = np.maximum(width, 0) * np.maximum(height, 0)
+    area_a, area_b = ((c[2] - c[0] + extra) * (c[3] - c[1] + extra) for c in (a, b))
+    return shared / np.maximum(area_a + area_b - shared, 1e-6)
+
+
+def with_values(metrics: Mapping[str, float]) -> dict[str, float]:
+    """A metric without ground truth has none."""
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+def category_ids(dataset: Any) -> Iterator[Any]:
+    """For each sample, the ids by label that its own annotation file has, if any."""
+    *earlier, last = getattr(dataset, "datasets", [dataset])
+    for part in earlier:
+        yield from itertools.repeat(getattr(part, "category_by_label", None), len(part))
+    yield from itertools.repeat(getattr(last, "category_by_label", None))
+
+
+def coco_results(records: Iterable[Record], dataset: Any) -> Iterator[Record]:
+    """The detections in COCO's results format, with the dataset's own ids."""
+    for record, ids in zip(records, category_ids(dataset), strict=False):
+        columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        for place, (label, box, score) in enumerate(rows):
+            if ids and label not in ids:
+                continue  # Any number for it could be taken for another category.
+            result = {
+                "image_id": record["image_id"],
+                "category_id": ids[label] if ids else label,
+                "bbox": box,
+                "score": score,
+            }
+            if record.get("masks"):
+                result["segmentation"] = record["masks"][place]
+            yield result
+
+
+def judge_detections(record: Record, iou: float, plus_one: bool) -> tuple[Any, ...]:
+    """Labels, scores and verdicts: 1 is right, 0 is wrong, and -1 does not count."""
+    order = np.argsort(-record["scores"], kind="stable")
+    labels, verdicts = record["labels"][order], np.zeros(len(order), np.int8)
+    if len(record["true_boxes"]):
+        # Where two boxes overlap a detection equally, the one that counts wins.
+        truths = np.argsort(record["ignored"], kind="stable")
+        boxes, true_boxes = record["boxes"][order], record["true_boxes"][truths]
+        overlaps = box_iou(boxes.T[:, :, None], true_boxes.T[:, None], plus_one)
+        overlaps[labels[:, None] != record["true_labels"][truths]] = -1
+        close = np.flatnonzero(overlaps.max(1) >= iou)
+        nearest = truths[overlaps[close].argmax(1)]
+        verdicts[close[np.unique(nearest, return_index=True)[1]]] = 1
+        verdicts[close[record["ignored"][nearest]]] = -1
+    return labels, record["scores"][order], verdicts
+
+
+def average_precision(verdicts: Any, truths: int, mode: str) -> float:
+    found = np.cumsum(verdicts[verdicts >= 0])
+    recall, precision = found / truths, found / np.arange(1, len(found) + 1)
+    envelope = np.maximum.accumulate(precision[::-1])[::-1]
+    if mode == "area":
+        return float(np.diff(recall, prepend=0) @ envelope)
+    # These levels carry mmdet's rounding (0.30000000000000004), as published scores do.
+    reached = np.searchsorted(recall, np.arange(11) * 0.1)
+    return float(np.append(envelope, 0)[reached].mean())
+
+
+def score_voc(
+    records: Sequence[Record], dataset: Any, iou: float, mode: str, plus_one: bool
+) -> dict[str, float]:
+    if not is_labelled(records):
+        return {}
+    judged = [judge_detections(record, iou, plus_one) for record in records]
+    labels, scores, verdicts = (
+        np.concatenate(column) for column in zip(*judged, strict=True)
+    )
+    true_labels = np.concatenate([r["true_labels"][~r["ignored"]] for r in records])
+    details: dict[str, float] = {}
+    for label, name in names_by_label(records, dataset).items():
+        own = np.flatnonzero(labels == label)
+        ranked = verdicts[own[np.argsort(-scores[own], kind="stable")]]
+        truths = int((true_labels == label).sum())
+        details |= {f"gts/{name}": truths, f"dets/{name}": len(own)}
+        if truths:
+            details[f"recall/{name}"] = int((ranked == 1).sum()) / truths
+            details[f"AP/{name}"] = average_precision(ranked, truths, mode)
+    precisions = [value for name, value in details.items() if name.startswith("AP/")]
+    return {"mAP": float(np.mean(precisions)) if precisions else math.nan} | details
+
+
+# --- Logs and checkpoints ---
+
+
 def record_start(iteration: int = 0, finished: bool = False) -> None:
     """Adds a line to runs.jsonl."""
     commit = git("rev-parse", "HEAD").decode().strip() or None
@@ -1155,18 +1392,6 @@ def open_work_folder() -> None:
 
 def write_status(state: str) -> None:
     write_json("status.json", {"state": state})
-
-
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
-    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        name = name.replace("_orig_mod.", "")
-        while name not in own and name.startswith(("module.", "model.")):
-            name = name.partition(".")[2]
-        weights[own.get(name, name)] = value
-    return weights
 
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
@@ -1417,96 +1642,7 @@ def epochs_left(run: Run) -> Iterator[int]:
 
 # --- Evaluation ---
 
-Record = dict[str, Any]
-
-
-def as_array(value: Any, dtype: Any) -> Any:
-    if isinstance(value, Tensor):  # Forcing is slow, even where it changes nothing.
-        value = value.numpy(force=value.requires_grad or not value.is_cpu)
-    return np.array(value, dtype)
-
-
-def original_boxes(boxes: Any, target: Mapping[str, Any]) -> Any:
-    """The boxes in the pixels of the image as it was before any resizing."""
-    corners = as_array(boxes, np.float32).reshape(-1, 4)
-    if "to_original" in target:
-        corners *= np.tile(target["to_original"], 2)
-    return corners
-
-
-def detection_record(
-    index: int, prediction: Mapping[str, Any], target: Mapping[str, Any] | None
-) -> Record:
-    target = target or {}
-    image_id = target.get("image_id", index)
-    scores = as_array(prediction["scores"], np.float32)
-    labels = prediction.get("labels")
-    record = {
-        "image_id": image_id.item() if hasattr(image_id, "item") else image_id,
-        "boxes": original_boxes(prediction["boxes"], target),
-        "scores": scores,
-        "labels": as_array([1] * len(scores) if labels is None else labels, np.int64),
-    }
-    labels = as_array(target["labels"] if "boxes" in target else [], np.int64)
-    if (lowest := labels.min(initial=1)) < 1:
-        raise ValueError(f"Sample {index} has label {lowest}; labels start at 1.")
-    if record["labels"].min(initial=1) < 1:
-        rule = "labels start at 1. `eval.predict` can shift or drop them"
-        raise ValueError(f"The model gives sample {index} label 0; {rule}.")
-    if "boxes" not in target:
-        return record
-    record["true_boxes"] = original_boxes(target["boxes"], target)
-    record["true_labels"] = labels
-    record["ignored"] = np.zeros(len(labels), bool)
-    for flag in {"iscrowd", "difficult"} & target.keys():
-        record["ignored"] |= as_array(target[flag], bool)
-    if "area" in target:
-        record["area"] = as_array(target["area"], float)
-    return record
-
-
-def detection_records(
-    indices: range, predictions: Any, targets: Any
-) -> dict[int, Record]:
-    rows = zip(indices, predictions, targets or [None] * len(indices), strict=True)
-    return {row[0]: detection_record(*row) for row in rows}
-
-
-def names_by_label(records: Sequence[Record], dataset: Any) -> dict[int, str]:
-    seen = {label for record in records for label in record["true_labels"].tolist()}
-    numbers = {label: str(label) for label in sorted(seen)}
-    names = dict(enumerate(class_names(dataset), 1))
-    highest = max(record["labels"].max(initial=0) for record in records)
-    if names and highest > len(names):
-        log.warning(f"The model gives label {highest}, but `classes` has {len(names)}.")
-    return dict(sorted((numbers | names).items()))
-
-
-def is_labelled(records: Sequence[Record]) -> bool:
-    return all("true_boxes" in record for record in records)
-
-
-def as_xywh(boxes: Any) -> Any:
-    corners = boxes.astype(float)
-    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
-
-
-def box_iou(a: Any, b: Any, plus_one: bool) -> Any:
-    """The first axis holds the 4 corners, and the rest broadcast. In mmdet's float32."""
-    extra = np.float32(plus_one)
-    width = np.minimum(a[2], b[2]) - np.maximum(a[0], b[0]) + extra
-    height = np.minimum(a[3], b[3]) - np.maximum(a[1], b[1]) + extra
-    shared = np.maximum(width, 0) * np.maximum(height, 0)
-    area_a, area_b = ((c[2] - c[0] + extra) * (c[3] - c[1] + extra) for c in (a, b))
-    return shared / np.maximum(area_a + area_b - shared, 1e-6)
-
-
 score_log = log.getChild("scores")
-
-
-def with_values(metrics: State) -> State:
-    """A metric without ground truth has none."""
-    return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
 
 def log_table(convention: str, heading: str, metrics: Mapping[str, float]) -> None:
@@ -1539,27 +1675,6 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         for part, training in modes.items():
             part.training = training
         set_buffers(model, own)
-
-
-def split_batch(batch: Any) -> tuple[Any, Any]:
-    """Inputs and targets. Unlabelled data has None for its targets."""
-    if isinstance(batch, Mapping):
-        raise TypeError(
-            f"A batch has the keys {list(batch)}: set `select` or `eval.predict`."
-        )
-    if not isinstance(batch, (list, tuple)):
-        return batch, None
-    return batch[0], batch[1] if len(batch) > 1 else None
-
-
-def require_one_each(predictions: Any, indices: range) -> None:
-    is_mapping = isinstance(predictions, Mapping)
-    if is_mapping or len(predictions) != len(indices):
-        found = f"the keys {list(predictions)}" if is_mapping else len(predictions)
-        raise ValueError(
-            f"Expected {len(indices)} predictions, one per sample, but got {found}: "
-            "set `select.output` or `eval.predict`."
-        )
 
 
 class Spool:
@@ -1604,78 +1719,13 @@ class Spool:
 spool = Spool()
 
 
-def coco_results(records: Iterable[Record], dataset: Any) -> Iterator[Record]:
-    """The detections in COCO's results format, with the dataset's own ids."""
-    parts = getattr(dataset, "datasets", [dataset])
-    *maps, last = [getattr(part, "category_by_label", None) for part in parts]
-    spans = map(itertools.repeat, maps, map(len, parts))
-    by_sample = itertools.chain(*spans, itertools.repeat(last))
-    for record, ids in zip(records, by_sample, strict=False):
-        columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
-        rows = zip(*(column.tolist() for column in columns), strict=True)
-        for label, box, score in rows:
-            if ids and label not in ids:
-                continue  # Any number for it could be taken for another category.
-            result = {
-                "image_id": record["image_id"],
-                "category_id": ids[label] if ids else label,
-                "bbox": box,
-                "score": score,
-            }
-            yield result
-
-
-def judge_detections(record: Record, iou: float, plus_one: bool) -> tuple[Any, ...]:
-    """Labels, scores and verdicts: 1 is right, 0 is wrong, and -1 does not count."""
-    order = np.argsort(-record["scores"], kind="stable")
-    labels, verdicts = record["labels"][order], np.zeros(len(order), np.int8)
-    if len(record["true_boxes"]):
-        # Where two boxes overlap a detection equally, the one that counts wins.
-        truths = np.argsort(record["ignored"], kind="stable")
-        boxes, true_boxes = record["boxes"][order], record["true_boxes"][truths]
-        overlaps = box_iou(boxes.T[:, :, None], true_boxes.T[:, None], plus_one)
-        overlaps[labels[:, None] != record["true_labels"][truths]] = -1
-        close = np.flatnonzero(overlaps.max(1) >= iou)
-        nearest = truths[overlaps[close].argmax(1)]
-        verdicts[close[np.unique(nearest, return_index=True)[1]]] = 1
-        verdicts[close[record["ignored"][nearest]]] = -1
-    return labels, record["scores"][order], verdicts
-
-
-def average_precision(verdicts: Any, truths: int, mode: str) -> float:
-    found = np.cumsum(verdicts[verdicts >= 0])
-    recall, precision = found / truths, found / np.arange(1, len(found) + 1)
-    envelope = np.maximum.accumulate(precision[::-1])[::-1]
-    if mode == "area":
-        return float(np.diff(recall, prepend=0) @ envelope)
-    # These levels carry mmdet's rounding (0.30000000000000004), as published scores do.
-    reached = np.searchsorted(recall, np.arange(11) * 0.1)
-    return float(np.append(envelope, 0)[reached].mean())
-
-
-def score_voc(
+def report_voc(
     records: Sequence[Record], dataset: Any, iou: float, mode: str, plus_one: bool
 ) -> dict[str, float]:
-    if not is_labelled(records):
-        return {}
-    judged = [judge_detections(record, iou, plus_one) for record in records]
-    labels, scores, verdicts = (
-        np.concatenate(column) for column in zip(*judged, strict=True)
-    )
-    true_labels = np.concatenate([r["true_labels"][~r["ignored"]] for r in records])
-    details: dict[str, float] = {}
-    for label, name in names_by_label(records, dataset).items():
-        own = np.flatnonzero(labels == label)
-        ranked = verdicts[own[np.argsort(-scores[own], kind="stable")]]
-        truths = int((true_labels == label).sum())
-        details |= {f"gts/{name}": truths, f"dets/{name}": len(own)}
-        if truths:
-            details[f"recall/{name}"] = int((ranked == 1).sum()) / truths
-            details[f"AP/{name}"] = average_precision(ranked, truths, mode)
-    precisions = [value for name, value in details.items() if name.startswith("AP/")]
-    convention = f"VOC: IoU {iou}, mode {mode}, plus_one {plus_one}"
-    log_table(f"{convention}; difficult boxes do not count", "class", details)
-    return {"mAP": float(np.mean(precisions)) if precisions else math.nan} | details
+    if metrics := score_voc(records, dataset, iou, mode, plus_one):
+        convention = f"VOC: IoU {iou}, mode {mode}, plus_one {plus_one}"
+        log_table(f"{convention}; difficult boxes do not count", "class", metrics)
+    return metrics
 
 
 def split_into_batches(dataset: Any) -> list[range]:

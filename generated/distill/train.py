@@ -42,6 +42,7 @@ from collections.abc import (
     Mapping,
     MutableMapping,
     Sequence,
+    Sized,
 )
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -189,7 +190,7 @@ def predict(model: Any, batch: Any) -> tuple[Any, Any]:
 
 def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
     batches = split_into_batches(dataset)
-    hits = Hits(EVAL_TOPK)
+    hits = Hits(EVAL_TOPK, -100)
     with evaluation_mode(model):
         for indices, batch in val_batches(dataset, batches):
             predictions, targets = predict(model, batch)
@@ -199,7 +200,7 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
                 with spool.batch() as kept:
                     for index, prediction in zip(indices, predictions, strict=True):
                         kept[index] = class_record(index, prediction)
-    return hits.result()
+    return hits.result(world.gather)
 
 
 def test() -> None:
@@ -261,22 +262,13 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
     }
 
 
-# --- Processes, seeds and the position in the run ---
-
-State = dict[str, Any]
-SOURCE = Path(__file__).read_bytes()
-log = logging.getLogger("train")
-
-
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")
+# --- Small helpers ---
 
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
-    is_plain = type(value) is Tensor and value.layout == torch.strided
-    if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
+    is_dense = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_dense and value.is_cpu and value.is_contiguous():
         value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
@@ -303,33 +295,16 @@ def to_cpu(value: Any) -> Any:
     return to_device(value, torch.device("cpu"))
 
 
-class Ignored:
-    """Stands in for an object beside the weights, such as a run's arguments."""
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
 
 
-class IgnoredConfig:
-    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+# --- Processes, seeds and the position in the run ---
 
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
-def stand_in(path: str) -> type:
-    module, _, name = path.rpartition(".")
-    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
-    return type(name, (base,), {"__module__": module or "builtins"})
-
-
-def refused_name(error: BaseException) -> str:
-    """The class or function that a safe load would not call."""
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return found[1] if found else ""
+State = dict[str, Any]
+SOURCE = Path(__file__).read_bytes()
+log = logging.getLogger("train")
 
 
 def buffers_of(model: nn.Module) -> State:
@@ -519,6 +494,13 @@ class Stop:
 stop = Stop()
 
 
+# --- Datasets ---
+
+
+def transformed(transform: Any, batch: Any) -> Any:
+    return transform(*batch) if isinstance(batch, (list, tuple)) else transform(batch)
+
+
 # --- Data ---
 
 
@@ -544,10 +526,6 @@ def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
             source = f"sample {index} of {type(dataset).__name__}"
             raise RuntimeError(f"Cannot load {source}: {error!r}") from error
     return samples
-
-
-def transformed(transform: Any, batch: Any) -> Any:
-    return transform(*batch) if isinstance(batch, (list, tuple)) else transform(batch)
 
 
 def sample_order(samples: int, epoch: int) -> Any:
@@ -590,7 +568,7 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
         asked = time.perf_counter()
 
 
-# --- The training step ---
+# --- Losses, parameters and wrappers ---
 
 NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
@@ -627,7 +605,7 @@ def keep_in_eval(model: nn.Module, patterns: Sequence[str]) -> None:
             module.eval()
 
 
-def scalars(values: Mapping[str, Any]) -> State:
+def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in values.items()
@@ -641,16 +619,16 @@ def mean_loss(value: Any) -> Any:
     return value.mean() if isinstance(value, Tensor) else value
 
 
-def unnested(outputs: Mapping[str, Any]) -> State:
+def unnested(outputs: Mapping[str, Any]) -> dict[str, Any]:
     """With the entries of a mapping such as `loss_dict` in its place."""
-    values: State = {}
+    values: dict[str, Any] = {}
     for name, value in outputs.items():
         is_nested = "loss" in name and isinstance(value, Mapping)
         values |= dict(value) if is_nested else {name: value}
     return values | {name: outputs[name] for name in values if name in outputs}
 
 
-def sum_losses(outputs: Any) -> State:
+def sum_losses(outputs: Any) -> dict[str, Any]:
     """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
     if isinstance(outputs, Tensor):
         return {"loss": outputs.mean()}
@@ -669,7 +647,7 @@ def sum_losses(outputs: Any) -> State:
     return scalars(values) | terms
 
 
-def step_losses(outputs: Any) -> State:
+def step_losses(outputs: Any) -> dict[str, Any]:
     """The scalars of mmcv's step result: `loss`, `log_vars` and `num_samples`."""
     if not isinstance(outputs, Mapping) or "log_vars" not in outputs:
         return sum_losses(outputs)
@@ -678,6 +656,41 @@ def step_losses(outputs: Any) -> State:
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+class Apply(nn.Module):
+    """Runs `function(model, ...)` as a forward pass, where a wrapper can see it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(self.model, *arguments)
+
+
+def split_batch(batch: Any) -> tuple[Any, Any]:
+    """Inputs and targets. Unlabelled data has None for its targets."""
+    if isinstance(batch, Mapping):
+        raise TypeError(
+            f"A batch has the keys {list(batch)}: set `select` or `eval.predict`."
+        )
+    if not isinstance(batch, (list, tuple)):
+        return batch, None
+    return batch[0], batch[1] if len(batch) > 1 else None
+
+
+def require_one_each(predictions: Any, indices: Sized) -> None:
+    is_mapping = isinstance(predictions, Mapping)
+    if is_mapping or len(predictions) != len(indices):
+        found = f"the keys {list(predictions)}" if is_mapping else len(predictions)
+        raise ValueError(
+            f"Expected {len(indices)} predictions, one per sample, but got {found}: "
+            "set `select.output` or `eval.predict`."
+        )
+
+
+# --- The training step ---
 
 
 def zero_grad(optimizer: Optimizer) -> None:
@@ -711,17 +724,6 @@ def log_parameters(model: nn.Module, groups: list[State]) -> None:
         log.info(f"Training a group of {size:,} at {rate}.")
 
 
-class Apply(nn.Module):
-    """Runs `function(model, ...)` as a forward pass, where a wrapper can see it."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return function(self.model, *arguments)
-
-
 def distribute(model: nn.Module) -> nn.Module:
     """Give every rank the weights of rank 0, and average gradients from here on."""
     if world.size == 1:
@@ -743,6 +745,76 @@ def empty_pass(parallel: Any, parameters: list[nn.Parameter]) -> None:
     parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
     parallel(None).backward()
     parallel.module = model
+
+
+# --- Weight files and trackers ---
+
+
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def stand_in(path: str) -> type:
+    module, _, name = path.rpartition(".")
+    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
+    return type(name, (base,), {"__module__": module or "builtins"})
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
+
+
+def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
+    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        name = name.replace("_orig_mod.", "")
+        while name not in own and name.startswith(("module.", "model.")):
+            name = name.partition(".")[2]
+        weights[own.get(name, name)] = value
+    return weights
+
+
+def part_of(checkpoint: dict[str, Any], take: str, path: str) -> dict[str, Any]:
+    """The weights of one sub-module, or those under one of the file's own keys."""
+    if isinstance(checkpoint.get(take), dict):
+        return {"state_dict": checkpoint[take]}
+    found = checkpoint.get("state_dict", checkpoint.get("model"))
+    weights = found if isinstance(found, dict) else checkpoint
+    weights = {name.replace("_orig_mod.", ""): value for name, value in weights.items()}
+    prefix = re.compile(rf"(module\.|model\.)*?{re.escape(take)}\.")
+    part = {k[m.end() :]: v for k, v in weights.items() if (m := prefix.match(k))}
+    if not (part or any(map(prefix.match, checkpoint.get("frozen", {})))):
+        names = list(dict.fromkeys(name.partition(".")[0] for name in weights))
+        sys.exit(
+            f"load_from.take: {path} has no {take!r}. Its names start with {names}."
+        )
+    left_out = checkpoint.get("frozen", {}).items()
+    frozen = {k[m.end() :]: v for k, v in left_out if (m := prefix.match(k))}
+    return {"state_dict": part, "frozen": frozen}
+
+
+def submodule(model: nn.Module, into: str) -> nn.Module:
+    if into not in dict(model.named_modules(remove_duplicate=False)):
+        modules = ", ".join(dict(model.named_children()))
+        sys.exit(f"load_from.into: the model has no {into!r}. Modules: {modules}.")
+    return model.get_submodule(into)
 
 
 # --- Logs and checkpoints ---
@@ -966,6 +1038,60 @@ def newest_whole() -> Path | None:
     return max(iterations, key=iterations.__getitem__, default=None)
 
 
+# --- Scorers ---
+
+Gather = Callable[[Any], list[Any]]
+
+
+def alone(value: Any) -> list[Any]:
+    """Gathers `value` from all processes, where there is only this one."""
+    return [value]
+
+
+def as_batch(entries: Any) -> Tensor:
+    if isinstance(entries, Tensor):
+        return entries
+    return torch.stack([torch.as_tensor(entry) for entry in entries])
+
+
+class Hits:
+    """Counts the samples whose class is among their k highest scores."""
+
+    def __init__(self, topk: Sequence[int], ignored: int) -> None:
+        self.topk = topk
+        self.ignored = ignored
+        self.counts = Counter[str]()
+
+    def add(self, predictions: Any, targets: Any) -> None:
+        ranked = as_batch(predictions)
+        labels = as_batch(targets)
+        if ranked.dim() == 2 and ranked.shape[1] > 1:
+            if labels.shape == ranked.shape:
+                labels = labels.argmax(1)
+            ranked = ranked.argsort(dim=1, descending=True, stable=True)
+        elif ranked.dim() != 1 or ranked.is_floating_point():
+            raise ValueError(f"Expected a score per class, but got {ranked.shape}.")
+        labels = labels.view(len(ranked)).cpu()
+        hits = ranked.view(len(ranked), -1).cpu() == labels[:, None]
+        hits = hits[labels != self.ignored]
+        self.counts.update({f"top{k}": int(hits[:, :k].sum()) for k in self.topk})
+        self.counts["samples"] += len(hits)
+
+    def result(self, gather: Gather = alone) -> dict[str, float]:
+        counts = sum(gather(self.counts), Counter[str]())
+        samples = counts["samples"]
+        return {f"top{k}": counts[f"top{k}"] / samples for k in self.topk if samples}
+
+
+def class_record(index: int, scores: Any) -> dict[str, Any]:
+    scores = torch.as_tensor(scores)
+    label = int(scores.argmax() if scores.dim() else scores)
+    return {"index": index, "label": label, "scores": scores.tolist()}
+
+
+# --- Logs and checkpoints ---
+
+
 def record_start(iteration: int = 0, finished: bool = False) -> None:
     """Adds a line to runs.jsonl."""
     commit = git("rev-parse", "HEAD").decode().strip() or None
@@ -1041,44 +1167,6 @@ def open_work_folder() -> None:
 
 def write_status(state: str) -> None:
     write_json("status.json", {"state": state})
-
-
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
-    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        name = name.replace("_orig_mod.", "")
-        while name not in own and name.startswith(("module.", "model.")):
-            name = name.partition(".")[2]
-        weights[own.get(name, name)] = value
-    return weights
-
-
-def part_of(checkpoint: State, take: str, path: str) -> State:
-    """The weights of one sub-module, or those under one of the file's own keys."""
-    if isinstance(checkpoint.get(take), dict):
-        return {"state_dict": checkpoint[take]}
-    found = checkpoint.get("state_dict", checkpoint.get("model"))
-    weights = found if isinstance(found, dict) else checkpoint
-    weights = {name.replace("_orig_mod.", ""): value for name, value in weights.items()}
-    prefix = re.compile(rf"(module\.|model\.)*?{re.escape(take)}\.")
-    part = {k[m.end() :]: v for k, v in weights.items() if (m := prefix.match(k))}
-    if not (part or any(map(prefix.match, checkpoint.get("frozen", {})))):
-        names = list(dict.fromkeys(name.partition(".")[0] for name in weights))
-        sys.exit(
-            f"load_from.take: {path} has no {take!r}. Its names start with {names}."
-        )
-    left_out = checkpoint.get("frozen", {}).items()
-    frozen = {k[m.end() :]: v for k, v in left_out if (m := prefix.match(k))}
-    return {"state_dict": part, "frozen": frozen}
-
-
-def submodule(model: nn.Module, into: str) -> nn.Module:
-    if into not in dict(model.named_modules(remove_duplicate=False)):
-        modules = ", ".join(dict(model.named_children()))
-        sys.exit(f"load_from.into: the model has no {into!r}. Modules: {modules}.")
-    return model.get_submodule(into)
 
 
 def load_weights(model: nn.Module, path: str, strict: bool, **part: Any) -> Any:
@@ -1331,42 +1419,6 @@ def epochs_left(run: Run) -> Iterator[int]:
 # --- Evaluation ---
 
 
-def as_batch(entries: Any) -> Tensor:
-    if isinstance(entries, Tensor):
-        return entries
-    return torch.stack([torch.as_tensor(entry) for entry in entries])
-
-
-class Hits:
-    """Counts the samples whose class is among their k highest scores."""
-
-    def __init__(self, topk: Sequence[int]) -> None:
-        self.topk, self.counts = topk, Counter[str]()
-
-    def add(self, predictions: Any, targets: Any) -> None:
-        ranked, labels = as_batch(predictions), as_batch(targets)
-        if ranked.dim() == 2 and ranked.shape[1] > 1:
-            labels = labels.argmax(1) if labels.shape == ranked.shape else labels
-            ranked = ranked.argsort(dim=1, descending=True, stable=True)
-        elif ranked.dim() != 1 or ranked.is_floating_point():
-            raise ValueError(f"Expected a score per class, but got {ranked.shape}.")
-        hits = ranked.view(len(ranked), -1).cpu() == labels.view(len(ranked), 1).cpu()
-        hits = hits[labels.view(len(ranked)).cpu() != -100]
-        self.counts.update({f"top{k}": int(hits[:, :k].sum()) for k in self.topk})
-        self.counts["samples"] += len(hits)
-
-    def result(self) -> dict[str, float]:
-        counts = sum(world.gather(self.counts), Counter[str]())
-        samples = counts["samples"]
-        return {f"top{k}": counts[f"top{k}"] / samples for k in self.topk if samples}
-
-
-def class_record(index: int, scores: Any) -> dict[str, Any]:
-    scores = torch.as_tensor(scores)
-    label = int(scores.argmax() if scores.dim() else scores)
-    return {"index": index, "label": label, "scores": scores.tolist()}
-
-
 @contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
     """No gradients in the block. After it, modes and buffers are as they were."""
@@ -1383,27 +1435,6 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         for part, training in modes.items():
             part.training = training
         set_buffers(model, own)
-
-
-def split_batch(batch: Any) -> tuple[Any, Any]:
-    """Inputs and targets. Unlabelled data has None for its targets."""
-    if isinstance(batch, Mapping):
-        raise TypeError(
-            f"A batch has the keys {list(batch)}: set `select` or `eval.predict`."
-        )
-    if not isinstance(batch, (list, tuple)):
-        return batch, None
-    return batch[0], batch[1] if len(batch) > 1 else None
-
-
-def require_one_each(predictions: Any, indices: range) -> None:
-    is_mapping = isinstance(predictions, Mapping)
-    if is_mapping or len(predictions) != len(indices):
-        found = f"the keys {list(predictions)}" if is_mapping else len(predictions)
-        raise ValueError(
-            f"Expected {len(indices)} predictions, one per sample, but got {found}: "
-            "set `select.output` or `eval.predict`."
-        )
 
 
 class Spool:

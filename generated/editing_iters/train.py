@@ -44,6 +44,7 @@ from collections.abc import (
     Mapping,
     MutableMapping,
     Sequence,
+    Sized,
 )
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -212,7 +213,7 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
     means = Means()
     pixels = Pixels(EVAL_DATA_RANGE, EVAL_CROP_BORDER, EVAL_CHANNEL, EVAL_QUANTIZE)
     pictures = args.work_dir / ("images" if args.test else "eval_visuals")
-    pixels.log_convention()
+    log_convention(pixels)
     with evaluation_mode(model):
         for indices, batch in val_batches(dataset, batches):
             predictions, targets = predict(model, batch)
@@ -227,7 +228,7 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
                             pictures, index, prediction, EVAL_DATA_RANGE
                         ),
                     }
-    return means.result()
+    return means.result(world.gather)
 
 
 def test() -> None:
@@ -284,22 +285,13 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
     }
 
 
-# --- Processes, seeds and the position in the run ---
-
-State = dict[str, Any]
-SOURCE = Path(__file__).read_bytes()
-log = logging.getLogger("train")
-
-
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")
+# --- Small helpers ---
 
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
-    is_plain = type(value) is Tensor and value.layout == torch.strided
-    if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
+    is_dense = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_dense and value.is_cpu and value.is_contiguous():
         value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
@@ -326,33 +318,16 @@ def to_cpu(value: Any) -> Any:
     return to_device(value, torch.device("cpu"))
 
 
-class Ignored:
-    """Stands in for an object beside the weights, such as a run's arguments."""
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
 
 
-class IgnoredConfig:
-    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+# --- Processes, seeds and the position in the run ---
 
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
-def stand_in(path: str) -> type:
-    module, _, name = path.rpartition(".")
-    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
-    return type(name, (base,), {"__module__": module or "builtins"})
-
-
-def refused_name(error: BaseException) -> str:
-    """The class or function that a safe load would not call."""
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return found[1] if found else ""
+State = dict[str, Any]
+SOURCE = Path(__file__).read_bytes()
+log = logging.getLogger("train")
 
 
 def buffers_of(model: nn.Module) -> State:
@@ -879,10 +854,10 @@ class Stream:
             yield batch
 
 
-# --- The training step ---
+# --- Losses, parameters and wrappers ---
 
 
-def scalars(values: Mapping[str, Any]) -> State:
+def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in values.items()
@@ -896,16 +871,16 @@ def mean_loss(value: Any) -> Any:
     return value.mean() if isinstance(value, Tensor) else value
 
 
-def unnested(outputs: Mapping[str, Any]) -> State:
+def unnested(outputs: Mapping[str, Any]) -> dict[str, Any]:
     """With the entries of a mapping such as `loss_dict` in its place."""
-    values: State = {}
+    values: dict[str, Any] = {}
     for name, value in outputs.items():
         is_nested = "loss" in name and isinstance(value, Mapping)
         values |= dict(value) if is_nested else {name: value}
     return values | {name: outputs[name] for name in values if name in outputs}
 
 
-def sum_losses(outputs: Any) -> State:
+def sum_losses(outputs: Any) -> dict[str, Any]:
     """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
     if isinstance(outputs, Tensor):
         return {"loss": outputs.mean()}
@@ -924,20 +899,82 @@ def sum_losses(outputs: Any) -> State:
     return scalars(values) | terms
 
 
-def step_losses(outputs: Any) -> State:
+def step_losses(outputs: Any) -> dict[str, Any]:
     """The scalars of mmcv's step result: `loss`, `log_vars` and `num_samples`."""
     if not isinstance(outputs, Mapping) or "log_vars" not in outputs:
         return sum_losses(outputs)
     return scalars(outputs["log_vars"]) | scalars(outputs)
 
 
-def with_outputs(losses: State, outputs: Any) -> State:
+def with_outputs(losses: dict[str, Any], outputs: Any) -> dict[str, Any]:
     """The losses together with all else that the step returned, for hooks to see."""
     return {**outputs, **losses} if isinstance(outputs, Mapping) else losses
 
 
-def trainable(model: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+def average_used_gradients(parameters: Sequence[Tensor], users: Sequence[int]) -> None:
+    """`users` counts, for each parameter, the ranks on which it has a gradient."""
+    gradients = []
+    for parameter, count in zip(parameters, users, strict=True):
+        if count:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad)
+    if gradients:
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        flat /= dist.get_world_size()
+        dist.all_reduce(flat)
+        means = flat.split([gradient.numel() for gradient in gradients])
+        for gradient, mean in zip(gradients, means, strict=True):
+            gradient.copy_(mean.view_as(gradient))
+
+
+def after_each_backward(model: nn.Module, action: Callable[[Any], None]) -> None:
+    """Call `action` with the model's parameters, once a backward pass has ended."""
+    parameters = [
+        p for p in model.parameters() if p.is_floating_point() or p.requires_grad
+    ]
+    is_queued = False
+
+    def finish() -> None:
+        nonlocal is_queued
+        is_queued = False
+        action(parameters)
+
+    def queue(_: Tensor) -> None:
+        nonlocal is_queued
+        if not is_queued:
+            is_queued = True
+            torch.autograd.Variable._execution_engine.queue_callback(finish)
+
+    for parameter in parameters:
+        trains = parameter.requires_grad
+        parameter.requires_grad_()  # A frozen one takes no hook, but may train later.
+        parameter.register_post_accumulate_grad_hook(queue)
+        parameter.requires_grad_(trains)
+
+
+def split_batch(batch: Any) -> tuple[Any, Any]:
+    """Inputs and targets. Unlabelled data has None for its targets."""
+    if isinstance(batch, Mapping):
+        raise TypeError(
+            f"A batch has the keys {list(batch)}: set `select` or `eval.predict`."
+        )
+    if not isinstance(batch, (list, tuple)):
+        return batch, None
+    return batch[0], batch[1] if len(batch) > 1 else None
+
+
+def require_one_each(predictions: Any, indices: Sized) -> None:
+    is_mapping = isinstance(predictions, Mapping)
+    if is_mapping or len(predictions) != len(indices):
+        found = f"the keys {list(predictions)}" if is_mapping else len(predictions)
+        raise ValueError(
+            f"Expected {len(indices)} predictions, one per sample, but got {found}: "
+            "set `select.output` or `eval.predict`."
+        )
+
+
+# --- The training step ---
 
 
 def rates(optimizer: Optimizer) -> State:
@@ -983,37 +1020,57 @@ def average_gradients(parameters: Iterable[Tensor]) -> None:
         return
     present = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int)
     dist.all_reduce(present, group=world.group)
-    gradients = []
-    for parameter, ranks in zip(parameters, present.tolist(), strict=True):
-        if ranks:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            gradients.append(parameter.grad)
-    if gradients:
-        flat = torch.cat([gradient.flatten() for gradient in gradients]) / world.size
-        dist.all_reduce(flat)
-        means = flat.split([gradient.numel() for gradient in gradients])
-        for gradient, mean in zip(gradients, means, strict=True):
-            gradient.copy_(mean.view_as(gradient))
+    average_used_gradients(parameters, present.tolist())
 
 
 def average_after_each_backward(model: nn.Module) -> None:
     """Keep the ranks in step under a model that calls backward and steps by itself."""
-    parameters = trainable(model)
-    queued: list[bool] = []
-
-    def average() -> None:
-        queued.clear()
-        average_gradients(parameters)
-
-    def on_gradient(_: Tensor) -> None:
-        if not queued:
-            queued.append(True)
-            torch.autograd.Variable._execution_engine.queue_callback(average)
-
     if world.size > 1:
-        for parameter in parameters:
-            parameter.register_post_accumulate_grad_hook(on_gradient)
+        after_each_backward(model, average_gradients)
+
+
+# --- Weight files and trackers ---
+
+
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def stand_in(path: str) -> type:
+    module, _, name = path.rpartition(".")
+    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
+    return type(name, (base,), {"__module__": module or "builtins"})
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
+
+
+def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
+    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        name = name.replace("_orig_mod.", "")
+        while name not in own and name.startswith(("module.", "model.")):
+            name = name.partition(".")[2]
+        weights[own.get(name, name)] = value
+    return weights
 
 
 # --- Logs and checkpoints ---
@@ -1257,6 +1314,157 @@ def newest_whole() -> Path | None:
     return max(iterations, key=iterations.__getitem__, default=None)
 
 
+# --- Scorers ---
+
+Gather = Callable[[Any], list[Any]]
+
+
+def alone(value: Any) -> list[Any]:
+    """Gathers `value` from all processes, where there is only this one."""
+    return [value]
+
+
+@dataclass
+class Pixels:
+    """Which pixels of an image are scored, on a scale from 0 to 255."""
+
+    data_range: float
+    crop_border: int
+    channel: str
+    quantize: bool
+    warned: bool = False
+
+    def of(self, image: Tensor) -> Tensor:
+        """The axes of the result are frame, channel, row and column."""
+        pixels = image.cpu().double() * (255 / self.data_range)
+        pixels = pixels.reshape(-1, *(1, *image.shape)[-3:])
+        if self.quantize:
+            pixels = pixels.clamp(0, 255).round()
+        if self.channel == "y" and pixels.shape[1] == 3:
+            red, green, blue = pixels.split(1, dim=1)
+            pixels = 16 + (65.481 * red + 128.553 * green + 24.966 * blue) / 255
+        border, (height, width) = self.crop_border, pixels.shape[-2:]
+        if 2 * border >= min(height, width):
+            raise ValueError(f"`eval.crop_border` leaves nothing of {image.shape}.")
+        return pixels[..., border : height - border, border : width - border]
+
+    def pairs(self, predictions: Any, targets: Any) -> Iterator[tuple[Tensor, Tensor]]:
+        for prediction, target in zip(predictions, targets, strict=True):
+            if prediction.shape != target.shape:
+                raise ValueError(
+                    f"The output is {prediction.shape}, the target {target.shape}."
+                )
+            is_outside = (target / self.data_range - 0.5).abs().max() > 0.75
+            if is_outside and self.quantize and not self.warned:
+                self.warned = True
+                warn_once(
+                    f"A target runs from {target.min():g} to {target.max():g} "
+                    "and is clamped. Set `eval.data_range`, or `eval.quantize: false`."
+                )
+            yield self.of(prediction), self.of(target)
+
+
+def psnr(output: Tensor, target: Tensor) -> float:
+    """At most 100 dB, so that one identical image does not make the mean infinite."""
+    errors = (output - target).square().mean((1, 2, 3)) / 255**2
+    return float(-10 * errors.clamp(min=1e-10).log10().mean())
+
+
+def ssim(output: Tensor, target: Tensor) -> float:
+    """With an 11 x 11 Gaussian window of sigma 1.5, wherever all of it fits."""
+    if min(output.shape[-2:]) < 11:
+        raise ValueError(
+            f"SSIM needs 11 x 11 pixels, but has {list(output.shape[-2:])}."
+        )
+    window = (-torch.arange(-5, 6).double().square() / (2 * 1.5**2)).softmax(0)
+
+    def blur(image: Tensor) -> Tensor:
+        columns = conv2d(image.flatten(0, 1)[:, None], window.view(1, 1, 11, 1))
+        return conv2d(columns, window.view(1, 1, 1, 11))
+
+    output_mean, target_mean = blur(output), blur(target)
+    product, squares = output_mean * target_mean, output_mean**2 + target_mean**2
+    covariance = blur(output * target) - product
+    variances = blur(output**2 + target**2) - squares
+    c1, c2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2
+    luminance = (2 * product + c1) / (squares + c1)
+    structure = (2 * covariance + c2) / (variances + c2)
+    return float((luminance * structure).mean())
+
+
+class Means:
+    """Weighted means by name. Not every batch or rank needs to give every name."""
+
+    def __init__(self) -> None:
+        self.totals, self.counts = Counter[str](), Counter[str]()
+
+    def add(self, values: Mapping[str, Any], weight: Any) -> None:
+        weight = weight and float(values.get("num_samples", weight))
+        for name, value in values.items():
+            if name != "num_samples" and weight:
+                self.totals[name] += float(value) * weight
+                self.counts[name] += weight
+
+    def result(self, gather: Gather = alone) -> dict[str, float]:
+        totals = Counter[str]()
+        counts = Counter[str]()
+        for own_totals, own_counts in gather((self.totals, self.counts)):
+            totals.update(own_totals)
+            counts.update(own_counts)
+        return {name: totals[name] / counts[name] for name in totals}
+
+
+def with_values(metrics: Mapping[str, float]) -> dict[str, float]:
+    """A metric without ground truth has none."""
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Image:
+    pixels = (image.detach().cpu().float() - low) * (255 / (high - low))
+    pixels = pixels.reshape(-1, *pixels.shape[-2:]).permute(1, 2, 0).squeeze(2)
+    return Image.fromarray(pixels.clamp(0, 255).round().byte().numpy())
+
+
+def save_picture(picture: Image.Image, folder: Path, name: str) -> str:
+    folder.mkdir(parents=True, exist_ok=True)
+    picture.save(folder / f"{name}.png")
+    return f"{folder.name}/{name}.png"
+
+
+def save_image(folder: Path, index: int, image: Tensor, data_range: float = 1.0) -> str:
+    if image.dim() == 4:  # The frames of a clip go side by side.
+        image = torch.cat(image.unbind(), -1)
+    return save_picture(as_picture(image, high=data_range), folder, f"{index:06}")
+
+
+def save_grid(
+    folder: Path,
+    iteration: int,
+    outputs: Mapping[str, Any],
+    names: Sequence[str],
+    limits: Sequence[float],
+    bgr: bool,
+) -> None:
+    """A row for each of the first 8 samples, and a column for each name."""
+    found = {**outputs.get("results", {}), **outputs}  # mmedit nests them in `results`.
+    if missing := [name for name in names if name not in found]:
+        raise KeyError(
+            f"The visual hook needs {missing}, but a step gives {list(found)}."
+        )
+    batches = [found[name][:8].detach().float().cpu() for name in names]
+    batches = [batch[:, None] if batch.dim() == 3 else batch for batch in batches]
+    size = max(batch.shape[-2:] for batch in batches)
+    columns = [interpolate(batch, size).expand(-1, 3, -1, -1) for batch in batches]
+    framed = [pad(column, (1, 1, 1, 1), value=sum(limits) / 2) for column in columns]
+    grid = torch.cat(torch.cat(framed, -1).unbind(), -2)
+    save_picture(
+        as_picture(grid.flip(0) if bgr else grid, *limits), folder, f"iter_{iteration}"
+    )
+
+
+# --- Logs and checkpoints ---
+
+
 def record_start(iteration: int = 0, finished: bool = False) -> None:
     """Adds a line to runs.jsonl."""
     commit = git("rev-parse", "HEAD").decode().strip() or None
@@ -1327,18 +1535,6 @@ def open_work_folder() -> None:
 
 def write_status(state: str) -> None:
     write_json("status.json", {"state": state})
-
-
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
-    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        name = name.replace("_orig_mod.", "")
-        while name not in own and name.startswith(("module.", "model.")):
-            name = name.partition(".")[2]
-        weights[own.get(name, name)] = value
-    return weights
 
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
@@ -1592,11 +1788,6 @@ def epochs_left(run: Run) -> Iterator[int]:
 score_log = log.getChild("scores")
 
 
-def with_values(metrics: State) -> State:
-    """A metric without ground truth has none."""
-    return {name: value for name, value in metrics.items() if math.isfinite(value)}
-
-
 def remove_earlier_outputs() -> None:
     """The files of another test must not pass for this one's."""
     for name in ("images", "arrays"):
@@ -1620,48 +1811,6 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         for part, training in modes.items():
             part.training = training
         set_buffers(model, own)
-
-
-def split_batch(batch: Any) -> tuple[Any, Any]:
-    """Inputs and targets. Unlabelled data has None for its targets."""
-    if isinstance(batch, Mapping):
-        raise TypeError(
-            f"A batch has the keys {list(batch)}: set `select` or `eval.predict`."
-        )
-    if not isinstance(batch, (list, tuple)):
-        return batch, None
-    return batch[0], batch[1] if len(batch) > 1 else None
-
-
-def require_one_each(predictions: Any, indices: range) -> None:
-    is_mapping = isinstance(predictions, Mapping)
-    if is_mapping or len(predictions) != len(indices):
-        found = f"the keys {list(predictions)}" if is_mapping else len(predictions)
-        raise ValueError(
-            f"Expected {len(indices)} predictions, one per sample, but got {found}: "
-            "set `select.output` or `eval.predict`."
-        )
-
-
-class Means:
-    """Weighted means by name. Not every batch or rank needs to give every name."""
-
-    def __init__(self) -> None:
-        self.totals, self.counts = Counter[str](), Counter[str]()
-
-    def add(self, values: Mapping[str, Any], weight: Any) -> None:
-        weight = weight and float(values.get("num_samples", weight))
-        for name, value in values.items():
-            if name != "num_samples" and weight:
-                self.totals[name] += float(value) * weight
-                self.counts[name] += weight
-
-    def result(self) -> dict[str, float]:
-        totals, counts = Counter[str](), Counter[str]()
-        for own_totals, own_counts in world.gather((self.totals, self.counts)):
-            totals.update(own_totals)
-            counts.update(own_counts)
-        return {name: totals[name] / counts[name] for name in totals}
 
 
 class Spool:
@@ -1710,79 +1859,12 @@ class Spool:
 spool = Spool()
 
 
-@dataclass
-class Pixels:
-    """Which pixels of an image are scored, on a scale from 0 to 255."""
-
-    data_range: float
-    crop_border: int
-    channel: str
-    quantize: bool
-    warned: bool = False
-
-    def of(self, image: Tensor) -> Tensor:
-        """The axes of the result are frame, channel, row and column."""
-        pixels = image.cpu().double() * (255 / self.data_range)
-        pixels = pixels.reshape(-1, *(1, *image.shape)[-3:])
-        if self.quantize:
-            pixels = pixels.clamp(0, 255).round()
-        if self.channel == "y" and pixels.shape[1] == 3:
-            red, green, blue = pixels.split(1, dim=1)
-            pixels = 16 + (65.481 * red + 128.553 * green + 24.966 * blue) / 255
-        border, (height, width) = self.crop_border, pixels.shape[-2:]
-        if 2 * border >= min(height, width):
-            raise ValueError(f"`eval.crop_border` leaves nothing of {image.shape}.")
-        return pixels[..., border : height - border, border : width - border]
-
-    def pairs(self, predictions: Any, targets: Any) -> Iterator[tuple[Tensor, Tensor]]:
-        for prediction, target in zip(predictions, targets, strict=True):
-            if prediction.shape != target.shape:
-                raise ValueError(
-                    f"The output is {prediction.shape}, the target {target.shape}."
-                )
-            is_outside = (target / self.data_range - 0.5).abs().max() > 0.75
-            if is_outside and self.quantize and not self.warned:
-                self.warned = True
-                score_log.warning(
-                    f"WARNING: a target runs from {target.min():g} to {target.max():g} "
-                    "and is clamped. Set `eval.data_range`, or `eval.quantize: false`."
-                )
-            yield self.of(prediction), self.of(target)
-
-    def log_convention(self) -> None:
-        rounding = "clamped and rounded to 8 bits" if self.quantize else "not rounded"
-        score_log.info(
-            f"Images: mean of each image's score, range {self.data_range}, "
-            f"channel {self.channel}, border {self.crop_border} cropped, {rounding}"
-        )
-
-
-def psnr(output: Tensor, target: Tensor) -> float:
-    """At most 100 dB, so that one identical image does not make the mean infinite."""
-    errors = (output - target).square().mean((1, 2, 3)) / 255**2
-    return float(-10 * errors.clamp(min=1e-10).log10().mean())
-
-
-def ssim(output: Tensor, target: Tensor) -> float:
-    """With an 11 x 11 Gaussian window of sigma 1.5, wherever all of it fits."""
-    if min(output.shape[-2:]) < 11:
-        raise ValueError(
-            f"SSIM needs 11 x 11 pixels, but has {list(output.shape[-2:])}."
-        )
-    window = (-torch.arange(-5, 6).double().square() / (2 * 1.5**2)).softmax(0)
-
-    def blur(image: Tensor) -> Tensor:
-        columns = conv2d(image.flatten(0, 1)[:, None], window.view(1, 1, 11, 1))
-        return conv2d(columns, window.view(1, 1, 1, 11))
-
-    output_mean, target_mean = blur(output), blur(target)
-    product, squares = output_mean * target_mean, output_mean**2 + target_mean**2
-    covariance = blur(output * target) - product
-    variances = blur(output**2 + target**2) - squares
-    c1, c2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2
-    luminance = (2 * product + c1) / (squares + c1)
-    structure = (2 * covariance + c2) / (variances + c2)
-    return float((luminance * structure).mean())
+def log_convention(pixels: Pixels) -> None:
+    rounding = "clamped and rounded to 8 bits" if pixels.quantize else "not rounded"
+    score_log.info(
+        f"Images: mean of each image's score, range {pixels.data_range}, "
+        f"channel {pixels.channel}, border {pixels.crop_border} cropped, {rounding}"
+    )
 
 
 def split_into_batches(dataset: Any) -> list[range]:
@@ -1808,49 +1890,6 @@ def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
     if any(world.gather(stop.signalled)):
         stop.agreed = True
         raise InterruptedError
-
-
-def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Image:
-    pixels = (image.detach().cpu().float() - low) * (255 / (high - low))
-    pixels = pixels.reshape(-1, *pixels.shape[-2:]).permute(1, 2, 0).squeeze(2)
-    return Image.fromarray(pixels.clamp(0, 255).round().byte().numpy())
-
-
-def save_picture(picture: Image.Image, folder: Path, name: str) -> str:
-    folder.mkdir(parents=True, exist_ok=True)
-    picture.save(folder / f"{name}.png")
-    return f"{folder.name}/{name}.png"
-
-
-def save_image(folder: Path, index: int, image: Tensor, data_range: float = 1.0) -> str:
-    if image.dim() == 4:  # The frames of a clip go side by side.
-        image = torch.cat(image.unbind(), -1)
-    return save_picture(as_picture(image, high=data_range), folder, f"{index:06}")
-
-
-def save_grid(
-    folder: Path,
-    iteration: int,
-    outputs: Mapping[str, Any],
-    names: Sequence[str],
-    limits: Sequence[float],
-    bgr: bool,
-) -> None:
-    """A row for each of the first 8 samples, and a column for each name."""
-    found = {**outputs.get("results", {}), **outputs}  # mmedit nests them in `results`.
-    if missing := [name for name in names if name not in found]:
-        raise KeyError(
-            f"The visual hook needs {missing}, but a step gives {list(found)}."
-        )
-    batches = [found[name][:8].detach().float().cpu() for name in names]
-    batches = [batch[:, None] if batch.dim() == 3 else batch for batch in batches]
-    size = max(batch.shape[-2:] for batch in batches)
-    columns = [interpolate(batch, size).expand(-1, 3, -1, -1) for batch in batches]
-    framed = [pad(column, (1, 1, 1, 1), value=sum(limits) / 2) for column in columns]
-    grid = torch.cat(torch.cat(framed, -1).unbind(), -2)
-    save_picture(
-        as_picture(grid.flip(0) if bgr else grid, *limits), folder, f"iter_{iteration}"
-    )
 
 
 # --- Guards and repairs ---

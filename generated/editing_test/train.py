@@ -37,6 +37,7 @@ from collections.abc import (
     Mapping,
     MutableMapping,
     Sequence,
+    Sized,
 )
 from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass
@@ -139,17 +140,13 @@ def main() -> None:
 # Support code, from here to the end.
 
 
-# --- Processes, seeds and the position in the run ---
-
-State = dict[str, Any]
-SOURCE = Path(__file__).read_bytes()
-log = logging.getLogger("train")
+# --- Small helpers ---
 
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
-    is_plain = type(value) is Tensor and value.layout == torch.strided
-    if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
+    is_dense = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_dense and value.is_cpu and value.is_contiguous():
         value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
@@ -172,33 +169,11 @@ def to_device(value: Any, device: torch.device) -> Any:
     return value
 
 
-class Ignored:
-    """Stands in for an object beside the weights, such as a run's arguments."""
+# --- Processes, seeds and the position in the run ---
 
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
-
-
-class IgnoredConfig:
-    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
-def stand_in(path: str) -> type:
-    module, _, name = path.rpartition(".")
-    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
-    return type(name, (base,), {"__module__": module or "builtins"})
-
-
-def refused_name(error: BaseException) -> str:
-    """The class or function that a safe load would not call."""
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return found[1] if found else ""
+State = dict[str, Any]
+SOURCE = Path(__file__).read_bytes()
+log = logging.getLogger("train")
 
 
 def buffers_of(model: nn.Module) -> State:
@@ -334,6 +309,74 @@ def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
     return samples
 
 
+# --- Losses, parameters and wrappers ---
+
+
+def split_batch(batch: Any) -> tuple[Any, Any]:
+    """Inputs and targets. Unlabelled data has None for its targets."""
+    if isinstance(batch, Mapping):
+        raise TypeError(
+            f"A batch has the keys {list(batch)}: set `select` or `eval.predict`."
+        )
+    if not isinstance(batch, (list, tuple)):
+        return batch, None
+    return batch[0], batch[1] if len(batch) > 1 else None
+
+
+def require_one_each(predictions: Any, indices: Sized) -> None:
+    is_mapping = isinstance(predictions, Mapping)
+    if is_mapping or len(predictions) != len(indices):
+        found = f"the keys {list(predictions)}" if is_mapping else len(predictions)
+        raise ValueError(
+            f"Expected {len(indices)} predictions, one per sample, but got {found}: "
+            "set `select.output` or `eval.predict`."
+        )
+
+
+# --- Weight files and trackers ---
+
+
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def stand_in(path: str) -> type:
+    module, _, name = path.rpartition(".")
+    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
+    return type(name, (base,), {"__module__": module or "builtins"})
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
+
+
+def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
+    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        name = name.replace("_orig_mod.", "")
+        while name not in own and name.startswith(("module.", "model.")):
+            name = name.partition(".")[2]
+        weights[own.get(name, name)] = value
+    return weights
+
+
 # --- Logs and checkpoints ---
 
 
@@ -415,6 +458,46 @@ def read_foreign_checkpoint(path: str | Path) -> State:
     return read_checkpoint(path)  # Its refusal names the object.
 
 
+# --- Scorers ---
+
+
+def self_ensemble(restore: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    """The mean output over the 8 flips and rotations, each undone again."""
+    outputs = []
+    for turns in range(4):
+        turned = images.rot90(turns, (-2, -1))
+        straight = restore(turned).clone()  # A CUDA graph would overwrite it.
+        for output in (straight, restore(turned.flip(-1)).flip(-1)):
+            outputs.append(output.rot90(-turns, (-2, -1)))
+    return torch.stack(outputs).mean(0)
+
+
+def with_values(metrics: Mapping[str, float]) -> dict[str, float]:
+    """A metric without ground truth has none."""
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Image:
+    pixels = (image.detach().cpu().float() - low) * (255 / (high - low))
+    pixels = pixels.reshape(-1, *pixels.shape[-2:]).permute(1, 2, 0).squeeze(2)
+    return Image.fromarray(pixels.clamp(0, 255).round().byte().numpy())
+
+
+def save_picture(picture: Image.Image, folder: Path, name: str) -> str:
+    folder.mkdir(parents=True, exist_ok=True)
+    picture.save(folder / f"{name}.png")
+    return f"{folder.name}/{name}.png"
+
+
+def save_image(folder: Path, index: int, image: Tensor, data_range: float = 1.0) -> str:
+    if image.dim() == 4:  # The frames of a clip go side by side.
+        image = torch.cat(image.unbind(), -1)
+    return save_picture(as_picture(image, high=data_range), folder, f"{index:06}")
+
+
+# --- Logs and checkpoints ---
+
+
 def record_start(iteration: int = 0, finished: bool = False) -> None:
     """Adds a line to runs.jsonl."""
     commit = git("rev-parse", "HEAD").decode().strip() or None
@@ -459,18 +542,6 @@ def write_status(state: str) -> None:
     write_json("status.json", {"state": state})
 
 
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
-    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        name = name.replace("_orig_mod.", "")
-        while name not in own and name.startswith(("module.", "model.")):
-            name = name.partition(".")[2]
-        weights[own.get(name, name)] = value
-    return weights
-
-
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
     checkpoint = read_foreign_checkpoint(path)
     if isinstance(frozen := checkpoint.get("frozen"), dict) and frozen:
@@ -485,11 +556,6 @@ def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
 
 
 # --- Evaluation ---
-
-
-def with_values(metrics: State) -> State:
-    """A metric without ground truth has none."""
-    return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
 
 def remove_earlier_outputs() -> None:
@@ -512,27 +578,6 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         for part, training in modes.items():
             part.training = training
         set_buffers(model, own)
-
-
-def split_batch(batch: Any) -> tuple[Any, Any]:
-    """Inputs and targets. Unlabelled data has None for its targets."""
-    if isinstance(batch, Mapping):
-        raise TypeError(
-            f"A batch has the keys {list(batch)}: set `select` or `eval.predict`."
-        )
-    if not isinstance(batch, (list, tuple)):
-        return batch, None
-    return batch[0], batch[1] if len(batch) > 1 else None
-
-
-def require_one_each(predictions: Any, indices: range) -> None:
-    is_mapping = isinstance(predictions, Mapping)
-    if is_mapping or len(predictions) != len(indices):
-        found = f"the keys {list(predictions)}" if is_mapping else len(predictions)
-        raise ValueError(
-            f"Expected {len(indices)} predictions, one per sample, but got {found}: "
-            "set `select.output` or `eval.predict`."
-        )
 
 
 class Spool:
@@ -577,17 +622,6 @@ class Spool:
 spool = Spool()
 
 
-def self_ensemble(restore: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
-    """The mean output over the 8 flips and rotations, each undone again."""
-    outputs = []
-    for turns in range(4):
-        turned = images.rot90(turns, (-2, -1))
-        straight = restore(turned)
-        for output in (straight, restore(turned.flip(-1)).flip(-1)):
-            outputs.append(output.rot90(-turns, (-2, -1)))
-    return torch.stack(outputs).mean(0)
-
-
 def split_into_batches(dataset: Any) -> list[range]:
     """The same batches for any process count, so the score is the same too."""
     indices = range(count_samples(dataset))
@@ -605,24 +639,6 @@ def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
         batch = default_collate(load_samples(dataset, seed, indices))
         reseed(args.seed, "predict", indices.start)
         yield indices, to_device(batch, world.device)
-
-
-def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Image:
-    pixels = (image.detach().cpu().float() - low) * (255 / (high - low))
-    pixels = pixels.reshape(-1, *pixels.shape[-2:]).permute(1, 2, 0).squeeze(2)
-    return Image.fromarray(pixels.clamp(0, 255).round().byte().numpy())
-
-
-def save_picture(picture: Image.Image, folder: Path, name: str) -> str:
-    folder.mkdir(parents=True, exist_ok=True)
-    picture.save(folder / f"{name}.png")
-    return f"{folder.name}/{name}.png"
-
-
-def save_image(folder: Path, index: int, image: Tensor, data_range: float = 1.0) -> str:
-    if image.dim() == 4:  # The frames of a clip go side by side.
-        image = torch.cat(image.unbind(), -1)
-    return save_picture(as_picture(image, high=data_range), folder, f"{index:06}")
 
 
 # --- Guards and repairs ---

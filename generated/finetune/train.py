@@ -218,13 +218,15 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
     with evaluation_mode(model):
         for indices, batch in val_batches(dataset, batches):
             predictions, targets = predict(model, batch)
-            means.add(compute_losses(model, batch), counted_samples(batch[1], indices))
+            means.add(
+                compute_losses(model, batch), counted_samples(batch[1], indices, -100)
+            )
             hits += top1_hits(predictions, targets)
             if args.test:
                 with spool.batch() as kept:
                     for index, prediction in zip(indices, predictions, strict=True):
                         kept[index] = class_record(index, prediction)
-    metrics = means.result()
+    metrics = means.result(world.gather)
     metrics |= {"top1": float(np.mean(np.concatenate(world.gather(hits))))}
     return metrics
 
@@ -291,22 +293,13 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
     }
 
 
-# --- Processes, seeds and the position in the run ---
-
-State = dict[str, Any]
-SOURCE = Path(__file__).read_bytes()
-log = logging.getLogger("train")
-
-
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")
+# --- Small helpers ---
 
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
-    is_plain = type(value) is Tensor and value.layout == torch.strided
-    if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
+    is_dense = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_dense and value.is_cpu and value.is_contiguous():
         value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
@@ -333,33 +326,16 @@ def to_cpu(value: Any) -> Any:
     return to_device(value, torch.device("cpu"))
 
 
-class Ignored:
-    """Stands in for an object beside the weights, such as a run's arguments."""
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
 
 
-class IgnoredConfig:
-    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+# --- Processes, seeds and the position in the run ---
 
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
-def stand_in(path: str) -> type:
-    module, _, name = path.rpartition(".")
-    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
-    return type(name, (base,), {"__module__": module or "builtins"})
-
-
-def refused_name(error: BaseException) -> str:
-    """The class or function that a safe load would not call."""
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return found[1] if found else ""
+State = dict[str, Any]
+SOURCE = Path(__file__).read_bytes()
+log = logging.getLogger("train")
 
 
 def buffers_of(model: nn.Module) -> State:
@@ -607,7 +583,7 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
         asked = time.perf_counter()
 
 
-# --- The training step ---
+# --- Losses, parameters and wrappers ---
 
 NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
@@ -635,6 +611,22 @@ def keep_frozen_norms_in_eval(model: nn.Module, patterns: Sequence[str]) -> None
     for name, module in model.named_modules():
         if isinstance(module, NORM_LAYERS) and matches(f"{name}.weight", *patterns):
             module.eval()
+
+
+def apply_multipliers(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] *= group.pop("lr_mult")
+        if (decay_mult := group.pop("decay_mult")) != 1 and "weight_decay" in group:
+            group["weight_decay"] *= decay_mult
+
+
+def in_deformable_conv(model: nn.Module, owner: str) -> bool:
+    """mmcv's rules for biases leave the offset layer of these alone."""
+    parent = model.get_submodule(owner.rpartition(".")[0])
+    return bool(owner) and "DeformConv2d" in type(parent).__name__
+
+
+# --- The training step ---
 
 
 def zero_grad(optimizer: Optimizer) -> None:
@@ -683,8 +675,7 @@ def parameter_groups(model: nn.Module, rules: State) -> list[State]:
     for name, parameter in named:
         owner, _, own_name = name.rpartition(".")
         module = model.get_submodule(owner)
-        parent = model.get_submodule(owner.rpartition(".")[0])
-        in_dcn = module is not parent and "DeformConv2d" in type(parent).__name__
+        in_dcn = in_deformable_conv(model, owner)
         lr_mult = decay_mult = 1.0
         if isinstance(module, NORM_LAYERS):
             decay_mult = rules.get("norm_decay_mult", 1.0)
@@ -701,13 +692,6 @@ def parameter_groups(model: nn.Module, rules: State) -> list[State]:
         {"params": parameters, "lr_mult": lr_mult, "decay_mult": decay_mult}
         for (lr_mult, decay_mult), parameters in groups.items()
     ]
-
-
-def apply_multipliers(optimizer: Optimizer) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] *= group.pop("lr_mult")
-        if (decay_mult := group.pop("decay_mult")) != 1 and "weight_decay" in group:
-            group["weight_decay"] *= decay_mult
 
 
 def distribute(model: nn.Module) -> nn.Module:
@@ -733,35 +717,51 @@ def empty_pass(parallel: Any, parameters: list[nn.Parameter]) -> None:
     parallel.module = model
 
 
+# --- Weight files and trackers ---
+
+
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def stand_in(path: str) -> type:
+    module, _, name = path.rpartition(".")
+    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
+    return type(name, (base,), {"__module__": module or "builtins"})
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
+
+
+def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
+    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        name = name.replace("_orig_mod.", "")
+        while name not in own and name.startswith(("module.", "model.")):
+            name = name.partition(".")[2]
+        weights[own.get(name, name)] = value
+    return weights
+
+
 # --- Logs and checkpoints ---
-
-
-@dataclass
-class Best:
-    """The best value of a metric so far. A tie keeps the older one."""
-
-    metric: str
-    rule: str
-    score: float | None = None
-    waited: int = 0  # evaluations since the last improvement
-
-    def improves(self, metrics: Mapping[str, float]) -> bool:
-        if self.metric not in metrics:
-            sys.exit(f"Evaluation gives no `{self.metric}`, only {list(metrics)}.")
-        value, sign = metrics[self.metric], 1 if self.rule == "greater" else -1
-        gain = math.inf if self.score is None else sign * (value - self.score)
-        if math.isfinite(value) and gain > 0:
-            self.score, self.waited = value, 0
-        else:
-            self.waited += 1
-        return self.waited == 0
-
-    def state(self) -> State:
-        return {"metric": self.metric, "score": self.score, "waited": self.waited}
-
-    def restore(self, saved: State) -> None:
-        if saved.get("metric") == self.metric:
-            vars(self).update(saved)
 
 
 def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
@@ -984,6 +984,102 @@ def newest_whole() -> Path | None:
     return max(iterations, key=iterations.__getitem__, default=None)
 
 
+# --- Scorers ---
+
+
+@dataclass
+class Best:
+    """The best value of a metric so far. A tie keeps the older one."""
+
+    metric: str
+    rule: str
+    min_delta: float = 0.0
+    score: float | None = None
+    waited: int = 0  # evaluations since the last improvement
+
+    def improves(self, metrics: Mapping[str, float]) -> bool:
+        if self.metric not in metrics:
+            sys.exit(f"Evaluation gives no `{self.metric}`, only {list(metrics)}.")
+        value = metrics[self.metric]
+        sign = 1 if self.rule == "greater" else -1
+        is_better = self.score is None or sign * (value - self.score) > self.min_delta
+        self.waited += 1
+        if is_better and math.isfinite(value):
+            self.score = value
+            self.waited = 0
+        return self.waited == 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"metric": self.metric, "score": self.score, "waited": self.waited}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("metric") == self.metric:
+            self.score = state["score"]
+            self.waited = state["waited"]
+
+
+Gather = Callable[[Any], list[Any]]
+
+
+def alone(value: Any) -> list[Any]:
+    """Gathers `value` from all processes, where there is only this one."""
+    return [value]
+
+
+def top1_hits(scores: Tensor, targets: Tensor, ignored: int = -100) -> list[bool]:
+    """Whether each sample's class has the highest score. The loss ignores one label."""
+    if scores.dim() != 2 or scores.shape[1] == 1:
+        raise ValueError(f"Expected a score per class, but got {scores.shape}.")
+    if targets.shape == scores.shape:
+        targets = targets.argmax(1)
+    labels = targets.view(len(scores))
+    return (scores.argmax(1) == labels)[labels != ignored].tolist()
+
+
+def class_record(index: int, scores: Any) -> dict[str, Any]:
+    scores = torch.as_tensor(scores)
+    label = int(scores.argmax() if scores.dim() else scores)
+    return {"index": index, "label": label, "scores": scores.tolist()}
+
+
+class Means:
+    """Weighted means by name. Not every batch or rank needs to give every name."""
+
+    def __init__(self) -> None:
+        self.totals, self.counts = Counter[str](), Counter[str]()
+
+    def add(self, values: Mapping[str, Any], weight: Any) -> None:
+        weight = weight and float(values.get("num_samples", weight))
+        for name, value in values.items():
+            if name != "num_samples" and weight:
+                self.totals[name] += float(value) * weight
+                self.counts[name] += weight
+
+    def result(self, gather: Gather = alone) -> dict[str, float]:
+        totals = Counter[str]()
+        counts = Counter[str]()
+        for own_totals, own_counts in gather((self.totals, self.counts)):
+            totals.update(own_totals)
+            counts.update(own_counts)
+        return {name: totals[name] / counts[name] for name in totals}
+
+
+def counted_samples(targets: Any, indices: Sequence[int], ignored: int) -> int:
+    """The samples that a batch really has, and that the loss does not ignore."""
+    if not (indices and isinstance(targets, Tensor) and targets.dim()):
+        return len(indices)
+    is_counted = (targets != ignored) | targets.is_floating_point()
+    return int(is_counted.reshape(len(targets), -1).any(1).sum())
+
+
+def with_values(metrics: Mapping[str, float]) -> dict[str, float]:
+    """A metric without ground truth has none."""
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+# --- Logs and checkpoints ---
+
+
 def record_start(iteration: int = 0, finished: bool = False) -> None:
     """Adds a line to runs.jsonl."""
     commit = git("rev-parse", "HEAD").decode().strip() or None
@@ -1055,18 +1151,6 @@ def open_work_folder() -> None:
 
 def write_status(state: str) -> None:
     write_json("status.json", {"state": state})
-
-
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
-    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        name = name.replace("_orig_mod.", "")
-        while name not in own and name.startswith(("module.", "model.")):
-            name = name.partition(".")[2]
-        weights[own.get(name, name)] = value
-    return weights
 
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
@@ -1173,7 +1257,7 @@ def restore(run: Run, saved: State) -> None:
     run.unlogged = [] if world.rank else run.unlogged  # Rank 0 takes them all over.
     if run.evaluation_owed:  # Its save comes before any step has set the rates.
         run.as_read = {"optimizer": saved["optimizer"]}
-    run.best.restore(saved.get("best", {}))
+    run.best.load_state_dict(saved.get("best", {}))
 
 
 def content_of(start: Path) -> str:
@@ -1281,7 +1365,7 @@ def save(run: Run, name: str = "") -> None:
     if classes := classes_of(run.train_set):
         checkpoint["meta"].setdefault("CLASSES", classes)
     checkpoint |= run.as_read
-    checkpoint["best"] = run.best.state()
+    checkpoint["best"] = run.best.state_dict()
     on_main(lambda: store(name, to_cpu(checkpoint)))
 
 
@@ -1321,29 +1405,6 @@ def epochs_left(run: Run) -> Iterator[int]:
 # --- Evaluation ---
 
 
-def top1_hits(scores: Tensor, targets: Tensor) -> list[bool]:
-    """Whether each sample's class has the highest score, but for ignored samples."""
-    if scores.dim() != 2 or scores.shape[1] == 1:
-        raise ValueError(f"Expected a score per class, but got {scores.shape}.")
-    labels = (
-        targets.argmax(1)
-        if targets.shape == scores.shape
-        else targets.view(len(scores))
-    )
-    return (scores.argmax(1) == labels)[labels != -100].tolist()
-
-
-def class_record(index: int, scores: Any) -> dict[str, Any]:
-    scores = torch.as_tensor(scores)
-    label = int(scores.argmax() if scores.dim() else scores)
-    return {"index": index, "label": label, "scores": scores.tolist()}
-
-
-def with_values(metrics: State) -> State:
-    """A metric without ground truth has none."""
-    return {name: value for name, value in metrics.items() if math.isfinite(value)}
-
-
 @contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
     """No gradients in the block. After it, modes and buffers are as they were."""
@@ -1360,35 +1421,6 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         for part, training in modes.items():
             part.training = training
         set_buffers(model, own)
-
-
-class Means:
-    """Weighted means by name. Not every batch or rank needs to give every name."""
-
-    def __init__(self) -> None:
-        self.totals, self.counts = Counter[str](), Counter[str]()
-
-    def add(self, values: Mapping[str, Any], weight: Any) -> None:
-        weight = weight and float(values.get("num_samples", weight))
-        for name, value in values.items():
-            if name != "num_samples" and weight:
-                self.totals[name] += float(value) * weight
-                self.counts[name] += weight
-
-    def result(self) -> dict[str, float]:
-        totals, counts = Counter[str](), Counter[str]()
-        for own_totals, own_counts in world.gather((self.totals, self.counts)):
-            totals.update(own_totals)
-            counts.update(own_counts)
-        return {name: totals[name] / counts[name] for name in totals}
-
-
-def counted_samples(targets: Any, indices: Sequence[int]) -> int:
-    """The samples that a batch really has, and that the loss does not ignore."""
-    if not (indices and isinstance(targets, Tensor) and targets.dim()):
-        return len(indices)
-    is_counted = (targets != -100) | targets.is_floating_point()
-    return int(is_counted.reshape(len(targets), -1).any(1).sum())
 
 
 class Spool:

@@ -216,22 +216,13 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
     }
 
 
-# --- Processes, seeds and the position in the run ---
-
-State = dict[str, Any]
-SOURCE = Path(__file__).read_bytes()
-log = logging.getLogger("train")
-
-
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")
+# --- Small helpers ---
 
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
-    is_plain = type(value) is Tensor and value.layout == torch.strided
-    if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
+    is_dense = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_dense and value.is_cpu and value.is_contiguous():
         value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
@@ -258,33 +249,16 @@ def to_cpu(value: Any) -> Any:
     return to_device(value, torch.device("cpu"))
 
 
-class Ignored:
-    """Stands in for an object beside the weights, such as a run's arguments."""
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
 
 
-class IgnoredConfig:
-    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+# --- Processes, seeds and the position in the run ---
 
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
-def stand_in(path: str) -> type:
-    module, _, name = path.rpartition(".")
-    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
-    return type(name, (base,), {"__module__": module or "builtins"})
-
-
-def refused_name(error: BaseException) -> str:
-    """The class or function that a safe load would not call."""
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return found[1] if found else ""
+State = dict[str, Any]
+SOURCE = Path(__file__).read_bytes()
+log = logging.getLogger("train")
 
 
 def buffers_of(model: nn.Module) -> State:
@@ -540,10 +514,10 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
         asked = time.perf_counter()
 
 
-# --- The training step ---
+# --- Losses, parameters and wrappers ---
 
 
-def scalars(values: Mapping[str, Any]) -> State:
+def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in values.items()
@@ -557,16 +531,16 @@ def mean_loss(value: Any) -> Any:
     return value.mean() if isinstance(value, Tensor) else value
 
 
-def unnested(outputs: Mapping[str, Any]) -> State:
+def unnested(outputs: Mapping[str, Any]) -> dict[str, Any]:
     """With the entries of a mapping such as `loss_dict` in its place."""
-    values: State = {}
+    values: dict[str, Any] = {}
     for name, value in outputs.items():
         is_nested = "loss" in name and isinstance(value, Mapping)
         values |= dict(value) if is_nested else {name: value}
     return values | {name: outputs[name] for name in values if name in outputs}
 
 
-def sum_losses(outputs: Any) -> State:
+def sum_losses(outputs: Any) -> dict[str, Any]:
     """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
     if isinstance(outputs, Tensor):
         return {"loss": outputs.mean()}
@@ -585,19 +559,19 @@ def sum_losses(outputs: Any) -> State:
     return scalars(values) | terms
 
 
-def step_losses(outputs: Any) -> State:
+def step_losses(outputs: Any) -> dict[str, Any]:
     """The scalars of mmcv's step result: `loss`, `log_vars` and `num_samples`."""
     if not isinstance(outputs, Mapping) or "log_vars" not in outputs:
         return sum_losses(outputs)
     return scalars(outputs["log_vars"]) | scalars(outputs)
 
 
-def with_outputs(losses: State, outputs: Any) -> State:
+def with_outputs(losses: dict[str, Any], outputs: Any) -> dict[str, Any]:
     """The losses together with all else that the step returned, for hooks to see."""
     return {**outputs, **losses} if isinstance(outputs, Mapping) else losses
 
 
-def add_turn(losses: State, name: str, turn: State) -> None:
+def add_turn(losses: dict[str, Any], name: str, turn: dict[str, Any]) -> None:
     """File one optimizer's loss as `loss_<name>`, and add it to the total."""
     loss = turn.pop("loss").detach()
     for key, value in turn.items():
@@ -609,6 +583,26 @@ def add_turn(losses: State, name: str, turn: State) -> None:
 
 def trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
+
+
+def average_used_gradients(parameters: Sequence[Tensor], users: Sequence[int]) -> None:
+    """`users` counts, for each parameter, the ranks on which it has a gradient."""
+    gradients = []
+    for parameter, count in zip(parameters, users, strict=True):
+        if count:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad)
+    if gradients:
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        flat /= dist.get_world_size()
+        dist.all_reduce(flat)
+        means = flat.split([gradient.numel() for gradient in gradients])
+        for gradient, mean in zip(gradients, means, strict=True):
+            gradient.copy_(mean.view_as(gradient))
+
+
+# --- The training step ---
 
 
 def zero_grad(optimizer: Optimizer) -> None:
@@ -661,18 +655,51 @@ def average_gradients(parameters: Iterable[Tensor]) -> None:
         return
     present = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int)
     dist.all_reduce(present, group=world.group)
-    gradients = []
-    for parameter, ranks in zip(parameters, present.tolist(), strict=True):
-        if ranks:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            gradients.append(parameter.grad)
-    if gradients:
-        flat = torch.cat([gradient.flatten() for gradient in gradients]) / world.size
-        dist.all_reduce(flat)
-        means = flat.split([gradient.numel() for gradient in gradients])
-        for gradient, mean in zip(gradients, means, strict=True):
-            gradient.copy_(mean.view_as(gradient))
+    average_used_gradients(parameters, present.tolist())
+
+
+# --- Weight files and trackers ---
+
+
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def stand_in(path: str) -> type:
+    module, _, name = path.rpartition(".")
+    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
+    return type(name, (base,), {"__module__": module or "builtins"})
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
+
+
+def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
+    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        name = name.replace("_orig_mod.", "")
+        while name not in own and name.startswith(("module.", "model.")):
+            name = name.partition(".")[2]
+        weights[own.get(name, name)] = value
+    return weights
 
 
 # --- Logs and checkpoints ---
@@ -896,6 +923,49 @@ def newest_whole() -> Path | None:
     return max(iterations, key=iterations.__getitem__, default=None)
 
 
+# --- Scorers ---
+
+
+def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Image:
+    pixels = (image.detach().cpu().float() - low) * (255 / (high - low))
+    pixels = pixels.reshape(-1, *pixels.shape[-2:]).permute(1, 2, 0).squeeze(2)
+    return Image.fromarray(pixels.clamp(0, 255).round().byte().numpy())
+
+
+def save_picture(picture: Image.Image, folder: Path, name: str) -> str:
+    folder.mkdir(parents=True, exist_ok=True)
+    picture.save(folder / f"{name}.png")
+    return f"{folder.name}/{name}.png"
+
+
+def save_grid(
+    folder: Path,
+    iteration: int,
+    outputs: Mapping[str, Any],
+    names: Sequence[str],
+    limits: Sequence[float],
+    bgr: bool,
+) -> None:
+    """A row for each of the first 8 samples, and a column for each name."""
+    found = {**outputs.get("results", {}), **outputs}  # mmedit nests them in `results`.
+    if missing := [name for name in names if name not in found]:
+        raise KeyError(
+            f"The visual hook needs {missing}, but a step gives {list(found)}."
+        )
+    batches = [found[name][:8].detach().float().cpu() for name in names]
+    batches = [batch[:, None] if batch.dim() == 3 else batch for batch in batches]
+    size = max(batch.shape[-2:] for batch in batches)
+    columns = [interpolate(batch, size).expand(-1, 3, -1, -1) for batch in batches]
+    framed = [pad(column, (1, 1, 1, 1), value=sum(limits) / 2) for column in columns]
+    grid = torch.cat(torch.cat(framed, -1).unbind(), -2)
+    save_picture(
+        as_picture(grid.flip(0) if bgr else grid, *limits), folder, f"iter_{iteration}"
+    )
+
+
+# --- Logs and checkpoints ---
+
+
 def record_start(iteration: int = 0, finished: bool = False) -> None:
     """Adds a line to runs.jsonl."""
     commit = git("rev-parse", "HEAD").decode().strip() or None
@@ -963,18 +1033,6 @@ def open_work_folder() -> None:
 
 def write_status(state: str) -> None:
     write_json("status.json", {"state": state})
-
-
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
-    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        name = name.replace("_orig_mod.", "")
-        while name not in own and name.startswith(("module.", "model.")):
-            name = name.partition(".")[2]
-        weights[own.get(name, name)] = value
-    return weights
 
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
@@ -1212,46 +1270,6 @@ def epochs_left(run: Run) -> Iterator[int]:
         resume(run)  # Does the checkpoint load?
     write_status(state := "finished" if finished else "stopped")
     log.info(f"The run has {state} at iteration {progress.iteration}.")
-
-
-# --- Evaluation ---
-
-
-def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Image:
-    pixels = (image.detach().cpu().float() - low) * (255 / (high - low))
-    pixels = pixels.reshape(-1, *pixels.shape[-2:]).permute(1, 2, 0).squeeze(2)
-    return Image.fromarray(pixels.clamp(0, 255).round().byte().numpy())
-
-
-def save_picture(picture: Image.Image, folder: Path, name: str) -> str:
-    folder.mkdir(parents=True, exist_ok=True)
-    picture.save(folder / f"{name}.png")
-    return f"{folder.name}/{name}.png"
-
-
-def save_grid(
-    folder: Path,
-    iteration: int,
-    outputs: Mapping[str, Any],
-    names: Sequence[str],
-    limits: Sequence[float],
-    bgr: bool,
-) -> None:
-    """A row for each of the first 8 samples, and a column for each name."""
-    found = {**outputs.get("results", {}), **outputs}  # mmedit nests them in `results`.
-    if missing := [name for name in names if name not in found]:
-        raise KeyError(
-            f"The visual hook needs {missing}, but a step gives {list(found)}."
-        )
-    batches = [found[name][:8].detach().float().cpu() for name in names]
-    batches = [batch[:, None] if batch.dim() == 3 else batch for batch in batches]
-    size = max(batch.shape[-2:] for batch in batches)
-    columns = [interpolate(batch, size).expand(-1, 3, -1, -1) for batch in batches]
-    framed = [pad(column, (1, 1, 1, 1), value=sum(limits) / 2) for column in columns]
-    grid = torch.cat(torch.cat(framed, -1).unbind(), -2)
-    save_picture(
-        as_picture(grid.flip(0) if bgr else grid, *limits), folder, f"iter_{iteration}"
-    )
 
 
 # --- Guards and repairs ---

@@ -200,20 +200,14 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
     }
 
 
-# --- Processes, seeds and the position in the run ---
-
-State = dict[str, Any]
-SOURCE = Path(__file__).read_bytes()
-log = logging.getLogger("train")
-
-
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")
+# --- Small helpers ---
 
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
+    is_dense = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_dense and value.is_cpu and value.is_contiguous():
+        value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
     if callable(getattr(type(value), "to", None)):  # such as a PackedSequence
@@ -235,37 +229,16 @@ def to_device(value: Any, device: torch.device) -> Any:
     return value
 
 
-def linear_warmup(iteration: int, length: int, ratio: float) -> float:
-    return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
 
 
-class Ignored:
-    """Stands in for an object beside the weights, such as a run's arguments."""
+# --- Processes, seeds and the position in the run ---
 
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
-
-
-class IgnoredConfig:
-    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
-def stand_in(path: str) -> type:
-    module, _, name = path.rpartition(".")
-    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
-    return type(name, (base,), {"__module__": module or "builtins"})
-
-
-def refused_name(error: BaseException) -> str:
-    """The class or function that a safe load would not call."""
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return found[1] if found else ""
+State = dict[str, Any]
+SOURCE = Path(__file__).read_bytes()
+log = logging.getLogger("train")
 
 
 class World:
@@ -287,6 +260,11 @@ class World:
             torch.cuda.set_device(ids[index])
         if int(os.getenv("WORLD_SIZE", "1")) > 1:
             sys.exit("This script is one process. For several, set `dist: ddp`.")
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, on every rank."""
+        values = [value] * self.size
+        return values
 
 
 world = World()
@@ -370,6 +348,13 @@ class Stop:
 
 
 stop = Stop()
+
+
+# --- Schedules ---
+
+
+def linear_warmup(iteration: int, length: int, ratio: float) -> float:
+    return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
 
 
 # --- Data ---
@@ -511,12 +496,39 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
         asked = time.perf_counter()
 
 
-# --- The training step ---
+# --- Losses, parameters and wrappers ---
+
+
+def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
+    """Join the devices' outputs: scalars are averaged, and batches concatenated."""
+    first = outputs[0]
+    if isinstance(first, Tensor):
+        tensors = [output.to(device) for output in outputs]
+        return torch.cat(tensors) if first.dim() else sum(tensors) / len(tensors)
+    if isinstance(first, Mapping):
+        merged = {
+            key: merge_outputs([o[key] for o in outputs], device) for key in first
+        }
+        if "num_samples" in first:
+            merged["num_samples"] *= len(outputs)
+        return merged
+    if isinstance(first, (list, tuple)):
+        joined = [merge_outputs(each, device) for each in zip(*outputs, strict=True)]
+        return getattr(first, "_make", type(first))(joined)
+    return sum(outputs) / len(outputs) if isinstance(first, (int, float)) else first
+
+
+class MeanParallel(nn.DataParallel[nn.Module]):
+    """A DataParallel whose devices may return losses."""
+
+    def gather(self, outputs: Any, output_device: Any) -> Any:
+        return merge_outputs(outputs, torch.device(output_device))
+
 
 NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
-def scalars(values: Mapping[str, Any]) -> State:
+def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in values.items()
@@ -530,16 +542,16 @@ def mean_loss(value: Any) -> Any:
     return value.mean() if isinstance(value, Tensor) else value
 
 
-def unnested(outputs: Mapping[str, Any]) -> State:
+def unnested(outputs: Mapping[str, Any]) -> dict[str, Any]:
     """With the entries of a mapping such as `loss_dict` in its place."""
-    values: State = {}
+    values: dict[str, Any] = {}
     for name, value in outputs.items():
         is_nested = "loss" in name and isinstance(value, Mapping)
         values |= dict(value) if is_nested else {name: value}
     return values | {name: outputs[name] for name in values if name in outputs}
 
 
-def sum_losses(outputs: Any) -> State:
+def sum_losses(outputs: Any) -> dict[str, Any]:
     """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
     if isinstance(outputs, Tensor):
         return {"loss": outputs.mean()}
@@ -558,7 +570,7 @@ def sum_losses(outputs: Any) -> State:
     return scalars(values) | terms
 
 
-def step_losses(outputs: Any) -> State:
+def step_losses(outputs: Any) -> dict[str, Any]:
     """The scalars of mmcv's step result: `loss`, `log_vars` and `num_samples`."""
     if not isinstance(outputs, Mapping) or "log_vars" not in outputs:
         return sum_losses(outputs)
@@ -569,19 +581,46 @@ def trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
 
 
-def zero_grad(optimizer: Optimizer) -> None:
-    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
-
-
 def start_momentum_at_zero(optimizer: Optimizer) -> None:
     """Fused SGD leaves a buffer unset if its parameter misses the first update."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     if not any(map(nn.parameter.is_lazy, parameters)):
         for parameter in parameters:
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def apply_multipliers(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] *= group.pop("lr_mult")
+        if (decay_mult := group.pop("decay_mult")) != 1 and "weight_decay" in group:
+            group["weight_decay"] *= decay_mult
+
+
+class Apply(nn.Module):
+    """Runs `function(model, ...)` as a forward pass, where a wrapper can see it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(self.model, *arguments)
+
+
+def in_deformable_conv(model: nn.Module, owner: str) -> bool:
+    """mmcv's rules for biases leave the offset layer of these alone."""
+    parent = model.get_submodule(owner.rpartition(".")[0])
+    return bool(owner) and "DeformConv2d" in type(parent).__name__
+
+
+# --- The training step ---
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def set_lr(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
@@ -615,8 +654,7 @@ def parameter_groups(model: nn.Module, rules: State) -> list[State]:
     for name, parameter in named:
         owner, _, own_name = name.rpartition(".")
         module = model.get_submodule(owner)
-        parent = model.get_submodule(owner.rpartition(".")[0])
-        in_dcn = module is not parent and "DeformConv2d" in type(parent).__name__
+        in_dcn = in_deformable_conv(model, owner)
         lr_mult = decay_mult = 1.0
         if isinstance(module, NORM_LAYERS):
             decay_mult = rules.get("norm_decay_mult", 1.0)
@@ -632,39 +670,6 @@ def parameter_groups(model: nn.Module, rules: State) -> list[State]:
     ]
 
 
-def apply_multipliers(optimizer: Optimizer) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] *= group.pop("lr_mult")
-        if (decay_mult := group.pop("decay_mult")) != 1 and "weight_decay" in group:
-            group["weight_decay"] *= decay_mult
-
-
-def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
-    """Join the devices' outputs: scalars are averaged, and batches concatenated."""
-    first = outputs[0]
-    if isinstance(first, Tensor):
-        tensors = [output.to(device) for output in outputs]
-        return torch.cat(tensors) if first.dim() else sum(tensors) / len(tensors)
-    if isinstance(first, Mapping):
-        merged = {
-            key: merge_outputs([o[key] for o in outputs], device) for key in first
-        }
-        if "num_samples" in first:
-            merged["num_samples"] *= len(outputs)
-        return merged
-    if isinstance(first, (list, tuple)):
-        joined = [merge_outputs(each, device) for each in zip(*outputs, strict=True)]
-        return getattr(first, "_make", type(first))(joined)
-    return sum(outputs) / len(outputs) if isinstance(first, (int, float)) else first
-
-
-class MeanParallel(nn.DataParallel[nn.Module]):
-    """A DataParallel whose devices may return losses."""
-
-    def gather(self, outputs: Any, output_device: Any) -> Any:
-        return merge_outputs(outputs, torch.device(output_device))
-
-
 def spread(model: nn.Module, ids: Sequence[int]) -> nn.Module:
     """Split each batch over the GPUs."""
     if world.device.type != "cuda":
@@ -672,15 +677,48 @@ def spread(model: nn.Module, ids: Sequence[int]) -> nn.Module:
     return MeanParallel(model, list(ids))
 
 
-class Apply(nn.Module):
-    """Runs `function(model, ...)` as a forward pass, where a wrapper can see it."""
+# --- Weight files and trackers ---
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
 
-    def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return function(self.model, *arguments)
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def stand_in(path: str) -> type:
+    module, _, name = path.rpartition(".")
+    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
+    return type(name, (base,), {"__module__": module or "builtins"})
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
+
+
+def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
+    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        name = name.replace("_orig_mod.", "")
+        while name not in own and name.startswith(("module.", "model.")):
+            name = name.partition(".")[2]
+        weights[own.get(name, name)] = value
+    return weights
 
 
 # --- Logs and checkpoints ---
@@ -962,18 +1000,6 @@ def open_work_folder() -> None:
 
 def write_status(state: str) -> None:
     write_json("status.json", {"state": state})
-
-
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
-    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        name = name.replace("_orig_mod.", "")
-        while name not in own and name.startswith(("module.", "model.")):
-            name = name.partition(".")[2]
-        weights[own.get(name, name)] = value
-    return weights
 
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:

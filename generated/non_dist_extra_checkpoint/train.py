@@ -201,7 +201,7 @@ def val_phase(model: nn.Module, dataset: Any, units: range) -> dict[str, float]:
             for indices, batch in val_batches(dataset, batches):
                 losses = validation_losses(model, batch)
                 means.add(losses, len(indices))
-    return means.result()
+    return means.result(world.gather)
 
 
 def main() -> None:
@@ -252,20 +252,14 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
     }
 
 
-# --- Processes, seeds and the position in the run ---
-
-State = dict[str, Any]
-SOURCE = Path(__file__).read_bytes()
-log = logging.getLogger("train")
-
-
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")
+# --- Small helpers ---
 
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
+    is_dense = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_dense and value.is_cpu and value.is_contiguous():
+        value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
     if callable(getattr(type(value), "to", None)):  # such as a PackedSequence
@@ -287,37 +281,16 @@ def to_device(value: Any, device: torch.device) -> Any:
     return value
 
 
-def linear_warmup(iteration: int, length: int, ratio: float) -> float:
-    return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
 
 
-class Ignored:
-    """Stands in for an object beside the weights, such as a run's arguments."""
+# --- Processes, seeds and the position in the run ---
 
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
-
-
-class IgnoredConfig:
-    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
-def stand_in(path: str) -> type:
-    module, _, name = path.rpartition(".")
-    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
-    return type(name, (base,), {"__module__": module or "builtins"})
-
-
-def refused_name(error: BaseException) -> str:
-    """The class or function that a safe load would not call."""
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return found[1] if found else ""
+State = dict[str, Any]
+SOURCE = Path(__file__).read_bytes()
+log = logging.getLogger("train")
 
 
 def buffers_of(model: nn.Module) -> State:
@@ -357,6 +330,11 @@ class World:
             torch.cuda.set_device(ids[index])
         if int(os.getenv("WORLD_SIZE", "1")) > 1:
             sys.exit("This script is one process. For several, set `dist: ddp`.")
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, on every rank."""
+        values = [value] * self.size
+        return values
 
 
 world = World()
@@ -449,27 +427,39 @@ def every_iters(progress: Progress, interval: int, start: int = 0) -> bool:
 
 
 def val_units(progress: Progress) -> range:
-    """The `val` units of the workflow that are due now, numbered through the run.
+    if progress.sample and not progress.finished:
+        return range(0)
+    trained = progress.epoch
+    return due_val_units(WORKFLOW, trained, progress.finished)
+
+
+# --- Schedules ---
+
+
+def due_val_units(workflow: Sequence[Any], trained: int, is_last: bool) -> range:
+    """The `val` units that follow so many `train` units, numbered through the run.
 
     A last round that the run's length cuts short still gets its `val` phases.
     """
-    workflow, finished = WORKFLOW, progress.finished
-    trained = progress.epoch
-    if progress.sample and not finished:
-        return range(0)
     train_total = sum(count for mode, count in workflow if mode == "train")
     val_total = sum(count for mode, count in workflow if mode == "val")
     rounds = max(trained - 1, 0) // train_total
-    position, first = rounds * train_total, rounds * val_total
+    position = rounds * train_total
+    first = rounds * val_total
     due = 0
-    for mode, count in workflow * (1 if finished else 2):
+    coming = [] if is_last else workflow  # The next round may open with a `val` phase.
+    for mode, count in [*workflow, *coming]:
         if mode == "train":
             position += count
         elif position < trained:
             first += count
-        elif position == trained or finished:
+        elif position == trained or is_last:
             due += count
     return range(first, first + due)
+
+
+def linear_warmup(iteration: int, length: int, ratio: float) -> float:
+    return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
 
 
 # --- Data ---
@@ -611,156 +601,7 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
         asked = time.perf_counter()
 
 
-# --- The training step ---
-
-NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
-
-
-def scalars(values: Mapping[str, Any]) -> State:
-    return {
-        name: value
-        for name, value in values.items()
-        if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
-    }
-
-
-def mean_loss(value: Any) -> Any:
-    if isinstance(value, (list, tuple)):
-        return sum(mean_loss(member) for member in value)
-    return value.mean() if isinstance(value, Tensor) else value
-
-
-def unnested(outputs: Mapping[str, Any]) -> State:
-    """With the entries of a mapping such as `loss_dict` in its place."""
-    values: State = {}
-    for name, value in outputs.items():
-        is_nested = "loss" in name and isinstance(value, Mapping)
-        values |= dict(value) if is_nested else {name: value}
-    return values | {name: outputs[name] for name in values if name in outputs}
-
-
-def sum_losses(outputs: Any) -> State:
-    """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
-    if isinstance(outputs, Tensor):
-        return {"loss": outputs.mean()}
-    values = unnested(outputs) if isinstance(outputs, Mapping) else {}
-    terms = {name: mean_loss(value) for name, value in values.items() if "loss" in name}
-    if not terms:
-        found = list(values) or type(outputs).__name__
-        raise ValueError(f"Expected a value with `loss` in its name, but got {found}.")
-    if "loss" not in terms:
-        terms["loss"] = sum(terms.values())
-        for name in values:
-            if "loss" in name.lower() and name not in terms:
-                warn_once(
-                    f"`{name}` is not in the total: that takes a lower-case `loss`."
-                )
-    return scalars(values) | terms
-
-
-def step_losses(outputs: Any) -> State:
-    """The scalars of mmcv's step result: `loss`, `log_vars` and `num_samples`."""
-    if not isinstance(outputs, Mapping) or "log_vars" not in outputs:
-        return sum_losses(outputs)
-    return scalars(outputs["log_vars"]) | scalars(outputs)
-
-
-def trained_by(optimizer: Optimizer) -> list[Tensor]:
-    return [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
-
-
-def zero_grad(optimizer: Optimizer) -> None:
-    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
-
-
-def start_momentum_at_zero(optimizer: Optimizer) -> None:
-    """Fused SGD leaves a buffer unset if its parameter misses the first update."""
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    if not any(map(nn.parameter.is_lazy, parameters)):
-        for parameter in parameters:
-            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-
-
-def set_lr(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
-
-
-def rates(optimizer: Optimizer) -> State:
-    group = optimizer.param_groups[0]
-    momentum = group.get("momentum", group.get("betas", [None])[0])
-    return {"lr": group.get("lr"), "momentum": momentum}
-
-
-def log_parameters(model: nn.Module, groups: list[State]) -> None:
-    def count(parameters: Any, frozen: bool = False) -> int:
-        return sum(p.size().numel() for p in parameters if p.requires_grad or frozen)
-
-    total = count(model.parameters(), frozen=True)
-    log.info(f"Training {count(model.parameters()):,} of {total:,} parameters.")
-    for group in groups:
-        lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
-        rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
-        size = count(group["params"])
-        log.info(f"Training a group of {size:,} at {rate}.")
-
-
-class LossScaler(GradScaler):
-    """A GradScaler that counts the updates it skips, without waiting for the device."""
-
-    def __init__(self, init_scale: float = 2**16, **options: Any) -> None:
-        super().__init__(world.device.type, float(init_scale), **options)
-        self.one = torch.ones((), device=world.device)
-        self.skipped = torch.zeros((), dtype=torch.long, device=world.device)
-
-    def update(self, new_scale: float | Tensor | None = None) -> None:
-        before = self.scale(self.one)
-        super().update(new_scale)
-        self.skipped += self.scale(self.one) < before  # Only an overflow lowers it.
-        super().update(float(LOSS_SCALE))
-
-    def restore(self, saved: State | None) -> None:
-        if not saved:
-            return log.warning(
-                "The checkpoint was not trained in fp16: the scale starts anew."
-            )
-        self.skipped += saved.get("skipped", 0)
-        learnt = {"_growth_tracker": saved["_growth_tracker"]}
-        self.load_state_dict(self.state_dict() | learnt)
-
-
-def parameter_groups(model: nn.Module, rules: State) -> list[State]:
-    """One group for each pair of multipliers that the rules give."""
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    named = model.named_parameters()
-    for name, parameter in named:
-        owner, _, own_name = name.rpartition(".")
-        module = model.get_submodule(owner)
-        parent = model.get_submodule(owner.rpartition(".")[0])
-        in_dcn = module is not parent and "DeformConv2d" in type(parent).__name__
-        lr_mult = decay_mult = 1.0
-        if isinstance(module, NORM_LAYERS):
-            decay_mult = rules.get("norm_decay_mult", 1.0)
-        elif own_name == "bias" and not in_dcn:
-            lr_mult = rules.get("bias_lr_mult", 1.0)
-            decay_mult = rules.get("bias_decay_mult", 1.0)
-        if not parameter.requires_grad:
-            continue
-        groups.setdefault((lr_mult, decay_mult), []).append(parameter)
-    return [
-        {"params": parameters, "lr_mult": lr_mult, "decay_mult": decay_mult}
-        for (lr_mult, decay_mult), parameters in groups.items()
-    ]
-
-
-def apply_multipliers(optimizer: Optimizer) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] *= group.pop("lr_mult")
-        if (decay_mult := group.pop("decay_mult")) != 1 and "weight_decay" in group:
-            group["weight_decay"] *= decay_mult
+# --- Losses, parameters and wrappers ---
 
 
 def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
@@ -789,11 +630,75 @@ class MeanParallel(nn.DataParallel[nn.Module]):
         return merge_outputs(outputs, torch.device(output_device))
 
 
-def spread(model: nn.Module, ids: Sequence[int]) -> nn.Module:
-    """Split each batch over the GPUs."""
-    if world.device.type != "cuda":
-        return model
-    return MeanParallel(model, list(ids))
+NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
+
+
+def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in values.items()
+        if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
+    }
+
+
+def mean_loss(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return sum(mean_loss(member) for member in value)
+    return value.mean() if isinstance(value, Tensor) else value
+
+
+def unnested(outputs: Mapping[str, Any]) -> dict[str, Any]:
+    """With the entries of a mapping such as `loss_dict` in its place."""
+    values: dict[str, Any] = {}
+    for name, value in outputs.items():
+        is_nested = "loss" in name and isinstance(value, Mapping)
+        values |= dict(value) if is_nested else {name: value}
+    return values | {name: outputs[name] for name in values if name in outputs}
+
+
+def sum_losses(outputs: Any) -> dict[str, Any]:
+    """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
+    if isinstance(outputs, Tensor):
+        return {"loss": outputs.mean()}
+    values = unnested(outputs) if isinstance(outputs, Mapping) else {}
+    terms = {name: mean_loss(value) for name, value in values.items() if "loss" in name}
+    if not terms:
+        found = list(values) or type(outputs).__name__
+        raise ValueError(f"Expected a value with `loss` in its name, but got {found}.")
+    if "loss" not in terms:
+        terms["loss"] = sum(terms.values())
+        for name in values:
+            if "loss" in name.lower() and name not in terms:
+                warn_once(
+                    f"`{name}` is not in the total: that takes a lower-case `loss`."
+                )
+    return scalars(values) | terms
+
+
+def step_losses(outputs: Any) -> dict[str, Any]:
+    """The scalars of mmcv's step result: `loss`, `log_vars` and `num_samples`."""
+    if not isinstance(outputs, Mapping) or "log_vars" not in outputs:
+        return sum_losses(outputs)
+    return scalars(outputs["log_vars"]) | scalars(outputs)
+
+
+def trained_by(optimizer: Optimizer) -> list[Tensor]:
+    return [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
+
+
+def start_momentum_at_zero(optimizer: Optimizer) -> None:
+    """Fused SGD leaves a buffer unset if its parameter misses the first update."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    if not any(map(nn.parameter.is_lazy, parameters)):
+        for parameter in parameters:
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def apply_multipliers(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] *= group.pop("lr_mult")
+        if (decay_mult := group.pop("decay_mult")) != 1 and "weight_decay" in group:
+            group["weight_decay"] *= decay_mult
 
 
 class Apply(nn.Module):
@@ -805,6 +710,144 @@ class Apply(nn.Module):
 
     def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(self.model, *arguments)
+
+
+def in_deformable_conv(model: nn.Module, owner: str) -> bool:
+    """mmcv's rules for biases leave the offset layer of these alone."""
+    parent = model.get_submodule(owner.rpartition(".")[0])
+    return bool(owner) and "DeformConv2d" in type(parent).__name__
+
+
+# --- The training step ---
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
+def set_lr(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
+
+
+def rates(optimizer: Optimizer) -> State:
+    group = optimizer.param_groups[0]
+    momentum = group.get("momentum", group.get("betas", [None])[0])
+    return {"lr": group.get("lr"), "momentum": momentum}
+
+
+def log_parameters(model: nn.Module, groups: list[State]) -> None:
+    def count(parameters: Any, frozen: bool = False) -> int:
+        return sum(p.size().numel() for p in parameters if p.requires_grad or frozen)
+
+    total = count(model.parameters(), frozen=True)
+    log.info(f"Training {count(model.parameters()):,} of {total:,} parameters.")
+    for group in groups:
+        lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
+        rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
+        size = count(group["params"])
+        log.info(f"Training a group of {size:,} at {rate}.")
+
+
+def parameter_groups(model: nn.Module, rules: State) -> list[State]:
+    """One group for each pair of multipliers that the rules give."""
+    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    named = model.named_parameters()
+    for name, parameter in named:
+        owner, _, own_name = name.rpartition(".")
+        module = model.get_submodule(owner)
+        in_dcn = in_deformable_conv(model, owner)
+        lr_mult = decay_mult = 1.0
+        if isinstance(module, NORM_LAYERS):
+            decay_mult = rules.get("norm_decay_mult", 1.0)
+        elif own_name == "bias" and not in_dcn:
+            lr_mult = rules.get("bias_lr_mult", 1.0)
+            decay_mult = rules.get("bias_decay_mult", 1.0)
+        if not parameter.requires_grad:
+            continue
+        groups.setdefault((lr_mult, decay_mult), []).append(parameter)
+    return [
+        {"params": parameters, "lr_mult": lr_mult, "decay_mult": decay_mult}
+        for (lr_mult, decay_mult), parameters in groups.items()
+    ]
+
+
+class LossScaler(GradScaler):
+    """A GradScaler that counts the updates it skips, without waiting for the device."""
+
+    def __init__(self, init_scale: float = 2**16, **options: Any) -> None:
+        super().__init__(world.device.type, float(init_scale), **options)
+        self.one = torch.ones((), device=world.device)
+        self.skipped = torch.zeros((), dtype=torch.long, device=world.device)
+
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        before = self.scale(self.one)
+        super().update(new_scale)
+        self.skipped += self.scale(self.one) < before  # Only an overflow lowers it.
+        super().update(float(LOSS_SCALE))
+
+    def restore(self, saved: State | None) -> None:
+        if not saved:
+            return log.warning(
+                "The checkpoint was not trained in fp16: the scale starts anew."
+            )
+        self.skipped += saved.get("skipped", 0)
+        learnt = {"_growth_tracker": saved["_growth_tracker"]}
+        self.load_state_dict(self.state_dict() | learnt)
+
+
+def spread(model: nn.Module, ids: Sequence[int]) -> nn.Module:
+    """Split each batch over the GPUs."""
+    if world.device.type != "cuda":
+        return model
+    return MeanParallel(model, list(ids))
+
+
+# --- Weight files and trackers ---
+
+
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def stand_in(path: str) -> type:
+    module, _, name = path.rpartition(".")
+    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
+    return type(name, (base,), {"__module__": module or "builtins"})
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
+
+
+def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
+    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        name = name.replace("_orig_mod.", "")
+        while name not in own and name.startswith(("module.", "model.")):
+            name = name.partition(".")[2]
+        weights[own.get(name, name)] = value
+    return weights
 
 
 # --- Logs and checkpoints ---
@@ -1019,6 +1062,46 @@ def newest_whole() -> Path | None:
     return max(iterations, key=iterations.__getitem__, default=None)
 
 
+# --- Scorers ---
+
+Gather = Callable[[Any], list[Any]]
+
+
+def alone(value: Any) -> list[Any]:
+    """Gathers `value` from all processes, where there is only this one."""
+    return [value]
+
+
+class Means:
+    """Weighted means by name. Not every batch or rank needs to give every name."""
+
+    def __init__(self) -> None:
+        self.totals, self.counts = Counter[str](), Counter[str]()
+
+    def add(self, values: Mapping[str, Any], weight: Any) -> None:
+        weight = weight and float(values.get("num_samples", weight))
+        for name, value in values.items():
+            if name != "num_samples" and weight:
+                self.totals[name] += float(value) * weight
+                self.counts[name] += weight
+
+    def result(self, gather: Gather = alone) -> dict[str, float]:
+        totals = Counter[str]()
+        counts = Counter[str]()
+        for own_totals, own_counts in gather((self.totals, self.counts)):
+            totals.update(own_totals)
+            counts.update(own_counts)
+        return {name: totals[name] / counts[name] for name in totals}
+
+
+def with_values(metrics: Mapping[str, float]) -> dict[str, float]:
+    """A metric without ground truth has none."""
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+# --- Logs and checkpoints ---
+
+
 def record_start(iteration: int = 0, finished: bool = False) -> None:
     """Adds a line to runs.jsonl."""
     commit = git("rev-parse", "HEAD").decode().strip() or None
@@ -1095,18 +1178,6 @@ def open_work_folder() -> None:
 
 def write_status(state: str) -> None:
     write_json("status.json", {"state": state})
-
-
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
-    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        name = name.replace("_orig_mod.", "")
-        while name not in own and name.startswith(("module.", "model.")):
-            name = name.partition(".")[2]
-        weights[own.get(name, name)] = value
-    return weights
 
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
@@ -1358,11 +1429,6 @@ def epochs_left(run: Run) -> Iterator[int]:
 # --- Evaluation ---
 
 
-def with_values(metrics: State) -> State:
-    """A metric without ground truth has none."""
-    return {name: value for name, value in metrics.items() if math.isfinite(value)}
-
-
 @contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
     """No gradients in the block. After it, modes and buffers are as they were."""
@@ -1376,23 +1442,6 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         for part, training in modes.items():
             part.training = training
         set_buffers(model, own)
-
-
-class Means:
-    """Weighted means by name. Not every batch or rank needs to give every name."""
-
-    def __init__(self) -> None:
-        self.totals, self.counts = Counter[str](), Counter[str]()
-
-    def add(self, values: Mapping[str, Any], weight: Any) -> None:
-        weight = weight and float(values.get("num_samples", weight))
-        for name, value in values.items():
-            if name != "num_samples" and weight:
-                self.totals[name] += float(value) * weight
-                self.counts[name] += weight
-
-    def result(self) -> dict[str, float]:
-        return {name: self.totals[name] / self.counts[name] for name in self.totals}
 
 
 def split_into_batches(dataset: Any) -> list[range]:

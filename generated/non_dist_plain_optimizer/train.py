@@ -195,20 +195,14 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
     }
 
 
-# --- Processes, seeds and the position in the run ---
-
-State = dict[str, Any]
-SOURCE = Path(__file__).read_bytes()
-log = logging.getLogger("train")
-
-
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")
+# --- Small helpers ---
 
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
+    is_dense = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_dense and value.is_cpu and value.is_contiguous():
+        value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
     if callable(getattr(type(value), "to", None)):  # such as a PackedSequence
@@ -230,37 +224,16 @@ def to_device(value: Any, device: torch.device) -> Any:
     return value
 
 
-def linear_warmup(iteration: int, length: int, ratio: float) -> float:
-    return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
 
 
-class Ignored:
-    """Stands in for an object beside the weights, such as a run's arguments."""
+# --- Processes, seeds and the position in the run ---
 
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
-
-
-class IgnoredConfig:
-    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
-def stand_in(path: str) -> type:
-    module, _, name = path.rpartition(".")
-    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
-    return type(name, (base,), {"__module__": module or "builtins"})
-
-
-def refused_name(error: BaseException) -> str:
-    """The class or function that a safe load would not call."""
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return found[1] if found else ""
+State = dict[str, Any]
+SOURCE = Path(__file__).read_bytes()
+log = logging.getLogger("train")
 
 
 class World:
@@ -282,6 +255,11 @@ class World:
             torch.cuda.set_device(ids[index])
         if int(os.getenv("WORLD_SIZE", "1")) > 1:
             sys.exit("This script is one process. For several, set `dist: ddp`.")
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, on every rank."""
+        values = [value] * self.size
+        return values
 
 
 world = World()
@@ -365,6 +343,13 @@ class Stop:
 
 
 stop = Stop()
+
+
+# --- Schedules ---
+
+
+def linear_warmup(iteration: int, length: int, ratio: float) -> float:
+    return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
 
 
 # --- Data ---
@@ -506,99 +491,7 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
         asked = time.perf_counter()
 
 
-# --- The training step ---
-
-
-def scalars(values: Mapping[str, Any]) -> State:
-    return {
-        name: value
-        for name, value in values.items()
-        if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
-    }
-
-
-def mean_loss(value: Any) -> Any:
-    if isinstance(value, (list, tuple)):
-        return sum(mean_loss(member) for member in value)
-    return value.mean() if isinstance(value, Tensor) else value
-
-
-def unnested(outputs: Mapping[str, Any]) -> State:
-    """With the entries of a mapping such as `loss_dict` in its place."""
-    values: State = {}
-    for name, value in outputs.items():
-        is_nested = "loss" in name and isinstance(value, Mapping)
-        values |= dict(value) if is_nested else {name: value}
-    return values | {name: outputs[name] for name in values if name in outputs}
-
-
-def sum_losses(outputs: Any) -> State:
-    """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
-    if isinstance(outputs, Tensor):
-        return {"loss": outputs.mean()}
-    values = unnested(outputs) if isinstance(outputs, Mapping) else {}
-    terms = {name: mean_loss(value) for name, value in values.items() if "loss" in name}
-    if not terms:
-        found = list(values) or type(outputs).__name__
-        raise ValueError(f"Expected a value with `loss` in its name, but got {found}.")
-    if "loss" not in terms:
-        terms["loss"] = sum(terms.values())
-        for name in values:
-            if "loss" in name.lower() and name not in terms:
-                warn_once(
-                    f"`{name}` is not in the total: that takes a lower-case `loss`."
-                )
-    return scalars(values) | terms
-
-
-def step_losses(outputs: Any) -> State:
-    """The scalars of mmcv's step result: `loss`, `log_vars` and `num_samples`."""
-    if not isinstance(outputs, Mapping) or "log_vars" not in outputs:
-        return sum_losses(outputs)
-    return scalars(outputs["log_vars"]) | scalars(outputs)
-
-
-def trained_by(optimizer: Optimizer) -> list[Tensor]:
-    return [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
-
-
-def zero_grad(optimizer: Optimizer) -> None:
-    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
-
-
-def start_momentum_at_zero(optimizer: Optimizer) -> None:
-    """Fused SGD leaves a buffer unset if its parameter misses the first update."""
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    if not any(map(nn.parameter.is_lazy, parameters)):
-        for parameter in parameters:
-            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-
-
-def set_lr(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
-
-
-def rates(optimizer: Optimizer) -> State:
-    group = optimizer.param_groups[0]
-    momentum = group.get("momentum", group.get("betas", [None])[0])
-    return {"lr": group.get("lr"), "momentum": momentum}
-
-
-def log_parameters(model: nn.Module, groups: list[State]) -> None:
-    def count(parameters: Any, frozen: bool = False) -> int:
-        return sum(p.size().numel() for p in parameters if p.requires_grad or frozen)
-
-    total = count(model.parameters(), frozen=True)
-    log.info(f"Training {count(model.parameters()):,} of {total:,} parameters.")
-    for group in groups:
-        lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
-        rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
-        size = count(group["params"])
-        log.info(f"Training a group of {size:,} at {rate}.")
+# --- Losses, parameters and wrappers ---
 
 
 def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
@@ -627,11 +520,65 @@ class MeanParallel(nn.DataParallel[nn.Module]):
         return merge_outputs(outputs, torch.device(output_device))
 
 
-def spread(model: nn.Module, ids: Sequence[int]) -> nn.Module:
-    """Split each batch over the GPUs."""
-    if world.device.type != "cuda":
-        return model
-    return MeanParallel(model, list(ids))
+def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in values.items()
+        if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
+    }
+
+
+def mean_loss(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return sum(mean_loss(member) for member in value)
+    return value.mean() if isinstance(value, Tensor) else value
+
+
+def unnested(outputs: Mapping[str, Any]) -> dict[str, Any]:
+    """With the entries of a mapping such as `loss_dict` in its place."""
+    values: dict[str, Any] = {}
+    for name, value in outputs.items():
+        is_nested = "loss" in name and isinstance(value, Mapping)
+        values |= dict(value) if is_nested else {name: value}
+    return values | {name: outputs[name] for name in values if name in outputs}
+
+
+def sum_losses(outputs: Any) -> dict[str, Any]:
+    """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
+    if isinstance(outputs, Tensor):
+        return {"loss": outputs.mean()}
+    values = unnested(outputs) if isinstance(outputs, Mapping) else {}
+    terms = {name: mean_loss(value) for name, value in values.items() if "loss" in name}
+    if not terms:
+        found = list(values) or type(outputs).__name__
+        raise ValueError(f"Expected a value with `loss` in its name, but got {found}.")
+    if "loss" not in terms:
+        terms["loss"] = sum(terms.values())
+        for name in values:
+            if "loss" in name.lower() and name not in terms:
+                warn_once(
+                    f"`{name}` is not in the total: that takes a lower-case `loss`."
+                )
+    return scalars(values) | terms
+
+
+def step_losses(outputs: Any) -> dict[str, Any]:
+    """The scalars of mmcv's step result: `loss`, `log_vars` and `num_samples`."""
+    if not isinstance(outputs, Mapping) or "log_vars" not in outputs:
+        return sum_losses(outputs)
+    return scalars(outputs["log_vars"]) | scalars(outputs)
+
+
+def trained_by(optimizer: Optimizer) -> list[Tensor]:
+    return [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
+
+
+def start_momentum_at_zero(optimizer: Optimizer) -> None:
+    """Fused SGD leaves a buffer unset if its parameter misses the first update."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    if not any(map(nn.parameter.is_lazy, parameters)):
+        for parameter in parameters:
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 class Apply(nn.Module):
@@ -643,6 +590,91 @@ class Apply(nn.Module):
 
     def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(self.model, *arguments)
+
+
+# --- The training step ---
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
+def set_lr(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
+
+
+def rates(optimizer: Optimizer) -> State:
+    group = optimizer.param_groups[0]
+    momentum = group.get("momentum", group.get("betas", [None])[0])
+    return {"lr": group.get("lr"), "momentum": momentum}
+
+
+def log_parameters(model: nn.Module, groups: list[State]) -> None:
+    def count(parameters: Any, frozen: bool = False) -> int:
+        return sum(p.size().numel() for p in parameters if p.requires_grad or frozen)
+
+    total = count(model.parameters(), frozen=True)
+    log.info(f"Training {count(model.parameters()):,} of {total:,} parameters.")
+    for group in groups:
+        lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
+        rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
+        size = count(group["params"])
+        log.info(f"Training a group of {size:,} at {rate}.")
+
+
+def spread(model: nn.Module, ids: Sequence[int]) -> nn.Module:
+    """Split each batch over the GPUs."""
+    if world.device.type != "cuda":
+        return model
+    return MeanParallel(model, list(ids))
+
+
+# --- Weight files and trackers ---
+
+
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def stand_in(path: str) -> type:
+    module, _, name = path.rpartition(".")
+    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
+    return type(name, (base,), {"__module__": module or "builtins"})
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
+
+
+def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
+    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        name = name.replace("_orig_mod.", "")
+        while name not in own and name.startswith(("module.", "model.")):
+            name = name.partition(".")[2]
+        weights[own.get(name, name)] = value
+    return weights
 
 
 # --- Logs and checkpoints ---
@@ -924,18 +956,6 @@ def open_work_folder() -> None:
 
 def write_status(state: str) -> None:
     write_json("status.json", {"state": state})
-
-
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
-    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        name = name.replace("_orig_mod.", "")
-        while name not in own and name.startswith(("module.", "model.")):
-            name = name.partition(".")[2]
-        weights[own.get(name, name)] = value
-    return weights
 
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:

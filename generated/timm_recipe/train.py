@@ -330,22 +330,13 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
     }
 
 
-# --- Processes, seeds and the position in the run ---
-
-State = dict[str, Any]
-SOURCE = Path(__file__).read_bytes()
-log = logging.getLogger("train")
-
-
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")
+# --- Small helpers ---
 
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
-    is_plain = type(value) is Tensor and value.layout == torch.strided
-    if device.type == "cuda" and is_plain and value.is_cpu and value.is_contiguous():
+    is_dense = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_dense and value.is_cpu and value.is_contiguous():
         value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
@@ -372,33 +363,16 @@ def to_cpu(value: Any) -> Any:
     return to_device(value, torch.device("cpu"))
 
 
-class Ignored:
-    """Stands in for an object beside the weights, such as a run's arguments."""
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
 
 
-class IgnoredConfig:
-    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+# --- Processes, seeds and the position in the run ---
 
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
-def stand_in(path: str) -> type:
-    module, _, name = path.rpartition(".")
-    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
-    return type(name, (base,), {"__module__": module or "builtins"})
-
-
-def refused_name(error: BaseException) -> str:
-    """The class or function that a safe load would not call."""
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return found[1] if found else ""
+State = dict[str, Any]
+SOURCE = Path(__file__).read_bytes()
+log = logging.getLogger("train")
 
 
 def buffers_of(model: nn.Module) -> State:
@@ -591,6 +565,54 @@ class Stop:
 stop = Stop()
 
 
+# --- Schedules ---
+
+
+class Scheduler:
+    """Steps a scheduler of torch or timm until it stands where the run does."""
+
+    def __init__(self, build: Callable[[Optimizer], Any], optimizer: Optimizer) -> None:
+        built = build(optimizer)
+        self.inner = built[0] if isinstance(built, tuple) else built  # timm's factory
+        if "Plateau" in type(self.inner).__name__:
+            sys.exit("This scheduler needs a metric: use `policy: plateau` instead.")
+        self.is_timms = hasattr(self.inner, "step_update")
+        self.optimizer, self.steps = optimizer, 0
+        # After a resume, torch has not seen the update that came before.
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        self.take_rates()
+
+    def take_rates(self) -> None:
+        """torch's schedulers go on from these, so they are kept as it gave them."""
+        self.rates = [group["lr"] for group in self.optimizer.param_groups]
+        if not self.is_timms:  # timm has applied `lr_scale`.
+            for group in self.optimizer.param_groups:
+                group["lr"] = group["lr"] * group.get("lr_scale", 1)
+
+    def reach(self, steps: int) -> None:
+        while self.steps < steps:
+            self.steps += 1
+            for group, rate in zip(self.optimizer.param_groups, self.rates):
+                group["lr"] = rate
+            if self.is_timms:  # Its `t_in_epochs` decides which of the two acts.
+                self.inner.step(self.steps)
+                self.inner.step_update(self.steps)
+            else:
+                self.inner.step()
+            self.take_rates()
+
+    def state(self) -> dict[str, Any]:
+        groups: Any = [group | {"params": []} for group in self.optimizer.param_groups]
+        own = {"steps": self.steps, "rates": self.rates, "groups": groups}
+        return own | {"inner": self.inner.state_dict()}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.inner.load_state_dict(saved["inner"])
+        self.steps, self.rates = saved["steps"], saved["rates"]
+        for group, values in zip(self.optimizer.param_groups, saved["groups"]):
+            group.update(values, params=group["params"])
+
+
 # --- Data ---
 
 
@@ -644,6 +666,18 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
         reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
         yield to_device(batch, world.device)
         asked = time.perf_counter()
+
+
+# --- Losses, parameters and wrappers ---
+
+
+def drop_applied_scales(optimizer: Optimizer) -> None:
+    """`lr_scale` counts once, and OpenMMLab's groups have it in their rate already."""
+    for group in optimizer.param_groups:
+        if "lr_scale" in group:
+            scaled = optimizer.defaults["lr"] * group["lr_scale"]
+            if group["lr_scale"] != 1 and math.isclose(group["lr"], scaled):
+                del group["lr_scale"]
 
 
 # --- The training step ---
@@ -764,15 +798,6 @@ class MovingAverage:
         set_buffers(self.model, {n: live[n] for n in self.buffers.names & {*live}})
 
 
-def drop_applied_scales(optimizer: Optimizer) -> None:
-    """`lr_scale` counts once, and OpenMMLab's groups have it in their rate already."""
-    for group in optimizer.param_groups:
-        if "lr_scale" in group:
-            scaled = optimizer.defaults["lr"] * group["lr_scale"]
-            if group["lr_scale"] != 1 and math.isclose(group["lr"], scaled):
-                del group["lr_scale"]
-
-
 def rates(optimizer: Optimizer) -> State:
     group = optimizer.param_groups[0]
     momentum = group.get("momentum", group.get("betas", [None])[0])
@@ -801,51 +826,6 @@ def warn_of_untrained(model: nn.Module, groups: list[State]) -> None:
         warn_once(f"No optimizer trains {modules}. Give them one, or `freeze` them.")
 
 
-class Scheduler:
-    """Steps a scheduler of torch or timm until it stands where the run does."""
-
-    def __init__(self, build: Callable[[Optimizer], Any], optimizer: Optimizer) -> None:
-        built = build(optimizer)
-        self.inner = built[0] if isinstance(built, tuple) else built  # timm's factory
-        if "Plateau" in type(self.inner).__name__:
-            sys.exit("This scheduler needs a metric: use `policy: plateau` instead.")
-        self.is_timms = hasattr(self.inner, "step_update")
-        self.optimizer, self.steps = optimizer, 0
-        # After a resume, torch has not seen the update that came before.
-        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-        self.take_rates()
-
-    def take_rates(self) -> None:
-        """torch's schedulers go on from these, so they are kept as it gave them."""
-        self.rates = [group["lr"] for group in self.optimizer.param_groups]
-        if not self.is_timms:  # timm has applied `lr_scale`.
-            for group in self.optimizer.param_groups:
-                group["lr"] = group["lr"] * group.get("lr_scale", 1)
-
-    def reach(self, steps: int) -> None:
-        while self.steps < steps:
-            self.steps += 1
-            for group, rate in zip(self.optimizer.param_groups, self.rates):
-                group["lr"] = rate
-            if self.is_timms:  # Its `t_in_epochs` decides which of the two acts.
-                self.inner.step(self.steps)
-                self.inner.step_update(self.steps)
-            else:
-                self.inner.step()
-            self.take_rates()
-
-    def state(self) -> State:
-        groups: Any = [group | {"params": []} for group in self.optimizer.param_groups]
-        own = {"steps": self.steps, "rates": self.rates, "groups": groups}
-        return own | {"inner": self.inner.state_dict()}
-
-    def restore(self, saved: State) -> None:
-        self.inner.load_state_dict(saved["inner"])
-        self.steps, self.rates = saved["steps"], saved["rates"]
-        for group, values in zip(self.optimizer.param_groups, saved["groups"]):
-            group.update(values, params=group["params"])
-
-
 def distribute(model: nn.Module) -> nn.Module:
     """Give every rank the weights of rank 0, and average gradients from here on."""
     if world.size == 1:
@@ -867,6 +847,50 @@ def empty_pass(parallel: Any, parameters: list[nn.Parameter]) -> None:
     parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
     parallel(None).backward()
     parallel.module = model
+
+
+# --- Weight files and trackers ---
+
+
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def stand_in(path: str) -> type:
+    module, _, name = path.rpartition(".")
+    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
+    return type(name, (base,), {"__module__": module or "builtins"})
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
+
+
+def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
+    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        name = name.replace("_orig_mod.", "")
+        while name not in own and name.startswith(("module.", "model.")):
+            name = name.partition(".")[2]
+        weights[own.get(name, name)] = value
+    return weights
 
 
 # --- Logs and checkpoints ---
@@ -1091,6 +1115,59 @@ def newest_whole() -> Path | None:
     return max(iterations, key=iterations.__getitem__, default=None)
 
 
+# --- Scorers ---
+
+
+def top1_hits(scores: Tensor, targets: Tensor, ignored: int = -100) -> list[bool]:
+    """Whether each sample's class has the highest score. The loss ignores one label."""
+    if scores.dim() != 2 or scores.shape[1] == 1:
+        raise ValueError(f"Expected a score per class, but got {scores.shape}.")
+    if targets.shape == scores.shape:
+        targets = targets.argmax(1)
+    labels = targets.view(len(scores))
+    return (scores.argmax(1) == labels)[labels != ignored].tolist()
+
+
+def chosen_class(scores: Any) -> int:
+    """From a score or a share for each class, or from a label."""
+    scores = torch.as_tensor(scores).squeeze()
+    if scores.dim() > 1 or (scores.dim() == 0 and scores % 1):
+        raise ValueError(f"Expected a score per class, but got {scores.shape}.")
+    return int(scores.argmax() if scores.dim() else scores)
+
+
+def class_record(index: int, scores: Any) -> dict[str, Any]:
+    scores = torch.as_tensor(scores)
+    label = int(scores.argmax() if scores.dim() else scores)
+    return {"index": index, "label": label, "scores": scores.tolist()}
+
+
+def with_values(metrics: Mapping[str, float]) -> dict[str, float]:
+    """A metric without ground truth has none."""
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Image:
+    pixels = (image.detach().cpu().float() - low) * (255 / (high - low))
+    pixels = pixels.reshape(-1, *pixels.shape[-2:]).permute(1, 2, 0).squeeze(2)
+    return Image.fromarray(pixels.clamp(0, 255).round().byte().numpy())
+
+
+def in_view(image: Tensor) -> Image.Image:
+    """A normalised image is stretched back between black and white."""
+    black, white = min(float(image.min()), 0), max(float(image.max()), 1)
+    return as_picture(image, black, white).convert("RGB")
+
+
+def save_picture(picture: Image.Image, folder: Path, name: str) -> str:
+    folder.mkdir(parents=True, exist_ok=True)
+    picture.save(folder / f"{name}.png")
+    return f"{folder.name}/{name}.png"
+
+
+# --- Logs and checkpoints ---
+
+
 def record_start(iteration: int = 0, finished: bool = False) -> None:
     """Adds a line to runs.jsonl."""
     commit = git("rev-parse", "HEAD").decode().strip() or None
@@ -1165,18 +1242,6 @@ def open_work_folder() -> None:
 
 def write_status(state: str) -> None:
     write_json("status.json", {"state": state})
-
-
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
-    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        name = name.replace("_orig_mod.", "")
-        while name not in own and name.startswith(("module.", "model.")):
-            name = name.partition(".")[2]
-        weights[own.get(name, name)] = value
-    return weights
 
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
@@ -1434,39 +1499,7 @@ def epochs_left(run: Run) -> Iterator[int]:
 
 # --- Evaluation ---
 
-
-def top1_hits(scores: Tensor, targets: Tensor) -> list[bool]:
-    """Whether each sample's class has the highest score, but for ignored samples."""
-    if scores.dim() != 2 or scores.shape[1] == 1:
-        raise ValueError(f"Expected a score per class, but got {scores.shape}.")
-    labels = (
-        targets.argmax(1)
-        if targets.shape == scores.shape
-        else targets.view(len(scores))
-    )
-    return (scores.argmax(1) == labels)[labels != -100].tolist()
-
-
-def chosen_class(scores: Any) -> int:
-    """From a score or a share for each class, or from a label."""
-    scores = torch.as_tensor(scores).squeeze()
-    if scores.dim() > 1 or (scores.dim() == 0 and scores % 1):
-        raise ValueError(f"Expected a score per class, but got {scores.shape}.")
-    return int(scores.argmax() if scores.dim() else scores)
-
-
-def class_record(index: int, scores: Any) -> dict[str, Any]:
-    scores = torch.as_tensor(scores)
-    label = int(scores.argmax() if scores.dim() else scores)
-    return {"index": index, "label": label, "scores": scores.tolist()}
-
-
 score_log = log.getChild("scores")
-
-
-def with_values(metrics: State) -> State:
-    """A metric without ground truth has none."""
-    return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
 
 def remove_earlier_outputs() -> None:
@@ -1567,31 +1600,51 @@ class Spool:
 
 
 spool = Spool()
+Verdict = tuple[float, Callable[[], Image.Image]]  # the errors, and how to draw them
 
 
-def split_into_batches(dataset: Any) -> list[range]:
-    """The same batches for any process count, so the score is the same too."""
-    indices = range(count_samples(dataset))
-    if not indices:
-        sys.exit("There is nothing to evaluate: the dataset is empty.")
-    batches = [indices[start:][:BATCH_SIZE] for start in indices[::BATCH_SIZE]]
-    return batches[: 2 if args.smoke else None]
+def side_by_side(panels: dict[str, Image.Image]) -> Image.Image:
+    """Each under its title. Small ones are enlarged."""
+    font, height = ImageFont.load_default(14), max(
+        224, *(p.height for p in panels.values())
+    )
+    sizes = [(round(p.width * height / p.height), height) for p in panels.values()]
+    widths = [max(w, int(font.getlength(t))) + 8 for t, (w, _) in zip(panels, sizes)]
+    sheet, left = Image.new("RGB", (sum(widths), height + 28), "white"), 4
+    for (title, panel), size, width in zip(panels.items(), sizes, widths, strict=True):
+        ImageDraw.Draw(sheet).text((left, 4), title, "black", font)
+        sheet.paste(panel.resize(size, Image.Resampling.NEAREST), (left, 24))
+        left += width
+    return sheet
 
 
-def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
-    """This rank's share of `batches`, each with its indices."""
-    own = batches[world.rank :: world.size]
-    for indices in own:
-        stop.notice_orphaning()
-        if stop.signalled:
-            break
-        seed = f"{args.seed} evaluate {indices}"
-        batch = default_collate(load_samples(dataset, seed, indices))
-        reseed(args.seed, "predict", indices.start)
-        yield indices, to_device(batch, world.device)
-    if any(world.gather(stop.signalled)):
-        stop.agreed = True
-        raise InterruptedError
+def shown_input(image: Any) -> Image.Image:
+    """Of more than three channels, the first three."""
+    if not isinstance(image, Tensor) or image.dim() not in (2, 3):
+        found = getattr(image, "shape", type(image).__name__)
+        raise ValueError(f"`eval.save_images` draws pictures, but an input is {found}.")
+    image = image.reshape(-1, *image.shape[-2:])
+    return in_view(image[:3] if len(image) >= 3 else image[:1])
+
+
+def judge_class(image: Any, scores: Any, target: Any, dataset: Any) -> Verdict:
+    """The errors are how far the best of the other classes is ahead of the true one."""
+    found = chosen_class(scores)
+    true = found if target is None else chosen_class(target)
+    errors = float(found != true)
+    if target is not None and true == -100:
+        errors = -torch.inf
+    elif target is not None and (scores := torch.as_tensor(scores)).numel() > 1:
+        others = scores[torch.arange(len(scores), device=scores.device) != true]
+        errors = float(others.max() - scores[true])
+
+    def draw() -> Image.Image:
+        names = dict(enumerate(classes_of(dataset)))
+        truth = "" if target is None else f"truth: {names.get(true, true)}, "
+        title = f"{truth}prediction: {names.get(found, found)}"
+        return side_by_side({title: shown_input(image)})
+
+    return errors, draw
 
 
 class ClassPairs:
@@ -1685,69 +1738,29 @@ def score_confusion(pairs: Counter[Any], classes: Sequence[str]) -> dict[str, fl
     return metrics
 
 
-def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Image:
-    pixels = (image.detach().cpu().float() - low) * (255 / (high - low))
-    pixels = pixels.reshape(-1, *pixels.shape[-2:]).permute(1, 2, 0).squeeze(2)
-    return Image.fromarray(pixels.clamp(0, 255).round().byte().numpy())
+def split_into_batches(dataset: Any) -> list[range]:
+    """The same batches for any process count, so the score is the same too."""
+    indices = range(count_samples(dataset))
+    if not indices:
+        sys.exit("There is nothing to evaluate: the dataset is empty.")
+    batches = [indices[start:][:BATCH_SIZE] for start in indices[::BATCH_SIZE]]
+    return batches[: 2 if args.smoke else None]
 
 
-def in_view(image: Tensor) -> Image.Image:
-    """A normalised image is stretched back between black and white."""
-    black, white = min(float(image.min()), 0), max(float(image.max()), 1)
-    return as_picture(image, black, white).convert("RGB")
-
-
-def save_picture(picture: Image.Image, folder: Path, name: str) -> str:
-    folder.mkdir(parents=True, exist_ok=True)
-    picture.save(folder / f"{name}.png")
-    return f"{folder.name}/{name}.png"
-
-
-Verdict = tuple[float, Callable[[], Image.Image]]  # the errors, and how to draw them
-
-
-def side_by_side(panels: dict[str, Image.Image]) -> Image.Image:
-    """Each under its title. Small ones are enlarged."""
-    font, height = ImageFont.load_default(14), max(
-        224, *(p.height for p in panels.values())
-    )
-    sizes = [(round(p.width * height / p.height), height) for p in panels.values()]
-    widths = [max(w, int(font.getlength(t))) + 8 for t, (w, _) in zip(panels, sizes)]
-    sheet, left = Image.new("RGB", (sum(widths), height + 28), "white"), 4
-    for (title, panel), size, width in zip(panels.items(), sizes, widths, strict=True):
-        ImageDraw.Draw(sheet).text((left, 4), title, "black", font)
-        sheet.paste(panel.resize(size, Image.Resampling.NEAREST), (left, 24))
-        left += width
-    return sheet
-
-
-def shown_input(image: Any) -> Image.Image:
-    """Of more than three channels, the first three."""
-    if not isinstance(image, Tensor) or image.dim() not in (2, 3):
-        found = getattr(image, "shape", type(image).__name__)
-        raise ValueError(f"`eval.save_images` draws pictures, but an input is {found}.")
-    image = image.reshape(-1, *image.shape[-2:])
-    return in_view(image[:3] if len(image) >= 3 else image[:1])
-
-
-def judge_class(image: Any, scores: Any, target: Any, dataset: Any) -> Verdict:
-    """The errors are how far the best of the other classes is ahead of the true one."""
-    found = chosen_class(scores)
-    true = found if target is None else chosen_class(target)
-    errors = float(found != true)
-    if target is not None and true == -100:
-        errors = -torch.inf
-    elif target is not None and (scores := torch.as_tensor(scores)).numel() > 1:
-        others = scores[torch.arange(len(scores), device=scores.device) != true]
-        errors = float(others.max() - scores[true])
-
-    def draw() -> Image.Image:
-        names = dict(enumerate(classes_of(dataset)))
-        truth = "" if target is None else f"truth: {names.get(true, true)}, "
-        title = f"{truth}prediction: {names.get(found, found)}"
-        return side_by_side({title: shown_input(image)})
-
-    return errors, draw
+def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
+    """This rank's share of `batches`, each with its indices."""
+    own = batches[world.rank :: world.size]
+    for indices in own:
+        stop.notice_orphaning()
+        if stop.signalled:
+            break
+        seed = f"{args.seed} evaluate {indices}"
+        batch = default_collate(load_samples(dataset, seed, indices))
+        reseed(args.seed, "predict", indices.start)
+        yield indices, to_device(batch, world.device)
+    if any(world.gather(stop.signalled)):
+        stop.agreed = True
+        raise InterruptedError
 
 
 class Worst:

@@ -46,6 +46,7 @@ from collections.abc import (
     Mapping,
     MutableMapping,
     Sequence,
+    Sized,
 )
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -177,7 +178,11 @@ def train() -> None:
     train_set = seeded(build_train_set)
     val_set = None if args.no_validate else seeded(build_val_set)
     order = GroupedOrder(
-        aspect_ratio_groups(train_set), count_samples(train_set), BATCH_SIZE, world.size
+        aspect_ratio_groups(train_set),
+        count_samples(train_set),
+        BATCH_SIZE,
+        world.size,
+        sample_order,
     )
     progress = Progress(order.samples, BATCH_SIZE * world.size, EPOCHS)
     loader = make_loader(
@@ -253,12 +258,13 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
             predictions, targets = predict(model, batch)
             require_one_each(predictions, indices)
             found = detection_records(indices, predictions, targets)
+            refuse_background(found)
             kept |= found
             if args.test:
                 with spool.batch() as spooled:
                     spooled |= found
     records = in_dataset_order(kept)
-    return on_main(lambda: score_coco(records, dataset, EVAL_IOU_TYPES, EVAL_MAX_DETS))
+    return on_main(lambda: report_coco(records, dataset, EVAL_IOU_TYPES, EVAL_MAX_DETS))
 
 
 def test() -> None:
@@ -335,20 +341,14 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
     }
 
 
-# --- Processes, seeds and the position in the run ---
-
-State = dict[str, Any]
-SOURCE = Path(__file__).read_bytes()
-log = logging.getLogger("train")
-
-
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")
+# --- Small helpers ---
 
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
+    is_dense = type(value) is Tensor and value.layout == torch.strided
+    if device.type == "cuda" and is_dense and value.is_cpu and value.is_contiguous():
+        value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
     if callable(getattr(type(value), "to", None)):  # such as a PackedSequence
@@ -374,69 +374,16 @@ def to_cpu(value: Any) -> Any:
     return to_device(value, torch.device("cpu"))
 
 
-Curve = Callable[[float, float, float], float]
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
 
 
-def cosine(start: float, end: float, fraction: float) -> float:
-    return end + (start - end) * (1 + math.cos(math.pi * fraction)) / 2
+# --- Processes, seeds and the position in the run ---
 
-
-def linear(start: float, end: float, fraction: float) -> float:
-    return start + (end - start) * fraction
-
-
-def cyclic(
-    curve: Curve,
-    position: int,
-    length: int,
-    ratios: Sequence[float],
-    cycles: int,
-    rise_share: float,
-    gamma: float,
-) -> float:
-    """A factor that goes from 1 to `ratios[0]` and on to `ratios[1]` in each cycle."""
-    period = max(length // cycles, 1)
-    cycle, position = divmod(position, period)
-    rise, fade = int(rise_share * period), gamma**cycle
-    peak = linear(1, ratios[0], fade)
-    if position < rise:
-        return curve(1, peak, position / rise)
-    if rise == 0:  # mmcv then fades the last ratio instead of the first.
-        return curve(ratios[0], linear(1, ratios[1], fade), position / period)
-    return curve(peak, ratios[1], (position - rise) / (period - rise))
-
-
-def linear_warmup(iteration: int, length: int, ratio: float) -> float:
-    return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
-
-
-class Ignored:
-    """Stands in for an object beside the weights, such as a run's arguments."""
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
-
-
-class IgnoredConfig:
-    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
-def stand_in(path: str) -> type:
-    module, _, name = path.rpartition(".")
-    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
-    return type(name, (base,), {"__module__": module or "builtins"})
-
-
-def refused_name(error: BaseException) -> str:
-    """The class or function that a safe load would not call."""
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return found[1] if found else ""
+State = dict[str, Any]
+SOURCE = Path(__file__).read_bytes()
+log = logging.getLogger("train")
 
 
 def buffers_of(model: nn.Module) -> State:
@@ -640,6 +587,113 @@ class Stop:
 stop = Stop()
 
 
+# --- Schedules ---
+
+Curve = Callable[[float, float, float], float]
+
+
+def cosine(start: float, end: float, fraction: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * fraction)) / 2
+
+
+def linear(start: float, end: float, fraction: float) -> float:
+    return start + (end - start) * fraction
+
+
+def cyclic(
+    curve: Curve,
+    position: int,
+    length: int,
+    ratios: Sequence[float],
+    cycles: int,
+    rise_share: float,
+    gamma: float,
+) -> float:
+    """A factor that goes from 1 to `ratios[0]` and on to `ratios[1]` in each cycle."""
+    period = max(length // cycles, 1)
+    cycle, position = divmod(position, period)
+    rise, fade = int(rise_share * period), gamma**cycle
+    peak = linear(1, ratios[0], fade)
+    if position < rise:
+        return curve(1, peak, position / rise)
+    if rise == 0:  # mmcv then fades the last ratio instead of the first.
+        return curve(ratios[0], linear(1, ratios[1], fade), position / period)
+    return curve(peak, ratios[1], (position - rise) / (period - rise))
+
+
+def linear_warmup(iteration: int, length: int, ratio: float) -> float:
+    return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
+
+
+# --- Datasets ---
+
+
+def collate_lists(samples: list[Any]) -> Any:
+    """One list per field, for samples whose sizes differ."""
+    if isinstance(samples[0], dict):
+        return {key: [sample[key] for sample in samples] for key in samples[0]}
+    if isinstance(samples[0], (list, tuple)):
+        return tuple(list(field) for field in zip(*samples, strict=True))
+    return (samples,)
+
+
+def without_background(classes: Sequence[Any]) -> list[str]:
+    """A list that opens with the background counts from label 0."""
+    names = [str(name) for name in classes]
+    return names[1:] if names and names[0].strip("_").lower() == "background" else names
+
+
+def class_names(dataset: Any) -> list[str]:
+    """The names of labels 1, 2 ... of a dataset, or of the first one that it wraps."""
+    if hasattr(dataset, "classes"):
+        return without_background(dataset.classes)
+    inner = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])[0]
+    return [] if inner is None else class_names(inner)
+
+
+def aspect_ratio_groups(dataset: Any) -> Any:
+    """The `flag` with which the built-in and mmdet's datasets mark wide images."""
+    if hasattr(dataset, "flag"):
+        return dataset.flag
+    if hasattr(dataset, "datasets"):
+        return np.concatenate([aspect_ratio_groups(part) for part in dataset.datasets])
+    sys.exit("`group_by: aspect_ratio` needs a dataset with a `flag` per sample.")
+
+
+class GroupedOrder:
+    """An epoch's order, in which each device's batch comes from one group.
+
+    The length is mmcv's: each group fills whole global batches. Apart from that, the
+    order does not depend on the count of devices.
+    """
+
+    def __init__(
+        self,
+        ids: Sequence[Any],
+        samples: int,
+        batch_size: int,
+        devices: int,
+        shuffled: Callable[[int, int], Any],
+    ) -> None:
+        if len(ids) != samples:
+            sys.exit(f"data.group_by gave {len(ids)} ids for {samples} samples.")
+        labels = np.asarray(ids)
+        self.groups = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+        self.batch_size = batch_size
+        self.shuffled = shuffled
+        whole = batch_size * devices
+        self.samples = sum(math.ceil(len(g) / whole) * whole for g in self.groups)
+
+    def __call__(self, epoch: int) -> Any:
+        places = self.shuffled(sum(map(len, self.groups)), epoch)
+        rows = []
+        for group in self.groups:
+            shape = (math.ceil(len(group) / self.batch_size), self.batch_size)
+            rows.append(np.resize(group[np.argsort(places[group])], shape))
+        batches = np.concatenate(rows)
+        return batches[self.shuffled(len(batches), epoch)].ravel()
+
+
 # --- Data ---
 
 
@@ -667,53 +721,8 @@ def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
     return samples
 
 
-def collate_lists(samples: list[Any]) -> Any:
-    """One list per field, for samples whose sizes differ."""
-    if isinstance(samples[0], dict):
-        return {key: [sample[key] for sample in samples] for key in samples[0]}
-    if isinstance(samples[0], (list, tuple)):
-        return tuple(list(field) for field in zip(*samples, strict=True))
-    return (samples,)
-
-
 def sample_order(samples: int, epoch: int) -> Any:
     return np.random.RandomState([args.seed, epoch]).permutation(samples)
-
-
-class GroupedOrder:
-    """An order in which each device's batch comes from one group.
-
-    The process count only decides how far the order wraps round, so a run can resume
-    on another count. The length is mmcv's: each group fills whole global batches.
-    """
-
-    def __init__(
-        self, ids: Sequence[Any], samples: int, chunk: int, devices: int
-    ) -> None:
-        if len(ids) != samples:
-            sys.exit(f"data.group_by gave {len(ids)} ids for {samples} samples.")
-        labels = np.asarray(ids)
-        self.groups = [np.flatnonzero(labels == label) for label in np.unique(labels)]
-        self.chunk, batch = chunk, chunk * devices
-        self.samples = sum(-(-len(group) // batch) * batch for group in self.groups)
-
-    def __call__(self, epoch: int) -> Any:
-        places = sample_order(sum(map(len, self.groups)), epoch)
-        rows = []
-        for group in self.groups:
-            shape = (-(-len(group) // self.chunk), self.chunk)
-            rows.append(np.resize(group[np.argsort(places[group])], shape))
-        chunks = np.concatenate(rows)
-        return chunks[sample_order(len(chunks), epoch)].ravel()
-
-
-def aspect_ratio_groups(dataset: Any) -> Any:
-    """The `flag` with which the built-in and mmdet's datasets mark wide images."""
-    if hasattr(dataset, "flag"):
-        return dataset.flag
-    if hasattr(dataset, "datasets"):
-        return np.concatenate([aspect_ratio_groups(part) for part in dataset.datasets])
-    sys.exit("`group_by: aspect_ratio` needs a dataset with a `flag` per sample.")
 
 
 def classes_of(dataset: Any) -> list[str]:
@@ -730,20 +739,6 @@ def classes_of(dataset: Any) -> list[str]:
     parts = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
     inner = parts[0] if isinstance(parts, list) and parts else None
     return [] if inner is None else classes_of(inner)
-
-
-def without_background(classes: Sequence[Any]) -> list[str]:
-    """A list that opens with the background counts from label 0."""
-    names = [str(name) for name in classes]
-    return names[1:] if names and names[0].strip("_").lower() == "background" else names
-
-
-def class_names(dataset: Any) -> list[str]:
-    """The names of labels 1, 2 ... of a dataset, or of the first one that it wraps."""
-    if hasattr(dataset, "classes"):
-        return without_background(dataset.classes)
-    inner = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])[0]
-    return [] if inner is None else class_names(inner)
 
 
 @dataclass
@@ -837,12 +832,12 @@ def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
         asked = time.perf_counter()
 
 
-# --- The training step ---
+# --- Losses, parameters and wrappers ---
 
 NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
-def scalars(values: Mapping[str, Any]) -> State:
+def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in values.items()
@@ -856,16 +851,16 @@ def mean_loss(value: Any) -> Any:
     return value.mean() if isinstance(value, Tensor) else value
 
 
-def unnested(outputs: Mapping[str, Any]) -> State:
+def unnested(outputs: Mapping[str, Any]) -> dict[str, Any]:
     """With the entries of a mapping such as `loss_dict` in its place."""
-    values: State = {}
+    values: dict[str, Any] = {}
     for name, value in outputs.items():
         is_nested = "loss" in name and isinstance(value, Mapping)
         values |= dict(value) if is_nested else {name: value}
     return values | {name: outputs[name] for name in values if name in outputs}
 
 
-def sum_losses(outputs: Any) -> State:
+def sum_losses(outputs: Any) -> dict[str, Any]:
     """The scalars in `outputs`. Unless it has a `loss`, that is the sum of its terms."""
     if isinstance(outputs, Tensor):
         return {"loss": outputs.mean()}
@@ -884,16 +879,44 @@ def sum_losses(outputs: Any) -> State:
     return scalars(values) | terms
 
 
-def step_losses(outputs: Any) -> State:
+def step_losses(outputs: Any) -> dict[str, Any]:
     """The scalars of mmcv's step result: `loss`, `log_vars` and `num_samples`."""
     if not isinstance(outputs, Mapping) or "log_vars" not in outputs:
         return sum_losses(outputs)
     return scalars(outputs["log_vars"]) | scalars(outputs)
 
 
-def with_outputs(losses: State, outputs: Any) -> State:
+def with_outputs(losses: dict[str, Any], outputs: Any) -> dict[str, Any]:
     """The losses together with all else that the step returned, for hooks to see."""
     return {**outputs, **losses} if isinstance(outputs, Mapping) else losses
+
+
+def stateful_hooks(hooks: Iterable[Any]) -> dict[str, Any]:
+    """The hooks with a state, under names that survive adding other hooks."""
+    named: dict[str, Any] = {}
+    for hook in hooks:
+        if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict"):
+            twins = sum(type(hook) is type(other) for other in named.values())
+            named[f"{type(hook).__name__}.{twins}"] = hook
+    return named
+
+
+def placement_of(state: Any) -> Any:
+    """The same nesting, with True for each tensor that is not on the CPU."""
+    if not isinstance(state, (dict, list, tuple)):
+        return torch.is_tensor(state) and state.device.type != "cpu"
+    items = state.items() if isinstance(state, dict) else enumerate(state)
+    return {key: found for key, item in items if (found := placement_of(item))}
+
+
+def placed(state: Any, placement: Any, device: Any) -> Any:
+    """With the tensors that `placement_of` has marked on `device`."""
+    if placement is True:
+        return state.to(device)
+    changed = list(state) if isinstance(state, tuple) else state
+    for key, inner in placement.items():
+        changed[key] = placed(state[key], inner, device)
+    return tuple(changed) if isinstance(state, tuple) else changed
 
 
 def trained_by(optimizer: Optimizer) -> list[Tensor]:
@@ -908,6 +931,69 @@ def start_momentum_at_zero(optimizer: Optimizer) -> None:
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
+def apply_multipliers(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] *= group.pop("lr_mult")
+        if (decay_mult := group.pop("decay_mult")) != 1 and "weight_decay" in group:
+            group["weight_decay"] *= decay_mult
+
+
+def first_momentum(group: dict[str, Any]) -> float:
+    """What a schedule starts from. Adam's momentum is the first of its `betas`."""
+    if "momentum" not in group and "betas" not in group:
+        sys.exit("The optimizer has no momentum to schedule.")
+    momentum = group["momentum"] if "momentum" in group else group["betas"][0]
+    return float(group.setdefault("initial_momentum", momentum))
+
+
+def put_momentum(group: dict[str, Any], momentum: float) -> None:
+    if "momentum" in group:
+        group["momentum"] = momentum
+    else:
+        group["betas"] = (momentum, *group["betas"][1:])
+
+
+class Apply(nn.Module):
+    """Runs `function(model, ...)` as a forward pass, where a wrapper can see it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(self.model, *arguments)
+
+
+def in_deformable_conv(model: nn.Module, owner: str) -> bool:
+    """mmcv's rules for biases leave the offset layer of these alone."""
+    parent = model.get_submodule(owner.rpartition(".")[0])
+    return bool(owner) and "DeformConv2d" in type(parent).__name__
+
+
+def split_batch(batch: Any) -> tuple[Any, Any]:
+    """Inputs and targets. Unlabelled data has None for its targets."""
+    if isinstance(batch, Mapping):
+        raise TypeError(
+            f"A batch has the keys {list(batch)}: set `select` or `eval.predict`."
+        )
+    if not isinstance(batch, (list, tuple)):
+        return batch, None
+    return batch[0], batch[1] if len(batch) > 1 else None
+
+
+def require_one_each(predictions: Any, indices: Sized) -> None:
+    is_mapping = isinstance(predictions, Mapping)
+    if is_mapping or len(predictions) != len(indices):
+        found = f"the keys {list(predictions)}" if is_mapping else len(predictions)
+        raise ValueError(
+            f"Expected {len(indices)} predictions, one per sample, but got {found}: "
+            "set `select.output` or `eval.predict`."
+        )
+
+
+# --- The training step ---
+
+
 def set_lr(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
     for group in optimizer.param_groups:
         group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
@@ -915,14 +1001,7 @@ def set_lr(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
 
 def set_momentum(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
     for group in optimizer.param_groups:
-        if "momentum" in group:
-            base = group.setdefault("initial_momentum", group["momentum"])
-            group["momentum"] = schedule(base, progress)
-        elif "betas" in group:
-            base = group.setdefault("initial_momentum", group["betas"][0])
-            group["betas"] = (schedule(base, progress), *group["betas"][1:])
-        else:
-            sys.exit(f"{type(optimizer).__name__} has no momentum to schedule.")
+        put_momentum(group, schedule(first_momentum(group), progress))
 
 
 def rates(optimizer: Optimizer) -> State:
@@ -953,8 +1032,7 @@ def parameter_groups(model: nn.Module, rules: State) -> list[State]:
     for name, parameter in named:
         owner, _, own_name = name.rpartition(".")
         module = model.get_submodule(owner)
-        parent = model.get_submodule(owner.rpartition(".")[0])
-        in_dcn = module is not parent and "DeformConv2d" in type(parent).__name__
+        in_dcn = in_deformable_conv(model, owner)
         lr_mult = decay_mult = 1.0
         if isinstance(module, NORM_LAYERS):
             decay_mult = rules.get("norm_decay_mult", 1.0)
@@ -966,13 +1044,6 @@ def parameter_groups(model: nn.Module, rules: State) -> list[State]:
         {"params": parameters, "lr_mult": lr_mult, "decay_mult": decay_mult}
         for (lr_mult, decay_mult), parameters in groups.items()
     ]
-
-
-def apply_multipliers(optimizer: Optimizer) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] *= group.pop("lr_mult")
-        if (decay_mult := group.pop("decay_mult")) != 1 and "weight_decay" in group:
-            group["weight_decay"] *= decay_mult
 
 
 class LoaderView(DataLoader[Any]):
@@ -1029,23 +1100,6 @@ class Runner:
             return {}
         values = self.outputs.get("log_vars", {})
         return scalars({k: v for k, v in values.items() if k not in self._latest[0]})
-
-
-def placement_of(state: Any) -> Any:
-    """The same nesting, with True for each tensor that is not on the CPU."""
-    if isinstance(state, (dict, list, tuple)):
-        items = state.items() if isinstance(state, dict) else enumerate(state)
-        return {key: found for key, item in items if (found := placement_of(item))}
-    return torch.is_tensor(state) and state.device.type != "cpu"
-
-
-def placed(state: Any, placement: Any) -> Any:
-    if placement is True:
-        return state.to(world.device)
-    changed = list(state) if isinstance(state, tuple) else state
-    for key, inner in placement.items():
-        changed[key] = placed(state[key], inner)
-    return tuple(changed) if isinstance(state, tuple) else changed
 
 
 class Hooks:
@@ -1124,19 +1178,10 @@ class Hooks:
         self.resumed = {}
         self.states()  # A state that cannot be saved should fail now.
 
-    def by_name(self) -> dict[str, Any]:
-        """The hooks with a state, under names that survive adding other hooks."""
-        named: dict[str, Any] = {}
-        for hook in self.hooks:
-            if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict"):
-                twins = sum(type(hook) is type(other) for other in named.values())
-                named[f"{type(hook).__name__}.{twins}"] = hook
-        return named
-
     def states(self) -> State:
         """A copy of each hook's state, as a checkpoint would give it back."""
         states = {}
-        for name, hook in self.by_name().items():
+        for name, hook in stateful_hooks(self.hooks).items():
             buffer = io.BytesIO()
             torch.save(hook.state_dict(), buffer)
             buffer.seek(0)
@@ -1148,7 +1193,7 @@ class Hooks:
         return states
 
     def load(self, states: State) -> None:
-        for name, hook in self.by_name().items():
+        for name, hook in stateful_hooks(self.hooks).items():
             if name in states:
                 hook.load_state_dict(copy.deepcopy(states[name]))
 
@@ -1170,19 +1215,10 @@ class Hooks:
         own = {name: state.pop(name) for name in list(state) if name not in names}
         states = saved["ranks"][world.rank % len(saved["ranks"])]
         if placements := saved.get("on_device"):
-            states = placed(states, placements[world.rank % len(placements)])
+            states = placed(
+                states, placements[world.rank % len(placements)], world.device
+            )
         self.resumed = saved | {"states": states, "own_weights": own}
-
-
-class Apply(nn.Module):
-    """Runs `function(model, ...)` as a forward pass, where a wrapper can see it."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return function(self.model, *arguments)
 
 
 def distribute(model: nn.Module) -> nn.Module:
@@ -1234,6 +1270,50 @@ def check_process_count(planned: int) -> None:
             f"WARNING: `gpus` asks for {planned} processes, but {world.size} started. "
             f"The global batch is {actual}, not {wanted}."
         )
+
+
+# --- Weight files and trackers ---
+
+
+class Ignored:
+    """Stands in for an object beside the weights, such as a run's arguments."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class IgnoredConfig:
+    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def stand_in(path: str) -> type:
+    module, _, name = path.rpartition(".")
+    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
+    return type(name, (base,), {"__module__": module or "builtins"})
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
+
+
+def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
+    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
+    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
+    for name, value in (found if isinstance(found, dict) else checkpoint).items():
+        name = name.replace("_orig_mod.", "")
+        while name not in own and name.startswith(("module.", "model.")):
+            name = name.partition(".")[2]
+        weights[own.get(name, name)] = value
+    return weights
 
 
 # --- Logs and checkpoints ---
@@ -1457,6 +1537,225 @@ def newest_whole() -> Path | None:
     return max(iterations, key=iterations.__getitem__, default=None)
 
 
+# --- Scorers ---
+
+Record = dict[str, Any]
+
+
+def as_array(value: Any, dtype: Any) -> Any:
+    if isinstance(value, Tensor):  # Forcing is slow, even where it changes nothing.
+        value = value.numpy(force=value.requires_grad or not value.is_cpu)
+    return np.array(value, dtype)
+
+
+def original_boxes(boxes: Any, target: Mapping[str, Any]) -> Any:
+    """The boxes in the pixels of the image as it was before any resizing."""
+    corners = as_array(boxes, np.float32).reshape(-1, 4)
+    if "to_original" in target:
+        corners *= np.tile(target["to_original"], 2)
+    return corners
+
+
+def detection_record(
+    index: int, prediction: Mapping[str, Any], target: Mapping[str, Any] | None
+) -> Record:
+    target = target or {}
+    image_id = target.get("image_id", index)
+    scores = as_array(prediction["scores"], np.float32)
+    labels = prediction.get("labels")
+    record = {
+        "image_id": image_id.item() if hasattr(image_id, "item") else image_id,
+        "boxes": original_boxes(prediction["boxes"], target),
+        "scores": scores,
+        "labels": as_array([1] * len(scores) if labels is None else labels, np.int64),
+    }
+    labels = as_array(target["labels"] if "boxes" in target else [], np.int64)
+    if (lowest := labels.min(initial=1)) < 1:
+        raise ValueError(f"Sample {index} has label {lowest}; labels start at 1.")
+    if "boxes" not in target:
+        return record
+    record["true_boxes"] = original_boxes(target["boxes"], target)
+    record["true_labels"] = labels
+    record["ignored"] = np.zeros(len(labels), bool)
+    for flag in {"iscrowd", "difficult"} & target.keys():
+        record["ignored"] |= as_array(target[flag], bool)
+    if "area" in target:
+        record["area"] = as_array(target["area"], float)
+    return record
+
+
+def detection_records(
+    indices: Sequence[int], predictions: Any, targets: Any
+) -> dict[int, Record]:
+    rows = zip(indices, predictions, targets or [None] * len(indices), strict=True)
+    return {row[0]: detection_record(*row) for row in rows}
+
+
+def refuse_background(records: Mapping[int, Record]) -> None:
+    for index, record in records.items():
+        if record["labels"].min(initial=1) < 1:
+            rule = "labels start at 1. `eval.predict` can shift or drop them"
+            raise ValueError(f"The model gives sample {index} label 0; {rule}.")
+
+
+def names_by_label(records: Sequence[Record], dataset: Any) -> dict[int, str]:
+    seen = {label for record in records for label in record["true_labels"].tolist()}
+    numbers = {label: str(label) for label in sorted(seen)}
+    names = dict(enumerate(class_names(dataset), 1))
+    highest = max(record["labels"].max(initial=0) for record in records)
+    if names and highest > len(names):
+        warn_once(f"The model gives label {highest}, but `classes` has {len(names)}.")
+    return dict(sorted((numbers | names).items()))
+
+
+def is_labelled(records: Sequence[Record]) -> bool:
+    return all("true_boxes" in record for record in records)
+
+
+def joined(records: Sequence[Record], key: str) -> Any:
+    return np.concatenate([record[key] for record in records])
+
+
+def as_xywh(boxes: Any) -> Any:
+    corners = boxes.astype(float)
+    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+
+
+def with_values(metrics: Mapping[str, float]) -> dict[str, float]:
+    """A metric without ground truth has none."""
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+def category_ids(dataset: Any) -> Iterator[Any]:
+    """For each sample, the ids by label that its own annotation file has, if any."""
+    *earlier, last = getattr(dataset, "datasets", [dataset])
+    for part in earlier:
+        yield from itertools.repeat(getattr(part, "category_by_label", None), len(part))
+    yield from itertools.repeat(getattr(last, "category_by_label", None))
+
+
+def coco_results(records: Iterable[Record], dataset: Any) -> Iterator[Record]:
+    """The detections in COCO's results format, with the dataset's own ids."""
+    for record, ids in zip(records, category_ids(dataset), strict=False):
+        columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        for place, (label, box, score) in enumerate(rows):
+            if ids and label not in ids:
+                continue  # Any number for it could be taken for another category.
+            result = {
+                "image_id": record["image_id"],
+                "category_id": ids[label] if ids else label,
+                "bbox": box,
+                "score": score,
+            }
+            if record.get("masks"):
+                result["segmentation"] = record["masks"][place]
+            yield result
+
+
+def coco_truth(records: Sequence[Record], names: dict[int, str]) -> Any:
+    """Images and annotations are numbered anew, so no id of the user's can mislead."""
+    images: list[Record] = []
+    annotations: list[Record] = []
+    for number, record in enumerate(records, 1):
+        masks = record.get("true_masks") or record.get("masks")
+        height, width = masks[0]["size"] if masks else (1, 1)
+        images.append({"id": number, "height": height, "width": width})
+        boxes = as_xywh(record["true_boxes"])
+        labels = record["true_labels"]
+        areas = record.get("area", boxes[:, 2] * boxes[:, 3])
+        for place, box in enumerate(boxes.tolist()):
+            annotation = {
+                "id": len(annotations) + 1,
+                "image_id": number,
+                "category_id": int(labels[place]),
+                "bbox": box,
+                "area": float(areas[place]),
+                "iscrowd": int(record["ignored"][place]),
+            }
+            if "true_masks" in record:
+                annotation["segmentation"] = record["true_masks"][place]
+            annotations.append(annotation)
+    truth = COCO()
+    categories = [{"id": label, "name": name} for label, name in names.items()]
+    truth.dataset = {
+        "info": {},
+        "images": images,
+        "annotations": annotations,
+        "categories": categories,
+    }
+    truth.createIndex()
+    return truth
+
+
+def coco_detections(records: Sequence[Record], iou_type: str) -> Any:
+    # Rows of an array load far quicker than mappings.
+    counts = [len(record["scores"]) for record in records]
+    images = np.arange(1, len(records) + 1).repeat(counts)
+    scores = joined(records, "scores")
+    labels = joined(records, "labels")
+    if iou_type == "bbox":
+        boxes = as_xywh(joined(records, "boxes"))
+        return np.column_stack([images, boxes, scores, labels])
+    masks = [mask for record in records for mask in record["masks"]]
+    rows = zip(images.tolist(), labels.tolist(), scores.tolist(), masks, strict=True)
+    keys = ("image_id", "category_id", "score", "segmentation")
+    return [dict(zip(keys, row, strict=True)) for row in rows]
+
+
+def coco_mean(values: Any) -> float:
+    """COCO marks with -1 what has no ground truth."""
+    return float(values[values > -1].mean()) if (values > -1).any() else math.nan
+
+
+def coco_figures(scorer: Any, names: Sequence[str]) -> dict[str, float]:
+    # The axes are IoU, recall (of precision alone), class, object size and cap.
+    precision = np.asarray(scorer.eval["precision"])[..., -1]
+    recall = np.asarray(scorer.eval["recall"])
+    sizes = dict(enumerate("sml", 1))
+    caps = dict(enumerate(scorer.params.maxDets))
+    figures = {
+        "mAP": precision[..., 0],
+        "mAP_50": precision[0, ..., 0],
+        "mAP_75": precision[5, ..., 0],
+        **{f"mAP_{size}": precision[..., i] for i, size in sizes.items()},
+        **{f"AR@{cap}": recall[..., 0, i] for i, cap in caps.items()},
+        **{f"AR_{size}": recall[..., i, -1] for i, size in sizes.items()},
+        **{f"AP/{name}": precision[:, :, i, 0] for i, name in enumerate(names)},
+        **{f"AP_50/{name}": precision[0, :, i, 0] for i, name in enumerate(names)},
+    }
+    return {name: coco_mean(values) for name, values in figures.items()}
+
+
+def score_coco(
+    records: Sequence[Record],
+    dataset: Any,
+    iou_types: Sequence[str],
+    max_dets: Sequence[int],
+) -> dict[str, float]:
+    if not is_labelled(records):
+        return {}
+    # COCO breaks ties between scores by image id.
+    records = sorted(records, key=lambda r: (type(r["image_id"]) is str, r["image_id"]))
+    names = names_by_label(records, dataset)
+    metrics: dict[str, float] = {}
+    for kind in iou_types:
+        with redirect_stdout(io.StringIO()):
+            truth = coco_truth(records, names)
+            detections = coco_detections(records, kind)
+            found = truth.loadRes(detections) if len(detections) else COCO()
+            scorer = COCOeval(truth, found, kind)
+            scorer.params.maxDets = sorted(max_dets)
+            scorer.evaluate()
+            scorer.accumulate()
+        figures = coco_figures(scorer, list(names.values()))
+        metrics |= {f"{kind}_{name}": value for name, value in figures.items()}
+    return metrics
+
+
+# --- Logs and checkpoints ---
+
+
 def record_start(iteration: int = 0, finished: bool = False) -> None:
     """Adds a line to runs.jsonl."""
     commit = git("rev-parse", "HEAD").decode().strip() or None
@@ -1527,18 +1826,6 @@ def open_work_folder() -> None:
 
 def write_status(state: str) -> None:
     write_json("status.json", {"state": state})
-
-
-def bare_weights(model: nn.Module, checkpoint: State) -> State:
-    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
-    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        name = name.replace("_orig_mod.", "")
-        while name not in own and name.startswith(("module.", "model.")):
-            name = name.partition(".")[2]
-        weights[own.get(name, name)] = value
-    return weights
 
 
 def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
@@ -1790,90 +2077,7 @@ def epochs_left(run: Run) -> Iterator[int]:
 
 # --- Evaluation ---
 
-Record = dict[str, Any]
-
-
-def as_array(value: Any, dtype: Any) -> Any:
-    if isinstance(value, Tensor):  # Forcing is slow, even where it changes nothing.
-        value = value.numpy(force=value.requires_grad or not value.is_cpu)
-    return np.array(value, dtype)
-
-
-def original_boxes(boxes: Any, target: Mapping[str, Any]) -> Any:
-    """The boxes in the pixels of the image as it was before any resizing."""
-    corners = as_array(boxes, np.float32).reshape(-1, 4)
-    if "to_original" in target:
-        corners *= np.tile(target["to_original"], 2)
-    return corners
-
-
-def detection_record(
-    index: int, prediction: Mapping[str, Any], target: Mapping[str, Any] | None
-) -> Record:
-    target = target or {}
-    image_id = target.get("image_id", index)
-    scores = as_array(prediction["scores"], np.float32)
-    labels = prediction.get("labels")
-    record = {
-        "image_id": image_id.item() if hasattr(image_id, "item") else image_id,
-        "boxes": original_boxes(prediction["boxes"], target),
-        "scores": scores,
-        "labels": as_array([1] * len(scores) if labels is None else labels, np.int64),
-    }
-    labels = as_array(target["labels"] if "boxes" in target else [], np.int64)
-    if (lowest := labels.min(initial=1)) < 1:
-        raise ValueError(f"Sample {index} has label {lowest}; labels start at 1.")
-    if record["labels"].min(initial=1) < 1:
-        rule = "labels start at 1. `eval.predict` can shift or drop them"
-        raise ValueError(f"The model gives sample {index} label 0; {rule}.")
-    if "boxes" not in target:
-        return record
-    record["true_boxes"] = original_boxes(target["boxes"], target)
-    record["true_labels"] = labels
-    record["ignored"] = np.zeros(len(labels), bool)
-    for flag in {"iscrowd", "difficult"} & target.keys():
-        record["ignored"] |= as_array(target[flag], bool)
-    if "area" in target:
-        record["area"] = as_array(target["area"], float)
-    return record
-
-
-def detection_records(
-    indices: range, predictions: Any, targets: Any
-) -> dict[int, Record]:
-    rows = zip(indices, predictions, targets or [None] * len(indices), strict=True)
-    return {row[0]: detection_record(*row) for row in rows}
-
-
-def names_by_label(records: Sequence[Record], dataset: Any) -> dict[int, str]:
-    seen = {label for record in records for label in record["true_labels"].tolist()}
-    numbers = {label: str(label) for label in sorted(seen)}
-    names = dict(enumerate(class_names(dataset), 1))
-    highest = max(record["labels"].max(initial=0) for record in records)
-    if names and highest > len(names):
-        log.warning(f"The model gives label {highest}, but `classes` has {len(names)}.")
-    return dict(sorted((numbers | names).items()))
-
-
-def is_labelled(records: Sequence[Record]) -> bool:
-    return all("true_boxes" in record for record in records)
-
-
-def joined(records: Sequence[Record], key: str) -> Any:
-    return np.concatenate([record[key] for record in records])
-
-
-def as_xywh(boxes: Any) -> Any:
-    corners = boxes.astype(float)
-    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
-
-
 score_log = log.getChild("scores")
-
-
-def with_values(metrics: State) -> State:
-    """A metric without ground truth has none."""
-    return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
 
 def log_table(convention: str, heading: str, metrics: Mapping[str, float]) -> None:
@@ -1906,27 +2110,6 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         for part, training in modes.items():
             part.training = training
         set_buffers(model, own)
-
-
-def split_batch(batch: Any) -> tuple[Any, Any]:
-    """Inputs and targets. Unlabelled data has None for its targets."""
-    if isinstance(batch, Mapping):
-        raise TypeError(
-            f"A batch has the keys {list(batch)}: set `select` or `eval.predict`."
-        )
-    if not isinstance(batch, (list, tuple)):
-        return batch, None
-    return batch[0], batch[1] if len(batch) > 1 else None
-
-
-def require_one_each(predictions: Any, indices: range) -> None:
-    is_mapping = isinstance(predictions, Mapping)
-    if is_mapping or len(predictions) != len(indices):
-        found = f"the keys {list(predictions)}" if is_mapping else len(predictions)
-        raise ValueError(
-            f"Expected {len(indices)} predictions, one per sample, but got {found}: "
-            "set `select.output` or `eval.predict`."
-        )
 
 
 class Spool:
@@ -1971,112 +2154,15 @@ class Spool:
 spool = Spool()
 
 
-def coco_results(records: Iterable[Record], dataset: Any) -> Iterator[Record]:
-    """The detections in COCO's results format, with the dataset's own ids."""
-    parts = getattr(dataset, "datasets", [dataset])
-    *maps, last = [getattr(part, "category_by_label", None) for part in parts]
-    spans = map(itertools.repeat, maps, map(len, parts))
-    by_sample = itertools.chain(*spans, itertools.repeat(last))
-    for record, ids in zip(records, by_sample, strict=False):
-        columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
-        rows = zip(*(column.tolist() for column in columns), strict=True)
-        for label, box, score in rows:
-            if ids and label not in ids:
-                continue  # Any number for it could be taken for another category.
-            result = {
-                "image_id": record["image_id"],
-                "category_id": ids[label] if ids else label,
-                "bbox": box,
-                "score": score,
-            }
-            yield result
-
-
-def coco_truth(records: Sequence[Record], names: dict[int, str]) -> Any:
-    """Images and annotations are numbered anew, so no id of the user's can mislead."""
-    images: list[Record] = []
-    annotations: list[Record] = []
-    for number, record in enumerate(records, 1):
-        images.append({"id": number, "height": 1, "width": 1})
-        boxes, labels = as_xywh(record["true_boxes"]), record["true_labels"]
-        areas = record.get("area", boxes[:, 2] * boxes[:, 3])
-        for place, box in enumerate(boxes.tolist()):
-            annotation = {
-                "id": len(annotations) + 1,
-                "image_id": number,
-                "category_id": int(labels[place]),
-                "bbox": box,
-                "area": float(areas[place]),
-                "iscrowd": int(record["ignored"][place]),
-            }
-            annotations.append(annotation)
-    truth = COCO()
-    categories = [{"id": label, "name": name} for label, name in names.items()]
-    truth.dataset = {
-        "info": {},
-        "images": images,
-        "annotations": annotations,
-        "categories": categories,
-    }
-    truth.createIndex()
-    return truth
-
-
-def coco_detections(records: Sequence[Record], iou_type: str) -> Any:
-    # Rows of an array load far quicker than dicts.
-    numbers = [[n] * len(r["scores"]) for n, r in enumerate(records, 1)]
-    scores, labels = joined(records, "scores"), joined(records, "labels")
-    boxes = as_xywh(joined(records, "boxes"))
-    return np.column_stack([np.concatenate(numbers), boxes, scores, labels])
-
-
-def coco_mean(values: Any) -> float:
-    """COCO marks with -1 what has no ground truth."""
-    return float(values[values > -1].mean()) if (values > -1).any() else math.nan
-
-
-def coco_figures(scorer: Any, names: Sequence[str]) -> dict[str, float]:
-    # The axes are IoU, recall (of precision alone), class, object size and cap.
-    precision = np.asarray(scorer.eval["precision"])[..., -1]
-    recall = np.asarray(scorer.eval["recall"])
-    sizes, caps = dict(enumerate("sml", 1)), dict(enumerate(scorer.params.maxDets))
-    figures = {
-        "mAP": precision[..., 0],
-        "mAP_50": precision[0, ..., 0],
-        "mAP_75": precision[5, ..., 0],
-        **{f"mAP_{size}": precision[..., i] for i, size in sizes.items()},
-        **{f"AR@{cap}": recall[..., 0, i] for i, cap in caps.items()},
-        **{f"AR_{size}": recall[..., i, -1] for i, size in sizes.items()},
-        **{f"AP/{name}": precision[:, :, i, 0] for i, name in enumerate(names)},
-        **{f"AP_50/{name}": precision[0, :, i, 0] for i, name in enumerate(names)},
-    }
-    return {name: coco_mean(values) for name, values in figures.items()}
-
-
-def score_coco(
+def report_coco(
     records: Sequence[Record],
     dataset: Any,
     iou_types: Sequence[str],
     max_dets: Sequence[int],
 ) -> dict[str, float]:
-    if not is_labelled(records):
-        return {}
-    # COCO breaks ties between scores by image id.
-    records = sorted(records, key=lambda r: (type(r["image_id"]) is str, r["image_id"]))
-    names = names_by_label(records, dataset)
-    metrics: dict[str, float] = {}
-    for kind in iou_types:
-        with redirect_stdout(io.StringIO()):
-            truth, found = coco_truth(records, names), coco_detections(records, kind)
-            found = truth.loadRes(found) if len(found) else COCO()
-            scorer = COCOeval(truth, found, kind)
-            scorer.params.maxDets = sorted(max_dets)
-            scorer.evaluate()
-            scorer.accumulate()
-        figures = coco_figures(scorer, list(names.values()))
-        metrics |= {f"{kind}_{name}": value for name, value in figures.items()}
-    cap = f"at most {max(max_dets)} detections per image and class"
-    log_table(f"COCO: IoU 0.50 to 0.95, {cap}", "class", metrics)
+    if metrics := score_coco(records, dataset, iou_types, max_dets):
+        cap = f"at most {max(max_dets)} detections per image and class"
+        log_table(f"COCO: IoU 0.50 to 0.95, {cap}", "class", metrics)
     return metrics
 
 

@@ -160,7 +160,7 @@ def test_a_sampler_may_give_any_keys_but_as_many_as_it_says(monkeypatch):
 
 
 def test_a_batch_for_a_gpu_is_pinned_and_copied_without_blocking(monkeypatch):
-    from runtime.core.devices import to_device
+    from parts.base.devices import to_device
 
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: self + 1)
     monkeypatch.setattr(torch.Tensor, "to", lambda self, _, **how: (self.tolist(), how))

@@ -50,7 +50,7 @@ def test_a_key_leaves_the_predictions_out(lab):
 
 
 def piled(*batches):
-    from runtime.scoring.user_metrics import Pile
+    from parts.scoring.user_metrics import Pile
 
     pile = Pile()
     for batch in batches:

@@ -23,8 +23,8 @@ from torch.utils.data import ConcatDataset
 from torchvision.ops import box_iou
 
 from lab import call
-from runtime.scoring.coco_results import coco_results
-from runtime.scoring.detections import detection_record
+from parts.scoring.coco_results import coco_results
+from parts.scoring.detections import detection_record
 
 KINDS = ["coco", "voc", "recall"]
 BOX = {"bbox": [10, 20, 50, 40], "category_id": 1}

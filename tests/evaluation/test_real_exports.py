@@ -7,9 +7,9 @@ import torch
 from PIL import Image, ImageOps
 from torchvision.transforms import v2
 
-from runtime.data.box_dataset import share_classes
-from runtime.data.class_names import class_names, with_background
-from runtime.data.coco_dataset import CocoDataset
+from parts.datasets.box_dataset import share_classes
+from parts.datasets.class_names import class_names, with_background
+from parts.datasets.coco_dataset import CocoDataset
 
 UPRIGHT = Image.linear_gradient("L").resize((6, 10)).convert("RGB")
 

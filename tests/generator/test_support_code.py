@@ -27,7 +27,8 @@ def names_after(owner, paths=SOURCES):
 
 
 def test_every_folder_has_its_place_in_a_script():
-    folders = {path.parent.name for path in RUNTIME.glob("*/__init__.py")}
+    found = (ROOT / "templates").glob("*/*/__init__.py")
+    folders = {"/".join(path.parts[-3:-1]) for path in found}
     assert folders == set(library.FOLDERS)
 
 
@@ -36,11 +37,18 @@ def test_the_plan_has_every_switch_and_just_the_slots_that_are_used():
     assert names_after("spec") == {field.name for field in dataclasses.fields(Slots)}
 
 
+def test_the_shared_parts_are_whole():
+    parts = list((ROOT / "templates/parts").rglob("*.py"))
+    assert len(parts) > 20
+    for owner in ("has", "spec", "args", "world"):
+        assert names_after(owner, parts) == set()
+
+
 def test_a_name_that_is_defined_twice_fails(tmp_path, monkeypatch):
-    shutil.copytree(RUNTIME, tmp_path / "runtime")
+    shutil.copytree(ROOT / "templates", tmp_path, dirs_exist_ok=True)
     (tmp_path / "runtime/guards/again.py").write_text("def seeded(): ...\n")
     monkeypatch.setattr(library, "asset_dir", lambda _: tmp_path)
-    monkeypatch.setattr(library, "runtime_modules", library.runtime_modules.__wrapped__)
+    monkeypatch.setattr(library, "modules_in", library.modules_in.__wrapped__)
     with pytest.raises(LookupError, match="defines `seeded` twice"):
         library.definitions.__wrapped__()
 

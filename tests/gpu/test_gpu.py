@@ -79,9 +79,9 @@ def test_dp_over_two_devices(tmp_path):
 @needs_two
 def test_the_replicas_of_dp_keep_bf16(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "templates")
-    from runtime.scale.data_parallel import MeanParallel
+    from parts.training.data_parallel import InBfloat16, MeanParallel
 
-    model = MeanParallel(torch.nn.Linear(4, 4).cuda(), [0, 1])
+    model = MeanParallel(InBfloat16(torch.nn.Linear(4, 4).cuda()), [0, 1])
     with torch.autocast("cuda", torch.bfloat16):
         assert model(torch.ones(4, 4, device="cuda")).dtype == torch.bfloat16
 

@@ -11,7 +11,7 @@ from import_support import opencv
 from rate_checks import assert_real_rates
 
 from lab import VAL, assert_same, assert_same_run, ref
-from runtime.core.phases import Phase, chain_phases, linear_phase
+from parts.schedules.phases import Phase, chain_phases, linear_phase
 from toys.data import Points
 from toys.models import Net
 

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from lab import call
-from runtime.core.devices import to_device
+from parts.base.devices import to_device
+from parts.scoring.restoration import self_ensemble
+from parts.training.data_parallel import ListParallel, merge_outputs
 from runtime.run import history
 from runtime.scale import parallel
-from runtime.scale.data_parallel import ListParallel, merge_outputs
-from runtime.scoring.restoration import self_ensemble
 from toys.faults import read_trace
 from toys.machines import ActivatedNorm
 

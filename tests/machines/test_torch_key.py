@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lab import VAL, assert_same_run, call
-from runtime.core.unpickling import load_plain
+from parts.files.unpickling import load_plain
 
 
 @pytest.mark.parametrize(

@@ -169,7 +169,7 @@ def test_a_val_phase_and_an_evaluation_share_a_line(lab):
 def test_batches_may_be_any_nesting():
     from collections import namedtuple
 
-    from runtime.core.devices import to_device
+    from parts.base.devices import to_device
 
     pair, tensor = namedtuple("Pair", "left right"), torch.zeros(1)
     moved = to_device(

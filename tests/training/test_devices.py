@@ -4,8 +4,11 @@ import pytest
 import torch
 
 from lab import call
-from runtime.scale.data_parallel import ListParallel, MeanParallel, merge_outputs
-from runtime.slots import has
+from parts.training.data_parallel import (
+    InBfloat16,
+    ListParallel,
+    merge_outputs,
+)
 from toys.faults import read_trace
 
 pytestmark = [
@@ -24,14 +27,13 @@ def test_dp_loads_one_batch_for_all_devices(lab, gpus):
 
 
 @pytest.mark.parametrize("is_one_argument", [False, True])
-def test_dp_splits_lists_by_sample_and_averages_losses(monkeypatch, is_one_argument):
-    monkeypatch.setattr(has, "applies_functions", is_one_argument, raising=False)
+def test_dp_splits_lists_by_sample_and_averages_losses(is_one_argument):
     images, targets = [torch.full((2, 2), i) for i in range(5)], [
         {"boxes": torch.ones(i, 4)} for i in range(5)
     ]
-    arguments = ([images, targets],) if is_one_argument else (images, targets)
+    arguments = (len, [images, targets]) if is_one_argument else (images, targets)
     inputs, _ = ListParallel(torch.nn.Identity()).scatter(arguments, {}, ["cpu", "cpu"])
-    inputs = [part[0] for part in inputs] if is_one_argument else inputs
+    inputs = [part[1] for part in inputs] if is_one_argument else inputs
     assert [[int(image[0, 0]) for image in part[0]] for part in inputs] == [
         [0, 1, 2],
         [3, 4],
@@ -126,22 +128,12 @@ def test_a_compiled_model_trains_and_saves_bare_keys(lab):
     }
 
 
-def test_the_threads_of_dp_get_the_autocast_type(monkeypatch):
-    """torch's own `parallel_apply` needs GPUs. Like it, this runs each replica in a thread."""
+def test_the_threads_of_dp_get_the_autocast_type():
+    """torch's own `parallel_apply` needs GPUs. Like it, this runs a replica in a thread."""
 
-    def in_threads(_, replicas, inputs, kwargs):
+    def in_a_thread(replica):
         with ThreadPoolExecutor() as pool:
-            return list(pool.map(lambda f, a, k: f(*a, **k), replicas, inputs, kwargs))
+            return pool.submit(replica, "cuda").result()
 
-    def replica(device, replica):
-        return torch.get_autocast_dtype(device), replica
-
-    monkeypatch.setattr(torch.nn.DataParallel, "parallel_apply", in_threads)
-    arguments = [replica] * 2, [("cuda",)] * 2, [{"replica": 0}, {"replica": 1}]
-    torch.set_autocast_dtype("cuda", torch.bfloat16)
-    try:
-        assert in_threads(None, *arguments)[0] == (torch.float16, 0)
-        seen = MeanParallel(torch.nn.Identity()).parallel_apply(*arguments)
-    finally:
-        torch.set_autocast_dtype("cuda", torch.float16)
-    assert seen == [(torch.bfloat16, 0), (torch.bfloat16, 1)]
+    assert in_a_thread(torch.get_autocast_dtype) == torch.float16
+    assert in_a_thread(InBfloat16(torch.get_autocast_dtype)) == torch.bfloat16

@@ -136,7 +136,7 @@ def test_loss_terms_are_summed_and_other_scalars_logged(lab):
 
 
 def test_a_models_own_total_is_not_counted_twice():
-    from runtime.step.losses import sum_losses
+    from parts.training.losses import sum_losses
 
     one, two = torch.tensor(1.0), torch.tensor(2.0)
     assert sum_losses({"loss_a": one, "loss_b": two, "loss": one + two})["loss"] == 3

@@ -28,6 +28,7 @@ SPELLINGS: list[tuple[Version, str, str]] = [
         r'named_members(\1, "\2", once=\3)',
     ),
     ((2, 0), r"torch\._foreach_lerp_", "lerp_each"),
+    (SINCE["v2 transforms"], r"\*as_tv_tensors\((image, target)\)", r"\1"),
     ((2, 1), r"register_post_accumulate_grad_hook", "register_hook"),
     ((2, 1), r"nn\.DataParallel\[nn\.Module\]", "nn.DataParallel"),
     ((2, 3), r"\(GradScaler\)", "(torch.cuda.amp.GradScaler)"),

@@ -66,6 +66,10 @@ def looks_like_stream(dataset: Node) -> bool:
 class Traits:
     spec: Node
 
+    @property
+    def plain(self) -> bool:
+        return bool(self.spec["script"].value == "plain")
+
     # The length of the run
 
     @property

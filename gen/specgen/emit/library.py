@@ -1,4 +1,4 @@
-"""`templates/runtime/`, read as text: its definitions and what each one needs."""
+"""The support code, read as text: its definitions and what each one needs."""
 
 import ast
 import builtins
@@ -6,6 +6,7 @@ import symtable
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from graphlib import TopologicalSorter
+from itertools import chain
 from pathlib import Path
 
 from specgen.language.assets import asset_dir
@@ -14,17 +15,24 @@ BUILTINS = frozenset(dir(builtins)) | {"__file__"}
 # In the order of a script. A folder imports from earlier ones only, but for the guards,
 # which stand last since few readers need them.
 FOLDERS = (
-    "core",
-    "data",
-    "step",
-    "scale",
-    "storage",
-    "run",
-    "scoring",
-    "export",
-    "openmmlab",
-    "guards",
+    "parts/base",
+    "runtime/core",
+    "parts/schedules",
+    "parts/datasets",
+    "runtime/data",
+    "parts/training",
+    "runtime/step",
+    "runtime/scale",
+    "parts/files",
+    "runtime/storage",
+    "parts/scoring",
+    "runtime/run",
+    "runtime/scoring",
+    "runtime/export",
+    "runtime/openmmlab",
+    "runtime/guards",
 )
+SHARED_FOLDERS = tuple(name for name in FOLDERS if name.startswith("parts/"))
 
 
 @dataclass(frozen=True, order=True)
@@ -109,7 +117,7 @@ def read_module(path: Path) -> Module:
 def read_folder(folder: Path) -> list[Module]:
     """By name, but each after those that it imports: a base class must come first."""
     modules = {path.stem: read_module(path) for path in sorted(folder.glob("[!_]*.py"))}
-    prefix = f"runtime.{folder.name}."
+    prefix = f"{folder.parent.name}.{folder.name}."
     needs = {
         name: [
             i.module.removeprefix(prefix)
@@ -122,34 +130,35 @@ def read_folder(folder: Path) -> list[Module]:
 
 
 @cache
-def runtime_modules() -> list[tuple[str, Module]]:
+def modules_in(name: str) -> list[tuple[str, Module]]:
     """Each module with the heading that it stands under: its folder's docstring."""
-    folders = [asset_dir("templates") / "runtime" / name for name in FOLDERS]
-    return [
-        ((folder / "__init__.py").read_text("utf-8").strip('"\n'), module)
-        for folder in folders
-        for module in read_folder(folder)
-    ]
+    folder = asset_dir("templates") / name
+    heading = (folder / "__init__.py").read_text("utf-8").strip('"\n')
+    return [(heading, module) for module in read_folder(folder)]
 
 
 @cache
-def definitions() -> dict[str, Definition]:
+def definitions(folders: tuple[str, ...] = FOLDERS) -> dict[str, Definition]:
     """All definitions by name, in the order in which a script holds them."""
     found: dict[str, Definition] = {}
-    for heading, module in runtime_modules():
+    for heading, module in chain(*map(modules_in, folders)):
         for definition in module.definitions:
             if definition.name in found:
-                raise LookupError(f"The runtime defines `{definition.name}` twice.")
+                raise LookupError(
+                    f"The support code defines `{definition.name}` twice."
+                )
             found[definition.name] = replace(definition, heading=heading)
     return found
 
 
 @cache
 def known_imports() -> dict[str, Import]:
-    """What each imported name means: the same in the runtime and in the templates."""
-    modules = [module for _, module in runtime_modules()]
+    """What each imported name means: the same in the support code and the templates."""
+    modules = [module for _, module in chain(*map(modules_in, FOLDERS))]
     modules.append(read_module(asset_dir("templates") / "imports.py.j2"))
     imports = [item for module in modules for item in module.imports]
     return {
-        item.binds: item for item in imports if not item.module.startswith("runtime")
+        item.binds: item
+        for item in imports
+        if not item.module.startswith(("runtime.", "parts."))
     }

@@ -25,7 +25,7 @@ MODE = black.Mode(target_versions={black.TargetVersion.PY310})
 @pass_context
 def part(context: Context, name: str, **variables: Any) -> str:
     """Another template, for one line of this one. Its text starts at column 0."""
-    text = fill(f"parts/{name}.py.j2", **context.get_all() | variables)
+    text = fill(f"full/{name}.py.j2", **context.get_all() | variables)
     return re.sub(r"(?m)^ +\n", "", text).rstrip() or " "
 
 
@@ -64,12 +64,12 @@ def formatted(source: str) -> str:
 
 def script_text(plan: Plan) -> str:
     # A line of spaces is where a part had nothing to say.
-    body = re.sub(r"(?m)^ +\n", "", fill("train.py.j2", **vars(plan)))
+    body = re.sub(r"(?m)^ +\n", "", fill("full/script.py.j2", **vars(plan)))
     body, linked = link(body, plan)
     paragraphs = groupby(linked.constants, lambda constant: constant.paragraph)
     later = plan.export.libraries if plan.export else []  # Functions import these.
     header = fill(
-        "header.py.j2",
+        "full/header.py.j2",
         **vars(plan),
         settings=[list(constants) for _, constants in paragraphs],
         requirements=json.dumps(
@@ -89,7 +89,7 @@ def render_files(experiment: Experiment) -> dict[str, str]:
     plan = make_plan(experiment)
     files = {"train.py": script_text(plan)}
     if plan.job:
-        files["train.sbatch"] = fill("train.sbatch.j2", **vars(plan))
+        files["train.sbatch"] = fill("full/train.sbatch.j2", **vars(plan))
     if plan.sweep:
         files["sweep.txt"] = sweep_text(plan.sweep)
     return files

@@ -19,8 +19,6 @@ def expand(node: Node, schema: Schema) -> Node:
         node = node if may_be_a_list else node.holding([replace(node, key_place=None)])
     if rules.get("x-any-case"):
         node = with_known_case(node, rules)
-    if isinstance(node.value, str) and node.value in rules.get("x-spellings", {}):
-        node = node.holding(rules["x-spellings"][node.value])
     rules = resolve(schema, node)
     if isinstance(node.value, list) and "items" in rules:
         return node.holding([expand(item, rules["items"]) for item in node])

@@ -15,6 +15,7 @@ from specgen.language.calls import (
 from specgen.language.nodes import NOTHING, Node, Variable, from_plain
 from specgen.language.schema import root_schema
 from specgen.plan.literals import interpolated, literal
+from specgen.plan.words import FULL_WORDS, Words
 
 # A run stops when one of these differs from its checkpoint's.
 GUARDED = re.compile(
@@ -43,6 +44,7 @@ class Builder:
 @dataclass(frozen=True)
 class Constant:
     name: str
+    key: str
     expression: str
     paragraph: int
 
@@ -68,8 +70,9 @@ def is_short(values: Sequence[Node]) -> bool:
 class Code:
     """Collects, while the plan is made, what its expressions need."""
 
-    def __init__(self, spec: Node) -> None:
+    def __init__(self, spec: Node, words: Words = FULL_WORDS) -> None:
         self.spec = spec
+        self.words = words
         self.imports: list[ImportPath] = []
         self.builders: dict[str, Builder] = {}
         self.constants: dict[str, tuple[str, str]] = {}  # by name: key, expression
@@ -223,8 +226,8 @@ class Code:
             for name, (key, text) in self.constants.items()
         )
         return [
-            Constant(name, text, sum(order.index(key) <= rank for key in PARAGRAPHS))
-            for rank, _, name, text in ranked
+            Constant(name, key, text, sum(order.index(p) <= rank for p in PARAGRAPHS))
+            for rank, key, name, text in ranked
         ]
 
     def ordered_guarded(self) -> list[Guarded]:

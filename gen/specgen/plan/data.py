@@ -29,11 +29,20 @@ class Data:
     source: str = ""  # of the loop's batches
 
 
+def pictures_call(node: Node, has: Switches, code: Code) -> str:
+    options = code.keywords(arguments(node, ("type",)))
+    if has.selects_inputs:
+        key = code.value("select.inputs")
+        first_key = f"{key}[0]" if has.named_inputs else key
+        return f"NamedPictures({first_key}, {options})"
+    return f"{'DetectorPictures' if has.may_find_boxes else 'PictureFolder'}({options})"
+
+
 def dataset_call(node: Node, role: str, has: Switches, code: Code) -> str:
     if node.is_call:
         return code.call(node)
     if is_pictures(node):
-        return f"PictureFolder({code.keywords(arguments(node, ('type',)))})"
+        return pictures_call(node, has, code)
     has_masks = node["masks"].value if node["masks"] else has.scores_masks
     coco = "CocoMaskDataset" if has_masks else "CocoDataset"
     name = "VocDataset" if node["type"].value == "voc" else coco
@@ -87,9 +96,8 @@ def plan_order(has: Switches, code: Code, devices: str) -> str:
         else f"{spec['data.group_by'].value}_groups"
     )
     batch = code.value("data.batch_size")
-    return (
-        f"GroupedOrder({groups}(train_set), {count_samples(has)}, {batch}, {devices})"
-    )
+    sizes = f"{count_samples(has)}, {batch}, {devices}"
+    return f"GroupedOrder({groups}(train_set), {sizes}, sample_order)"
 
 
 def plan_collate(key: str, has: Switches, code: Code) -> str:

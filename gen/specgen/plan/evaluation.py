@@ -12,7 +12,7 @@ from specgen.plan.records import (
     inputs_in_batch,
     plan_records,
 )
-from specgen.plan.step import in_evaluation, plan_step
+from specgen.plan.step import ignored_label, in_evaluation, plan_step
 from specgen.plan.switches import Switches
 from specgen.plan.validating import held_out_contexts
 
@@ -62,20 +62,21 @@ def options(names: str, code: Code) -> str:
 def batch_scorers(has: Switches, code: Code) -> list[Scorer]:
     scorers, kinds, pair = [], has.kinds, "predictions, targets"
     if has.scores_images or "loss" in kinds:
-        scorers.append(Scorer("means", "Means()", result="means.result()"))
+        scorers.append(Scorer("means", "Means()", result="means.result(world.gather)"))
     if has.counts_top1:
         hits = "np.concatenate(world.gather(hits))" if has.distributed else "hits"
         result = f'{{"top1": float(np.mean({hits}))}}'
         scorers.append(Scorer("hits", "[]", result=result))
     elif "accuracy" in kinds:
-        start = f"Hits({options('topk', code)})"
-        scorers.append(Scorer("hits", start, pair, "hits.result()"))
+        start = f"Hits({options('topk', code)}, {ignored_label(has)})"
+        scorers.append(Scorer("hits", start, pair, "hits.result(world.gather)"))
     if has.scores_images:
         chosen = options("data_range crop_border channel quantize", code)
         scorers.append(Scorer("pixels", f"Pixels({chosen})"))
     if "miou" in kinds:
-        start = f"PixelCounts({options('num_classes ignore_index', code)})"
-        scorers.append(Scorer("counts", start, pair, "counts.result(dataset)"))
+        chosen = options("num_classes ignore_index", code)
+        start = f"PixelCounts({chosen}, {ignored_label(has)})"
+        scorers.append(Scorer("counts", start, pair, "report_miou(counts, dataset)"))
     if "confusion" in kinds and has.prediction_kind == "scores":
         scorers.append(Scorer("pairs", "ClassPairs()", pair))
     if "evaluator" in kinds:
@@ -91,11 +92,11 @@ def batch_scorers(has: Switches, code: Code) -> list[Scorer]:
 def whole_set_result(kind: str, has: Switches, code: Code) -> str:
     """What rank 0 computes from all the predictions."""
     if kind == "coco":
-        return f"score_coco(records, dataset, {options('iou_types max_dets', code)})"
+        return f"report_coco(records, dataset, {options('iou_types max_dets', code)})"
     if kind == "voc":
-        return f"score_voc(records, dataset, {options('iou mode plus_one', code)})"
+        return f"report_voc(records, dataset, {options('iou mode plus_one', code)})"
     if kind == "recall":
-        return f"score_recall(records, {options('proposals plus_one', code)})"
+        return f"report_recall(records, {options('proposals plus_one', code)})"
     if kind == "confusion" and has.scores_boxes:
         names = '["background", *class_names(dataset)]'
         return f"score_confusion(box_pairs(records), {names})"

@@ -38,10 +38,11 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Optimizer:
+class Setup:
+    """How an optimizer is built, scheduled and clipped, in either form of script."""
+
     name: str  # as a Python literal
     variable: str
-    zero_grad: str
     creation: str  # in `train`: the construction, or the call of the builder
     builder: str  # empty where the construction is all there is to it
     preparation: list[str]
@@ -51,13 +52,18 @@ class Optimizer:
     may_have_applied_scales: bool
     applies_scales: bool  # once, since no schedule does
     trains_loss: bool
-    averages_loss: bool
-    scheduler: Scheduler | None
     lr_factors: list[str]
     zeroes_momentum: bool
     lr: Schedule | None
     momentum: Schedule | None
     clipping: str  # the arguments of clip_grad_norm_ after the parameters
+
+
+@dataclass(frozen=True)
+class Optimizer(Setup):
+    zero_grad: str
+    averages_loss: bool
+    scheduler: Scheduler | None
     norm_name: str
     turn: Turn
     held_out_losses: str
@@ -131,14 +137,12 @@ def is_fused(node: Node, has: Switches) -> bool:
     return not (node["foreach"] or node["differentiable"] or is_on(node["dampening"]))
 
 
-def where_fused(node: Node, has: Switches) -> str:
+def where_fused(node: Node, has: Switches, device_type: str) -> str:
     """Not every device has every fused kernel."""
     is_adagrad = node["type"].value == "Adagrad"
     if is_adagrad and not has.fuses_adagrad_on_cuda:
-        return 'world.device.type == "cpu"'
-    return (
-        "True" if has.fuses_on_mps and not is_adagrad else 'world.device.type != "mps"'
-    )
+        return f'{device_type} == "cpu"'
+    return "True" if has.fuses_on_mps and not is_adagrad else f'{device_type} != "mps"'
 
 
 def construction(entry: Entry, groups: str, has: Switches, code: Code) -> str:
@@ -169,7 +173,7 @@ def construction(entry: Entry, groups: str, has: Switches, code: Code) -> str:
             else f"{option}={text}"
         )
     if is_fused(node, has) and not node["fused"]:
-        named.append(f"fused={where_fused(node, has)}")
+        named.append(f"fused={where_fused(node, has, code.words.device_type)}")
     return f"torch.optim.{node['type'].value}({groups}, {', '.join(named)})"
 
 
@@ -230,39 +234,35 @@ def plan_turn(entry: Entry, loss: str, has: Switches, code: Code) -> Turn:
     )
 
 
-def plan_optimizer(
-    entry: Entry, has: Switches, code: Code, global_batch: str
-) -> Optimizer:
-    node, spec = entry.node, has.spec
-    lr, momentum = (schedule(entry, kind, has, code) for kind in ("lr", "momentum"))
+def has_zeroed_momentum(node: Node, is_scheduled: bool, has: Switches) -> bool:
+    is_fused_sgd = node["type"].value == "SGD" and is_fused(node, has)
+    has_momentum = node["momentum"].exists or is_scheduled
+    return is_fused_sgd and has_momentum and not is_on(node["dampening"])
+
+
+def plan_setup(
+    entry: Entry, groups: str, has: Switches, code: Code, global_batch: str
+) -> Setup:
+    """`groups` is the expression for the parameters that it trains."""
+    node = entry.node
+    lr = schedule(entry, "lr", has, code)
+    momentum = schedule(entry, "momentum", has, code)
     factors = [f'{lr.peak} / optimizer.defaults["lr"]'] if lr and lr.peak else []
-    if spec["auto_scale_lr"]:
+    if has.spec["auto_scale_lr"]:
         base = code.value("auto_scale_lr.base_batch_size", "BASE_BATCH_SIZE")
         factors.append(f"{global_batch} / {base}")
-    zeroes_momentum = node["type"].value == "SGD" and is_fused(node, has)
-    zeroes_momentum &= bool(node["momentum"] or momentum) and not is_on(
-        node["dampening"]
-    )
-    groups = parameters(entry, has, code)
+    zeroes_momentum = has_zeroed_momentum(node, bool(momentum), has)
     preparation = layer_groups(entry, groups, code)
     built = construction(entry, "groups" if preparation else groups, has, code)
-    trains_loss, builder = bool(node["include_loss"].value), ""
+    trains_loss = bool(node["include_loss"].value)
     is_adjusted = has_multipliers(node) or may_have_scales(node) or zeroes_momentum
-    if entry.stem or factors or is_adjusted or trains_loss:
-        builder = f"build_{entry.named('optimizer')}"
+    needs_builder = entry.stem or factors or is_adjusted or trains_loss
+    builder = f"build_{entry.named('optimizer')}" if needs_builder else ""
     module = f"model.get_submodule({literal(entry.name)})" if entry.stem else "model"
-    variable = f"optimizers[{literal(entry.name)}]" if entry.stem else "optimizer"
-    own = entry.own("loss")
-    loss = code.function(entry.key("loss"), entry.named("loss"), own) if own else ""
-    turn = plan_turn(entry, loss, has, code)
-    stepped = scheduler(entry, turn, has, code)
-    return Optimizer(
+    has_scheduler = is_scheduler(schedule_of(entry, "lr", has.spec)[0])
+    return Setup(
         name=literal(entry.name),
-        variable=variable,
-        # The user's optimizer may have a `zero_grad` of its own.
-        zero_grad=(
-            f"{variable}.zero_grad()" if node.is_call else f"zero_grad({variable})"
-        ),
+        variable=f"optimizers[{literal(entry.name)}]" if entry.stem else "optimizer",
         creation=f"{builder}({module})" if builder else built,
         builder=builder,
         construction=built,
@@ -270,15 +270,38 @@ def plan_optimizer(
         is_wrapped=node.callee.value == "mmengine.optim.build_optim_wrapper",
         has_multipliers=has_multipliers(node),
         may_have_applied_scales=has_users_groups(node),
-        applies_scales=may_have_scales(node) and not (lr or stepped),
+        applies_scales=may_have_scales(node) and not (lr or has_scheduler),
         trains_loss=trains_loss,
-        averages_loss=trains_loss and has.distributed,
-        scheduler=stepped,
         lr_factors=factors,
         zeroes_momentum=zeroes_momentum,
         lr=lr,
         momentum=momentum,
-        clipping=clipping(entry, spec, code),
+        clipping=clipping(entry, has.spec, code),
+    )
+
+
+def own_loss(entry: Entry, code: Code) -> str:
+    """The function that gives this optimizer's loss, if it has one."""
+    node = entry.own("loss")
+    return code.function(entry.key("loss"), entry.named("loss"), node) if node else ""
+
+
+def plan_optimizer(
+    entry: Entry, has: Switches, code: Code, global_batch: str
+) -> Optimizer:
+    setup = plan_setup(entry, parameters(entry, has, code), has, code, global_batch)
+    loss = own_loss(entry, code)
+    turn = plan_turn(entry, loss, has, code)
+    return Optimizer(
+        **vars(setup),
+        # The user's optimizer may have a `zero_grad` of its own.
+        zero_grad=(
+            f"{setup.variable}.zero_grad()"
+            if entry.node.is_call
+            else f"zero_grad({setup.variable})"
+        ),
+        averages_loss=setup.trains_loss and has.distributed,
+        scheduler=scheduler(entry, turn, has, code),
         norm_name=literal(f"grad_norm_{entry.name}" if entry.stem else "grad_norm"),
         turn=turn,
         held_out_losses=(
@@ -289,13 +312,11 @@ def plan_optimizer(
     )
 
 
-def plan_optimizers(has: Switches, code: Code, global_batch: str) -> list[Optimizer]:
+def optimizer_entries(has: Switches) -> list[Entry]:
     if not has.trains:
         return []
     named = has.spec["optimizers"].items()
-    if has.takes_turns:
-        code.guard("optimizers", literal([name for name, _ in named]))
-    else:
+    if not has.takes_turns:
         named = sorted(named, key=lambda entry: entry[0])  # The order decides nothing.
     entries: list[Entry] = [] if named else [Entry(has.spec["optimizer"])]
     for name, node in named:
@@ -303,4 +324,11 @@ def plan_optimizers(has: Switches, code: Code, global_batch: str) -> list[Optimi
         while stem in [entry.stem for entry in entries]:
             stem += "_"
         entries.append(Entry(node, name, stem))
+    return entries
+
+
+def plan_optimizers(has: Switches, code: Code, global_batch: str) -> list[Optimizer]:
+    entries = optimizer_entries(has)
+    if entries and has.takes_turns:
+        code.guard("optimizers", literal([entry.name for entry in entries]))
     return [plan_optimizer(entry, has, code, global_batch) for entry in entries]

@@ -33,13 +33,13 @@ def phase(t: Terms) -> str:
     policy, smooth = t.node["policy"].value, t.node["smooth"].value
     for option in ("policy", "unit", "smooth", "anneal_strategy", "three_phase"):
         t.code.note(f"{t.key}.{option}", t.node[option])
-    epoch = "progress.iters_per_epoch"
+    epoch = t.words.steps
     steps_by_epoch = t.by_epoch and not smooth
 
     def edge(name: str) -> str:
         return f"int({t[name]} * {epoch})" if t.by_epoch and smooth else t[name]
 
-    whole_run = "progress.epochs" if steps_by_epoch else "progress.max_iters"
+    whole_run = t.words.epochs if steps_by_epoch else t.words.iterations
     parts = [
         f"{RULES.get(policy, policy)}_phase",
         edge("begin") if t.node["begin"].written else "0",
@@ -59,4 +59,4 @@ def chained_phases(
         in_epochs = own["unit"].value == "epochs" if own["unit"] else by_epoch
         terms = Terms(own, f"{key}.{number}", f"{stem}_{number}", kind, in_epochs, code)
         phases.append(phase(terms))
-    return f"chain_phases(base, progress.elapsed, {', '.join(phases)},)"
+    return f"chain_phases(base, {code.words.elapsed}, {', '.join(phases)},)"

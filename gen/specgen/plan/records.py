@@ -58,12 +58,13 @@ def plan_records(has: Switches, code: Code) -> Records:
     if has.prediction_kind == "boxes":
         return plan_boxes(has, code)
     white = f", {code.value('eval.data_range')}" if has.scores_images else ""
+    guess = "picture_record" if has.pictures else "any_record"
     record = {
         "scores": "class_record(index, prediction)",
         "image": f'{{"index": index, "file": save_image(pictures, index, prediction{white})}}',
         "label_map": '{"index": index, "file": save_label_map(pictures, index, prediction)}',
         "plain": "plain_record(args.work_dir, index, prediction)",
-        "any": "any_record(pictures, index, prediction, target_at(targets, indices.index(index)))",
+        "any": f"{guess}(pictures, index, prediction, target_at(targets, indices.index(index)))",
     }[has.prediction_kind]
     keeps = keeps_predictions(has, code)
     if not has.draws:

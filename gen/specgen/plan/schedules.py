@@ -59,12 +59,12 @@ def cyclic(t: Terms) -> str:
 
 def one_cycle(t: Terms) -> str:
     levels = t.cycle_levels("base")
-    length = t["total_steps"] if t.node["total_steps"] else "progress.max_iters"
-    return f"one_cycle({t.curve}, progress.elapsed, {length}, {t['pct_start']}, {', '.join(levels)},)"
+    length = t["total_steps"] if t.node["total_steps"] else t.words.iterations
+    return f"one_cycle({t.curve}, {t.words.elapsed}, {length}, {t['pct_start']}, {', '.join(levels)},)"
 
 
 def yolox(t: Terms) -> str:
-    epoch = " * progress.iters_per_epoch"
+    epoch = f" * {t.words.steps}"
     rise = t["warmup_iters"] + epoch * bool(t.node["warmup_by_epoch"].value)
     flat = t["num_last_epochs"] + epoch
     return f"yolox(base, {t.end}, {t.place}, {rise}, {t['warmup_ratio']}, {flat},)"
@@ -104,9 +104,9 @@ POLICIES: dict[str, Callable[[Terms], str]] = {
 
 
 def warm_up(t: Terms) -> str:
-    place = f"progress.iteration, {t['warmup_iters']}"
+    place = f"{t.words.iteration}, {t['warmup_iters']}"
     if t.node["warmup_by_epoch"].value:
-        place = f"progress.elapsed, {t['warmup_iters']} * progress.iters_per_epoch"
+        place = f"{t.words.elapsed}, {t['warmup_iters']} * {t.words.steps}"
     return f"{t.node['warmup'].value}_warmup({place}, {t['warmup_ratio']})"
 
 
@@ -122,9 +122,8 @@ def plan_schedule(
         )
     if node.is_call:
         factor = code.function(key, f"{stem}_schedule", node)
-        return Schedule(
-            name, kind, f"base * float({factor}(progress.elapsed, progress.max_iters))"
-        )
+        place = f"{code.words.elapsed}, {code.words.iterations}"
+        return Schedule(name, kind, f"base * float({factor}({place}))")
     policy = node["policy"].value
     if node["by_epoch"].value is False or policy in ("cyclic", "OneCycle", "YOLOX"):
         by_epoch = False

@@ -9,6 +9,7 @@ from specgen.plan.code import Code
 from specgen.plan.data import Data
 from specgen.plan.literals import literal
 from specgen.plan.records import keeps_predictions, min_score
+from specgen.plan.step import ignored_label
 from specgen.plan.switches import Switches
 
 
@@ -76,12 +77,6 @@ class Slots:
     load_initial_weights: str = "load_initial_weights"
     loss: str = "build_loss()"
     validate: str = "validate"
-
-
-def ignored_label(has: Switches) -> str:
-    if has.spec["loss._partial_"].value and has.spec["loss.ignore_index"]:
-        return 'build_loss().keywords["ignore_index"]'
-    return 'getattr(build_loss(), "ignore_index", -100)' if has.own_loss else "-100"
 
 
 def unguarded_flags(spec: Node, code: Code) -> str:

@@ -115,12 +115,19 @@ def forward_calls(has: Switches, code: Code) -> tuple[str, str, str]:
     return output, reader, f"{reader}({held_out})"
 
 
+def ignored_label(has: Switches) -> str:
+    if has.spec["loss._partial_"].value and has.spec["loss.ignore_index"]:
+        return 'build_loss().keywords["ignore_index"]'
+    return 'getattr(build_loss(), "ignore_index", -100)' if has.own_loss else "-100"
+
+
 def held_out_weight(has: Switches, code: Code) -> str:
     if not has.spec["select.inputs"]:
-        return "counted_samples(batch[1], indices)"
+        return f"counted_samples(batch[1], indices, {ignored_label(has)})"
     if not has.spec["select.targets"]:
         return "len(indices)"
-    return f"counted_samples(batch[{code.value('select.targets')}], indices)"
+    targets = f"batch[{code.value('select.targets')}]"
+    return f"counted_samples({targets}, indices, {ignored_label(has)})"
 
 
 def transformed_batch(has: Switches, code: Code) -> str:

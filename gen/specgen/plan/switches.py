@@ -68,7 +68,6 @@ class Switches(Traits):
 
     mps = Since("mps")
     dashed_flags = Since("dashed launcher flags")
-    tv_tensors = Since("v2 transforms")
     scales_anywhere = Since("loss scaling on any device")
     safe_loading = Since("safe loading")
     fuses = Since("fused optimizers")
@@ -146,22 +145,6 @@ class Switches(Traits):
     @property
     def spans_nodes(self) -> bool:
         return self.multi_node or self.under_srun
-
-    @property
-    def gathers(self) -> bool:
-        """A script for one process gathers only in code that it shares with the others."""
-        kinds = {"miou", "confusion", *["accuracy"] * (not self.counts_top1)}
-        gathering = kinds.intersection(self.kinds) or self.picks_worst
-        timed = "minutes" in [unit_of(node) for node in self.save_intervals]
-        return bool(
-            self.distributed
-            or gathering
-            or timed
-            or self.user_hooks
-            or self.may_score_streams
-            or (self.may_stream and self.splits_itself)
-            or self.needs_closure
-        )
 
     @property
     def wraps_model(self) -> bool:
@@ -443,10 +426,6 @@ class Switches(Traits):
     @property
     def own_val_collate(self) -> bool:
         return (self.spec["data.val_collate"] or self.spec["data.collate"]).is_call
-
-    @property
-    def masks(self) -> bool:
-        return self.scores_masks or any(part["masks"].value for part in self.datasets)
 
     @property
     def normalizes_pixels(self) -> bool:

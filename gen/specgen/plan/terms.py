@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from specgen.language.nodes import Node
 from specgen.plan.code import Code
+from specgen.plan.words import Words
 
 
 @dataclass(frozen=True)
@@ -31,18 +32,20 @@ class Terms:
         return spell(f"{self.key}.{option}", name, self.node[option], default=0.0)
 
     @property
+    def words(self) -> Words:
+        return self.code.words
+
+    @property
     def count(self) -> str:
         """The position for policies with milestones."""
-        return "progress.epoch" if self.by_epoch else "progress.iteration"
+        return self.words.epoch if self.by_epoch else self.words.iteration
 
     @property
     def place(self) -> str:
         """The position and the length for policies that stretch over the run."""
-        return (
-            "progress.epoch, progress.epochs"
-            if self.by_epoch
-            else "progress.elapsed, progress.max_iters"
-        )
+        if self.by_epoch:
+            return f"{self.words.epoch}, {self.words.epochs}"
+        return f"{self.words.elapsed}, {self.words.iterations}"
 
     @property
     def share(self) -> str:

@@ -1,15 +1,9 @@
 """Short names that most parts use."""
 
 import logging
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 State = dict[str, Any]
 SOURCE = Path(__file__).read_bytes()
 log = logging.getLogger("train")
-
-
-@cache
-def warn_once(text: str) -> None:
-    log.warning(f"WARNING: {text}")

@@ -70,15 +70,13 @@ class World:
             if int(os.getenv("WORLD_SIZE", "1")) > 1:
                 sys.exit("This script is one process. For several, set `dist: ddp`.")
 
-    if has.gathers:
-
-        def gather(self, value: Any) -> list[Any]:
-            """Every rank's `value`, on every rank."""
-            values = [value] * self.size
-            if has.distributed:
-                if self.size > 1:
-                    dist.all_gather_object(values, value, self.group)
-            return values
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, on every rank."""
+        values = [value] * self.size
+        if has.distributed:
+            if self.size > 1:
+                dist.all_gather_object(values, value, self.group)
+        return values
 
     if has.distributed:
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from runtime.core.devices import to_device
+from parts.base.devices import to_device
 from runtime.core.progress import Progress
 from runtime.core.randomness import reseed
 from runtime.core.stopping import stop

@@ -47,16 +47,3 @@ def reseed_dataset(function: Any, dataset: Any, *position: Any) -> None:
                 reseed_dataset(function, part, *position, number)
             return
     function(dataset, zlib.crc32(f"own {position}".encode()) >> 1)
-
-
-def collate_lists(samples: list[Any]) -> Any:
-    """One list per field, for samples whose sizes differ."""
-    if isinstance(samples[0], dict):
-        return {key: [sample[key] for sample in samples] for key in samples[0]}
-    if isinstance(samples[0], (list, tuple)):
-        return tuple(list(field) for field in zip(*samples, strict=True))
-    return (samples,)
-
-
-def transformed(transform: Any, batch: Any) -> Any:
-    return transform(*batch) if isinstance(batch, (list, tuple)) else transform(batch)

@@ -2,7 +2,6 @@
 
 import itertools
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,33 +15,6 @@ def sample_order(samples: int, epoch: int) -> Any:
         if not spec.shuffle:
             return np.arange(samples)
     return np.random.RandomState([args.seed, epoch]).permutation(samples)
-
-
-class GroupedOrder:
-    """An order in which each device's batch comes from one group.
-
-    The process count only decides how far the order wraps round, so a run can resume
-    on another count. The length is mmcv's: each group fills whole global batches.
-    """
-
-    def __init__(
-        self, ids: Sequence[Any], samples: int, chunk: int, devices: int
-    ) -> None:
-        if len(ids) != samples:
-            sys.exit(f"data.group_by gave {len(ids)} ids for {samples} samples.")
-        labels = np.asarray(ids)
-        self.groups = [np.flatnonzero(labels == label) for label in np.unique(labels)]
-        self.chunk, batch = chunk, chunk * devices
-        self.samples = sum(-(-len(group) // batch) * batch for group in self.groups)
-
-    def __call__(self, epoch: int) -> Any:
-        places = sample_order(sum(map(len, self.groups)), epoch)
-        rows = []
-        for group in self.groups:
-            shape = (-(-len(group) // self.chunk), self.chunk)
-            rows.append(np.resize(group[np.argsort(places[group])], shape))
-        chunks = np.concatenate(rows)
-        return chunks[sample_order(len(chunks), epoch)].ravel()
 
 
 class SampledOrder:
@@ -76,12 +48,3 @@ class SampledOrder:
                 f"as its length says, but gave an array of shape {order.shape}."
             )
         return order
-
-
-def aspect_ratio_groups(dataset: Any) -> Any:
-    """The `flag` with which the built-in and mmdet's datasets mark wide images."""
-    if hasattr(dataset, "flag"):
-        return dataset.flag
-    if hasattr(dataset, "datasets"):
-        return np.concatenate([aspect_ratio_groups(part) for part in dataset.datasets])
-    sys.exit("`group_by: aspect_ratio` needs a dataset with a `flag` per sample.")

@@ -4,19 +4,9 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from parts.datasets.epochs import set_epoch
 from runtime.core.randomness import reseed
 from runtime.data.workers import Reader
-
-
-def set_epoch(target: Any, epoch: int) -> None:
-    """Tell a model or dataset the epoch, or else the datasets that it wraps."""
-    if hasattr(target, "set_epoch"):
-        target.set_epoch(epoch)
-    elif hasattr(target, "dataset"):
-        set_epoch(target.dataset, epoch)
-    else:
-        for dataset in getattr(target, "datasets", ()):
-            set_epoch(dataset, epoch)
 
 
 class EpochReader(Reader):

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from runtime.core.names import State, log, warn_once
+from parts.base.warning import warn_once
+from runtime.core.names import State, log
 from runtime.core.progress import Progress
 from runtime.core.randomness import reseed
 from runtime.core.world import world

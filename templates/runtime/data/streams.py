@@ -8,7 +8,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from runtime.core.names import State, warn_once
+from parts.base.warning import warn_once
+from runtime.core.names import State
 from runtime.core.progress import Progress
 from runtime.core.world import world
 from runtime.data.cursor import END_OF_PASS, NOT_REPEATED, Cursor, start_of_pass

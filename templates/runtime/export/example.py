@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runtime.core.devices import to_device
+from parts.base.devices import to_device
 from runtime.core.names import State
 from runtime.core.world import world
 from runtime.slots import has, spec

@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from parts.files.weights import bare_weights
 from runtime.core.names import State
 from runtime.core.progress import Progress
-from runtime.run.initial_weights import bare_weights
 from runtime.slots import has, spec
 from runtime.storage.foreign_weights import read_foreign_checkpoint
 

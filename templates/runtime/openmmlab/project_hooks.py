@@ -4,12 +4,13 @@ import importlib
 import sys
 from typing import Any
 
-from runtime.core.names import State, warn_once
+from parts.base.warning import warn_once
+from parts.training.losses import scalars
+from runtime.core.names import State
 from runtime.core.world import world
 from runtime.openmmlab.training import wrapped
 from runtime.slots import args, has
 from runtime.step.hooks import Runner
-from runtime.step.losses import scalars
 
 
 class LogBuffer:

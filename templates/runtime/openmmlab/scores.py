@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from runtime.core.devices import to_cpu
+from parts.base.devices import to_cpu
 from runtime.core.world import on_main
 from runtime.scoring.evaluation_batches import in_dataset_order
 from runtime.scoring.user_metrics import named_numbers

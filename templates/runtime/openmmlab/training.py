@@ -9,7 +9,7 @@ from unittest.mock import patch
 from torch.nn.functional import pad
 from torch.utils.data import default_collate
 
-from runtime.core.names import warn_once
+from parts.base.warning import warn_once
 from runtime.core.progress import Progress
 from runtime.slots import has
 

@@ -7,7 +7,9 @@ from contextlib import ExitStack
 from torch import nn
 from tqdm import tqdm
 
-from runtime.core.names import log, warn_once
+from parts.base.warning import warn_once
+from parts.training.optimizers import trainable
+from runtime.core.names import log
 from runtime.core.stopping import stop
 from runtime.core.world import on_main, world
 from runtime.guards.source import record_source
@@ -17,7 +19,7 @@ from runtime.run.saving import save
 from runtime.run.state import Run
 from runtime.run.work_folder import write_status
 from runtime.slots import args, has, spec
-from runtime.step.optimizers import log_parameters, trainable, warn_of_untrained
+from runtime.step.optimizers import log_parameters, warn_of_untrained
 from runtime.step.profiling import make_profiler
 from runtime.storage.background import writer
 from runtime.storage.log_files import rewind_logs
@@ -58,9 +60,8 @@ def epochs_left(run: Run) -> Iterator[int]:
     if has.trackers:
         if world.rank == 0 and not args.smoke:
             for tracker in spec.trackers:
-                run.trackers.append(
-                    cleanup.enter_context(tracker(args.work_dir, progress.iteration))
-                )
+                opened = tracker(args.work_dir, progress.iteration, vars(args))
+                run.trackers.append(cleanup.enter_context(opened))
     if has.profiler:
         run.profiler = cleanup.enter_context(make_profiler())
     run.logged_at = (progress.iteration, time.perf_counter())

@@ -70,9 +70,9 @@ def restore(run: Run, saved: State) -> None:
     if has.ema:
         run.ema.restore(saved)
     if has.best:
-        run.best.restore(saved.get("best", {}))
+        run.best.load_state_dict(saved.get("best", {}))
     if has.early_stopping:
-        run.stalling.restore(saved.get("early_stopping", {}))
+        run.stalling.load_state_dict(saved.get("early_stopping", {}))
     if has.own_loss:
         restore_loss(spec.loss, saved, run.settings)
     if has.may_stream:

@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from runtime.core.devices import to_cpu, to_device
+from parts.base.devices import to_cpu, to_device
 from runtime.core.names import State
 from runtime.core.world import on_main, world
 from runtime.data.class_names import classes_of, plain_facts
@@ -95,9 +95,9 @@ def save(run: Run, name: str = "") -> None:
     if has.trainable_only:
         leave_frozen_out(checkpoint, run.frozen)
     if has.best:
-        checkpoint["best"] = run.best.state()
+        checkpoint["best"] = run.best.state_dict()
     if has.early_stopping:
-        checkpoint["early_stopping"] = run.stalling.state()
+        checkpoint["early_stopping"] = run.stalling.state_dict()
     if has.own_loss:
         checkpoint["loss"] = loss_state(spec.loss)
     if has.may_stream:

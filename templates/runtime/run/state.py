@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import nn
 
+from parts.schedules.schedulers import Scheduler
+from parts.scoring.best import Best
 from runtime.core.names import State
 from runtime.core.progress import Progress
 from runtime.slots import has, spec
 from runtime.step.ema import MovingAverage
 from runtime.step.hooks import Hooks
 from runtime.step.precision import LossScaler
-from runtime.step.schedulers import Scheduler
-from runtime.storage.best import Best
 
 
 @dataclass

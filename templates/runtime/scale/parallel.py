@@ -1,9 +1,7 @@
 """Training one model on several processes."""
 
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -11,21 +9,15 @@ from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from parts.training.data_parallel import InBfloat16, ListParallel, MeanParallel
+from parts.training.parallel import (
+    after_each_backward,
+    average_used_gradients,
+    with_synchronized_norms,
+)
 from runtime.core.names import log
 from runtime.core.world import world
 from runtime.slots import args, has, spec
-from runtime.step.optimizers import trainable
-
-
-class Apply(nn.Module):
-    """Runs `function(model, ...)` as a forward pass, where a wrapper can see it."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return function(self.model, *arguments)
 
 
 def distribute(model: nn.Module) -> nn.Module:
@@ -101,15 +93,7 @@ def gradient_sync(model: nn.Module, wanted: bool) -> AbstractContextManager[Any]
 
 def synchronize_batch_norm(model: nn.Module) -> nn.Module:
     if world.device.type == "cuda":
-        convert: Any = nn.SyncBatchNorm.convert_sync_batchnorm
-        plain = (nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward)
-        for name, module in model.named_modules():
-            is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
-            if is_norm and (forward := type(module).forward) not in plain:
-                if not forward.__module__.startswith("timm."):
-                    sys.exit(f"`sync_bn` would drop the `forward` that {name} has.")
-                convert = import_module("timm.layers").convert_sync_batchnorm
-        return convert(model)  # type: ignore[no-any-return]
+        return with_synchronized_norms(model)
     if world.size > 1:
         log.warning(
             "WARNING: `sync_bn` needs GPUs. Each rank keeps its own statistics."
@@ -124,48 +108,13 @@ def average_gradients(parameters: Iterable[Tensor]) -> None:
         return
     present = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int)
     dist.all_reduce(present, group=world.group)
-    gradients = []
-    for parameter, ranks in zip(parameters, present.tolist(), strict=True):
-        if ranks:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            gradients.append(parameter.grad)
-    if gradients:
-        flat = torch.cat([gradient.flatten() for gradient in gradients]) / world.size
-        dist.all_reduce(flat)
-        means = flat.split([gradient.numel() for gradient in gradients])
-        for gradient, mean in zip(gradients, means, strict=True):
-            gradient.copy_(mean.view_as(gradient))
+    average_used_gradients(parameters, present.tolist())
 
 
 def average_after_each_backward(model: nn.Module) -> None:
     """Keep the ranks in step under a model that calls backward and steps by itself."""
-    parameters = (
-        [p for p in model.parameters() if p.is_floating_point() or p.requires_grad]
-        if has.may_unfreeze
-        else trainable(model)
-    )
-    queued: list[bool] = []
-
-    def average() -> None:
-        queued.clear()
-        average_gradients(parameters)
-
-    def on_gradient(_: Tensor) -> None:
-        if not queued:
-            queued.append(True)
-            torch.autograd.Variable._execution_engine.queue_callback(average)
-
     if world.size > 1:
-        for parameter in parameters:
-            if has.may_unfreeze:
-                trains = parameter.requires_grad  # Only then can it take a hook.
-                parameter.requires_grad_().register_post_accumulate_grad_hook(
-                    on_gradient
-                )
-                parameter.requires_grad_(trains)
-            else:
-                parameter.register_post_accumulate_grad_hook(on_gradient)
+        after_each_backward(model, average_gradients)
 
 
 def check_process_count(planned: int) -> None:
@@ -175,3 +124,15 @@ def check_process_count(planned: int) -> None:
             f"WARNING: `gpus` asks for {planned} processes, but {world.size} started. "
             f"The global batch is {actual}, not {wanted}."
         )
+
+
+def spread(model: nn.Module, ids: Sequence[int]) -> nn.Module:
+    """Split each batch over the GPUs."""
+    if world.device.type != "cuda":
+        return model
+    if has.bf16:
+        model = InBfloat16(model)
+    if has.stacks_samples:
+        return MeanParallel(model, list(ids))
+    else:
+        return ListParallel(model, list(ids))

@@ -14,9 +14,9 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.checkpoint import checkpoint as recomputed
 
+from parts.training.parallel import Apply
 from runtime.core.names import State
 from runtime.core.world import copy_from_main, world
-from runtime.scale.parallel import Apply
 from runtime.slots import has
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from parts.scoring.classification import chosen_class
+from parts.scoring.detections import Record
 from runtime.core.world import world
-from runtime.scoring.classification import chosen_class
-from runtime.scoring.detections import Record
 from runtime.scoring.matching import paired_boxes, paired_labels
 from runtime.scoring.reports import log_table, score_log
 from runtime.slots import has, spec

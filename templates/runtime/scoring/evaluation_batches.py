@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from runtime.core.devices import to_device
-from runtime.core.names import warn_once
+from parts.base.devices import to_device
+from parts.base.warning import warn_once
 from runtime.core.randomness import reseed
 from runtime.core.stopping import stop
 from runtime.core.world import gather_on_main, world

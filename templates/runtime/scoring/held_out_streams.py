@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from runtime.core.devices import to_device
+from parts.base.devices import to_device
 from runtime.core.randomness import reseed
 from runtime.core.stopping import stop
 from runtime.core.world import world

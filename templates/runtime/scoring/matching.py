@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from runtime.scoring.detections import Record, box_iou
+from parts.scoring.detections import Record, box_iou
 from runtime.slots import spec
 
 

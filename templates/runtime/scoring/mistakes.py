@@ -7,13 +7,14 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from parts.datasets.class_names import class_names
+from parts.scoring.classification import chosen_class
+from parts.scoring.detections import detection_record
+from parts.scoring.images import as_picture, class_colours, in_view
+from parts.scoring.segmentation import label_map
 from runtime.core.names import State
-from runtime.data.class_names import class_names, classes_of
-from runtime.scoring.classification import chosen_class
-from runtime.scoring.detections import detection_record
-from runtime.scoring.images import as_picture, class_colours, in_view
+from runtime.data.class_names import classes_of
 from runtime.scoring.matching import paired_boxes, paired_labels
-from runtime.scoring.segmentation import label_map
 from runtime.slots import spec
 
 Verdict = tuple[float, Callable[[], Image.Image]]  # the errors, and how to draw them

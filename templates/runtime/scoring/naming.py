@@ -2,13 +2,11 @@
 
 import os
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from runtime.data.class_names import without_background
 from runtime.slots import has
 
 
@@ -33,19 +31,3 @@ def file_of(dataset: Any, index: int) -> Path | None:
             if isinstance(entry, (str, os.PathLike)):
                 return Path(entry)
     return None
-
-
-def with_names(records: Iterable[Any], pictures: Any) -> Iterator[Any]:
-    """Each prediction names its `file` and, where that is known, its `class`."""
-    for record in records:
-        if "file" in record:
-            record["output"] = record["file"]
-        path = pictures.paths[record.get("index", record.get("image_id"))]
-        record["file"] = path.relative_to(pictures.root).as_posix()
-        if "category_id" in record:
-            names = dict(enumerate(without_background(pictures.classes), 1))
-        else:
-            names = dict(enumerate(pictures.classes))
-        if (label := record.get("category_id", record.get("label"))) in names:
-            record["class"] = names[label]
-        yield record

@@ -4,15 +4,10 @@ import math
 import shutil
 from collections.abc import Mapping
 
-from runtime.core.names import State, log
+from runtime.core.names import log
 from runtime.slots import args, has
 
 score_log = log.getChild("scores")
-
-
-def with_values(metrics: State) -> State:
-    """A metric without ground truth has none."""
-    return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
 
 def remove_earlier_outputs() -> None:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from parts.scoring.images import save_picture
 from runtime.core.world import world
-from runtime.scoring.images import save_picture
 from runtime.scoring.mistakes import Verdict
 from runtime.scoring.naming import file_of
 from runtime.slots import args

@@ -14,14 +14,15 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from runtime.core.devices import to_cpu
+from parts.base.devices import to_cpu
+from parts.files.unpickling import load_plain
+from parts.training.hooks import placed, placement_of, stateful_hooks
+from parts.training.losses import scalars
 from runtime.core.names import State, log
 from runtime.core.progress import Progress, end_early
 from runtime.core.randomness import reseed
-from runtime.core.unpickling import load_plain
 from runtime.core.world import gather_on_main, on_any_rank, world
 from runtime.slots import args, has, spec
-from runtime.step.losses import scalars
 from runtime.step.optimizers import all_groups
 
 
@@ -81,23 +82,6 @@ class Runner:
             return {}
         values = self.outputs.get("log_vars", {})
         return scalars({k: v for k, v in values.items() if k not in self._latest[0]})
-
-
-def placement_of(state: Any) -> Any:
-    """The same nesting, with True for each tensor that is not on the CPU."""
-    if isinstance(state, (dict, list, tuple)):
-        items = state.items() if isinstance(state, dict) else enumerate(state)
-        return {key: found for key, item in items if (found := placement_of(item))}
-    return torch.is_tensor(state) and state.device.type != "cpu"
-
-
-def placed(state: Any, placement: Any) -> Any:
-    if placement is True:
-        return state.to(world.device)
-    changed = list(state) if isinstance(state, tuple) else state
-    for key, inner in placement.items():
-        changed[key] = placed(state[key], inner)
-    return tuple(changed) if isinstance(state, tuple) else changed
 
 
 @contextmanager
@@ -216,19 +200,10 @@ class Hooks:
                     for hook in stateless:
                         hook.before_train_epoch(self.runner)
 
-    def by_name(self) -> dict[str, Any]:
-        """The hooks with a state, under names that survive adding other hooks."""
-        named: dict[str, Any] = {}
-        for hook in self.hooks:
-            if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict"):
-                twins = sum(type(hook) is type(other) for other in named.values())
-                named[f"{type(hook).__name__}.{twins}"] = hook
-        return named
-
     def states(self) -> State:
         """A copy of each hook's state, as a checkpoint would give it back."""
         states = {}
-        for name, hook in self.by_name().items():
+        for name, hook in stateful_hooks(self.hooks).items():
             buffer = io.BytesIO()
             torch.save(hook.state_dict(), buffer)
             buffer.seek(0)
@@ -243,7 +218,7 @@ class Hooks:
         return states
 
     def load(self, states: State) -> None:
-        for name, hook in self.by_name().items():
+        for name, hook in stateful_hooks(self.hooks).items():
             if name in states:
                 hook.load_state_dict(copy.deepcopy(states[name]))
 
@@ -265,7 +240,9 @@ class Hooks:
         own = {name: state.pop(name) for name in list(state) if name not in names}
         states = saved["ranks"][world.rank % len(saved["ranks"])]
         if placements := saved.get("on_device"):
-            states = placed(states, placements[world.rank % len(placements)])
+            states = placed(
+                states, placements[world.rank % len(placements)], world.device
+            )
         self.resumed = saved | {"states": states, "own_weights": own}
 
 

@@ -1,15 +1,14 @@
 """Groups of parameters: mmcv's rules, and a rate that decays layer by layer."""
 
 import sys
-from collections.abc import Sequence
-from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
-from runtime.core.names import State, warn_once
+from parts.base.warning import warn_once
+from parts.training.freezing import NORM_LAYERS
+from parts.training.layers import in_deformable_conv, is_depthwise
+from runtime.core.names import State
 from runtime.slots import has
-from runtime.step.freezing import NORM_LAYERS, matching
 
 
 def parameter_groups(model: nn.Module, rules: State) -> list[State]:
@@ -38,8 +37,7 @@ def parameter_groups(model: nn.Module, rules: State) -> list[State]:
     for name, parameter in named:
         owner, _, own_name = name.rpartition(".")
         module = model.get_submodule(owner)
-        parent = model.get_submodule(owner.rpartition(".")[0])
-        in_dcn = module is not parent and "DeformConv2d" in type(parent).__name__
+        in_dcn = in_deformable_conv(model, owner)
         lr_mult = decay_mult = 1.0
         if isinstance(module, NORM_LAYERS):
             decay_mult = rules.get("norm_decay_mult", 1.0)
@@ -53,10 +51,7 @@ def parameter_groups(model: nn.Module, rules: State) -> list[State]:
                 and not isinstance(module, NORM_LAYERS)
             ):
                 lr_mult = rules.get("dcn_offset_lr_mult", 1.0)
-            elif (
-                isinstance(module, nn.Conv2d)
-                and module.groups == module.in_channels > 1
-            ):
+            elif is_depthwise(module):
                 decay_mult = rules.get("dwconv_decay_mult", 1.0)
         if has.custom_keys:
             if keys := [key for key in longest_first if key in f"{owner}.{own_name}"]:
@@ -73,46 +68,3 @@ def parameter_groups(model: nn.Module, rules: State) -> list[State]:
         {"params": parameters, "lr_mult": lr_mult, "decay_mult": decay_mult}
         for (lr_mult, decay_mult), parameters in groups.items()
     ]
-
-
-def apply_multipliers(optimizer: Optimizer) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] *= group.pop("lr_mult")
-        if (decay_mult := group.pop("decay_mult")) != 1 and "weight_decay" in group:
-            group["weight_decay"] *= decay_mult
-
-
-def named_layers(model: nn.Module, layers: Sequence[Sequence[str]]) -> dict[Any, int]:
-    """How many layers each parameter lies behind those that no pattern names."""
-    depths: dict[Any, int] = {}
-    for depth, patterns in zip(range(len(layers), 0, -1), layers, strict=True):
-        found = matching(model, patterns, "layer_decay.layers")
-        if not (new := [parameter for parameter in found if parameter not in depths]):
-            sys.exit(f"layer_decay.layers: earlier layers hold all of {patterns}.")
-        depths |= dict.fromkeys(new, depth)
-    return depths
-
-
-def timm_layers(model: Any) -> dict[Any, int]:
-    """How many layers each parameter lies behind the head, as timm counts them."""
-    layers = {}
-    if hasattr(model, "group_matcher"):
-        from timm.models import group_parameters
-
-        matcher = model.group_matcher(coarse=False)
-        layers = group_parameters(model, matcher, reverse=True)
-    if not (last := max(layers.values(), default=0)):
-        name = type(model).__name__
-        sys.exit(f"timm cannot split {name} into layers: set `layer_decay.layers`.")
-    return {p: last - layers.get(name, last) for name, p in model.named_parameters()}
-
-
-def split_by_layer(groups: list[State], depths: dict[Any, int], rate: float) -> Any:
-    """A group's `lr_scale` multiplies whatever rate the schedule gives."""
-    split: dict[tuple[int, int], State] = {}
-    for number, group in enumerate(groups):
-        for parameter in group["params"]:
-            depth = depths.get(parameter, 0)
-            empty = group | {"params": [], "lr_scale": rate**depth}
-            split.setdefault((depth, number), empty)["params"].append(parameter)
-    return [split[key] for key in sorted(split)]  # The log shows the first one's rate.

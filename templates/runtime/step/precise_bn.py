@@ -8,8 +8,8 @@ import torch
 from torch import distributed as dist
 from torch import nn
 
-from runtime.core.devices import to_device
-from runtime.core.names import warn_once
+from parts.base.devices import to_device
+from parts.base.warning import warn_once
 from runtime.core.progress import Progress
 from runtime.core.world import world
 from runtime.data.loading import load_samples

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from runtime.core.devices import to_cpu
+from parts.base.devices import to_cpu
 from runtime.core.names import State
 from runtime.core.stopping import stop
 from runtime.core.world import on_main, world

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from parts.files.unpickling import load_plain, refused_name
 from runtime.core.names import State
-from runtime.core.unpickling import load_plain, refused_name
 from runtime.slots import args, has, spec
 from runtime.storage.files import write_file
 

@@ -7,8 +7,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch.serialization import add_safe_globals, clear_safe_globals, get_safe_globals
 
+from parts.files.unpickling import refused_name, stand_in
 from runtime.core.names import State
-from runtime.core.unpickling import refused_name, stand_in
 from runtime.slots import has
 from runtime.storage.checkpoints import read_checkpoint
 

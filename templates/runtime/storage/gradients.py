@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from runtime.core.devices import to_cpu
+from parts.base.devices import to_cpu
 from runtime.core.names import State
 from runtime.core.world import gather_on_main, world
 from runtime.scale.sharding import shard_like

@@ -22,7 +22,7 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor import empty as empty_shards
 
-from runtime.core.devices import to_cpu
+from parts.base.devices import to_cpu
 from runtime.core.names import State
 from runtime.core.world import on_main, world
 from runtime.scale.sharding import shard_checkpoint

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from parts.base.devices import to_cpu
 from runtime.core.buffers import buffers_of
-from runtime.core.devices import to_cpu
 from runtime.core.names import State
 from runtime.core.world import gather_on_main, world
 

@@ -1,0 +1,104 @@
+"""Sending log records on to TensorBoard, MLflow and Weights & Biases."""
+
+import os
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import wandb
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param
+from torch.utils.tensorboard import SummaryWriter
+
+Tracker = Callable[[dict[str, Any]], None]
+
+
+def tagged(record: dict[str, Any]) -> dict[str, float]:
+    """A record's numbers under tags such as `train/loss`."""
+    numbers: dict[str, Any] = {}
+    for name, value in record.items():
+        if isinstance(value, Mapping):
+            numbers |= {f"{name}/{key}": v for key, v in value.items() if v is not None}
+        elif name not in ("mode", "epoch", "iter", "step"):
+            numbers[name] = value
+    return {f"{record['mode']}/{name}": float(value) for name, value in numbers.items()}
+
+
+def as_parameters(flags: dict[str, Any]) -> dict[str, Any]:
+    """As a tracker's parameters: a number or a truth value as it is, all else as text."""
+    return {k: v if isinstance(v, (int, float)) else str(v) for k, v in flags.items()}
+
+
+def remembered(path: Path, create: Callable[[], str]) -> str:
+    """An id that outlives the process, so that a resumed run is the same run."""
+    if not path.exists() or not path.read_text():
+        path.write_text(create())
+    return path.read_text()
+
+
+@contextmanager
+def tensorboard_tracker(
+    folder: Path, step: int, flags: dict[str, Any]
+) -> Iterator[Tracker]:
+    # purge_step hides what a killed run logged after its checkpoint.
+    with SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1) as writer:
+        writer.add_hparams(as_parameters(flags), {}, run_name=".")
+
+        def track(record: dict[str, Any]) -> None:
+            for tag, value in tagged(record).items():
+                writer.add_scalar(tag, value, record["step"])
+            writer.flush()
+
+        yield track
+
+
+@contextmanager
+def mlflow_tracker(
+    folder: Path, _step: int, flags: dict[str, Any]
+) -> Iterator[Tracker]:
+    store = os.getenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder.resolve()}/mlflow.db")
+    client = MlflowClient(store)
+    name = os.getenv("MLFLOW_EXPERIMENT_NAME", "Default")
+    found = client.get_experiment_by_name(name)
+    experiment = found.experiment_id if found else client.create_experiment(name)
+    run = remembered(
+        folder / "mlflow_run_id",
+        lambda: client.create_run(experiment, run_name=folder.name).info.run_id,
+    )
+    client.update_run(run, "RUNNING")
+    known = client.get_run(run).data.params  # MLflow lets none of them change.
+    new = [Param(k, str(v)) for k, v in as_parameters(flags).items() if k not in known]
+    client.log_batch(run, params=new)
+    # MLflow cannot forget, so steps that a killed run had sent are not sent again.
+    sent = {
+        mode: max(
+            (m.step for m in client.get_metric_history(run, f"{mode}/step")), default=-1
+        )
+        for mode in ("train", "val")
+    }
+
+    def track(record: dict[str, Any]) -> None:
+        step, now = record["step"], int(1000 * time.time())
+        if step > sent[record["mode"]]:
+            values = tagged(record) | {f"{record['mode']}/step": step}
+            allowed = {re.sub(r"[^\w./ -]", "_", tag): v for tag, v in values.items()}
+            client.log_batch(run, [Metric(k, v, now, step) for k, v in allowed.items()])
+
+    try:
+        yield track
+    except BaseException:
+        client.set_terminated(run, "FAILED")
+        raise
+    client.set_terminated(run)
+
+
+@contextmanager
+def wandb_tracker(folder: Path, _step: int, flags: dict[str, Any]) -> Iterator[Tracker]:
+    run_id = remembered(folder / "wandb_run_id", lambda: uuid.uuid4().hex[:12])
+    with wandb.init(id=run_id, name=folder.name, dir=folder, resume="allow") as run:
+        run.config.update(as_parameters(flags), allow_val_change=True)
+        yield lambda record: run.log(tagged(record), step=record["step"])

@@ -1,0 +1,104 @@
+"""Writing predictions and step outputs as pictures."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+from torch import Tensor
+from torch.nn.functional import interpolate, pad
+
+from parts.datasets.class_names import class_names
+from parts.scoring.detections import detection_record
+from parts.scoring.segmentation import label_map
+
+
+def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Image:
+    pixels = (image.detach().cpu().float() - low) * (255 / (high - low))
+    pixels = pixels.reshape(-1, *pixels.shape[-2:]).permute(1, 2, 0).squeeze(2)
+    return Image.fromarray(pixels.clamp(0, 255).round().byte().numpy())
+
+
+def in_view(image: Tensor) -> Image.Image:
+    """A normalised image is stretched back between black and white."""
+    black, white = min(float(image.min()), 0), max(float(image.max()), 1)
+    return as_picture(image, black, white).convert("RGB")
+
+
+def save_picture(picture: Image.Image, folder: Path, name: str) -> str:
+    folder.mkdir(parents=True, exist_ok=True)
+    picture.save(folder / f"{name}.png")
+    return f"{folder.name}/{name}.png"
+
+
+def save_image(folder: Path, index: int, image: Tensor, data_range: float = 1.0) -> str:
+    if image.dim() == 4:  # The frames of a clip go side by side.
+        image = torch.cat(image.unbind(), -1)
+    return save_picture(as_picture(image, high=data_range), folder, f"{index:06}")
+
+
+def class_colours() -> Any:
+    return np.random.RandomState(0).randint(48, 256, (256, 3), np.uint8)
+
+
+def save_label_map(folder: Path, index: int, prediction: Tensor) -> str:
+    """A palette image: it shows in colour, and its pixel values are the classes."""
+    labels = label_map(prediction).cpu().numpy()
+    picture = Image.fromarray(
+        labels.astype(np.uint16 if labels.max() > 255 else np.uint8)
+    )
+    if labels.max() <= 255:
+        picture.putpalette(class_colours().tobytes())
+    return save_picture(picture, folder, f"{index:06}")
+
+
+def save_boxes(
+    folder: Path,
+    index: int,
+    image: Tensor,
+    found: Mapping[str, Any],
+    dataset: Any,
+    min_score: float,
+) -> None:
+    picture = in_view(image)
+    pen, colours = ImageDraw.Draw(picture), class_colours().tolist()
+    names = dict(enumerate(class_names(dataset), 1))
+    record = detection_record(index, found, None)
+    columns = (record[key].tolist() for key in ("scores", "labels", "boxes"))
+    for score, label, box in sorted(zip(*columns, strict=True)):  # The best is on top.
+        if score >= min_score and box[2] >= box[0] and box[3] >= box[1]:
+            colour = tuple(colours[label % 256])
+            pen.rectangle(box, outline=colour, width=2)
+            text = f"{names.get(label, label)} {score:.2f}"
+            corner = (box[0] + 3, box[1] + 2)
+            pen.text(corner, text, "white", stroke_width=1, stroke_fill="black")
+    is_named = hasattr(dataset, "picture_name")
+    path = folder / (dataset.picture_name(index) if is_named else f"{index:06}")
+    save_picture(picture, path.parent, path.name)
+
+
+def save_grid(
+    folder: Path,
+    iteration: int,
+    outputs: Mapping[str, Any],
+    names: Sequence[str],
+    limits: Sequence[float],
+    bgr: bool,
+) -> None:
+    """A row for each of the first 8 samples, and a column for each name."""
+    found = {**outputs.get("results", {}), **outputs}  # mmedit nests them in `results`.
+    if missing := [name for name in names if name not in found]:
+        raise KeyError(
+            f"The visual hook needs {missing}, but a step gives {list(found)}."
+        )
+    batches = [found[name][:8].detach().float().cpu() for name in names]
+    batches = [batch[:, None] if batch.dim() == 3 else batch for batch in batches]
+    size = max(batch.shape[-2:] for batch in batches)
+    columns = [interpolate(batch, size).expand(-1, 3, -1, -1) for batch in batches]
+    framed = [pad(column, (1, 1, 1, 1), value=sum(limits) / 2) for column in columns]
+    grid = torch.cat(torch.cat(framed, -1).unbind(), -2)
+    save_picture(
+        as_picture(grid.flip(0) if bgr else grid, *limits), folder, f"iter_{iteration}"
+    )

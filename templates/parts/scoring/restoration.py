@@ -1,0 +1,90 @@
+"""Scoring image-to-image models."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import conv2d
+
+from parts.base.warning import warn_once
+
+
+def self_ensemble(restore: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    """The mean output over the 8 flips and rotations, each undone again."""
+    outputs = []
+    for turns in range(4):
+        turned = images.rot90(turns, (-2, -1))
+        straight = restore(turned).clone()  # A CUDA graph would overwrite it.
+        for output in (straight, restore(turned.flip(-1)).flip(-1)):
+            outputs.append(output.rot90(-turns, (-2, -1)))
+    return torch.stack(outputs).mean(0)
+
+
+@dataclass
+class Pixels:
+    """Which pixels of an image are scored, on a scale from 0 to 255."""
+
+    data_range: float
+    crop_border: int
+    channel: str
+    quantize: bool
+    warned: bool = False
+
+    def of(self, image: Tensor) -> Tensor:
+        """The axes of the result are frame, channel, row and column."""
+        pixels = image.cpu().double() * (255 / self.data_range)
+        pixels = pixels.reshape(-1, *(1, *image.shape)[-3:])
+        if self.quantize:
+            pixels = pixels.clamp(0, 255).round()
+        if self.channel == "y" and pixels.shape[1] == 3:
+            red, green, blue = pixels.split(1, dim=1)
+            pixels = 16 + (65.481 * red + 128.553 * green + 24.966 * blue) / 255
+        border, (height, width) = self.crop_border, pixels.shape[-2:]
+        if 2 * border >= min(height, width):
+            raise ValueError(f"`eval.crop_border` leaves nothing of {image.shape}.")
+        return pixels[..., border : height - border, border : width - border]
+
+    def pairs(self, predictions: Any, targets: Any) -> Iterator[tuple[Tensor, Tensor]]:
+        for prediction, target in zip(predictions, targets, strict=True):
+            if prediction.shape != target.shape:
+                raise ValueError(
+                    f"The output is {prediction.shape}, the target {target.shape}."
+                )
+            is_outside = (target / self.data_range - 0.5).abs().max() > 0.75
+            if is_outside and self.quantize and not self.warned:
+                self.warned = True
+                warn_once(
+                    f"A target runs from {target.min():g} to {target.max():g} "
+                    "and is clamped. Set `eval.data_range`, or `eval.quantize: false`."
+                )
+            yield self.of(prediction), self.of(target)
+
+
+def psnr(output: Tensor, target: Tensor) -> float:
+    """At most 100 dB, so that one identical image does not make the mean infinite."""
+    errors = (output - target).square().mean((1, 2, 3)) / 255**2
+    return float(-10 * errors.clamp(min=1e-10).log10().mean())
+
+
+def ssim(output: Tensor, target: Tensor) -> float:
+    """With an 11 x 11 Gaussian window of sigma 1.5, wherever all of it fits."""
+    if min(output.shape[-2:]) < 11:
+        raise ValueError(
+            f"SSIM needs 11 x 11 pixels, but has {list(output.shape[-2:])}."
+        )
+    window = (-torch.arange(-5, 6).double().square() / (2 * 1.5**2)).softmax(0)
+
+    def blur(image: Tensor) -> Tensor:
+        columns = conv2d(image.flatten(0, 1)[:, None], window.view(1, 1, 11, 1))
+        return conv2d(columns, window.view(1, 1, 1, 11))
+
+    output_mean, target_mean = blur(output), blur(target)
+    product, squares = output_mean * target_mean, output_mean**2 + target_mean**2
+    covariance = blur(output * target) - product
+    variances = blur(output**2 + target**2) - squares
+    c1, c2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2
+    luminance = (2 * product + c1) / (squares + c1)
+    structure = (2 * covariance + c2) / (variances + c2)
+    return float((luminance * structure).mean())

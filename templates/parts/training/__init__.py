@@ -1,0 +1,1 @@
+"""Losses, parameters and wrappers"""
