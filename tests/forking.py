@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pkgutil
 import runpy
+import signal
 import socket
 import sys
 
@@ -26,6 +27,7 @@ def become(argv, env, cwd, output):
     import torch
 
     os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # `pytest &` ignores it.
     descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)

@@ -13,6 +13,8 @@ from pathlib import Path
 
 from forking import fork, free_port
 from specgen.checks.experiment import load_experiment
+from specgen.checks.plain_keys import obstacles
+from specgen.checks.traits import Traits
 from specgen.emit.rendering import render_files
 from specgen.language.diagnostics import SpecError
 from specgen.language.nodes import Node
@@ -81,8 +83,16 @@ class Result:
     folder: Path
 
     @property
+    def log(self):
+        lines = (self.folder / "train.log.json").read_text().splitlines()
+        return [json.loads(line) for line in lines]
+
+    @property
     def status(self):
-        return json.loads((self.folder / "status.json").read_text())["state"]
+        """A plain run has no status file, and a killed one stays `running`."""
+        if (self.folder / "status.json").exists():
+            return json.loads((self.folder / "status.json").read_text())["state"]
+        return "finished" if self.log[-1]["mode"] == "finished" else "running"
 
     @property
     def metrics(self):
@@ -110,8 +120,8 @@ class Result:
         return torch.load(self.folder / name, weights_only=True)
 
     def records(self, mode="train"):
-        lines = (self.folder / "train.log.json").read_text().splitlines()[1:]
-        return [r for r in map(json.loads, lines) if mode in (None, r["mode"])]
+        modes = [mode] if mode else ["train", "val"]
+        return [record for record in self.log if record.get("mode") in modes]
 
     def column(self, name, mode="train"):
         return [record.get(name) for record in self.records(mode)]
@@ -228,6 +238,7 @@ class Lab:
         experiment = load_experiment(path)
         form = {"script": Node(self.form)} if self.form else {}
         spec = experiment.spec.holding(experiment.spec.value | form)
+        assert self.form != "plain" or not obstacles(Traits(spec))
         return replace(experiment, spec=spec)
 
     def new_file(self, stem):
@@ -300,3 +311,23 @@ def assert_same_run(first, second):
         for result in (first, second)
     ]
     assert logs[0] == logs[1]
+
+
+def assert_same_result(first, second):
+    """What both forms of script promise alike: the weights, the best and the scores."""
+    has_best = [(run.folder / "best.pth").exists() for run in (first, second)]
+    assert has_best[0] == has_best[1]
+    for name in ["latest.pth", "best.pth"][: 1 + has_best[0]]:
+        one, other = first.checkpoint(name), second.checkpoint(name)
+        assert one["meta"]["iter"] == other["meta"]["iter"]
+        assert_same(dict(one["state_dict"]), dict(other["state_dict"]))
+    assert scores_by_step(first) == scores_by_step(second)
+
+
+def scores_by_step(result):
+    """After a kill, a plain run's log repeats steps. The later lines count."""
+    others = ("mode", "epoch", "iter", "step", "lr")
+    return {
+        record["step"]: {k: v for k, v in record.items() if k not in others}
+        for record in result.records("val")
+    }

@@ -172,6 +172,32 @@ AXES = {
 }
 
 
+# These need `script: full`.
+FULL_ONLY = {
+    "step": ["learned_loss"],
+    "dist": ["fsdp"],
+    "data": ["reseeded", "stream", "parts"],
+    "eval": ["confusion"],
+    "saving": ["async", "minutes"],
+    "other": ["small", "slurm"],
+}
+PLAIN_ONLY = {  # The table of the full form has these in other combinations.
+    "step": {"own_turns": AXES["step"]["turns"] | {"optimizers__body__every": None}},
+    "dist": {"unused": {"dist": {"find_unused_parameters": True}}},
+    "data": {"in_order": {"data__shuffle": False, "data__val_batch_size": 3}},
+    "hooks": {"quitting": {"hooks": [call("toys.hooks.Quitter", at=5)]}},
+    "saving": {"epochs": {"checkpoint": {"every": "2 epochs", "keep": 1}}},
+}
+PLAIN_AXES = {
+    axis: {
+        name: changes
+        for name, changes in (options | PLAIN_ONLY.get(axis, {})).items()
+        if name not in FULL_ONLY.get(axis, ())
+    }
+    for axis, options in AXES.items()
+}
+
+
 def combine(choices):
     """The spec for one choice on each axis."""
     spec, hooks = (
@@ -185,7 +211,7 @@ def combine(choices):
         [],
     )
     for axis, choice in choices.items():
-        spec = changed(spec, AXES[axis][choice])
+        spec = changed(spec, (AXES[axis] | PLAIN_AXES[axis])[choice])
         hooks += spec.pop("hooks", [])
     if choices["other"] == "small":
         saving = spec.get("checkpoint", {})
@@ -213,21 +239,35 @@ def is_allowed(choices):
     return dist != "fsdp" or (step != "turns" and choices.get("other") != "switches")
 
 
-def all_pairs():
+def is_allowed_in_plain(choices):
+    in_windows = choices.get("accumulate") == "yes"
+    is_scaled = choices.get("precision") in ("fp16", "fixed")
+    is_by_hand = choices.get("step") in ("turns", "own_turns", "steps_itself")
+    if is_by_hand and choices.get("dist") == "unused":
+        return False
+    if choices.get("step") == "turns" and (in_windows or is_scaled):
+        return False
+    return is_allowed(choices)
+
+
+TABLES = {"full": (AXES, is_allowed), "plain": (PLAIN_AXES, is_allowed_in_plain)}
+
+
+def all_pairs(form="full"):
+    axes, allows = TABLES[form]
     rows = AllPairs(
-        [list(options) for options in AXES.values()],
-        filter_func=lambda row: is_allowed(dict(zip(AXES, row, strict=False))),
+        [list(options) for options in axes.values()],
+        filter_func=lambda row: allows(dict(zip(axes, row, strict=False))),
     )
-    return [dict(zip(AXES, row, strict=True)) for row in rows]
+    return [dict(zip(axes, row, strict=True)) for row in rows]
 
 
-def draw(seed):
+def draw(seed, form="full"):
+    axes, allows = TABLES[form]
     generator = random.Random(seed)
     while True:
-        choices = {
-            axis: generator.choice(list(options)) for axis, options in AXES.items()
-        }
-        if is_allowed(choices):
+        choices = {axis: generator.choice(list(own)) for axis, own in axes.items()}
+        if allows(choices):
             return choices
 
 
@@ -239,14 +279,16 @@ def ranks_for(choices, wanted):
 NEED_REAL_DEVICES = {"dp", "fsdp", "ddp_options"}
 
 
-def one_of_each():
+def one_of_each(form):
     """A few rows that hold every other option."""
-    axes = {k: [o for o in v if o not in NEED_REAL_DEVICES] for k, v in AXES.items()}
+    table, allows = TABLES[form]
+    axes = {k: [o for o in v if o not in NEED_REAL_DEVICES] for k, v in table.items()}
     for number in range(max(map(len, axes.values()))):
         row = {axis: own[number % len(own)] for axis, own in axes.items()}
-        if not is_allowed(row):
+        if not allows(row):
             row |= {"precision": "fp32", "accumulate": "no", "clip": "no"}
-        yield row if is_allowed(row) else row | {"eval": "accuracy"}
+        yield row if allows(row) else row | {"eval": "accuracy"}
 
 
-ONE_OF_EACH = list(one_of_each())
+ONE_OF_EACH = list(one_of_each("full"))
+PLAIN_ONE_OF_EACH = list(one_of_each("plain"))

@@ -1,76 +1,53 @@
 # /// script
 # requires-python = ">=3.10"
-# dependencies = ["hotcoco", "numpy", "pillow", "torch>=2.4", "torchvision", "tqdm"]
+# dependencies = ["hotcoco", "numpy", "pillow", "torch>=2.4", "torchvision"]
 # ///
 """Train bccd.
 
     python train.py
     torchrun --nproc-per-node N train.py
 
-Stop it at any time: the same command goes on from the newest checkpoint.
-Launch it by its path, from the folder that your imports and data paths start at.
+Kill it at any time: the same command goes on from the last checkpoint, and ends with
+the weights of an unbroken run.
 Rendered from bccd.yaml: edit that, and run `specgen render` again.
 """
 
 import argparse
 import ast
-import atexit
-import copy
-import heapq
 import io
-import itertools
 import json
 import logging
 import math
 import os
-import pickle
 import platform
 import random
 import re
 import shutil
-import signal
-import subprocess
 import sys
-import tempfile
 import time
-import traceback
 import zlib
-from collections import Counter, OrderedDict
-from collections.abc import (
-    Callable,
-    Generator,
-    Iterable,
-    Iterator,
-    Mapping,
-    MutableMapping,
-    Sequence,
-    Sized,
-)
-from contextlib import contextmanager, redirect_stdout, suppress
-from dataclasses import dataclass, field, fields, is_dataclass
-from datetime import timedelta
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, field
+from difflib import unified_diff
 from functools import cache
+from itertools import chain
 from numbers import Real
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 from xml.etree import ElementTree
 
-import torch
-
-if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
-    sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
-
 import numpy as np
+import torch
 from hotcoco import COCO, COCOeval
 from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
-from torch.optim import Optimizer
-from torch.serialization import add_safe_globals, clear_safe_globals, get_safe_globals
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 from torchvision import tv_tensors
 from torchvision.models import resnet18
 from torchvision.models.detection import FasterRCNN
@@ -80,43 +57,35 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 from torchvision.ops import MultiScaleRoIAlign
 from torchvision.transforms.functional import pil_to_tensor
 from torchvision.transforms.v2 import Compose, RandomHorizontalFlip, RandomVerticalFlip
-from tqdm import tqdm
 
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
+    sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
 sys.path.insert(0, os.getcwd())  # Import from the launch folder, as `python -m` does.
 
 
 BATCH_SIZE = 2
+WORKERS = 0  # changes no result
 LR = 0.002
 WEIGHT_DECAY = 0.05
 LR_WARMUP_ITERS = 50
 LR_WARMUP_RATIO = 0.1
 GRAD_MAX_NORM = 10
-
 EVAL_EVERY_EPOCHS = 2
 EVAL_IOU = 0.5
 EVAL_IOU_TYPES = ["bbox"]
 EVAL_MAX_DETS = [1, 10, 100]
-EVAL_MIN_SCORE = 0.3
+EVAL_MIN_SCORE = 0.3  # changes no result
 EVAL_MODE = "area"
 EVAL_PLUS_ONE = False
 BEST_METRIC = "bbox_mAP"
 BEST_RULE = "greater"
-EVAL_SAVE_IMAGES = 8
-LOG_EVERY_ITERS = 50
+EVAL_SAVE_IMAGES = 8  # changes no result
+LOG_EVERY_ITERS = 50  # changes no result
 
-parser = argparse.ArgumentParser(usage="%(prog)s [options]", allow_abbrev=False)
-add = parser.add_argument
-add("--data-root", type=str, default="data/BCCD", help="%(default)s")
-add("--epochs", type=int, default=6, help="%(default)s")
-add("--work-dir", default="work_dirs/bccd", help="folder of the run")
-add("--seed", type=int, default=0, help="everything random follows from it")
-add("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
-add("--resume-from", metavar="CHECKPOINT", help="go on, even with new settings")
-add("--load-from", metavar="WEIGHTS", help="initial weights")
-add("--smoke", action="store_true", help="a short trial in a temporary folder")
-add("--no-validate", action="store_true", help="train without evaluating")
-add("--test", metavar="CHECKPOINT", help="score these weights, and train nothing")
-args = parser.parse_args([])  # The defaults, until `main` reads the command line.
+RANK = int(os.getenv("RANK", "0"))
+RANKS = int(os.getenv("WORLD_SIZE", "1"))
+SOURCE = Path(__file__).read_bytes()  # as it was when this run started
+args = argparse.Namespace()  # filled by parse_flags
 
 
 def build_model() -> nn.Module:
@@ -167,10 +136,10 @@ def build_val_set() -> Any:
     )
 
 
-def lr_at(base: float, progress: "Progress") -> float:
-    fraction = progress.elapsed / progress.max_iters
+def lr_at(base: float, iteration: int, iterations: int) -> float:
+    fraction = iteration / iterations
     lr = base * (1 + math.cos(math.pi * fraction)) / 2
-    return lr * linear_warmup(progress.iteration, LR_WARMUP_ITERS, LR_WARMUP_RATIO)
+    return lr * linear_warmup(iteration, LR_WARMUP_ITERS, LR_WARMUP_RATIO)
 
 
 def compute_losses(model: Any, batch: Any) -> dict[str, Any]:
@@ -178,68 +147,61 @@ def compute_losses(model: Any, batch: Any) -> dict[str, Any]:
 
 
 def validation_losses(model: Any, batch: Any) -> dict[str, Any]:
-    batch = batch[0], [keep_trainable(target) for target in batch[1]]
+    images, targets = batch
+    batch = (images, [keep_trainable(target) for target in targets])
     with returning_losses(model):
         return sum_losses(call_with_batch(model, batch))
 
 
-def train() -> None:
-    stop.listen()  # From here on, a signal makes the run save and stop.
-    model = seeded(build_model).to(world.device)
+def train(model: nn.Module) -> None:
     optimizer = torch.optim.AdamW(
-        model.parameters(),
-        lr=LR,
-        weight_decay=WEIGHT_DECAY,
-        fused=world.device.type != "mps",
+        model.parameters(), lr=LR, weight_decay=WEIGHT_DECAY, fused=args.device != "mps"
     )
-    parallel = distribute(model)  # DDP, under torchrun
+    parallel = distribute(model)
     train_set = seeded(build_train_set)
-    val_set = None if args.no_validate else seeded(build_val_set)
+    val_set = seeded(build_val_set)
     classes = with_background(class_names(train_set))
     share_classes(train_set, classes)  # It may join sets that number them differently.
     share_classes(val_set, classes)
-    progress = Progress(count_samples(train_set), BATCH_SIZE * world.size, args.epochs)
+    steps = math.ceil(len(train_set) / (BATCH_SIZE * RANKS))  # in an epoch
     best = Best(BEST_METRIC, BEST_RULE)
-    run = Run(model, optimizer, progress, train_set, val_set, best)
-    resume(run)  # from the newest checkpoint, if there is one
+    state = {"state_dict": model, "optimizer": optimizer, "best": best}
+    checkpoints = Checkpoints(state, steps, train_set, val_set)
+    done = checkpoints.resume()
+    log = Log(done, args.epochs * steps, steps)
 
-    model.train()
-    for epoch in epochs_left(run):
-        for batch in train_batches(train_set, epoch, progress):
-            set_lr(optimizer, lr_at, progress)
+    history = []  # since the last line of the log
+    for epoch in range(done // steps, args.epochs):
+        model.train()
+        batches = train_batches(train_set, epoch, steps)
+        for step, batch in enumerate(batches, 1):
+            iteration = epoch * steps + step  # Both count from 1.
+            lr = lr_at(LR, iteration - 1, args.epochs * steps)
+            for group in optimizer.param_groups:
+                group["lr"] = lr
             losses = compute_losses(parallel, batch)
             losses["loss"].backward()
-            grad_norm = clip_grad_norm_(trained_by(optimizer), GRAD_MAX_NORM)
-            losses["grad_norm"] = grad_norm
+            clip_grad_norm_(model.parameters(), GRAD_MAX_NORM)
             optimizer.step()
-            zero_grad(optimizer)
+            optimizer.zero_grad()
 
-            record_step(run, losses)
-            progress.advance()
-            if progress.inner_iter % LOG_EVERY_ITERS == 0 or progress.finished:
-                log_losses(run)
-            stop.vote(progress.iteration)  # Has a signal asked the run to stop?
-        if every_epochs(progress, EVAL_EVERY_EPOCHS):
-            validate(run)
-        save(run)
+            history.append(detached(losses))
+            if step % LOG_EVERY_ITERS == 0 or step == steps or args.smoke:
+                rates = {"lr": optimizer.param_groups[0]["lr"]}
+                log.write("train", iteration, **rates | mean_losses(history))
+                history.clear()
 
-
-def validate(run: "Run") -> None:
-    """If a signal cuts the evaluation short, the resumed run does it first."""
-    run.evaluation_owed = not args.no_validate
-    if args.no_validate:
-        return
-    with saving_on_failure(lambda: save(run)), suppress(InterruptedError):
-        metrics = evaluate(run.model, run.val_set)
-        reported = with_values(metrics)
-        write_json("metrics.json", reported)
-        log_record(run, "val", reported)
-        if run.best.improves(metrics):
-            score = f"{run.best.score:.4g} ({run.best.rule} is better)"
-            log.info(f"val best {run.best.metric} so far: {score}")
-            run.evaluation_owed = False  # A run that starts from this file owes none.
-            save(run, "best")
-        run.evaluation_owed = False
+        is_last = epoch + 1 == args.epochs or args.smoke
+        if (epoch + 1) % EVAL_EVERY_EPOCHS == 0 or is_last:
+            with left_as_it_was(model):
+                metrics = evaluate(model, val_set)
+            log.write("val", iteration, **metrics)
+            if best.improves(metrics):
+                checkpoints.save(iteration, is_best=True)
+        checkpoints.save(iteration)
+        if args.smoke:
+            break
+    log.write("finished", log.last)
 
 
 def predict(model: Any, batch: Any) -> tuple[Any, Any]:
@@ -247,338 +209,203 @@ def predict(model: Any, batch: Any) -> tuple[Any, Any]:
     return model(inputs), targets
 
 
+@torch.no_grad()
 def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
-    batches = split_into_batches(dataset)
+    copy_from_rank_0(model.buffers())  # Its BatchNorm statistics are the ones saved.
+    model.eval()
     means = Means()
-    kept = {}
+    by_index = {}
     pictures = args.work_dir / ("images" if args.test else "eval_visuals")
-    with evaluation_mode(model):
-        for indices, batch in val_batches(dataset, batches):
-            predictions, targets = predict(model, batch)
-            require_one_each(predictions, indices)
-            means.add(validation_losses(model, batch), len(indices))
-            found = detection_records(indices, predictions, targets)
-            refuse_background(found)
-            kept |= found
-            if args.test:
-                with spool.batch() as spooled:
-                    spooled |= found
-            for index, image, boxes in zip(indices, batch[0], predictions, strict=True):
-                if index < EVAL_SAVE_IMAGES:
-                    save_boxes(pictures, index, image, boxes, dataset, EVAL_MIN_SCORE)
-    records = in_dataset_order(kept)
-    metrics = means.result(world.gather)
-    metrics |= on_main(
-        lambda: report_coco(records, dataset, EVAL_IOU_TYPES, EVAL_MAX_DETS)
-    )
-    metrics |= on_main(
-        lambda: report_voc(records, dataset, EVAL_IOU, EVAL_MODE, EVAL_PLUS_ONE)
-    )
+    for indices, batch in val_batches(dataset):
+        predictions, targets = predict(model, batch)
+        require_one_each(predictions, indices)
+        losses = validation_losses(model, batch)
+        means.add(losses, len(indices))
+        found = detection_records(indices, predictions, targets)
+        refuse_background(found)
+        by_index |= found
+        for index, image, boxes in zip(indices, batch[0], predictions, strict=True):
+            if index < EVAL_SAVE_IMAGES:
+                save_boxes(pictures, index, image, boxes, dataset, EVAL_MIN_SCORE)
+    records = in_dataset_order(by_index)
+    metrics = means.result(gather)
+    metrics |= score_coco(records, dataset, EVAL_IOU_TYPES, EVAL_MAX_DETS)
+    metrics |= score_voc(records, dataset, EVAL_IOU, EVAL_MODE, EVAL_PLUS_ONE)
     return metrics
 
 
-def test() -> None:
-    model = seeded(build_model).to(world.device)
-    checkpoint = load_weights(model, args.test, strict=True)
-    on_main(record_start)
-    write_status("running")
-    dataset = seeded(build_val_set)
-    share_classes(dataset, checkpoint.get("meta", {}).get("CLASSES", []))
-    on_main(remove_earlier_outputs)
-    metrics = with_values(evaluate(model, dataset))
-    tested = {"checkpoint": os.path.abspath(args.test), "data": "data.val"}
-    write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
-    write_json("metrics.json", metrics)
-    log.info(f"test {describe(headline(metrics))}  (written to {args.work_dir})")
-    spool.write(lambda records: coco_results(records, dataset))
-    write_status("finished")
+def in_dataset_order(by_index: dict[int, Any]) -> list[Any]:
+    for other in gather(by_index):
+        by_index = by_index | other
+    return [by_index[index] for index in sorted(by_index)]
 
 
 def main() -> None:
-    parser.parse_args(namespace=args)
-    if not (args.epochs >= 1):
-        parser.error("--epochs must be at least 1")
-    if not 0 <= args.seed < 2**32:
-        parser.error("--seed must be from 0 to 4294967295")
-    world.join()
-    open_work_folder()
-    with recording_failures():
-        if args.test:
-            test()
-        else:
-            train()
-    world.leave()
+    parse_flags()
+    if args.smoke:
+        scratch = TemporaryDirectory()  # It is removed when main ends.
+        args.work_dir = Path(scratch.name)
+    if args.test:
+        args.work_dir /= "test"
+    args.work_dir.mkdir(parents=True, exist_ok=True)
+    set_up_process()
+    model = seeded(build_model).to(args.device)
+    if args.test:
+        checkpoint = read_checkpoint(args.test)
+        model.load_state_dict(checkpoint.get("state_dict", checkpoint))
+        dataset = seeded(build_val_set)
+        share_classes(dataset, checkpoint.get("meta", {}).get("CLASSES", []))
+        if RANK == 0:
+            shutil.rmtree(
+                args.work_dir / "images", ignore_errors=True
+            )  # an earlier test's
+        gather(None)  # The other ranks wait for that.
+        metrics = evaluate(model, dataset)
+        if RANK == 0:
+            metrics = with_values(metrics)
+            print("test", json.dumps(metrics))
+            (args.work_dir / "metrics.json").write_text(json.dumps(metrics))
+    else:
+        train(model)
+    if RANKS > 1:
+        time.sleep(0.05)  # torch 2.4 deadlocks if gloo is still tidying up.
+        dist.destroy_process_group()
 
 
-# Support code, from here to the end.
+# --- Devices and processes ---
 
 
-def guarded_settings(train_set: Any) -> dict[str, Any]:
-    """A record for checkpoints: a run resumes by itself only while it is the same."""
-    return {
-        "seed": args.seed,
-        "samples in data.train": count_samples(train_set),
-        "data.batch_size": BATCH_SIZE,
-        "data.collate": "list",
-        "data.drop_last": False,
-        "data.shuffle": True,
-        "data.train": call_in(build_train_set),
-        "data.val": call_in(build_val_set),
-        "epochs": args.epochs,
-        "forward": "loss_dict",
-        "grad_clip.max_norm": GRAD_MAX_NORM,
-        "grad_clip.norm_type": 2,
-        "lr_schedule.by_epoch": False,
-        "lr_schedule.min_lr": 0.0,
-        "lr_schedule.policy": "CosineAnnealing",
-        "lr_schedule.warmup": "linear",
-        "lr_schedule.warmup_iters": LR_WARMUP_ITERS,
-        "lr_schedule.warmup_ratio": LR_WARMUP_RATIO,
-        "model": call_in(build_model),
-        "optimizer.lr": LR,
-        "optimizer.type": "AdamW",
-        "optimizer.weight_decay": WEIGHT_DECAY,
-        "vars.data_root": args.data_root,
-    }
+def set_up_process() -> None:
+    if args.device == "auto":
+        args.device = "cuda" if torch.cuda.is_available() else "cpu"
+        if torch.backends.mps.is_available() and RANKS == 1:
+            args.device = "mps"
+    if args.device == "cuda":
+        torch.cuda.set_device(int(os.getenv("LOCAL_RANK", "0")))
+    if RANKS > 1:
+        store, _, _ = next(dist.rendezvous("env://"))
+        # A group that torchrun restarts must not find the addresses of the dead one.
+        store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
+        backend = "nccl" if args.device == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=RANK, world_size=RANKS)
+
+
+def gather(value: Any) -> list[Any]:
+    """Every rank's `value`, on every rank."""
+    values = [value] * RANKS
+    if RANKS > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def copy_from_rank_0(tensors: Iterator[Tensor]) -> None:
+    if RANKS > 1:
+        for tensor in tensors:
+            dist.broadcast(tensor.data, 0)
+
+
+def distribute(model: nn.Module) -> nn.Module:
+    if RANKS == 1:
+        return model
+    parallel = DistributedDataParallel(model)
+    parallel.broadcast_buffers = False
+    # DDP regroups gradients after its first pass, which changes how their sums round.
+    # With an empty first pass, a resumed run rounds as an unbroken one does.
+    if RANKS > 2 and args.device == "cpu":
+        parallel.module = nn.Module()
+        parallel.module.forward = lambda _: sum(0 * p.sum() for p in model.parameters())
+        parallel(None).backward()
+        parallel.module = model
+        model.zero_grad()
+    return parallel
+
+
+# --- Data. All that is random follows from the position, so a resume draws alike. ---
+
+
+def seeded(build: Callable[[], Any]) -> Any:
+    random.seed(args.seed)
+    np.random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    return build()
+
+
+def reseed(*position: int | str) -> None:
+    seed = zlib.crc32(repr(position).encode())
+    random.seed(seed)
+    np.random.seed(seed ^ 1)  # NumPy and torch would draw the same bits from one seed.
+    torch.default_generator.manual_seed(seed)  # far quicker than torch.manual_seed
+    if get_worker_info() is None and args.device != "cpu":
+        getattr(torch, args.device).manual_seed(seed)
+
+
+@dataclass
+class Reader:
+    """Turns a job, a seed and some indices, into the same samples in any worker."""
+
+    dataset: Any
+
+    def __getitem__(self, job: tuple[str, Any]) -> list[Any]:
+        seed, indices = job
+        reseed(seed)
+        return [self.dataset[index] for index in indices]
+
+
+def moved(value: Any, device: str) -> Any:
+    if hasattr(value, "to"):
+        return value.to(device, non_blocking=device == "cuda")
+    if isinstance(value, Mapping):
+        return {key: moved(item, device) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        rebuild = getattr(value, "_make", type(value))  # A named tuple has `_make`.
+        return rebuild([moved(item, device) for item in value])
+    return value
+
+
+def load(dataset: Any, jobs: list[tuple[str, Any]]) -> Iterator[Any]:
+    loader = DataLoader(
+        Reader(dataset),
+        batch_size=None,
+        sampler=jobs[:3] if args.smoke else jobs,
+        num_workers=WORKERS,
+        collate_fn=collate_lists,
+        pin_memory=args.device == "cuda",
+    )
+    return (moved(batch, args.device) for batch in loader)
+
+
+def train_batches(dataset: Any, epoch: int, steps: int) -> Iterator[Any]:
+    """This rank's share of each batch of one epoch."""
+    order = np.random.RandomState([args.seed, epoch]).permutation(len(dataset))
+    size = BATCH_SIZE * RANKS
+    order = np.resize(order, math.ceil(len(order) / RANKS) * RANKS)  # equal shares
+    jobs = []
+    for step in range(steps):
+        share = order[step * size : (step + 1) * size].reshape(RANKS, -1)[RANK]
+        jobs.append((f"{args.seed} load {epoch * steps + step} {RANK}", share.tolist()))
+    for iteration, batch in enumerate(load(dataset, jobs), epoch * steps):
+        reseed(args.seed, iteration, RANK)
+        yield batch
+
+
+def val_batches(dataset: Any) -> Iterator[Any]:
+    """This rank's batches. Each sample is scored once, by any number of ranks."""
+    indices = range(len(dataset))
+    if not indices:
+        sys.exit("There is nothing to evaluate: the dataset is empty.")
+    batches = [indices[start : start + BATCH_SIZE] for start in indices[::BATCH_SIZE]]
+    jobs = [(f"{args.seed} evaluate {batch}", batch) for batch in batches[RANK::RANKS]]
+    for (_, indices), batch in zip(jobs, load(dataset, jobs), strict=False):
+        reseed(args.seed, "predict", indices.start)
+        yield indices, batch
 
 
 # --- Small helpers ---
 
 
-def to_device(value: Any, device: torch.device) -> Any:
-    """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
-    is_dense = type(value) is Tensor and value.layout == torch.strided
-    if device.type == "cuda" and is_dense and value.is_cpu and value.is_contiguous():
-        value = value.pin_memory()  # or the copy would block
-    if isinstance(value, (Tensor, nn.Module)):
-        return value.to(device, non_blocking=device.type == "cuda")
-    if callable(getattr(type(value), "to", None)):  # such as a PackedSequence
-        moved = (value := copy.copy(value)).to(device)
-        return value if moved is None else moved
-    if is_dataclass(type(value)):
-        value = copy.copy(value)
-        for name in (entry.name for entry in fields(value)):
-            object.__setattr__(
-                value, name, to_device(getattr(value, name, None), device)
-            )
-    if isinstance(value, (list, tuple)):
-        items = [to_device(item, device) for item in value]
-        return getattr(value, "_make", type(value))(items)  # _make: a named tuple
-    if isinstance(value, Mapping):
-        value = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
-        for key, item in list(value.items()):
-            value[key] = to_device(item, device)
-    return value
-
-
-def to_cpu(value: Any) -> Any:
-    return to_device(value, torch.device("cpu"))
-
-
 @cache
 def warn_once(text: str) -> None:
     logging.getLogger("train").warning(f"WARNING: {text}")
-
-
-# --- Processes, seeds and the position in the run ---
-
-State = dict[str, Any]
-SOURCE = Path(__file__).read_bytes()
-log = logging.getLogger("train")
-
-
-def buffers_of(model: nn.Module) -> State:
-    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
-    state = model.state_dict()
-    named = model.named_buffers(remove_duplicate=False)
-    return {
-        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
-    }
-
-
-def set_buffers(model: nn.Module, values: State) -> None:
-    for name, value in values.items():
-        buffer = model.get_buffer(name)
-        if buffer.shape == value.shape:
-            buffer.detach().copy_(value)
-        else:  # such as a table that grows with the inputs
-            buffer.data = value.to(buffer.device, copy=True)
-
-
-class World:
-    """The processes of this run, and the device of this one."""
-
-    rank, size, device = 0, 1, torch.device("cpu")
-    group: Any = None
-
-    def join(self) -> None:
-        found = "cuda" if torch.cuda.is_available() else "cpu"
-        found = "mps" if torch.backends.mps.is_available() else found
-        self.device = torch.device(found if args.device == "auto" else args.device)
-        if self.device.type not in ("cpu", found):
-            sys.exit(f"No {args.device} device was found. Try --device cpu.")
-        if self.device.type == "mps" and "RANK" in os.environ:
-            sys.exit("mps serves one process: drop torchrun, or give --device cpu.")
-        if self.device.type == "cuda":
-            index, count = int(os.getenv("LOCAL_RANK", "0")), torch.cuda.device_count()
-            if index >= count:
-                sys.exit(f"Too few GPUs for process {index}. Try --device cpu.")
-            torch.cuda.set_device(index)
-        if "RANK" in os.environ:
-            # A rank that starts, scores or saves is awaited longer than a step.
-            patience = timedelta(seconds=7200)
-            store, self.rank, self.size = next(
-                dist.rendezvous("env://", timeout=patience)
-            )
-            # A restarted group must not find the addresses of the dead one.
-            store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
-            backend = "nccl" if self.device.type == "cuda" else "gloo"
-            timeout = timedelta(seconds=600)
-            dist.init_process_group(backend, None, timeout, self.size, self.rank, store)
-            self.group = dist.new_group(backend="gloo", timeout=patience)
-
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's `value`, on every rank."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self.group)
-        return values
-
-    def leave(self) -> None:
-        if "RANK" in os.environ:
-            self.gather(None)
-            time.sleep(0.05)  # torch 2.4 deadlocks if gloo is still tidying up.
-            dist.destroy_process_group()
-            self.group = None  # Its threads must end before Python does.
-
-
-world = World()
-
-
-def outcome_of(action: Callable[[], Any]) -> Any:
-    """A failure is returned, so that it can be sent to the other ranks."""
-    try:
-        return action()
-    except SystemExit as error:
-        return error
-    except Exception as error:
-        log.exception("Rank 0 failed:")
-        return SystemExit(repr(error))
-
-
-def on_main(action: Callable[[], Any]) -> Any:
-    """Run `action` on rank 0, and give every rank the outcome."""
-    outcome = world.gather(outcome_of(action) if world.rank == 0 else None)[0]
-    if isinstance(outcome, SystemExit):
-        raise outcome
-    return outcome
-
-
-def gather_on_main(value: Any) -> list[Any]:
-    """Every rank's `value` on rank 0, and an empty list elsewhere."""
-    values = [value] * world.size if world.rank == 0 else []
-    if world.size > 1:
-        dist.gather_object(value, values or None, dst=0, group=world.group)
-    return values
-
-
-def from_main(value: Any) -> Any:
-    """Rank 0's `value`, on every rank."""
-    values = [value]
-    if world.size > 1:
-        dist.broadcast_object_list(values, src=0, group=world.group)
-    return values[0]
-
-
-class Progress:
-    """How far the run has come. Data order, schedules and seeds follow from this."""
-
-    iteration = epoch = sample = 0  # done so far; `sample` counts within the epoch
-    ended_early = False
-    waited = 0.0  # seconds spent waiting for batches, since the last log line
-
-    def __init__(self, samples: int, batch: int, length: int) -> None:
-        self.samples, self.batch = samples, batch  # in an epoch, and in a step
-        self.iters_per_epoch = len(range(0, samples, batch))
-        if not self.iters_per_epoch:
-            sys.exit(f"data.train has {samples} samples: too few for a batch.")
-        if len(set(sizes := world.gather(samples))) > 1:
-            sys.exit(f"The ranks' data.train differ in length: {sizes}.")
-        self.epochs, self.max_iters = length, length * self.iters_per_epoch
-        self.allowed = 3 if args.smoke else sys.maxsize  # further iterations
-        self.advance(0)
-
-    def advance(self, steps: int = 1) -> None:
-        self.iteration, self.allowed = self.iteration + steps, self.allowed - steps
-        self.sample += steps * self.batch
-        if self.sample >= self.samples:
-            self.epoch, self.sample = self.epoch + 1, 0
-        self.between_epochs = self.sample == 0
-        rest = range(self.sample, self.samples)
-        self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
-        coming = len(rest[: self.batch])  # samples in the next batch
-        self.share = math.ceil(coming / world.size)
-        # Unlike `iteration`, this follows the data when the batch size changes.
-        self.elapsed = self.epoch * self.iters_per_epoch + self.inner_iter
-        self.iters_left = min(self.max_iters - self.elapsed, self.allowed)
-        self.finished = self.iters_left <= 0 or self.ended_early
-
-
-def reseed(*position: int | str) -> None:
-    """Make what is drawn next depend on `position` alone, so no state needs saving."""
-    seed = zlib.crc32(repr(position).encode())
-    random.seed(seed)
-    np.random.seed(seed ^ 1)  # NumPy and torch would draw the same bits from one seed.
-    torch.default_generator.manual_seed(seed)  # far quicker than torch.manual_seed
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
-    if world.device.type == "mps":
-        torch.mps.manual_seed(seed)
-
-
-def seeded(build: Callable[[], Any]) -> Any:
-    """Build the same thing on every rank, whatever was built before it."""
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(args.seed)
-    return build()
-
-
-class Stop:
-    """A signal only sets a flag, so that the loop can save before it ends."""
-
-    signals = (signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", signal.SIGINT))
-    signalled = agreed = False
-    next_vote, voted_at, vote_time = 0, 0, -math.inf
-    parent = os.getppid()
-
-    def listen(self) -> None:
-        for number in self.signals:
-            signal.signal(number, lambda *_: setattr(self, "signalled", True))
-
-    def notice_orphaning(self) -> None:
-        """torchrun dies of a signal that it does not forward, such as SIGUSR1."""
-        if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.parent:
-            self.signalled = True
-
-    def vote(self, iteration: int) -> None:
-        # The ranks compare flags about once a second, since each step would be slow.
-        if iteration >= self.next_vote or (self.signalled and world.size == 1):
-            self.notice_orphaning()
-            steps, now = iteration - self.voted_at, time.monotonic()
-            stride = min(int(steps / (now - self.vote_time)), 2 * steps)
-            wishes, strides = zip(*world.gather((self.signalled, stride)))
-            self.agreed, self.next_vote = any(wishes), iteration + strides[0]
-            self.voted_at, self.vote_time = iteration, now
-
-
-stop = Stop()
-
-
-def every_epochs(progress: Progress, interval: int, start: int = 0) -> bool:
-    """True after each `interval` epochs, and at the end of the run."""
-    since = progress.epoch - start
-    due = progress.between_epochs and since >= 0 and since % interval == 0
-    return due or progress.finished
 
 
 # --- Schedules ---
@@ -859,61 +686,6 @@ class VocDataset(BoxDataset):
         super().__init__(images, classes, transforms, training, exif)
 
 
-# --- Data ---
-
-
-def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
-    reseed(seed)  # Augmentations come out alike in whichever process loads them.
-    samples = []
-    for index in indices:
-        try:
-            samples.append(dataset[index])
-        except Exception as error:
-            source = f"sample {index} of {type(dataset).__name__}"
-            raise RuntimeError(f"Cannot load {source}: {error!r}") from error
-    return samples
-
-
-def sample_order(samples: int, epoch: int) -> Any:
-    return np.random.RandomState([args.seed, epoch]).permutation(samples)
-
-
-def classes_of(dataset: Any) -> list[str]:
-    """The class names of a dataset, or of the first one that it wraps."""
-    found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
-    if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
-        named = [
-            column.names for column in columns.values() if hasattr(column, "names")
-        ]
-        found += named if len(named) == 1 else []
-    for names in found:
-        if isinstance(names, (list, tuple, np.ndarray)):
-            return [str(name) for name in names]
-    parts = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
-    inner = parts[0] if isinstance(parts, list) and parts else None
-    return [] if inner is None else classes_of(inner)
-
-
-def share_of(order: Any, progress: Progress) -> Any:
-    """This rank's indices for the next batch."""
-    first = progress.sample + world.rank * progress.share
-    # The order wraps round, so that no rank's last batch is short.
-    return order.take(np.arange(first, first + progress.share), mode="wrap").tolist()
-
-
-def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
-    """This rank's batches for the rest of the epoch, unless the run ends before."""
-    asked = time.perf_counter()
-    order = sample_order(progress.samples, epoch)
-    while progress.epoch == epoch and not (progress.finished or stop.agreed):
-        seed = f"{args.seed} load {progress.iteration} {world.rank}"
-        batch = collate_lists(load_samples(data, seed, share_of(order, progress)))
-        progress.waited += time.perf_counter() - asked
-        reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
-        yield to_device(batch, world.device)
-        asked = time.perf_counter()
-
-
 # --- Losses, parameters and wrappers ---
 
 
@@ -931,9 +703,9 @@ def call_with_batch(model: Any, batch: Any) -> Any:
     return model(*batch) if isinstance(batch, (list, tuple)) else model(batch)
 
 
-def mean_loss(value: Any) -> Any:
+def reduced_term(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
-        return sum(mean_loss(member) for member in value)
+        return sum(reduced_term(member) for member in value)
     return value.mean() if isinstance(value, Tensor) else value
 
 
@@ -951,7 +723,9 @@ def sum_losses(outputs: Any) -> dict[str, Any]:
     if isinstance(outputs, Tensor):
         return {"loss": outputs.mean()}
     values = unnested(outputs) if isinstance(outputs, Mapping) else {}
-    terms = {name: mean_loss(value) for name, value in values.items() if "loss" in name}
+    terms = {
+        name: reduced_term(value) for name, value in values.items() if "loss" in name
+    }
     if not terms:
         found = list(values) or type(outputs).__name__
         raise ValueError(f"Expected a value with `loss` in its name, but got {found}.")
@@ -963,10 +737,6 @@ def sum_losses(outputs: Any) -> dict[str, Any]:
                     f"`{name}` is not in the total: that takes a lower-case `loss`."
                 )
     return scalars(values) | terms
-
-
-def trained_by(optimizer: Optimizer) -> list[Tensor]:
-    return [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
 
 
 @contextmanager
@@ -1006,328 +776,21 @@ def require_one_each(predictions: Any, indices: Sized) -> None:
         )
 
 
-# --- The training step ---
-
-
-def zero_grad(optimizer: Optimizer) -> None:
-    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
-
-
-def set_lr(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
-
-
-def rates(optimizer: Optimizer) -> State:
-    group = optimizer.param_groups[0]
-    momentum = group.get("momentum", group.get("betas", [None])[0])
-    return {"lr": group.get("lr"), "momentum": momentum}
-
-
-def log_parameters(model: nn.Module, groups: list[State]) -> None:
-    def count(parameters: Any, frozen: bool = False) -> int:
-        return sum(p.size().numel() for p in parameters if p.requires_grad or frozen)
-
-    total = count(model.parameters(), frozen=True)
-    log.info(f"Training {count(model.parameters()):,} of {total:,} parameters.")
-    for group in groups:
-        lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
-        rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
-        size = count(group["params"])
-        log.info(f"Training a group of {size:,} at {rate}.")
-
-
-def distribute(model: nn.Module) -> nn.Module:
-    """Give every rank the weights of rank 0, and average gradients from here on."""
-    if world.size == 1:
-        return model
-    world.gather(None)  # Slow starters are awaited under the longer timeout.
-    parallel = DistributedDataParallel(model)
-    parallel.broadcast_buffers = False  # after their first copy
-    if world.size > 2:
-        # DDP regroups gradients after its first pass, which reorders sums of three or
-        # more. A throwaway pass makes a resumed run add up as an unbroken one does.
-        empty_pass(parallel, [p for p in model.parameters() if p.requires_grad])
-        model.zero_grad()
-    return parallel
-
-
-def empty_pass(parallel: Any, parameters: list[nn.Parameter]) -> None:
-    """A pass that adds 0 to the gradients of `parameters`, and needs no batch."""
-    model, parallel.module = parallel.module, nn.Module()
-    parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
-    parallel(None).backward()
-    parallel.module = model
-
-
-# --- Weight files and trackers ---
-
-
-class Ignored:
-    """Stands in for an object beside the weights, such as a run's arguments."""
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
-
-
-class IgnoredConfig:
-    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
-def stand_in(path: str) -> type:
-    module, _, name = path.rpartition(".")
-    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
-    return type(name, (base,), {"__module__": module or "builtins"})
-
-
-def refused_name(error: BaseException) -> str:
-    """The class or function that a safe load would not call."""
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return found[1] if found else ""
-
-
-def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
-    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        name = name.replace("_orig_mod.", "")
-        while name not in own and name.startswith(("module.", "model.")):
-            name = name.partition(".")[2]
-        weights[own.get(name, name)] = value
-    return weights
-
-
-# --- Logs and checkpoints ---
-
-
-def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
-    """The file takes its name only once all of it is on the disk."""
-    path = args.work_dir / name
-    unfinished = path.with_name(f".unfinished{world.rank}{path.suffix}.tmp")
-    try:
-        with unfinished.open("wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    except BaseException as error:
-        unfinished.unlink(missing_ok=True)
-        if isinstance(error, (OSError, RuntimeError)):  # torch wraps the disk's.
-            cause = error.__context__ if isinstance(error, RuntimeError) else None
-            sys.exit(f"Cannot write {path}: {cause or error}")
-        raise
-
-
-def write_json(name: str, value: Any) -> None:
-    text = f"{json.dumps(value, default=float)}\n"
-    on_main(lambda: write_file(name, lambda file: file.write(text.encode())))
-
-
-def rewind_logs(sizes: State) -> None:
-    """Drop the records that came after a checkpoint, since they are about to repeat."""
-    names = ("train.log", "train.log.json", "eval.log")
-    paths = list(filter(Path.exists, map(args.work_dir.joinpath, names)))
-    if not sizes and any(b'{"mode"' in path.read_bytes() for path in paths):
-        aside = tempfile.mkdtemp(prefix="replaced_", dir=args.work_dir)
-        for path in paths:  # No checkpoint here leads up to them.
-            shutil.copy(path, aside)
-    for path in paths:
-        with path.open("r+b") as file:
-            size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
-            later = file.read() if path.name == "train.log" else b""  # Warnings stay.
-            file.truncate(file.seek(size))
-            file.write(re.sub(rb"(?m)^\S+ \S+ (train|val) .*\n", b"", later))
-    if not any(path.stat().st_size for path in args.work_dir.glob("train.log.json")):
-        append_json({"torch": str(torch.__version__), "world_size": world.size})
-
-
-def append_json(record: State) -> None:
-    try:
-        with (args.work_dir / "train.log.json").open("a") as file:
-            print(json.dumps(record, default=float), file=file)
-    except OSError as error:
-        sys.exit(f"Cannot write {args.work_dir / 'train.log.json'}: {error}")
-
-
-def describe(values: State) -> str:
-
-    def show(value: Any) -> str:
-        if isinstance(value, dict):
-            return f"({describe(value)})"
-        return f"{value:.4g}" if isinstance(value, float) else str(value)
-
-    return "  ".join(f"{k} {show(v)}" for k, v in values.items() if v is not None)
-
-
-def headline(metrics: State) -> State:
-    """Names with a `/` are cells of a table."""
-    return {name: value for name, value in metrics.items() if "/" not in name}
-
-
-def optimizer_state(model: nn.Module, optimizer: Optimizer) -> State:
-    known = {id(parameter): name for name, parameter in model.named_parameters()}
-    names = [known.get(id(p)) for g in optimizer.param_groups for p in g["params"]]
-    return optimizer.state_dict() | {"type": type(optimizer).__name__, "names": names}
-
-
-def matched_by_name(own: State, saved: State) -> dict[int, Any]:
-    """The saved states of the parameters that `own` has too, under their new numbers."""
-    if saved.get("type") != own["type"]:
-        log.warning(f"{own['type']} starts with a fresh state.")
-        return {}
-    places = {name or index: index for index, name in enumerate(saved["names"])}
-    found = {i: places.get(name or i) for i, name in enumerate(own["names"])}
-    return {i: saved["state"][old] for i, old in found.items() if old in saved["state"]}
-
-
-def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> None:
-    own = optimizer_state(model, optimizer)  # Rates and groups stay this script's.
-    own["state"] |= matched_by_name(own, saved)
-    optimizer.load_state_dict(own)
-    for parameter, state in optimizer.state.items():
-        for key, value in state.items():  # Fused updates assume the parameter's layout.
-            is_dense = (
-                torch.is_tensor(value) and value.dim() > 1 and not value.is_sparse
-            )
-            if is_dense and value.shape == parameter.shape:
-                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-
-
-def git(*words: str) -> bytes:
-    """Empty without git, or outside a repository."""
-    command = ["git", "--no-optional-locks", *words]
-    try:
-        return subprocess.check_output(command, stderr=subprocess.DEVNULL)
-    except (OSError, subprocess.CalledProcessError):
-        return b""
-
-
-def differing_buffers(model: nn.Module) -> list[State]:
-    """For each rank, the buffers in which it differs from rank 0."""
-    ranks = gather_on_main(buffers_of(model))
-    return [
-        {k: v for k, v in own.items() if not v.to_dense().equal(ranks[0][k].to_dense())}
-        for own in ranks
+@contextmanager
+def left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """After the block, each module has the mode and the buffers that it had before."""
+    modes = {module: module.training for module in model.modules()}
+    buffers = [
+        (module, name, buffer.clone())
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
     ]
-
-
-def read_checkpoint(path: str | Path, **options: Any) -> State:
-    try:
-        path = Path(path).expanduser()
-        return dict(torch.load(path, "cpu", weights_only=True, **options))
-    except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
-        unsafe = refused_name(error)
-        hint = (
-            "Weights beside such objects load with --load-from; a whole model does not."
-        )
-        cause = f"loading it would run {unsafe}. {hint}" if unsafe else repr(error)
-        sys.exit(f"Cannot read {path}: {cause}")
-
-
-def write_checkpoint(name: str | Path, checkpoint: State) -> None:
-    """Refuses what `read_checkpoint` would refuse, while the run can still be mended."""
-
-    def write(file: Any) -> None:
-        torch.save(checkpoint, file)
-        file.flush()
-        try:
-            torch.load(file.name, "cpu", weights_only=True, mmap=True)
-        except pickle.UnpicklingError as error:
-            unsafe = refused_name(error) or "an object"
-            sys.exit(f"{name} would not load safely, since it holds {unsafe}.")
-
-    write_file(name, write)
-
-
-def sync_folder() -> None:
-    """New names must outlast a power cut too."""
-    with suppress(OSError):  # Not every system opens or syncs a folder.
-        descriptor = os.open(args.work_dir, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def link_latest(name: str) -> None:
-    (link := args.work_dir / ".latest.tmp").unlink(missing_ok=True)
-    try:
-        link.symlink_to(name)
-        link.replace(args.work_dir / "latest.pth")
-    except OSError:  # This file system has no links.
-        with (args.work_dir / name).open("rb") as source:
-            write_file("latest.pth", lambda file: shutil.copyfileobj(source, file))
-
-
-def store(name: str, checkpoint: State) -> None:
-    write_checkpoint(name, checkpoint)
-    if name in ("best.pth", "latest.pth"):
-        return
-    link_latest(name)
-    sync_folder()
-
-
-def read_foreign_checkpoint(path: str | Path) -> State:
-    """Also opens files that hold other objects, and runs nothing stored in them."""
-    allowed, names = list(get_safe_globals()), {""}
-    try:
-        while True:
-            try:
-                return read_checkpoint(path)
-            except SystemExit as refusal:
-                if (name := refused_name(refusal.__context__ or refusal)) in names:
-                    break
-                names.add(name)
-                add_safe_globals([stand_in(name)])
-    finally:
-        clear_safe_globals()
-        add_safe_globals(allowed)
-    return read_checkpoint(path)  # Its refusal names the object.
-
-
-def numbered(unit: str) -> list[Path]:
-    """The checkpoints that are named after epochs or iterations, the newest first."""
-    pattern = re.compile(rf"{unit}_\d+\.(pth|dcp)")
-    paths = [path for path in args.work_dir.iterdir() if pattern.fullmatch(path.name)]
-    return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
-
-
-def real_files(*stems: str) -> list[Path]:
-    """Those of these checkpoints that are files, and not links."""
-    paths = [args.work_dir / f"{stem}.pth" for stem in stems]
-    return [path for path in paths if path.is_file() and not path.is_symlink()]
-
-
-def peek(path: Path) -> State:
-    """A checkpoint whose tensors stay on the disk."""
-    return read_checkpoint(path, mmap=True)
-
-
-def newest_whole() -> Path | None:
-    if shards := next(args.work_dir.glob("*.dcp"), None):
-        sys.exit(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
-    series = [numbered("epoch"), numbered("iter"), real_files("latest")]
-    iterations = {}
-    for paths in series:
-        for path in paths:
-            try:
-                iterations[path] = peek(path).get("meta", {}).get("iter", 0)
-                break
-            except SystemExit as error:
-                log.warning(f"{error}\nLooking for an earlier checkpoint.")
-    if any(series) and not iterations:
-        sys.exit(f"No checkpoint in {args.work_dir} can be read.")
-    return max(iterations, key=iterations.__getitem__, default=None)
+    yield
+    model.train(modes[model])
+    for module, is_training in modes.items():
+        module.training = is_training
+    for module, name, buffer in buffers:
+        setattr(module, name, buffer)
 
 
 # --- Scorers ---
@@ -1426,7 +889,7 @@ def detection_records(
 
 def refuse_background(records: Mapping[int, Record]) -> None:
     for index, record in records.items():
-        if record["labels"].min(initial=1) < 1:
+        if "labels" in record and record["labels"].min(initial=1) < 1:
             rule = "labels start at 1. `eval.predict` can shift or drop them"
             raise ValueError(f"The model gives sample {index} label 0; {rule}.")
 
@@ -1489,33 +952,6 @@ class Means:
 def with_values(metrics: Mapping[str, float]) -> dict[str, float]:
     """A metric without ground truth has none."""
     return {name: value for name, value in metrics.items() if math.isfinite(value)}
-
-
-def category_ids(dataset: Any) -> Iterator[Any]:
-    """For each sample, the ids by label that its own annotation file has, if any."""
-    *earlier, last = getattr(dataset, "datasets", [dataset])
-    for part in earlier:
-        yield from itertools.repeat(getattr(part, "category_by_label", None), len(part))
-    yield from itertools.repeat(getattr(last, "category_by_label", None))
-
-
-def coco_results(records: Iterable[Record], dataset: Any) -> Iterator[Record]:
-    """The detections in COCO's results format, with the dataset's own ids."""
-    for record, ids in zip(records, category_ids(dataset), strict=False):
-        columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
-        rows = zip(*(column.tolist() for column in columns), strict=True)
-        for place, (label, box, score) in enumerate(rows):
-            if ids and label not in ids:
-                continue  # Any number for it could be taken for another category.
-            result = {
-                "image_id": record["image_id"],
-                "category_id": ids[label] if ids else label,
-                "bbox": box,
-                "score": score,
-            }
-            if record.get("masks"):
-                result["segmentation"] = record["masks"][place]
-            yield result
 
 
 def coco_truth(records: Sequence[Record], names: dict[int, str]) -> Any:
@@ -1716,633 +1152,202 @@ def save_boxes(
     save_picture(picture, path.parent, path.name)
 
 
-# --- Logs and checkpoints ---
+# --- Flags, logs and checkpoints. Code from here on changes no result. ---
 
 
-def record_start(iteration: int = 0, finished: bool = False) -> None:
-    """Adds a line to runs.jsonl."""
-    commit = git("rev-parse", "HEAD").decode().strip() or None
-    start = {
-        "command": sys.argv,
-        "flags": vars(args),
-        "commit": commit,
-        "dirty": commit and bool(git("status", "--porcelain", "--untracked-files=no")),
-        "script": f"{zlib.crc32(SOURCE):08x}",
-        "python": platform.python_version(),
-        "torch": torch.__version__,
-        "host": platform.node(),
-        "world_size": world.size,
-        "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
-        "iteration": iteration,
-        "finished": finished,
+def parse_flags() -> None:
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    add = parser.add_argument
+    add("--data-root", type=str, default="data/BCCD", help="%(default)s")
+    add("--epochs", type=int, default=6, help="%(default)s")
+    add("--work-dir", type=Path, default="work_dirs/bccd", help="folder of the run")
+    add("--seed", type=int, default=0, help="everything random follows from it")
+    add("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
+    add("--resume-from", type=Path, help="go on from here, even after a change")
+    add("--fresh", action="store_true", help="move the old run aside, and start anew")
+    add("--smoke", action="store_true", help="a short trial in a temporary folder")
+    add("--test", type=Path, help="score this checkpoint, and train nothing")
+    if tested := parser.parse_args().test:
+        flags = read_checkpoint(tested).get("flags", {})
+        parser.set_defaults(**flags)
+        print(f"Unless they are given, these flags are the tested run's: {flags}")
+    parser.parse_args(namespace=args)
+    if not (args.epochs >= 1):
+        parser.error("--epochs must be at least 1")
+
+
+def detached(losses: dict[str, Any]) -> dict[str, Any]:
+    """Losses wait on their device until a line of the log is due, so no step stalls."""
+    values = scalars(losses)
+    values.pop("num_samples", None)
+    return {
+        k: v.detach().clone() if torch.is_tensor(v) else v for k, v in values.items()
     }
-    path = args.work_dir / "runs.jsonl"
-    lines = path.read_bytes().splitlines() if path.exists() else []
-    start["diff"] = keep_diff() if start["dirty"] else None
-    if lines and iteration and not finished:
-        warn_of_other_code(lines[-1], start)
-    lines += [json.dumps(start, default=str).encode(), b""]
-    write_file(path.name, lambda file: file.write(b"\n".join(lines)))
 
 
-@dataclass
-class Run:
-    """A run that is going on. Its checkpoints hold all that changes here."""
-
-    model: nn.Module
-    optimizer: Any
-    progress: Progress
-    train_set: Any
-    val_set: Any
-    best: Best
-    unlogged: list[Any] = field(default_factory=list)  # steps since the last log line
-    rates: State = field(default_factory=dict)  # of the latest step
-    sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
-    files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
-    origins: list[str] = field(default_factory=list)  # what --resume-from named
-    # A resume warns of a change in these, and refuses one in `settings`.
-    flags: State = field(default_factory=lambda: {"--load-from": args.load_from})
-    logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
-    evaluation_owed: bool = False
-    as_read: State = field(default_factory=dict)  # the optimizer's state as loaded
-    bar: Any = None
-
-    def __post_init__(self) -> None:
-        self.settings: State = guarded_settings(self.train_set)
-
-
-def open_work_folder() -> None:
-    if args.smoke:
-        scratch = TemporaryDirectory(prefix="smoke_")
-        atexit.register(scratch.cleanup)
-        args.work_dir = world.gather(scratch.name)[0]
-    args.work_dir = Path(args.work_dir, "test" if args.test else "").expanduser()
-    on_main(lock_work_folder)
-    name = "test.log" if args.test else "train.log"
-    text_log = logging.FileHandler(args.work_dir / name, "a", "utf-8", delay=True)
-    for handler in (Console(), text_log):
-        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
-        log.addHandler(handler)
-    log.setLevel("ERROR" if world.rank else "INFO")
-    log.propagate = False
-    log_evaluations()
-
-
-def write_status(state: str) -> None:
-    write_json("status.json", {"state": state})
-
-
-def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
-    checkpoint = read_foreign_checkpoint(path)
-    if isinstance(frozen := checkpoint.get("frozen"), dict) and frozen:
-        sys.exit(f"{path} lacks {min(frozen)}: set `checkpoint.trainable_only`.")
-    weights = bare_weights(model, checkpoint)
-    explain_misfits(model.state_dict(), weights, path, strict)
-    missing, unexpected = model.load_state_dict(weights, strict=False)
-    if missing and (strict or len(unexpected) == len(weights)):
-        sys.exit(f"{path} lacks the weights {missing}.")
-    report = log.warning if missing or unexpected else log.info
-    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
-    return checkpoint
-
-
-SCRIPT = ast.parse(SOURCE)
-
-
-def call_in(builder: Callable[..., Any]) -> str:
-    """What a `build_` function does, as text with its imports spelled out."""
-    paths: dict[str, str] = {}
-    for node in SCRIPT.body:
-        if isinstance(node, ast.ImportFrom):
-            paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
-        elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
-            first, *rest = node.body[bool(ast.get_docstring(node)) :]
-            call = node if rest else getattr(first, "value", node)
-    for name in [node for node in ast.walk(call) if isinstance(node, ast.Name)]:
-        name.id = paths.get(name.id, name.id)
-    return ast.unparse(call)
-
-
-def record_step(run: Run, losses: State) -> None:
-    """Losses stay on their device until a line is due, so no step waits for them."""
-    values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
-    now = run.progress
-    run.unlogged.append((now.iteration + 1, world.rank, now.share, values))
-    run.rates = rates(run.optimizer)
-    run.bar.update()
-
-
-def checked_steps(run: Run) -> list[Any]:
-    """The steps that are not logged yet. A loss that is not finite ends the run."""
-    for *_, values in run.unlogged:
-        values.update({name: float(value) for name, value in values.items()})
-    ranks, signals = zip(*world.gather((run.unlogged, stop.signalled)))
-    steps = sorted(step for own in ranks for step in own)
-    stop.next_vote = 0 if any(signals) else stop.next_vote
-    for iteration, rank, _, values in steps:
-        for name, value in values.items():
-            if "loss" in name and not math.isfinite(value):
-                sys.exit(f"At iteration {iteration} on rank {rank}: {name} is {value}.")
-    return steps
-
-
-def log_record(run: Run, mode: str, values: State) -> None:
-    """As in mmcv's logs, `epoch` and `iter` count from 1."""
-    now = run.progress
-    epoch = now.epoch + (now.sample > 0)
-    inner = now.inner_iter or now.iters_per_epoch
-    text = describe(headline(values) if mode == "val" else values)
-    if mode == "train":
-        text += f"  eta {tqdm.format_interval(values['time'] * now.iters_left)}"
-    log.info(f"{mode} epoch {epoch}  iter {inner}  {text}")
-    if world.rank == 0:
-        place = {"mode": mode, "epoch": epoch, "iter": inner, "step": now.iteration}
-        record = place | {"lr": run.rates["lr"]} | values
-        append_json(record)
-
-
-def log_losses(run: Run) -> None:
-    """One line, with the means over the samples and ranks since the last one."""
-    totals, counts = Counter[str](), Counter[str]()
-    for _, _, samples, values in checked_steps(run):
-        samples = values.pop("num_samples", samples)
-        for name, value in values.items():
-            if math.isfinite(value) and samples:
-                totals[name] += value * samples
-                counts[name] += samples
-    values = run.rates | {name: totals[name] / counts[name] for name in totals}
-    before, run.logged_at = run.logged_at, (run.progress.iteration, time.perf_counter())
-    steps = run.progress.iteration - before[0]
-    values["time"], run.unlogged = (run.logged_at[1] - before[1]) / steps, []
-    values["data_time"], run.progress.waited = run.progress.waited / steps, 0.0
-    if world.device.type == "cuda":
-        values["memory"] = torch.cuda.max_memory_allocated() // 2**20
-    log_record(run, "train", values)
-
-
-def restore(run: Run, saved: State) -> None:
-    model, ranks = run.model, saved["rank_buffers"]
-    saved["state_dict"].update(ranks[world.rank % len(ranks)])
-    try:
-        model.load_state_dict(saved["state_dict"])
-    except RuntimeError as error:
-        sys.exit(f"The checkpoint does not fit this model. {error}")
-    restore_optimizer(model, run.optimizer, saved["optimizer"])
-    if (batch := saved["progress"]["batch"]) != run.progress.batch:
-        log.warning(f"The global batch changes from {batch} to {run.progress.batch}.")
-    vars(run.progress).update(saved["progress"], batch=run.progress.batch)
-    run.progress.advance(0)
-    vars(run).update(
-        saved["history"] | saved["run"], settings=run.settings, flags=run.flags
-    )
-    run.unlogged = [] if world.rank else run.unlogged  # Rank 0 takes them all over.
-    if run.evaluation_owed:  # Its save comes before any step has set the rates.
-        run.as_read = {"optimizer": saved["optimizer"]}
-    run.best.load_state_dict(saved.get("best", {}))
-
-
-def content_of(start: Path) -> str:
-    return f"content {zlib.crc32(start.read_bytes())}"
-
-
-def began_at(start: Path, origins: list[str]) -> bool:
-    """Whether the run began at this file, and not at one that it has replaced."""
-    is_named = os.path.abspath(start) in origins
-    # The project may have been moved since.
-    is_named |= os.path.relpath(start, args.work_dir) in origins
-    # The run's own files change as it goes on, and older runs kept no content.
-    is_own = start.resolve().parent == args.work_dir.resolve()
-    knows_content = any(origin.startswith("content ") for origin in origins)
-    if is_own or not knows_content or not start.exists():
-        return is_named
-    return is_named and content_of(start) in origins
-
-
-def starting_point(settings: State) -> tuple[Path | None, bool]:
-    """The checkpoint to go on from, and whether it is one that the user has named."""
-    newest = newest_whole()
-    if not args.resume_from:
-        return newest, False
-    start = Path(args.resume_from).expanduser()
-    notes = peek(newest).get("run", {}) if newest else {}
-    if began_at(start, notes.get("origins", [])) and notes["settings"] == settings:
-        return newest, False
-    return start, True
-
-
-def resume(run: Run) -> None:
-    """Go on from this run's newest checkpoint, or else from the one that is named."""
-    path, is_named = on_main(lambda: starting_point(run.settings))
-    if not path:
-        on_main(lambda: set_aside([], 0))
-        if args.load_from:
-            load_weights(run.model, args.load_from, strict=False)
-        return
-    saved = read_checkpoint(path)
-    if saved.get("run", {}).get("format") != 1:
-        sys.exit(f"{path} holds no run to resume. Try --load-from, or `format: mmcv`.")
-    old, new = saved["run"].get("settings", run.settings), run.settings
-    keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
-    changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
-    if changes and not is_named:
-        remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
-        sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
-    if is_named:
-        saved["run"]["origins"] += [os.path.abspath(path), content_of(path)]
-        # This spelling stays the same when the project is moved.
-        saved["run"]["origins"].append(os.path.relpath(path, args.work_dir))
-        saved["progress"]["ended_early"] = False
-    if path.resolve().parent != args.work_dir.resolve():  # Its files are not here.
-        saved["run"]["files"], saved["history"]["sizes"] = [], {}
-    if not saved["run"]["files"] and path.resolve().parent == args.work_dir.resolve():
-        saved["run"]["files"] = [path.resolve().name]
-    restore(run, saved)
-    for name, value in saved["run"].get("flags", {}).items():
-        if run.flags.get(name, value) != value:
-            change = f"{name} was {value!r} for {path}, and is {run.flags[name]!r} now"
-            if run.progress.finished and not is_named:
-                sys.exit(f"That run has finished: {change}. Give another --work-dir.")
-            log.warning(f"WARNING: {change}. The run goes on from there.")
-    if is_named:
-        keep = [*run.files, path.resolve().name] if run.files else []
-        on_main(lambda: set_aside(keep, run.progress.iteration))
-    # A score counts only on the same data, and while its file is here.
-    if (
-        set(keys) & {"data.val", "vars.data_root"}
-        or not (args.work_dir / "best.pth").exists()
-    ):
-        run.best.score = None
-    if not is_named and path.name != "latest.pth":
-        on_main(lambda: link_latest(path.name))
-    if changes:
-        log.warning(f"Going on with new settings:{changes}")
-    log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
-
-
-def save(run: Run, name: str = "") -> None:
-    """Write a checkpoint. All ranks call this together."""
-    model, now, unlogged = run.model, run.progress, checked_steps(run)
-    named = model.named_parameters()
-    bad = [key for key, p in named if p.requires_grad and not p.isfinite().all()]
-    bad = max(world.gather(bad))
-    if bad:
-        sys.exit(f"Not saving: an update has made {bad[0]} non-finite.")
-    own = f"iter_{now.iteration}" if now.sample else f"epoch_{now.epoch}"
-    name = f"{name or own}.pth"
-    if name != "best.pth":
-        run.files = [file for file in run.files if file != name] + [name]
-    sizes = {path.name: path.stat().st_size for path in args.work_dir.glob("*.log*")}
-    place = ("iteration", "epoch", "sample", "batch", "ended_early")
-    notes = ("settings", "files", "origins", "flags", "evaluation_owed")
-    checkpoint: State = {
-        "meta": {"epoch": now.epoch, "iter": now.iteration},
-        "state_dict": model.state_dict(),
-        "rank_buffers": differing_buffers(model),
-        "optimizer": optimizer_state(model, run.optimizer),
-        "progress": {key: getattr(now, key) for key in place},
-        "history": {"unlogged": unlogged, "rates": run.rates, "sizes": sizes},
-        "run": {key: getattr(run, key) for key in notes} | {"format": 1},
-    }
-    if classes := classes_of(run.train_set):
-        checkpoint["meta"].setdefault("CLASSES", classes)
-    checkpoint |= run.as_read
-    checkpoint["best"] = run.best.state_dict()
-    on_main(lambda: store(name, to_cpu(checkpoint)))
-
-
-def epochs_left(run: Run) -> Iterator[int]:
-    """Takes up the logs and an open evaluation, counts epochs, and keeps the status."""
-    progress = run.progress
-    on_main(lambda: record_start(progress.iteration, progress.finished))
-    if progress.finished and not run.evaluation_owed:
-        write_status("finished")
-        log.info(f"The run has finished at iteration {progress.iteration}.")
-        return
-    on_main(lambda: record_source(progress.iteration))
-    on_main(lambda: rewind_logs(run.sizes))
-    write_status("running")
-    log.info("The model and the loader are ready.")
-    devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
-    log.info(f"Training in {args.work_dir} on {devices}.")
-    log_parameters(run.model, run.optimizer.param_groups)
-    for key, (count, length) in {
-        "lr_schedule.warmup_iters": (LR_WARMUP_ITERS, progress.max_iters)
-    }.items():
-        if count >= length:
-            warn_once(f"`{key}` has {count}, and the run ends at {length}.")
-    total = progress.iteration + progress.iters_left
-    hidden = True if world.rank else None  # None: shown on a terminal alone
-    run.bar = tqdm(total=total, initial=progress.iteration, leave=False, disable=hidden)
-    run.logged_at = (progress.iteration, time.perf_counter())
-    if run.evaluation_owed:  # The run was stopped in the middle of one.
-        validate(run)
-        save(run)
-        run.as_read = {}
-    while not (progress.finished or stop.agreed):
-        yield progress.epoch
-    finished = progress.finished and not run.evaluation_owed
-    run.bar.close()
-    if args.smoke:
-        resume(run)  # Does the checkpoint load?
-    write_status(state := "finished" if finished else "stopped")
-    log.info(f"The run has {state} at iteration {progress.iteration}.")
-
-
-# --- Evaluation ---
-
-score_log = log.getChild("scores")
-
-
-def remove_earlier_outputs() -> None:
-    """The files of another test must not pass for this one's."""
-    for name in ("images", "arrays"):
-        for path in args.work_dir.glob(f"{name}/{'[0-9]' * 6}*"):
-            path.unlink()
-
-
-def log_table(convention: str, heading: str, metrics: Mapping[str, float]) -> None:
-    """Lay out the metrics whose names have the form `column/row`."""
-    cells = [name.split("/", 1) for name in metrics if "/" in name]
-    columns = dict.fromkeys(column for column, _ in cells)
-    rows = dict.fromkeys(row for _, row in cells)
-    width = max(map(len, [heading, *rows]))
-    score_log.info(convention)
-    score_log.info(f"{heading:{width}}" + "".join(f"{name:>13}" for name in columns))
-    for row in rows:
-        values = [metrics.get(f"{column}/{row}", math.nan) for column in columns]
-        texts = [f"{v:13}" if isinstance(v, int) else f"{v:13.4f}" for v in values]
-        score_log.info(f"{row:{width}}" + "".join(texts).replace("nan", "  -"))
-
-
-@contextmanager
-def evaluation_mode(model: nn.Module) -> Iterator[None]:
-    """No gradients in the block. After it, modes and buffers are as they were."""
-    modes, own = {part: part.training for part in model.modules()}, buffers_of(model)
-    # What is scored is what a checkpoint holds: the buffers of rank 0.
-    shared = from_main(own)
-    set_buffers(model, shared)
-    try:
-        with torch.no_grad():
-            model.eval()
-            yield
-    finally:
-        model.train(modes[model])
-        for part, training in modes.items():
-            part.training = training
-        set_buffers(model, own)
-
-
-class Spool:
-    """Predictions wait on the disk, and an error with them waits for the metrics."""
-
-    batches, error = 0, ""
-
-    @contextmanager
-    def batch(self) -> Iterator[dict[int, Any]]:
-        path = args.work_dir / f".predictions{world.rank}.tmp"
-        try:
-            yield (records := dict[int, Any]())  # by index
-            with path.open("ab" if self.batches else "wb") as file:
-                pickle.dump(records, file)
-            self.batches += 1
-        except Exception as error:
-            if not self.error:
-                log.exception("Cannot keep a prediction:")
-                self.error = repr(error)
-
-    def read(self, rank: int, batches: int) -> Generator[Any, None, None]:
-        with (path := args.work_dir / f".predictions{rank}.tmp").open("a+b") as file:
-            file.seek(0)
-            for _ in range(batches):
-                yield from pickle.load(file).items()
-        path.unlink()
-
-    def write(self, convert: Any = iter) -> None:
-        """`convert` gets the records in order. It must be lazy: rank 0 alone reads."""
-        (args.work_dir / "predictions.json").unlink(missing_ok=True)
-        counts, errors = zip(*world.gather((self.batches, self.error)))
-        self.error = max(errors)
-        pairs = heapq.merge(*map(self.read, range(world.size), counts))
-        if self.error:
-            sys.exit(f"The metrics are written, but no predictions: {self.error}")
-        texts = (json.dumps(e, default=float) for e in convert(r for _, r in pairs))
-        entries = (f"{', ' * bool(n)}{text}".encode() for n, text in enumerate(texts))
-        parts = itertools.chain([b"["], entries, [b"]\n"])
-        on_main(lambda: write_file("predictions.json", lambda f: f.writelines(parts)))
-
-
-spool = Spool()
-
-
-def report_coco(
-    records: Sequence[Record],
-    dataset: Any,
-    iou_types: Sequence[str],
-    max_dets: Sequence[int],
-) -> dict[str, float]:
-    if metrics := score_coco(records, dataset, iou_types, max_dets):
-        cap = f"at most {max(max_dets)} detections per image and class"
-        log_table(f"COCO: IoU 0.50 to 0.95, {cap}", "class", metrics)
-    return metrics
-
-
-def report_voc(
-    records: Sequence[Record], dataset: Any, iou: float, mode: str, plus_one: bool
-) -> dict[str, float]:
-    if metrics := score_voc(records, dataset, iou, mode, plus_one):
-        convention = f"VOC: IoU {iou}, mode {mode}, plus_one {plus_one}"
-        log_table(f"{convention}; difficult boxes do not count", "class", metrics)
-    return metrics
-
-
-def split_into_batches(dataset: Any) -> list[range]:
-    """The same batches for any process count, so the score is the same too."""
-    indices = range(count_samples(dataset))
-    if not indices:
-        sys.exit("There is nothing to evaluate: the dataset is empty.")
-    batches = [indices[start:][:BATCH_SIZE] for start in indices[::BATCH_SIZE]]
-    return batches[: 2 if args.smoke else None]
-
-
-def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
-    """This rank's share of `batches`, each with its indices."""
-    own = batches[world.rank :: world.size]
-    for indices in own:
-        stop.notice_orphaning()
-        if stop.signalled:
-            break
-        seed = f"{args.seed} evaluate {indices}"
-        batch = collate_lists(load_samples(dataset, seed, indices))
-        reseed(args.seed, "predict", indices.start)
-        yield indices, to_device(batch, world.device)
-    if any(world.gather(stop.signalled)):
-        stop.agreed = True
-        raise InterruptedError
-
-
-def in_dataset_order(kept: dict[int, Any]) -> list[Any]:
-    kept = {k: v for own in gather_on_main(kept) for k, v in own.items()}
-    return [kept[index] for index in sorted(kept)]
-
-
-# --- Guards and repairs ---
-
-
-def count_samples(dataset: Any) -> int:
-    if isinstance(dataset, IterableDataset):
-        sys.exit(
-            f"{type(dataset).__name__} is a stream: say who shares it out, in "
-            "`data.split`. It takes no `sampler` and no `group_by`."
+def mean_losses(history: list[dict[str, Any]]) -> dict[str, float]:
+    numbers = [(name, float(step[name])) for step in history for name in step]
+    by_name = defaultdict(list)
+    for name, number in chain(*gather(numbers)):
+        if "loss" in name and not math.isfinite(number):
+            sys.exit(f"`{name}` is {number}. The last checkpoint is untouched.")
+        by_name[name].append(number)
+    return {name: sum(own) / len(own) for name, own in by_name.items()}
+
+
+class Log:
+    """Prints lines, and adds them to train.log.json. After a kill, steps repeat."""
+
+    def __init__(self, done: int, last: int, steps: int) -> None:
+        self.done = done
+        self.last = last
+        self.steps = steps
+        self.started = time.monotonic()
+        script = [__file__, zlib.crc32(SOURCE)]
+        self.write(
+            "start",
+            done,
+            script=script,
+            flags=vars(args),
+            ranks=RANKS,
+            best=[BEST_METRIC, BEST_RULE],
         )
-    return len(dataset)
+
+    def write(self, mode: str, step: int, /, **values: Any) -> None:
+        if RANK > 0:
+            return
+        if mode == "val":
+            values = with_values(values)
+            (args.work_dir / "metrics.json").write_text(json.dumps(values))
+        record = {"mode": mode, "epoch": math.ceil(step / self.steps), "step": step}
+        with (args.work_dir / "train.log.json").open("a") as file:
+            print(json.dumps(record | values, default=str), file=file)
+        values = {name: value for name, value in values.items() if "/" not in name}
+        words = [f"{k} {v:.4g}" for k, v in values.items() if isinstance(v, float)]
+        if mode == "train":
+            pace = (time.monotonic() - self.started) / (step - self.done)
+            words.append(f"{pace * (self.last - step) / 60:.1f} minutes left")
+        place = f"{mode} epoch {record['epoch']}  step {step}/{self.last}"
+        print(time.strftime("%X"), place, *words, sep="  ", flush=True)
 
 
-def explain_misfits(own: State, weights: State, path: str, strict: bool) -> None:
-    if own and not own.keys() & weights.keys():
-        first = list(weights)[:3]
-        sys.exit(f"No weight in {path} fits the model; it starts with {first}.")
-    misfits = "".join(
-        f"\n  {k}: {list(v.shape)} in the file, {list(own[k].shape)} in the model"
-        for k, v in weights.items()
-        if isinstance(own.get(k), Tensor)
-        and not nn.parameter.is_lazy(own[k])
-        and v.shape != own[k].shape
-    )
-    if misfits:
-        remedy = "" if strict else "; `load_from.skip` leaves weights out"
-        sys.exit(f"Shapes differ in {path}{remedy}:{misfits}")
-
-
-def is_on_all_ranks(error: BaseException) -> bool:
-    """Where this script gives up with a message, all its ranks do."""
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return isinstance(error, SystemExit) and place.filename == __file__
-
-
-@contextmanager
-def recording_failures() -> Iterator[None]:
-    """A failure on any rank goes into the log and into status.json."""
+def read_checkpoint(path: Path) -> Any:
     try:
-        yield
-    except BaseException as error:
-        if not is_on_all_ranks(error):
-            log.exception(f"Rank {world.rank} failed:")
-        elif world.rank == 0:
-            log.error(f"Error: {error}")
-        if "find_unused_parameters" in str(error):
-            fix = "set `dist.find_unused_parameters: true` in the spec, or `freeze`"
-            log.error(f"Some parameters got no gradient: {fix} them.")
-        # A refusal to start leaves the status of the run that the folder holds.
-        status = args.work_dir / "status.json"
-        has_ended = status.exists() and "running" not in status.read_text()
-        if not (has_ended and is_on_all_ranks(error)):
-            with suppress(SystemExit):
-                write_file(
-                    status.name, lambda file: file.write(b'{"state": "failed"}\n')
-                )
-        if isinstance(error, Exception) or is_on_all_ranks(error):
-            sys.exit(1)
-        raise
+        return torch.load(path, "cpu", weights_only=True)
+    except Exception as error:  # noqa: BLE001 - A damaged file can raise anything.
+        sys.exit(f"Cannot read {path}: {error!r}")
 
 
-@contextmanager
-def saving_on_failure(save: Callable[[], None]) -> Iterator[None]:
-    """An error in an evaluation must not cost the training before it."""
+def describe_code() -> list[str]:
+    """This script and the user's modules, without their comments and layout."""
+    code = SOURCE.decode("utf-8-sig").partition("\n# --- Flags")[0]
+    code = re.sub(r"(?m)^\w+ = .*# changes no result", "", code)
+    lines = ast.unparse(ast.parse(code).body[1:]).splitlines()
+    for name, module in sorted(sys.modules.items()):
+        path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+        is_library = re.search(r"-packages|/lib/python3", str(path))
+        is_own = path.is_relative_to(Path.cwd()) and not is_library
+        if is_own and path.suffix == ".py" and not path.samefile(__file__):
+            code = ast.unparse(ast.parse(path.read_bytes()))
+            lines.append(f"{name} has the checksum {zlib.crc32(code.encode())}")
+    return lines
+
+
+def claim_work_dir() -> None:
+    lock = os.open(args.work_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
     try:
-        yield
-    except (SystemExit, Exception) as error:
-        if is_on_all_ranks(error) or world.size == 1:  # Saving takes all ranks.
-            save()
-        raise
-
-
-def lock_work_folder() -> None:
-    """The system frees this lock when the process dies, and workers never hold it."""
-    try:
-        args.work_dir.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(args.work_dir / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
-    except OSError as error:
-        sys.exit(f"Cannot lock the work folder {args.work_dir}: {error}")
-    try:
-        import fcntl
-
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.lockf(lock, os.F_TLOCK, 0)  # It lasts until this process ends.
     except (BlockingIOError, PermissionError):
-        sys.exit(f"A running job is using {args.work_dir}. Give --work-dir.")
-    except (ImportError, OSError):
-        log.warning(
-            f"WARNING: {args.work_dir} has no locks. Start no second job in it."
-        )
+        sys.exit(f"{args.work_dir} is in use by {os.read(lock, 99).decode().strip()}.")
+    except (AttributeError, OSError):
+        print(f"WARNING: {args.work_dir} has no locks. Start no second job in it.")
+    os.write(lock, f"process {os.getpid()} on {platform.node()}".ljust(99).encode())
+    if args.fresh:
+        aside = Path(mkdtemp(prefix="replaced_", dir=args.work_dir))
+        for pattern in ["*.pth", "*.log*", "metrics.json", "test", "eval_visuals"]:
+            for path in list(args.work_dir.glob(pattern)):
+                path.rename(aside / path.name)
 
 
-class Console(logging.Handler):
-    """Writes above the progress bar."""
+class Checkpoints:
+    """Saves and restores each part of `state`. They all have a state_dict."""
 
-    def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # A closed terminal must not cost the last save.
-            tqdm.write(self.format(record))
-            sys.stdout.flush()
+    def __init__(self, state: dict[str, Any], steps: int, *datasets: Any) -> None:
+        self.state = state
+        self.steps = steps
+        self.latest = args.work_dir / "latest.pth"
+        harmless = ["work_dir", "device", "resume_from", "fresh", "smoke", "test"]
+        self.flags = {k: v for k, v in vars(args).items() if k not in harmless}
+        # A run resumes by itself only while these lines are the same.
+        self.experiment = [*describe_code(), f"flags {self.flags}", f"{RANKS} ranks"]
+        for key, dataset in zip(["data.train", "data.val"], datasets, strict=False):
+            classes = class_names(dataset)
+            self.experiment.append(f"{key}: {len(dataset)} samples, classes {classes}")
+        names = {p: name for name, p in state["state_dict"].named_parameters()}
+        self.layout = [type(state["optimizer"]).__name__]  # what its state fits
+        for group in state["optimizer"].param_groups:
+            self.layout.append(
+                [(names.get(p), p.data.stride()) for p in group["params"]]
+            )
+        self.classes = with_background(class_names(datasets[0]))
+        if RANK == 0:
+            claim_work_dir()
 
+    def save(self, iteration: int, is_best: bool = False) -> None:
+        model = self.state["state_dict"]
+        if not all(p.isfinite().all() for p in model.parameters() if p.requires_grad):
+            sys.exit("The weights are not finite. The last checkpoint is untouched.")
+        copy_from_rank_0(model.buffers())  # as a resumed run would have them
+        checkpoint = {name: part.state_dict() for name, part in self.state.items()}
+        if RANK > 0:
+            return
+        checkpoint["meta"] = {"epoch": iteration // self.steps, "iter": iteration}
+        checkpoint["meta"]["CLASSES"] = self.classes
+        checkpoint["experiment"] = self.experiment
+        checkpoint["layout"] = self.layout
+        checkpoint["flags"] = self.flags
+        checkpoint["resumed_from"] = str(args.resume_from)
+        path = args.work_dir / "best.pth" if is_best else self.latest
+        unfinished = self.latest.with_suffix(".tmp")
+        with unfinished.open("wb") as file:
+            torch.save(checkpoint, file)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)  # A kill leaves the old file or the new one.
 
-def log_evaluations() -> None:
-    if args.test:
-        return
-    handler = logging.FileHandler(args.work_dir / "eval.log", "a", "utf-8", delay=True)
-    # It takes the tables of scores, and the lines that start with "val".
-    handler.addFilter(lambda r: r.name != log.name or r.getMessage()[:4] == "val ")
-    log.addHandler(handler)
-
-
-def set_aside(keep: list[str], iteration: int) -> None:
-    """Move away what a run that starts at `iteration` would write over."""
-    paths = [p for p in numbered("epoch") + numbered("iter") if p.name not in keep]
-    for path in real_files("best", "latest"):
-        if path.name in keep:
-            continue
-        if not keep or peek(path)["meta"]["iter"] > iteration:
-            paths.append(path)
-    if paths:
-        aside = Path(tempfile.mkdtemp(prefix="replaced_", dir=args.work_dir))
-        for path in [
-            *args.work_dir.glob("train.log*"),
-            *args.work_dir.glob("eval.log"),
-        ]:
-            shutil.copy(path, aside)
-        for path in paths:
-            path.rename(aside / path.name)
-        latest = args.work_dir / "latest.pth"
-        if latest.is_symlink() and not latest.exists():  # Its file has just been moved.
-            latest.unlink()
-            if keep:
-                link_latest(keep[-1])
-        log.warning(f"The checkpoints that this run replaces are now in {aside}.")
-
-
-def record_source(iteration: int) -> None:
-    path = args.work_dir / "train.py"
-    if path.exists() and path.read_bytes() != SOURCE:
-        earlier = path.with_name(f"train.until_iter_{iteration}.py")
-        while earlier.exists():
-            earlier = earlier.with_suffix(".again.py")
-        path.rename(earlier)
-        log.warning(f"The script has changed. What {path} held is now {earlier}.")
-    write_file(path.name, lambda file: file.write(SOURCE))
-
-
-def keep_diff() -> str:
-    """Writes what is not committed, as `git apply` takes it. Returns the file's name."""
-    diff = git("diff-index", "--patch", "--binary", "HEAD")
-    name = f"uncommitted_{zlib.crc32(diff):08x}.diff"
-    write_file(name, lambda file: file.write(diff))
-    return name
-
-
-def warn_of_other_code(earlier: bytes, start: State) -> None:
-    with suppress(ValueError, KeyError, TypeError):  # A damaged record stops no run.
-        for key in ("commit", "torch"):
-            if (was := json.loads(earlier)[key]) != start[key]:
-                now = f"and goes on under {start[key]}"
-                log.warning(f"WARNING: The run was under {key} {was}, {now}.")
+    def resume(self) -> int:
+        """Load the last checkpoint, if there is one. Gives the iterations done."""
+        own = [self.latest, args.work_dir / "best.pth"]
+        path = gather(next(filter(Path.exists, own), args.resume_from))[0]
+        if not path:
+            return 0
+        checkpoint = read_checkpoint(path)
+        remedy = "Give another --work-dir, or --fresh to move that run aside"
+        if "experiment" not in checkpoint:
+            sys.exit(f"{path} needs `script: full`, or is no checkpoint. {remedy}.")
+        is_named = args.resume_from and args.resume_from.resolve() == path.resolve()
+        is_repeat = str(args.resume_from) == checkpoint["resumed_from"]
+        if args.resume_from and not (is_named or is_repeat):
+            sys.exit(f"That would overwrite {path}. {remedy}.")
+        lines = unified_diff(checkpoint["experiment"], self.experiment, n=0)
+        changes = "".join(f"{line}\n" for line in list(lines)[2:] if line[0] != "@")
+        if changes and not is_named:
+            remedy += f", or --resume-from {path} to go on"
+            sys.exit(f"The experiment has changed:\n{changes}{remedy}.")
+        if checkpoint["layout"] != self.layout:
+            sys.exit("Another optimizer, or other parameters, need `script: full`.")
+        if changes:  # The new learning rate wins.
+            ours = self.state["optimizer"].state_dict()
+            checkpoint["optimizer"]["param_groups"] = ours["param_groups"]
+        if "data.val:" in changes or not (args.work_dir / "best.pth").exists():
+            checkpoint.pop("best", None)  # That score is not this folder's to beat.
+        done = checkpoint["meta"]["epoch"] * self.steps
+        for name, part in self.state.items():
+            if name in checkpoint:
+                part.load_state_dict(checkpoint[name])
+        if path != self.latest:
+            self.save(done)  # From now on, this folder has the run.
+        return done
 
 
 if __name__ == "__main__":

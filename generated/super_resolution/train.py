@@ -1,111 +1,72 @@
 # /// script
 # requires-python = ">=3.10"
-# dependencies = ["numpy", "pillow", "torch>=2.4", "tqdm"]
+# dependencies = ["numpy", "pillow", "torch>=2.4"]
 # ///
 """Train super_resolution.
 
     python train.py
     torchrun --nproc-per-node N train.py
 
-Stop it at any time: the same command goes on from the newest checkpoint.
-Launch it by its path, from the folder that your imports and data paths start at.
+Kill it at any time: the same command goes on from the last checkpoint, and ends with
+the weights of an unbroken run.
 Rendered from super_resolution.yaml: edit that, and run `specgen render` again.
 """
 
 import argparse
 import ast
-import atexit
-import copy
-import heapq
-import itertools
 import json
 import logging
 import math
-import multiprocessing
 import os
-import pickle
 import platform
 import random
 import re
 import shutil
-import signal
-import subprocess
 import sys
-import tempfile
 import time
-import traceback
 import zlib
-from collections import Counter, OrderedDict, deque
-from collections.abc import (
-    Callable,
-    Generator,
-    Iterator,
-    Mapping,
-    MutableMapping,
-    Sequence,
-    Sized,
-)
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, fields, is_dataclass
-from datetime import timedelta
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from difflib import unified_diff
 from functools import cache
-from numbers import Number
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from types import SimpleNamespace
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
-import torch
-
-if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
-    sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
-
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn import L1Loss
 from torch.nn.functional import conv2d
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
-from torch.serialization import add_safe_globals, clear_safe_globals, get_safe_globals
-from torch.utils.data import (
-    DataLoader,
-    IterableDataset,
-    default_collate,
-    get_worker_info,
-)
-from tqdm import tqdm
+from torch.utils.data import DataLoader, default_collate, get_worker_info
 
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
+    sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
 sys.path.insert(0, os.getcwd())  # Import from the launch folder, as `python -m` does.
 
 from examples.super_resolution import Patches, Photographs, Upscaler
 
 BATCH_SIZE = 16
 VAL_BATCH_SIZE = 1
+WORKERS = 0  # changes no result
 LR = 0.003
-
 EVAL_CHANNEL = "rgb"
 EVAL_CROP_BORDER = 2
 EVAL_DATA_RANGE = 1.0
 EVAL_EVERY_ITERS = 1000
 EVAL_QUANTIZE = True
 EVAL_START_ITERS = 0
-CHECKPOINT_EVERY_ITERS = 1000
-LOG_EVERY_ITERS = 250
+CHECKPOINT_EVERY_ITERS = 1000  # changes no result
+LOG_EVERY_ITERS = 250  # changes no result
 
-parser = argparse.ArgumentParser(usage="%(prog)s [options]", allow_abbrev=False)
-add = parser.add_argument
-add("--iters", type=int, default=3000, help="%(default)s")
-add("--work-dir", default="work_dirs/super_resolution", help="folder of the run")
-add("--seed", type=int, default=0, help="everything random follows from it")
-add("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
-add("--resume-from", metavar="CHECKPOINT", help="go on, even with new settings")
-add("--load-from", metavar="WEIGHTS", help="initial weights")
-add("--smoke", action="store_true", help="a short trial in a temporary folder")
-add("--no-validate", action="store_true", help="train without evaluating")
-add("--test", metavar="CHECKPOINT", help="score these weights, and train nothing")
-args = parser.parse_args([])  # The defaults, until `main` reads the command line.
+RANK = int(os.getenv("RANK", "0"))
+RANKS = int(os.getenv("WORLD_SIZE", "1"))
+SOURCE = Path(__file__).read_bytes()  # as it was when this run started
+args = argparse.Namespace()  # filled by parse_flags
 
 
 def build_model() -> nn.Module:
@@ -115,7 +76,7 @@ def build_model() -> nn.Module:
 @cache
 def build_loss() -> Any:
     criterion = L1Loss()
-    return to_device(criterion, world.device)
+    return moved(criterion, args.device)
 
 
 def build_train_set() -> Any:
@@ -138,67 +99,67 @@ def build_val_set() -> Any:
     return Photographs(names=["camera", "chelsea", "coffee", "coins"])
 
 
-def lr_at(base: float, progress: "Progress") -> float:
-    fraction = progress.elapsed / progress.max_iters
+def lr_at(base: float, iteration: int, iterations: int) -> float:
+    fraction = iteration / iterations
     return base * (1 + math.cos(math.pi * fraction)) / 2
 
 
-def compute_losses(model: Any, batch: Any) -> dict[str, Any]:
-    inputs, targets = batch
+def loss_module() -> nn.Module:
+    """What has the loss's mode and state. A loss that is a function has neither."""
     criterion = build_loss()
-    return {"loss": criterion(model(inputs), targets)}
+    return criterion if isinstance(criterion, nn.Module) else nn.Module()
 
 
-def train() -> None:
-    stop.listen()  # From here on, a signal makes the run save and stop.
-    model = seeded(build_model).to(world.device)
-    optimizer = torch.optim.Adam(
-        model.parameters(), lr=LR, fused=world.device.type != "mps"
-    )
-    parallel = distribute(model)  # DDP, under torchrun
-    seeded(build_loss)
+def train(model: nn.Module) -> None:
+    optimizer = torch.optim.Adam(model.parameters(), lr=LR, fused=args.device != "mps")
+    criterion = seeded(build_loss)
+    parallel = distribute(model)
     train_set = seeded(build_train_set)
-    val_set = None if args.no_validate else seeded(build_val_set)
-    progress = Progress(epoch_length(train_set), BATCH_SIZE * world.size, args.iters)
-    loader = make_loader(Reader(train_set), Jobs(progress), default_collate, 0)
-    is_stream = isinstance(train_set, IterableDataset)
-    stream = Stream(train_set, progress, 0) if is_stream else None
-    run = Run(
-        model, optimizer, progress, train_set, val_set, stream, evaluation_owed=True
-    )
-    resume(run)  # from the newest checkpoint, if there is one
+    val_set = seeded(build_val_set)
+    if isinstance(train_set, torch.utils.data.IterableDataset):
+        sys.exit("data.train is a stream, which needs `script: full`.")
+    steps = math.ceil(len(train_set) / (BATCH_SIZE * RANKS))  # in an epoch
+    state = {
+        "state_dict": model,
+        "optimizer": optimizer,
+        "loss": OnEachRank(loss_module()),
+    }
+    checkpoints = Checkpoints(state, steps, train_set, val_set)
+    done = checkpoints.resume()
+    last = args.iters
+    if args.smoke:
+        last = min(last, done + 3)
+    log = Log(done, last, steps)
+    if checkpoints.is_new:
+        metrics = evaluate(model, val_set)
+        log.write("val", 0, **metrics)
 
-    model.train()
-    for epoch in epochs_left(run):
-        for batch in train_batches(stream or loader, epoch, progress):
-            set_lr(optimizer, lr_at, progress)
-            losses = compute_losses(parallel, batch)
-            losses["loss"].backward()
+    losses = []  # since the last line of the log
+    for epoch in range(done // steps, math.ceil(last / steps)):
+        iterations = range(max(done, epoch * steps), min(last, (epoch + 1) * steps))
+        model.train()
+        batches = train_batches(train_set, iterations, steps)
+        for iteration, (inputs, targets) in enumerate(batches, iterations.start + 1):
+            lr = lr_at(LR, iteration - 1, args.iters)
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            loss = criterion(parallel(inputs), targets)
+            loss.backward()
             optimizer.step()
-            zero_grad(optimizer)
+            optimizer.zero_grad()
 
-            record_step(run, losses)
-            progress.advance()
-            if every_iters(progress, LOG_EVERY_ITERS):
-                log_losses(run)
-            if every_iters(progress, EVAL_EVERY_ITERS, EVAL_START_ITERS):
-                validate(run)
-            stop.vote(progress.iteration)  # Has a signal asked the run to stop?
-            if stop.agreed or every_iters(progress, CHECKPOINT_EVERY_ITERS):
-                save(run)
-
-
-def validate(run: "Run") -> None:
-    """If a signal cuts the evaluation short, the resumed run does it first."""
-    run.evaluation_owed = not args.no_validate
-    if args.no_validate:
-        return
-    with saving_on_failure(lambda: save(run)), suppress(InterruptedError):
-        metrics = evaluate(run.model, run.val_set)
-        reported = with_values(metrics)
-        write_json("metrics.json", reported)
-        log_record(run, "val", reported)
-        run.evaluation_owed = False
+            is_last = iteration == last
+            losses.append(loss.detach().clone())
+            if iteration % LOG_EVERY_ITERS == 0 or is_last:
+                log.write("train", iteration, lr=lr, loss=mean_loss(losses))
+                losses.clear()
+            if is_due(iteration, EVAL_EVERY_ITERS, EVAL_START_ITERS) or is_last:
+                metrics = evaluate(model, val_set)
+                log.write("val", iteration, **metrics)
+                model.train()
+            if iteration % CHECKPOINT_EVERY_ITERS == 0 or is_last:
+                checkpoints.save(iteration)
+    log.write("finished", log.last)
 
 
 def predict(model: Any, batch: Any) -> tuple[Any, Any]:
@@ -206,118 +167,186 @@ def predict(model: Any, batch: Any) -> tuple[Any, Any]:
     return self_ensemble(model, inputs), targets
 
 
+@torch.no_grad()
 def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
-    batches = split_into_batches(dataset)
+    copy_from_rank_0(model.buffers())  # Its BatchNorm statistics are the ones saved.
+    model.eval()
     means = Means()
     pixels = Pixels(EVAL_DATA_RANGE, EVAL_CROP_BORDER, EVAL_CHANNEL, EVAL_QUANTIZE)
     pictures = args.work_dir / ("images" if args.test else "eval_visuals")
-    log_convention(pixels)
-    with evaluation_mode(model):
-        for indices, batch in val_batches(dataset, batches):
-            predictions, targets = predict(model, batch)
-            require_one_each(predictions, indices)
-            for pair in pixels.pairs(predictions, targets):
-                means.add({"psnr": psnr(*pair), "ssim": ssim(*pair)}, 1)
-            with spool.batch() as kept:
-                for index, prediction in zip(indices, predictions, strict=True):
-                    kept[index] = {
-                        "index": index,
-                        "file": save_image(
-                            pictures, index, prediction, EVAL_DATA_RANGE
-                        ),
-                    }
-    return means.result(world.gather)
-
-
-def test() -> None:
-    model = seeded(build_model).to(world.device)
-    load_weights(model, args.test, strict=True)
-    on_main(record_start)
-    write_status("running")
-    dataset = seeded(build_val_set)
-    on_main(remove_earlier_outputs)
-    metrics = with_values(evaluate(model, dataset))
-    tested = {"checkpoint": os.path.abspath(args.test), "data": "data.val"}
-    write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
-    write_json("metrics.json", metrics)
-    log.info(f"test {describe(headline(metrics))}  (written to {args.work_dir})")
-    spool.write()
-    write_status("finished")
+    for indices, batch in val_batches(dataset):
+        predictions, targets = predict(model, batch)
+        require_one_each(predictions, indices)
+        for pair in pixels.pairs(predictions, targets):
+            means.add({"psnr": psnr(*pair), "ssim": ssim(*pair)}, 1)
+        for index, prediction in zip(indices, predictions, strict=True):
+            save_image(pictures, index, prediction, EVAL_DATA_RANGE)
+    return means.result(gather)
 
 
 def main() -> None:
-    parser.parse_args(namespace=args)
-    if not (args.iters >= 1):
-        parser.error("--iters must be at least 1")
-    if not 0 <= args.seed < 2**32:
-        parser.error("--seed must be from 0 to 4294967295")
-    world.join()
-    open_work_folder()
-    with recording_failures():
-        if args.test:
-            test()
-        else:
-            train()
-    world.leave()
+    parse_flags()
+    if args.smoke:
+        scratch = TemporaryDirectory()  # It is removed when main ends.
+        args.work_dir = Path(scratch.name)
+    if args.test:
+        args.work_dir /= "test"
+    args.work_dir.mkdir(parents=True, exist_ok=True)
+    set_up_process()
+    model = seeded(build_model).to(args.device)
+    if args.test:
+        checkpoint = read_checkpoint(args.test)
+        model.load_state_dict(checkpoint.get("state_dict", checkpoint))
+        if RANK == 0:
+            shutil.rmtree(
+                args.work_dir / "images", ignore_errors=True
+            )  # an earlier test's
+        gather(None)  # The other ranks wait for that.
+        metrics = evaluate(model, seeded(build_val_set))
+        if RANK == 0:
+            metrics = with_values(metrics)
+            print("test", json.dumps(metrics))
+            (args.work_dir / "metrics.json").write_text(json.dumps(metrics))
+    else:
+        train(model)
+    if RANKS > 1:
+        time.sleep(0.05)  # torch 2.4 deadlocks if gloo is still tidying up.
+        dist.destroy_process_group()
 
 
-# Support code, from here to the end.
+# --- Devices and processes ---
 
 
-def guarded_settings(train_set: Any) -> dict[str, Any]:
-    """A record for checkpoints: a run resumes by itself only while it is the same."""
-    return {
-        "seed": args.seed,
-        "samples in data.train": epoch_length(train_set),
-        "data.batch_size": BATCH_SIZE,
-        "data.collate": "stack",
-        "data.drop_last": False,
-        "data.shuffle": True,
-        "data.train": call_in(build_train_set),
-        "data.val": call_in(build_val_set),
-        "forward": "supervised",
-        "iters": args.iters,
-        "loss": call_in(build_loss),
-        "lr_schedule.by_epoch": False,
-        "lr_schedule.min_lr": 0.0,
-        "lr_schedule.policy": "CosineAnnealing",
-        "model": call_in(build_model),
-        "optimizer.lr": LR,
-        "optimizer.type": "Adam",
-    }
+def set_up_process() -> None:
+    if args.device == "auto":
+        args.device = "cuda" if torch.cuda.is_available() else "cpu"
+        if torch.backends.mps.is_available() and RANKS == 1:
+            args.device = "mps"
+    if args.device == "cuda":
+        torch.cuda.set_device(int(os.getenv("LOCAL_RANK", "0")))
+    if RANKS > 1:
+        store, _, _ = next(dist.rendezvous("env://"))
+        # A group that torchrun restarts must not find the addresses of the dead one.
+        store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
+        backend = "nccl" if args.device == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=RANK, world_size=RANKS)
 
 
-# --- Small helpers ---
+def gather(value: Any) -> list[Any]:
+    """Every rank's `value`, on every rank."""
+    values = [value] * RANKS
+    if RANKS > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
-def to_device(value: Any, device: torch.device) -> Any:
-    """Move the tensors in any nesting of lists, tuples, mappings and dataclasses."""
-    is_dense = type(value) is Tensor and value.layout == torch.strided
-    if device.type == "cuda" and is_dense and value.is_cpu and value.is_contiguous():
-        value = value.pin_memory()  # or the copy would block
-    if isinstance(value, (Tensor, nn.Module)):
-        return value.to(device, non_blocking=device.type == "cuda")
-    if callable(getattr(type(value), "to", None)):  # such as a PackedSequence
-        moved = (value := copy.copy(value)).to(device)
-        return value if moved is None else moved
-    if is_dataclass(type(value)):
-        value = copy.copy(value)
-        for name in (entry.name for entry in fields(value)):
-            object.__setattr__(
-                value, name, to_device(getattr(value, name, None), device)
-            )
-    if isinstance(value, (list, tuple)):
-        items = [to_device(item, device) for item in value]
-        return getattr(value, "_make", type(value))(items)  # _make: a named tuple
+def copy_from_rank_0(tensors: Iterator[Tensor]) -> None:
+    if RANKS > 1:
+        for tensor in tensors:
+            dist.broadcast(tensor.data, 0)
+
+
+def distribute(model: nn.Module) -> nn.Module:
+    if RANKS == 1:
+        return model
+    parallel = DistributedDataParallel(model)
+    parallel.broadcast_buffers = False
+    # DDP regroups gradients after its first pass, which changes how their sums round.
+    # With an empty first pass, a resumed run rounds as an unbroken one does.
+    if RANKS > 2 and args.device == "cpu":
+        parallel.module = nn.Module()
+        parallel.module.forward = lambda _: sum(0 * p.sum() for p in model.parameters())
+        parallel(None).backward()
+        parallel.module = model
+        model.zero_grad()
+    return parallel
+
+
+# --- Data. All that is random follows from the position, so a resume draws alike. ---
+
+
+def seeded(build: Callable[[], Any]) -> Any:
+    random.seed(args.seed)
+    np.random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    return build()
+
+
+def reseed(*position: int | str) -> None:
+    seed = zlib.crc32(repr(position).encode())
+    random.seed(seed)
+    np.random.seed(seed ^ 1)  # NumPy and torch would draw the same bits from one seed.
+    torch.default_generator.manual_seed(seed)  # far quicker than torch.manual_seed
+    if get_worker_info() is None and args.device != "cpu":
+        getattr(torch, args.device).manual_seed(seed)
+
+
+@dataclass
+class Reader:
+    """Turns a job, a seed and some indices, into the same samples in any worker."""
+
+    dataset: Any
+
+    def __getitem__(self, job: tuple[str, Any]) -> list[Any]:
+        seed, indices = job
+        reseed(seed)
+        return [self.dataset[index] for index in indices]
+
+
+def moved(value: Any, device: str) -> Any:
+    if hasattr(value, "to"):
+        return value.to(device, non_blocking=device == "cuda")
     if isinstance(value, Mapping):
-        value = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
-        for key, item in list(value.items()):
-            value[key] = to_device(item, device)
+        return {key: moved(item, device) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        rebuild = getattr(value, "_make", type(value))  # A named tuple has `_make`.
+        return rebuild([moved(item, device) for item in value])
     return value
 
 
-def to_cpu(value: Any) -> Any:
-    return to_device(value, torch.device("cpu"))
+def load(dataset: Any, jobs: list[tuple[str, Any]]) -> Iterator[Any]:
+    loader = DataLoader(
+        Reader(dataset),
+        batch_size=None,
+        sampler=jobs[:3] if args.smoke else jobs,
+        num_workers=WORKERS,
+        collate_fn=default_collate,
+        pin_memory=args.device == "cuda",
+    )
+    return (moved(batch, args.device) for batch in loader)
+
+
+def train_batches(dataset: Any, iterations: range, steps: int) -> Iterator[Any]:
+    """This rank's share of each batch of one epoch, or of a part of it."""
+    epoch = iterations.start // steps
+    order = np.random.RandomState([args.seed, epoch]).permutation(len(dataset))
+    size = BATCH_SIZE * RANKS
+    order = np.resize(order, math.ceil(len(order) / RANKS) * RANKS)  # equal shares
+    jobs = []
+    for iteration in iterations:
+        start = iteration % steps * size
+        indices = order[start : start + size].reshape(RANKS, -1)[RANK]
+        jobs.append((f"{args.seed} load {iteration} {RANK}", indices.tolist()))
+    for iteration, batch in enumerate(load(dataset, jobs), iterations.start):
+        reseed(args.seed, iteration, RANK)
+        yield batch
+
+
+def val_batches(dataset: Any) -> Iterator[Any]:
+    """This rank's batches. Each sample is scored once, by any number of ranks."""
+    indices = range(len(dataset))
+    if not indices:
+        sys.exit("There is nothing to evaluate: the dataset is empty.")
+    batches = [
+        indices[start : start + VAL_BATCH_SIZE] for start in indices[::VAL_BATCH_SIZE]
+    ]
+    jobs = [(f"{args.seed} evaluate {batch}", batch) for batch in batches[RANK::RANKS]]
+    for (_, indices), batch in zip(jobs, load(dataset, jobs), strict=False):
+        reseed(args.seed, "predict", indices.start)
+        yield indices, batch
+
+
+# --- Small helpers ---
 
 
 @cache
@@ -325,526 +354,11 @@ def warn_once(text: str) -> None:
     logging.getLogger("train").warning(f"WARNING: {text}")
 
 
-# --- Processes, seeds and the position in the run ---
+# --- Schedules ---
 
-State = dict[str, Any]
-SOURCE = Path(__file__).read_bytes()
-log = logging.getLogger("train")
 
-
-def buffers_of(model: nn.Module) -> State:
-    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
-    state = model.state_dict()
-    named = model.named_buffers(remove_duplicate=False)
-    return {
-        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
-    }
-
-
-def set_buffers(model: nn.Module, values: State) -> None:
-    for name, value in values.items():
-        buffer = model.get_buffer(name)
-        if buffer.shape == value.shape:
-            buffer.detach().copy_(value)
-        else:  # such as a table that grows with the inputs
-            buffer.data = value.to(buffer.device, copy=True)
-
-
-class World:
-    """The processes of this run, and the device of this one."""
-
-    rank, size, device = 0, 1, torch.device("cpu")
-    group: Any = None
-
-    def join(self) -> None:
-        found = "cuda" if torch.cuda.is_available() else "cpu"
-        found = "mps" if torch.backends.mps.is_available() else found
-        self.device = torch.device(found if args.device == "auto" else args.device)
-        if self.device.type not in ("cpu", found):
-            sys.exit(f"No {args.device} device was found. Try --device cpu.")
-        if self.device.type == "mps" and "RANK" in os.environ:
-            sys.exit("mps serves one process: drop torchrun, or give --device cpu.")
-        if self.device.type == "cuda":
-            index, count = int(os.getenv("LOCAL_RANK", "0")), torch.cuda.device_count()
-            if index >= count:
-                sys.exit(f"Too few GPUs for process {index}. Try --device cpu.")
-            torch.cuda.set_device(index)
-        if "RANK" in os.environ:
-            # A rank that starts, scores or saves is awaited longer than a step.
-            patience = timedelta(seconds=7200)
-            store, self.rank, self.size = next(
-                dist.rendezvous("env://", timeout=patience)
-            )
-            # A restarted group must not find the addresses of the dead one.
-            store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
-            backend = "nccl" if self.device.type == "cuda" else "gloo"
-            timeout = timedelta(seconds=600)
-            dist.init_process_group(backend, None, timeout, self.size, self.rank, store)
-            self.group = dist.new_group(backend="gloo", timeout=patience)
-
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's `value`, on every rank."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self.group)
-        return values
-
-    def leave(self) -> None:
-        if "RANK" in os.environ:
-            self.gather(None)
-            time.sleep(0.05)  # torch 2.4 deadlocks if gloo is still tidying up.
-            dist.destroy_process_group()
-            self.group = None  # Its threads must end before Python does.
-
-
-world = World()
-
-
-def outcome_of(action: Callable[[], Any]) -> Any:
-    """A failure is returned, so that it can be sent to the other ranks."""
-    try:
-        return action()
-    except SystemExit as error:
-        return error
-    except Exception as error:
-        log.exception("Rank 0 failed:")
-        return SystemExit(repr(error))
-
-
-def on_main(action: Callable[[], Any]) -> Any:
-    """Run `action` on rank 0, and give every rank the outcome."""
-    outcome = world.gather(outcome_of(action) if world.rank == 0 else None)[0]
-    if isinstance(outcome, SystemExit):
-        raise outcome
-    return outcome
-
-
-def gather_on_main(value: Any) -> list[Any]:
-    """Every rank's `value` on rank 0, and an empty list elsewhere."""
-    values = [value] * world.size if world.rank == 0 else []
-    if world.size > 1:
-        dist.gather_object(value, values or None, dst=0, group=world.group)
-    return values
-
-
-def from_main(value: Any) -> Any:
-    """Rank 0's `value`, on every rank."""
-    values = [value]
-    if world.size > 1:
-        dist.broadcast_object_list(values, src=0, group=world.group)
-    return values[0]
-
-
-class Progress:
-    """How far the run has come. Data order, schedules and seeds follow from this."""
-
-    iteration = epoch = sample = 0  # done so far; `sample` counts within the epoch
-    ended_early = False
-    waited = 0.0  # seconds spent waiting for batches, since the last log line
-
-    def __init__(self, samples: int, batch: int, length: int) -> None:
-        self.samples, self.batch = samples, batch  # in an epoch, and in a step
-        self.iters_per_epoch = len(range(0, samples, batch))
-        if not self.iters_per_epoch:
-            sys.exit(f"data.train has {samples} samples: too few for a batch.")
-        if len(set(sizes := world.gather(samples))) > 1:
-            sys.exit(f"The ranks' data.train differ in length: {sizes}.")
-        self.max_iters = length
-        self.allowed = 3 if args.smoke else sys.maxsize  # further iterations
-        self.advance(0)
-
-    def advance(self, steps: int = 1) -> None:
-        self.iteration, self.allowed = self.iteration + steps, self.allowed - steps
-        self.sample += steps * self.batch
-        if self.sample >= self.samples:
-            self.epoch, self.sample = self.epoch + 1, 0
-        self.between_epochs = self.sample == 0
-        rest = range(self.sample, self.samples)
-        self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
-        coming = len(rest[: self.batch])  # samples in the next batch
-        self.share = math.ceil(coming / world.size)
-        self.elapsed = self.iteration
-        self.iters_left = min(self.max_iters - self.elapsed, self.allowed)
-        self.finished = self.iters_left <= 0 or self.ended_early
-
-
-def reseed(*position: int | str) -> None:
-    """Make what is drawn next depend on `position` alone, so no state needs saving."""
-    seed = zlib.crc32(repr(position).encode())
-    random.seed(seed)
-    np.random.seed(seed ^ 1)  # NumPy and torch would draw the same bits from one seed.
-    torch.default_generator.manual_seed(seed)  # far quicker than torch.manual_seed
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
-    if world.device.type == "mps":
-        torch.mps.manual_seed(seed)
-
-
-def seeded(build: Callable[[], Any]) -> Any:
-    """Build the same thing on every rank, whatever was built before it."""
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(args.seed)
-    return build()
-
-
-class Stop:
-    """A signal only sets a flag, so that the loop can save before it ends."""
-
-    signals = (signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", signal.SIGINT))
-    signalled = agreed = False
-    next_vote, voted_at, vote_time = 0, 0, -math.inf
-    parent = os.getppid()
-
-    def listen(self) -> None:
-        for number in self.signals:
-            signal.signal(number, lambda *_: setattr(self, "signalled", True))
-
-    def notice_orphaning(self) -> None:
-        """torchrun dies of a signal that it does not forward, such as SIGUSR1."""
-        if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.parent:
-            self.signalled = True
-
-    def vote(self, iteration: int) -> None:
-        # The ranks compare flags about once a second, since each step would be slow.
-        if iteration >= self.next_vote or (self.signalled and world.size == 1):
-            self.notice_orphaning()
-            steps, now = iteration - self.voted_at, time.monotonic()
-            stride = min(int(steps / (now - self.vote_time)), 2 * steps)
-            wishes, strides = zip(*world.gather((self.signalled, stride)))
-            self.agreed, self.next_vote = any(wishes), iteration + strides[0]
-            self.voted_at, self.vote_time = iteration, now
-
-
-stop = Stop()
-
-
-def every_iters(progress: Progress, interval: int, start: int = 0) -> bool:
-    """True after each `interval` iterations, and at the end of the run."""
-    since = progress.iteration - start
-    return (since >= 0 and since % interval == 0) or progress.finished
-
-
-# --- Data ---
-
-
-@cache
-def loads_batches(kind: Any) -> bool:
-    """A subclass that overrides `__getitem__` alone must not be passed over."""
-    owners = [c for c in kind.__mro__ if {"__getitem__", "__getitems__"} & {*vars(c)}]
-    return bool(owners and vars(owners[0]).get("__getitems__"))
-
-
-def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
-    reseed(seed)  # Augmentations come out alike in whichever process loads them.
-    if loads_batches(dataset.__class__):
-        samples = dataset.__getitems__(list(indices))
-        if isinstance(samples, list) and len(samples) == len(indices):
-            return samples
-        reseed(seed)  # That was a ready batch, and `collate` takes samples.
-    samples = []
-    for index in indices:
-        try:
-            samples.append(dataset[index])
-        except Exception as error:
-            source = f"sample {index} of {type(dataset).__name__}"
-            raise RuntimeError(f"Cannot load {source}: {error!r}") from error
-    return samples
-
-
-def sample_order(samples: int, epoch: int) -> Any:
-    return np.random.RandomState([args.seed, epoch]).permutation(samples)
-
-
-def classes_of(dataset: Any) -> list[str]:
-    """The class names of a dataset, or of the first one that it wraps."""
-    found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
-    if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
-        named = [
-            column.names for column in columns.values() if hasattr(column, "names")
-        ]
-        found += named if len(named) == 1 else []
-    for names in found:
-        if isinstance(names, (list, tuple, np.ndarray)):
-            return [str(name) for name in names]
-    parts = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
-    inner = parts[0] if isinstance(parts, list) and parts else None
-    return [] if inner is None else classes_of(inner)
-
-
-def sample_checksum(value: Any) -> int:
-    """Of the tensors, arrays, pictures and plain values in a sample."""
-    if isinstance(value, (Mapping, list, tuple)):
-        items = value.values() if isinstance(value, Mapping) else value
-        value = repr([sample_checksum(item) for item in items])
-    elif isinstance(value, Tensor):
-        value = value.to_dense().float().numpy(force=True)
-    if hasattr(value, "tobytes") and getattr(value, "dtype", None) != "object":
-        return zlib.crc32(value.tobytes())
-    is_plain = isinstance(value, (str, bytes, Number))
-    return zlib.crc32(repr(value).encode()) if is_plain else 0
-
-
-def fingerprint(samples: Sequence[Any]) -> list[int]:
-    """Four samples stand for the batch."""
-    return [sample_checksum(sample) for sample in samples[:: -len(samples) // 4 or 1]]
-
-
-def require_same_stream(fingerprints: Sequence[list[int]], name: str) -> None:
-    if any(own != fingerprints[0] for own in fingerprints):
-        raise ValueError(
-            f"The ranks read different samples from {name}. If it yields each rank's "
-            "own part, set `data.split: dataset`. If each rank is to keep only a share "
-            "of what it reads, set `data.split: script`."
-        )
-
-
-@dataclass
-class Reader:
-    """A dataset whose keys are jobs: a seed, and the indices of a batch."""
-
-    dataset: Any
-
-    def __getitem__(self, job: Any) -> Any:
-        return load_samples(self.dataset, *job)
-
-
-def ignore_stop_signals(_worker: int) -> None:
-    for number in stop.signals:
-        signal.signal(number, signal.SIG_IGN)
-
-
-def kill_workers() -> None:
-    """They ignore the SIGTERM with which Python would end them."""
-    if hasattr(signal, "SIGCHLD"):
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for worker in multiprocessing.active_children():
-        worker.kill()
-
-
-def make_loader(
-    reader: Any, jobs: Any, collate: Any, workers: int, persistent: bool = False
-) -> Any:
-    return DataLoader(
-        reader,
-        batch_size=None,
-        sampler=jobs,
-        num_workers=workers,
-        collate_fn=collate,
-        pin_memory=world.device.type == "cuda",
-        worker_init_fn=ignore_stop_signals,
-        generator=torch.Generator(),
-        persistent_workers=persistent and workers > 0,
-    )
-
-
-def start_loading(loader: Any) -> Iterator[Any]:
-    if getattr(loader, "num_workers", None) == 0:  # It would only add its own cost.
-        return (loader.collate_fn(loader.dataset[job]) for job in loader.sampler)
-    # On some Pythons before 3.12, a fork hangs if a thread of gloo is still busy.
-    time.sleep(0.005 if world.size > 1 else 0)
-    # New workers inherit the block, which covers them until they ignore signals.
-    if can_block := hasattr(signal, "pthread_sigmask"):
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
-    batches: Iterator[Any] = iter(loader)
-    if can_block:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    atexit.register(kill_workers)
-    return batches
-
-
-END_OF_PASS = object()
-NOT_REPEATED = "data.train gave other samples when read again: the resume is not exact."
-
-
-def start_of_pass(passes: int) -> State:
-    return {"read": 0, "passes": passes, "pass_start": 0, "state": None}
-
-
-def private_copy(dataset: Any) -> Any:
-    """Hugging Face's streams share their epoch among workers, and keep a loaded state."""
-    with suppress(Exception):
-        return copy.deepcopy(dataset) if get_worker_info() else dataset
-    return dataset
-
-
-class Cursor:
-    """Reads an iterable dataset pass after pass. It goes into a worker, if there is one.
-
-    A place is a mark before the latest batch, with the dataset's state there, and the
-    way `until` that batch's end. So a resume can check the state on that batch.
-    """
-
-    at: State
-    mark: State
-
-    def __init__(self, dataset: Any, batch: int) -> None:
-        # A worker that is spawned knows neither the flags nor the world.
-        self.dataset, self.batch, self.collate = dataset, batch, default_collate
-        self.seed: Any = args.seed
-        self.samples: Iterator[Any] | None = None
-        self.length = 0  # of the latest whole pass
-
-    def state(self) -> Any:
-        has_state = hasattr(self.dataset, "state_dict")
-        return copy.deepcopy(self.dataset.state_dict()) if has_state else None
-
-    def open_pass(self, state: Any = None) -> Any:
-        reseed(self.seed, "pass", self.at["passes"])
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(self.at["passes"])
-        if state is not None:
-            self.dataset.load_state_dict(copy.deepcopy(state))
-        return iter(self.dataset)
-
-    def read(self) -> Any:
-        at, number = self.at, self.at["read"] - self.at["pass_start"]
-        if self.samples is None:
-            self.samples = self.open_pass()
-        reseed(self.seed, "stream", at["read"])
-        try:
-            sample = next(self.samples, END_OF_PASS)
-        except Exception as error:
-            source = f"sample {number} of data.train"
-            raise RuntimeError(f"Cannot load {source}: {error!r}") from error
-        if sample is END_OF_PASS:
-            self.samples, self.length = None, number
-            at.update(passes=at["passes"] + 1, pass_start=at["read"])
-        else:
-            at["read"] += 1
-        return sample
-
-    def place_after(self, batch: Sequence[Any]) -> State:
-        until = [self.at["passes"], self.at["read"], len(batch)]
-        place = self.mark | {"until": until, "check": fingerprint(batch)}
-        if batch and self.samples is not None:  # A state at a pass's end is ambiguous.
-            self.mark = self.at | {"state": self.state()}
-        return place
-
-    def replay(self, place: State, state: Any) -> bool:
-        """From `state`, or else from the start of the pass. True if the batch recurs."""
-        self.at = {key: place[key] for key in ("read", "passes", "pass_start")}
-        self.mark = self.at | {"state": place["state"]}
-        passes, read, last = place.get("until", [place["passes"], place["read"], 0])
-        if state is None:
-            self.at["read"] = self.at["pass_start"]
-        self.samples, batch = self.open_pass(state), deque[Any](maxlen=last)
-        while (self.at["passes"], self.at["read"]) < (passes, read):
-            if (sample := self.read()) is not END_OF_PASS:
-                batch.append(sample)
-            if self.at["read"] > read:
-                break
-        return bool(self.place_after(list(batch))["check"] == place.get("check", []))
-
-    def go_to(self, place: State) -> bool:
-        original, untouched = self.dataset, self.state()
-        if untouched is not None and "until" in place:
-            self.dataset = private_copy(original)
-        if place["state"] is not None:
-            # A state may lack a shuffle buffer, or fail to load in a worker.
-            with suppress(Exception):
-                if self.replay(place, place["state"]):
-                    return True
-            self.dataset = private_copy(original)
-            if self.dataset is original:
-                original.load_state_dict(untouched)
-        elif untouched is None and not hasattr(original, "set_epoch"):
-            for _ in range(place["passes"]):
-                next(iter(original), None)  # It may count its passes to shuffle.
-        return self.replay(place, None)
-
-
-def share_of(order: Any, progress: Progress) -> Any:
-    """This rank's indices for the next batch."""
-    first = progress.sample + world.rank * progress.share
-    # The order wraps round, so that no rank's last batch is short.
-    return order.take(np.arange(first, first + progress.share), mode="wrap").tolist()
-
-
-@dataclass
-class Jobs:
-    """A seed and this rank's indices, for each batch to come."""
-
-    progress: Progress
-
-    def __iter__(self) -> Iterator[Any]:
-        now = copy.copy(self.progress)
-        yield from self.rest_of_epoch(now)
-
-    def rest_of_epoch(self, now: Progress) -> Iterator[Any]:
-        epoch = now.epoch
-        order = sample_order(now.samples, epoch)
-        while now.epoch == epoch and not now.finished:
-            seed = f"{args.seed} load {now.iteration} {world.rank}"
-            yield seed, share_of(order, now)
-            now.advance()
-
-
-def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
-    """This rank's batches for the rest of the epoch, unless the run ends before."""
-    asked = time.perf_counter()
-    loaded = start_loading(data)
-    while progress.epoch == epoch and not (progress.finished or stop.agreed):
-        batch = next(loaded)
-        progress.waited += time.perf_counter() - asked
-        reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
-        yield to_device(batch, world.device)
-        asked = time.perf_counter()
-
-
-def epoch_length(dataset: Any) -> int:
-    if not isinstance(dataset, IterableDataset):
-        return len(dataset)
-    return sys.maxsize
-
-
-class StreamReader(Cursor):
-    """Reads each global batch, and keeps this rank's share."""
-
-    def __init__(self, dataset: Any, batch: int, start: State) -> None:
-        super().__init__(dataset, batch)
-        self.start, self.rank, self.ranks = start, world.rank, world.size
-
-    def __getitem__(self, count: int) -> tuple[Any, Any]:
-        is_exact, self.start = not self.start or self.go_to(self.start), {}
-        samples: list[Any] = []
-        while len(samples) < count:
-            if (sample := self.read()) is not END_OF_PASS:
-                samples.append(sample)
-            elif not self.length:
-                raise RuntimeError("data.train yields no samples.")
-        # Pinning would rebuild a dict, and turn the tuples of a state into lists.
-        note = SimpleNamespace(place=self.place_after(samples), is_exact=is_exact)
-        share = count // self.ranks
-        return self.collate(samples[self.rank * share :][:share]), note
-
-
-class Stream:
-    """This rank's batches of an iterable dataset, from its `place` on."""
-
-    def __init__(self, dataset: Any, progress: Progress, workers: int) -> None:
-        self.place = start_of_pass(0)
-        self.batches = self.read(dataset, progress, min(workers, 1))
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.batches
-
-    def sizes(self, now: Progress) -> Iterator[int]:
-        """The samples to read for each batch to come."""
-        while not now.finished:
-            now.advance()
-            yield now.batch
-
-    def read(self, dataset: Any, progress: Progress, workers: int) -> Iterator[Any]:
-        reader = StreamReader(dataset, progress.batch, self.place)
-        loader = make_loader(reader, self.sizes(copy.copy(progress)), tuple, workers)
-        taken = 0
-        for batch, note in start_loading(loader):
-            self.place = note.place
-            if not note.is_exact:
-                warn_once(NOT_REPEATED)
-            if (taken := taken + 1).bit_count() == 1:  # ever more rarely
-                require_same_stream(world.gather(self.place["check"]), "data.train")
-            yield batch
+def is_due(count: int, interval: int, start: int) -> bool:
+    return count >= start and (count - start) % interval == 0
 
 
 # --- Losses, parameters and wrappers ---
@@ -869,342 +383,6 @@ def require_one_each(predictions: Any, indices: Sized) -> None:
             f"Expected {len(indices)} predictions, one per sample, but got {found}: "
             "set `select.output` or `eval.predict`."
         )
-
-
-# --- The training step ---
-
-
-def zero_grad(optimizer: Optimizer) -> None:
-    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
-
-
-def set_lr(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
-
-
-def rates(optimizer: Optimizer) -> State:
-    group = optimizer.param_groups[0]
-    momentum = group.get("momentum", group.get("betas", [None])[0])
-    return {"lr": group.get("lr"), "momentum": momentum}
-
-
-def log_parameters(model: nn.Module, groups: list[State]) -> None:
-    def count(parameters: Any, frozen: bool = False) -> int:
-        return sum(p.size().numel() for p in parameters if p.requires_grad or frozen)
-
-    total = count(model.parameters(), frozen=True)
-    log.info(f"Training {count(model.parameters()):,} of {total:,} parameters.")
-    for group in groups:
-        lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
-        rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
-        size = count(group["params"])
-        log.info(f"Training a group of {size:,} at {rate}.")
-
-
-def distribute(model: nn.Module) -> nn.Module:
-    """Give every rank the weights of rank 0, and average gradients from here on."""
-    if world.size == 1:
-        return model
-    world.gather(None)  # Slow starters are awaited under the longer timeout.
-    parallel = DistributedDataParallel(model)
-    parallel.broadcast_buffers = False  # after their first copy
-    if world.size > 2:
-        # DDP regroups gradients after its first pass, which reorders sums of three or
-        # more. A throwaway pass makes a resumed run add up as an unbroken one does.
-        empty_pass(parallel, [p for p in model.parameters() if p.requires_grad])
-        model.zero_grad()
-    return parallel
-
-
-def empty_pass(parallel: Any, parameters: list[nn.Parameter]) -> None:
-    """A pass that adds 0 to the gradients of `parameters`, and needs no batch."""
-    model, parallel.module = parallel.module, nn.Module()
-    parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
-    parallel(None).backward()
-    parallel.module = model
-
-
-# --- Weight files and trackers ---
-
-
-class Ignored:
-    """Stands in for an object beside the weights, such as a run's arguments."""
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
-
-
-class IgnoredConfig:
-    """Stands in for a kind of dict, such as mmcv's ConfigDict."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
-def stand_in(path: str) -> type:
-    module, _, name = path.rpartition(".")
-    base = IgnoredConfig if name.lower().endswith("dict") else Ignored
-    return type(name, (base,), {"__module__": module or "builtins"})
-
-
-def refused_name(error: BaseException) -> str:
-    """The class or function that a safe load would not call."""
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return found[1] if found else ""
-
-
-def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
-    own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
-    for name, value in (found if isinstance(found, dict) else checkpoint).items():
-        name = name.replace("_orig_mod.", "")
-        while name not in own and name.startswith(("module.", "model.")):
-            name = name.partition(".")[2]
-        weights[own.get(name, name)] = value
-    return weights
-
-
-# --- Logs and checkpoints ---
-
-
-def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
-    """The file takes its name only once all of it is on the disk."""
-    path = args.work_dir / name
-    unfinished = path.with_name(f".unfinished{world.rank}{path.suffix}.tmp")
-    try:
-        with unfinished.open("wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    except BaseException as error:
-        unfinished.unlink(missing_ok=True)
-        if isinstance(error, (OSError, RuntimeError)):  # torch wraps the disk's.
-            cause = error.__context__ if isinstance(error, RuntimeError) else None
-            sys.exit(f"Cannot write {path}: {cause or error}")
-        raise
-
-
-def write_json(name: str, value: Any) -> None:
-    text = f"{json.dumps(value, default=float)}\n"
-    on_main(lambda: write_file(name, lambda file: file.write(text.encode())))
-
-
-def rewind_logs(sizes: State) -> None:
-    """Drop the records that came after a checkpoint, since they are about to repeat."""
-    names = ("train.log", "train.log.json", "eval.log")
-    paths = list(filter(Path.exists, map(args.work_dir.joinpath, names)))
-    if not sizes and any(b'{"mode"' in path.read_bytes() for path in paths):
-        aside = tempfile.mkdtemp(prefix="replaced_", dir=args.work_dir)
-        for path in paths:  # No checkpoint here leads up to them.
-            shutil.copy(path, aside)
-    for path in paths:
-        with path.open("r+b") as file:
-            size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
-            later = file.read() if path.name == "train.log" else b""  # Warnings stay.
-            file.truncate(file.seek(size))
-            file.write(re.sub(rb"(?m)^\S+ \S+ (train|val) .*\n", b"", later))
-    if not any(path.stat().st_size for path in args.work_dir.glob("train.log.json")):
-        append_json({"torch": str(torch.__version__), "world_size": world.size})
-
-
-def append_json(record: State) -> None:
-    try:
-        with (args.work_dir / "train.log.json").open("a") as file:
-            print(json.dumps(record, default=float), file=file)
-    except OSError as error:
-        sys.exit(f"Cannot write {args.work_dir / 'train.log.json'}: {error}")
-
-
-def describe(values: State) -> str:
-
-    def show(value: Any) -> str:
-        if isinstance(value, dict):
-            return f"({describe(value)})"
-        return f"{value:.4g}" if isinstance(value, float) else str(value)
-
-    return "  ".join(f"{k} {show(v)}" for k, v in values.items() if v is not None)
-
-
-def headline(metrics: State) -> State:
-    """Names with a `/` are cells of a table."""
-    return {name: value for name, value in metrics.items() if "/" not in name}
-
-
-def optimizer_state(model: nn.Module, optimizer: Optimizer) -> State:
-    known = {id(parameter): name for name, parameter in model.named_parameters()}
-    names = [known.get(id(p)) for g in optimizer.param_groups for p in g["params"]]
-    return optimizer.state_dict() | {"type": type(optimizer).__name__, "names": names}
-
-
-def matched_by_name(own: State, saved: State) -> dict[int, Any]:
-    """The saved states of the parameters that `own` has too, under their new numbers."""
-    if saved.get("type") != own["type"]:
-        log.warning(f"{own['type']} starts with a fresh state.")
-        return {}
-    places = {name or index: index for index, name in enumerate(saved["names"])}
-    found = {i: places.get(name or i) for i, name in enumerate(own["names"])}
-    return {i: saved["state"][old] for i, old in found.items() if old in saved["state"]}
-
-
-def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> None:
-    own = optimizer_state(model, optimizer)  # Rates and groups stay this script's.
-    own["state"] |= matched_by_name(own, saved)
-    optimizer.load_state_dict(own)
-    for parameter, state in optimizer.state.items():
-        for key, value in state.items():  # Fused updates assume the parameter's layout.
-            is_dense = (
-                torch.is_tensor(value) and value.dim() > 1 and not value.is_sparse
-            )
-            if is_dense and value.shape == parameter.shape:
-                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-
-
-def git(*words: str) -> bytes:
-    """Empty without git, or outside a repository."""
-    command = ["git", "--no-optional-locks", *words]
-    try:
-        return subprocess.check_output(command, stderr=subprocess.DEVNULL)
-    except (OSError, subprocess.CalledProcessError):
-        return b""
-
-
-def differing_buffers(model: nn.Module) -> list[State]:
-    """For each rank, the buffers in which it differs from rank 0."""
-    ranks = gather_on_main(buffers_of(model))
-    return [
-        {k: v for k, v in own.items() if not v.to_dense().equal(ranks[0][k].to_dense())}
-        for own in ranks
-    ]
-
-
-def loss_state(loss: Any) -> list[State]:
-    """What a loss that is a module keeps, such as running class counts, by rank."""
-    own = loss.state_dict() if isinstance(loss, nn.Module) else {}
-    return gather_on_main(to_cpu(own))
-
-
-def restore_loss(loss: Any, checkpoint: State, settings: State) -> None:
-    """A loss that the spec has changed keeps its new values."""
-    ranks = checkpoint.get("loss", [{}])
-    own = ranks[world.rank % len(ranks)]
-    if own and checkpoint["run"]["settings"]["loss"] == settings["loss"]:
-        loss.load_state_dict(own)
-
-
-def read_checkpoint(path: str | Path, **options: Any) -> State:
-    try:
-        path = Path(path).expanduser()
-        return dict(torch.load(path, "cpu", weights_only=True, **options))
-    except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
-        unsafe = refused_name(error)
-        hint = (
-            "Weights beside such objects load with --load-from; a whole model does not."
-        )
-        cause = f"loading it would run {unsafe}. {hint}" if unsafe else repr(error)
-        sys.exit(f"Cannot read {path}: {cause}")
-
-
-def write_checkpoint(name: str | Path, checkpoint: State) -> None:
-    """Refuses what `read_checkpoint` would refuse, while the run can still be mended."""
-
-    def write(file: Any) -> None:
-        torch.save(checkpoint, file)
-        file.flush()
-        try:
-            torch.load(file.name, "cpu", weights_only=True, mmap=True)
-        except pickle.UnpicklingError as error:
-            unsafe = refused_name(error) or "an object"
-            sys.exit(f"{name} would not load safely, since it holds {unsafe}.")
-
-    write_file(name, write)
-
-
-def sync_folder() -> None:
-    """New names must outlast a power cut too."""
-    with suppress(OSError):  # Not every system opens or syncs a folder.
-        descriptor = os.open(args.work_dir, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def link_latest(name: str) -> None:
-    (link := args.work_dir / ".latest.tmp").unlink(missing_ok=True)
-    try:
-        link.symlink_to(name)
-        link.replace(args.work_dir / "latest.pth")
-    except OSError:  # This file system has no links.
-        with (args.work_dir / name).open("rb") as source:
-            write_file("latest.pth", lambda file: shutil.copyfileobj(source, file))
-
-
-def store(name: str, checkpoint: State) -> None:
-    write_checkpoint(name, checkpoint)
-    link_latest(name)
-    sync_folder()
-
-
-def read_foreign_checkpoint(path: str | Path) -> State:
-    """Also opens files that hold other objects, and runs nothing stored in them."""
-    allowed, names = list(get_safe_globals()), {""}
-    try:
-        while True:
-            try:
-                return read_checkpoint(path)
-            except SystemExit as refusal:
-                if (name := refused_name(refusal.__context__ or refusal)) in names:
-                    break
-                names.add(name)
-                add_safe_globals([stand_in(name)])
-    finally:
-        clear_safe_globals()
-        add_safe_globals(allowed)
-    return read_checkpoint(path)  # Its refusal names the object.
-
-
-def numbered(unit: str) -> list[Path]:
-    """The checkpoints that are named after epochs or iterations, the newest first."""
-    pattern = re.compile(rf"{unit}_\d+\.(pth|dcp)")
-    paths = [path for path in args.work_dir.iterdir() if pattern.fullmatch(path.name)]
-    return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
-
-
-def real_files(*stems: str) -> list[Path]:
-    """Those of these checkpoints that are files, and not links."""
-    paths = [args.work_dir / f"{stem}.pth" for stem in stems]
-    return [path for path in paths if path.is_file() and not path.is_symlink()]
-
-
-def peek(path: Path) -> State:
-    """A checkpoint whose tensors stay on the disk."""
-    return read_checkpoint(path, mmap=True)
-
-
-def newest_whole() -> Path | None:
-    if shards := next(args.work_dir.glob("*.dcp"), None):
-        sys.exit(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
-    series = [numbered("epoch"), numbered("iter"), real_files("latest")]
-    iterations = {}
-    for paths in series:
-        for path in paths:
-            try:
-                iterations[path] = peek(path).get("meta", {}).get("iter", 0)
-                break
-            except SystemExit as error:
-                log.warning(f"{error}\nLooking for an earlier checkpoint.")
-    if any(series) and not iterations:
-        sys.exit(f"No checkpoint in {args.work_dir} can be read.")
-    return max(iterations, key=iterations.__getitem__, default=None)
 
 
 # --- Scorers ---
@@ -1341,599 +519,199 @@ def save_image(folder: Path, index: int, image: Tensor, data_range: float = 1.0)
     return save_picture(as_picture(image, high=data_range), folder, f"{index:06}")
 
 
-# --- Logs and checkpoints ---
+# --- Flags, logs and checkpoints. Code from here on changes no result. ---
 
 
-def record_start(iteration: int = 0, finished: bool = False) -> None:
-    """Adds a line to runs.jsonl."""
-    commit = git("rev-parse", "HEAD").decode().strip() or None
-    start = {
-        "command": sys.argv,
-        "flags": vars(args),
-        "commit": commit,
-        "dirty": commit and bool(git("status", "--porcelain", "--untracked-files=no")),
-        "script": f"{zlib.crc32(SOURCE):08x}",
-        "python": platform.python_version(),
-        "torch": torch.__version__,
-        "host": platform.node(),
-        "world_size": world.size,
-        "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
-        "iteration": iteration,
-        "finished": finished,
-    }
-    path = args.work_dir / "runs.jsonl"
-    lines = path.read_bytes().splitlines() if path.exists() else []
-    start["diff"] = keep_diff() if start["dirty"] else None
-    if lines and iteration and not finished:
-        warn_of_other_code(lines[-1], start)
-    lines += [json.dumps(start, default=str).encode(), b""]
-    write_file(path.name, lambda file: file.write(b"\n".join(lines)))
+def parse_flags() -> None:
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    add = parser.add_argument
+    add("--iters", type=int, default=3000, help="%(default)s")
+    add(
+        "--work-dir",
+        type=Path,
+        default="work_dirs/super_resolution",
+        help="folder of the run",
+    )
+    add("--seed", type=int, default=0, help="everything random follows from it")
+    add("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
+    add("--resume-from", type=Path, help="go on from here, even after a change")
+    add("--fresh", action="store_true", help="move the old run aside, and start anew")
+    add("--smoke", action="store_true", help="a short trial in a temporary folder")
+    add("--test", type=Path, help="score this checkpoint, and train nothing")
+    if tested := parser.parse_args().test:
+        flags = read_checkpoint(tested).get("flags", {})
+        parser.set_defaults(**flags)
+        print(f"Unless they are given, these flags are the tested run's: {flags}")
+    parser.parse_args(namespace=args)
+    if not (args.iters >= 1):
+        parser.error("--iters must be at least 1")
+
+
+def mean_loss(losses: list[Tensor]) -> float:
+    """Losses wait on their device until here, so no step stalls."""
+    mean = sum(gather(torch.stack(losses).mean().item())) / RANKS
+    if not math.isfinite(mean):
+        sys.exit(f"The loss is {mean}. The last checkpoint is untouched.")
+    return mean
+
+
+class Log:
+    """Prints lines, and adds them to train.log.json. After a kill, steps repeat."""
+
+    def __init__(self, done: int, last: int, steps: int) -> None:
+        self.done = done
+        self.last = last
+        self.steps = steps
+        self.started = time.monotonic()
+        script = [__file__, zlib.crc32(SOURCE)]
+        self.write("start", done, script=script, flags=vars(args), ranks=RANKS)
+
+    def write(self, mode: str, step: int, /, **values: Any) -> None:
+        if RANK > 0:
+            return
+        if mode == "val":
+            values = with_values(values)
+            (args.work_dir / "metrics.json").write_text(json.dumps(values))
+        record = {"mode": mode, "epoch": math.ceil(step / self.steps), "step": step}
+        with (args.work_dir / "train.log.json").open("a") as file:
+            print(json.dumps(record | values, default=str), file=file)
+        words = [f"{k} {v:.4g}" for k, v in values.items() if isinstance(v, float)]
+        if mode == "train":
+            pace = (time.monotonic() - self.started) / (step - self.done)
+            words.append(f"{pace * (self.last - step) / 60:.1f} minutes left")
+        place = f"{mode} epoch {record['epoch']}  step {step}/{self.last}"
+        print(time.strftime("%X"), place, *words, sep="  ", flush=True)
 
 
 @dataclass
-class Run:
-    """A run that is going on. Its checkpoints hold all that changes here."""
+class OnEachRank:
+    """Saves a part whose state differs from rank to rank."""
 
-    model: nn.Module
-    optimizer: Any
-    progress: Progress
-    train_set: Any
-    val_set: Any
-    stream: Any
-    unlogged: list[Any] = field(default_factory=list)  # steps since the last log line
-    rates: State = field(default_factory=dict)  # of the latest step
-    sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
-    files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
-    origins: list[str] = field(default_factory=list)  # what --resume-from named
-    # A resume warns of a change in these, and refuses one in `settings`.
-    flags: State = field(default_factory=lambda: {"--load-from": args.load_from})
-    logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
-    evaluation_owed: bool = False
-    as_read: State = field(default_factory=dict)  # the optimizer's state as loaded
-    bar: Any = None
+    part: Any
 
-    def __post_init__(self) -> None:
-        self.settings: State = guarded_settings(self.train_set)
+    def state_dict(self) -> list[Any]:
+        return gather(moved(self.part.state_dict(), "cpu"))
+
+    def load_state_dict(self, states: list[Any]) -> None:
+        self.part.load_state_dict(states[RANK % len(states)])
 
 
-def open_work_folder() -> None:
-    if args.smoke:
-        scratch = TemporaryDirectory(prefix="smoke_")
-        atexit.register(scratch.cleanup)
-        args.work_dir = world.gather(scratch.name)[0]
-    args.work_dir = Path(args.work_dir, "test" if args.test else "").expanduser()
-    on_main(lock_work_folder)
-    name = "test.log" if args.test else "train.log"
-    text_log = logging.FileHandler(args.work_dir / name, "a", "utf-8", delay=True)
-    for handler in (Console(), text_log):
-        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
-        log.addHandler(handler)
-    log.setLevel("ERROR" if world.rank else "INFO")
-    log.propagate = False
-    log_evaluations()
-
-
-def write_status(state: str) -> None:
-    write_json("status.json", {"state": state})
-
-
-def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
-    checkpoint = read_foreign_checkpoint(path)
-    if isinstance(frozen := checkpoint.get("frozen"), dict) and frozen:
-        sys.exit(f"{path} lacks {min(frozen)}: set `checkpoint.trainable_only`.")
-    weights = bare_weights(model, checkpoint)
-    explain_misfits(model.state_dict(), weights, path, strict)
-    missing, unexpected = model.load_state_dict(weights, strict=False)
-    if missing and (strict or len(unexpected) == len(weights)):
-        sys.exit(f"{path} lacks the weights {missing}.")
-    report = log.warning if missing or unexpected else log.info
-    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
-
-
-SCRIPT = ast.parse(SOURCE)
-
-
-def call_in(builder: Callable[..., Any]) -> str:
-    """What a `build_` function does, as text with its imports spelled out."""
-    paths: dict[str, str] = {}
-    for node in SCRIPT.body:
-        if isinstance(node, ast.ImportFrom):
-            paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
-        elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
-            first, *rest = node.body[bool(ast.get_docstring(node)) :]
-            if node.name in ("build_loss", "build_batch_transform"):
-                rest = rest[:-1]  # That line only moves it to the device.
-            call = node if rest else getattr(first, "value", node)
-    for name in [node for node in ast.walk(call) if isinstance(node, ast.Name)]:
-        name.id = paths.get(name.id, name.id)
-    return ast.unparse(call)
-
-
-def record_step(run: Run, losses: State) -> None:
-    """Losses stay on their device until a line is due, so no step waits for them."""
-    values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
-    now = run.progress
-    run.unlogged.append((now.iteration + 1, world.rank, now.share, values))
-    run.rates = rates(run.optimizer)
-    run.bar.update()
-
-
-def checked_steps(run: Run) -> list[Any]:
-    """The steps that are not logged yet. A loss that is not finite ends the run."""
-    for *_, values in run.unlogged:
-        values.update({name: float(value) for name, value in values.items()})
-    ranks, signals = zip(*world.gather((run.unlogged, stop.signalled)))
-    steps = sorted(step for own in ranks for step in own)
-    stop.next_vote = 0 if any(signals) else stop.next_vote
-    for iteration, rank, _, values in steps:
-        for name, value in values.items():
-            if "loss" in name and not math.isfinite(value):
-                sys.exit(f"At iteration {iteration} on rank {rank}: {name} is {value}.")
-    return steps
-
-
-def log_record(run: Run, mode: str, values: State) -> None:
-    """As in mmcv's logs, `epoch` and `iter` count from 1."""
-    now = run.progress
-    epoch = now.epoch + (now.sample > 0 or now.iteration == 0)
-    inner = now.iteration
-    text = describe(headline(values) if mode == "val" else values)
-    if mode == "train":
-        text += f"  eta {tqdm.format_interval(values['time'] * now.iters_left)}"
-    log.info(f"{mode} epoch {epoch}  iter {inner}  {text}")
-    if world.rank == 0:
-        place = {"mode": mode, "epoch": epoch, "iter": inner, "step": now.iteration}
-        record = place | {"lr": run.rates["lr"]} | values
-        append_json(record)
-
-
-def log_losses(run: Run) -> None:
-    """One line, with the means over the samples and ranks since the last one."""
-    totals, counts = Counter[str](), Counter[str]()
-    for _, _, samples, values in checked_steps(run):
-        for name, value in values.items():
-            if math.isfinite(value):
-                totals[name] += value * samples
-                counts[name] += samples
-    values = run.rates | {name: totals[name] / counts[name] for name in totals}
-    before, run.logged_at = run.logged_at, (run.progress.iteration, time.perf_counter())
-    steps = run.progress.iteration - before[0]
-    values["time"], run.unlogged = (run.logged_at[1] - before[1]) / steps, []
-    values["data_time"], run.progress.waited = run.progress.waited / steps, 0.0
-    if world.device.type == "cuda":
-        values["memory"] = torch.cuda.max_memory_allocated() // 2**20
-    log_record(run, "train", values)
-
-
-def restore(run: Run, saved: State) -> None:
-    model, ranks = run.model, saved["rank_buffers"]
-    saved["state_dict"].update(ranks[world.rank % len(ranks)])
+def read_checkpoint(path: Path) -> Any:
     try:
-        model.load_state_dict(saved["state_dict"])
-    except RuntimeError as error:
-        sys.exit(f"The checkpoint does not fit this model. {error}")
-    restore_optimizer(model, run.optimizer, saved["optimizer"])
-    if (batch := saved["progress"]["batch"]) != run.progress.batch:
-        log.warning(f"The global batch changes from {batch} to {run.progress.batch}.")
-    vars(run.progress).update(saved["progress"], batch=run.progress.batch)
-    run.progress.advance(0)
-    vars(run).update(
-        saved["history"] | saved["run"], settings=run.settings, flags=run.flags
-    )
-    run.unlogged = [] if world.rank else run.unlogged  # Rank 0 takes them all over.
-    if run.evaluation_owed:  # Its save comes before any step has set the rates.
-        run.as_read = {"optimizer": saved["optimizer"]}
-    restore_loss(build_loss(), saved, run.settings)
-    if run.stream:
-        run.stream.place.update(saved.get("stream", {}))
+        return torch.load(path, "cpu", weights_only=True)
+    except Exception as error:  # noqa: BLE001 - A damaged file can raise anything.
+        sys.exit(f"Cannot read {path}: {error!r}")
 
 
-def content_of(start: Path) -> str:
-    return f"content {zlib.crc32(start.read_bytes())}"
+def describe_code() -> list[str]:
+    """This script and the user's modules, without their comments and layout."""
+    code = SOURCE.decode("utf-8-sig").partition("\n# --- Flags")[0]
+    code = re.sub(r"(?m)^\w+ = .*# changes no result", "", code)
+    lines = ast.unparse(ast.parse(code).body[1:]).splitlines()
+    for name, module in sorted(sys.modules.items()):
+        path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+        is_library = re.search(r"-packages|/lib/python3", str(path))
+        is_own = path.is_relative_to(Path.cwd()) and not is_library
+        if is_own and path.suffix == ".py" and not path.samefile(__file__):
+            code = ast.unparse(ast.parse(path.read_bytes()))
+            lines.append(f"{name} has the checksum {zlib.crc32(code.encode())}")
+    return lines
 
 
-def began_at(start: Path, origins: list[str]) -> bool:
-    """Whether the run began at this file, and not at one that it has replaced."""
-    is_named = os.path.abspath(start) in origins
-    # The project may have been moved since.
-    is_named |= os.path.relpath(start, args.work_dir) in origins
-    # The run's own files change as it goes on, and older runs kept no content.
-    is_own = start.resolve().parent == args.work_dir.resolve()
-    knows_content = any(origin.startswith("content ") for origin in origins)
-    if is_own or not knows_content or not start.exists():
-        return is_named
-    return is_named and content_of(start) in origins
-
-
-def starting_point(settings: State) -> tuple[Path | None, bool]:
-    """The checkpoint to go on from, and whether it is one that the user has named."""
-    newest = newest_whole()
-    if not args.resume_from:
-        return newest, False
-    start = Path(args.resume_from).expanduser()
-    notes = peek(newest).get("run", {}) if newest else {}
-    if began_at(start, notes.get("origins", [])) and notes["settings"] == settings:
-        return newest, False
-    return start, True
-
-
-def resume(run: Run) -> None:
-    """Go on from this run's newest checkpoint, or else from the one that is named."""
-    path, is_named = on_main(lambda: starting_point(run.settings))
-    if not path:
-        on_main(lambda: set_aside([], 0))
-        if args.load_from:
-            load_weights(run.model, args.load_from, strict=False)
-        return
-    saved = read_checkpoint(path)
-    if saved.get("run", {}).get("format") != 1:
-        sys.exit(f"{path} holds no run to resume. Try --load-from, or `format: mmcv`.")
-    old, new = saved["run"].get("settings", run.settings), run.settings
-    keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
-    changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
-    if changes and not is_named:
-        remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
-        sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
-    if is_named:
-        saved["run"]["origins"] += [os.path.abspath(path), content_of(path)]
-        # This spelling stays the same when the project is moved.
-        saved["run"]["origins"].append(os.path.relpath(path, args.work_dir))
-        saved["progress"]["ended_early"] = False
-    if path.resolve().parent != args.work_dir.resolve():  # Its files are not here.
-        saved["run"]["files"], saved["history"]["sizes"] = [], {}
-    if not saved["run"]["files"] and path.resolve().parent == args.work_dir.resolve():
-        saved["run"]["files"] = [path.resolve().name]
-    restore(run, saved)
-    for name, value in saved["run"].get("flags", {}).items():
-        if run.flags.get(name, value) != value:
-            change = f"{name} was {value!r} for {path}, and is {run.flags[name]!r} now"
-            if run.progress.finished and not is_named:
-                sys.exit(f"That run has finished: {change}. Give another --work-dir.")
-            log.warning(f"WARNING: {change}. The run goes on from there.")
-    if is_named:
-        keep = [*run.files, path.resolve().name] if run.files else []
-        on_main(lambda: set_aside(keep, run.progress.iteration))
-    if not is_named and path.name != "latest.pth":
-        on_main(lambda: link_latest(path.name))
-    if changes:
-        log.warning(f"Going on with new settings:{changes}")
-    log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
-
-
-def save(run: Run, name: str = "") -> None:
-    """Write a checkpoint. All ranks call this together."""
-    model, now, unlogged = run.model, run.progress, checked_steps(run)
-    named = model.named_parameters()
-    bad = [key for key, p in named if p.requires_grad and not p.isfinite().all()]
-    bad = max(world.gather(bad))
-    if bad:
-        sys.exit(f"Not saving: an update has made {bad[0]} non-finite.")
-    own = f"iter_{now.iteration}"
-    name = f"{name or own}.pth"
-    run.files = [file for file in run.files if file != name] + [name]
-    sizes = {path.name: path.stat().st_size for path in args.work_dir.glob("*.log*")}
-    place = ("iteration", "epoch", "sample", "batch", "ended_early")
-    notes = ("settings", "files", "origins", "flags", "evaluation_owed")
-    checkpoint: State = {
-        "meta": {"epoch": now.epoch, "iter": now.iteration},
-        "state_dict": model.state_dict(),
-        "rank_buffers": differing_buffers(model),
-        "optimizer": optimizer_state(model, run.optimizer),
-        "progress": {key: getattr(now, key) for key in place},
-        "history": {"unlogged": unlogged, "rates": run.rates, "sizes": sizes},
-        "run": {key: getattr(run, key) for key in notes} | {"format": 1},
-    }
-    if classes := classes_of(run.train_set):
-        checkpoint["meta"].setdefault("CLASSES", classes)
-    checkpoint |= run.as_read
-    checkpoint["loss"] = loss_state(build_loss())
-    if run.stream:
-        checkpoint["stream"] = run.stream.place
-    on_main(lambda: store(name, to_cpu(checkpoint)))
-
-
-def epochs_left(run: Run) -> Iterator[int]:
-    """Takes up the logs and an open evaluation, counts epochs, and keeps the status."""
-    progress = run.progress
-    on_main(lambda: record_start(progress.iteration, progress.finished))
-    if progress.finished and not run.evaluation_owed:
-        write_status("finished")
-        log.info(f"The run has finished at iteration {progress.iteration}.")
-        return
-    on_main(lambda: record_source(progress.iteration))
-    on_main(lambda: rewind_logs(run.sizes))
-    write_status("running")
-    log.info("The model and the loader are ready.")
-    devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
-    log.info(f"Training in {args.work_dir} on {devices}.")
-    log_parameters(run.model, run.optimizer.param_groups)
-    total = progress.iteration + progress.iters_left
-    hidden = True if world.rank else None  # None: shown on a terminal alone
-    run.bar = tqdm(total=total, initial=progress.iteration, leave=False, disable=hidden)
-    run.logged_at = (progress.iteration, time.perf_counter())
-    run.rates = run.rates or rates(run.optimizer)
-    if run.evaluation_owed:  # The run was stopped in the middle of one.
-        validate(run)
-        if progress.iteration:
-            save(run)
-        run.as_read = {}
-    while not (progress.finished or stop.agreed):
-        yield progress.epoch
-    finished = progress.finished and not run.evaluation_owed
-    run.bar.close()
-    if args.smoke:
-        resume(run)  # Does the checkpoint load?
-    write_status(state := "finished" if finished else "stopped")
-    log.info(f"The run has {state} at iteration {progress.iteration}.")
-
-
-# --- Evaluation ---
-
-score_log = log.getChild("scores")
-
-
-def remove_earlier_outputs() -> None:
-    """The files of another test must not pass for this one's."""
-    for name in ("images", "arrays"):
-        for path in args.work_dir.glob(f"{name}/{'[0-9]' * 6}*"):
-            path.unlink()
-
-
-@contextmanager
-def evaluation_mode(model: nn.Module) -> Iterator[None]:
-    """No gradients in the block. After it, modes and buffers are as they were."""
-    modes, own = {part: part.training for part in model.modules()}, buffers_of(model)
-    # What is scored is what a checkpoint holds: the buffers of rank 0.
-    shared = from_main(own)
-    set_buffers(model, own if model is build_loss() else shared)
+def claim_work_dir() -> None:
+    lock = os.open(args.work_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
     try:
-        with torch.no_grad():
-            model.eval()
-            yield
-    finally:
-        model.train(modes[model])
-        for part, training in modes.items():
-            part.training = training
-        set_buffers(model, own)
-
-
-class Spool:
-    """Predictions wait on the disk, and an error with them waits for the metrics."""
-
-    batches, error = 0, ""
-
-    @contextmanager
-    def batch(self) -> Iterator[dict[int, Any]]:
-        path = args.work_dir / f".predictions{world.rank}.tmp"
-        try:
-            yield (records := dict[int, Any]())  # by index
-            if not args.test:
-                return
-            with path.open("ab" if self.batches else "wb") as file:
-                pickle.dump(records, file)
-            self.batches += 1
-        except Exception as error:
-            if not args.test:
-                raise
-            if not self.error:
-                log.exception("Cannot keep a prediction:")
-                self.error = repr(error)
-
-    def read(self, rank: int, batches: int) -> Generator[Any, None, None]:
-        with (path := args.work_dir / f".predictions{rank}.tmp").open("a+b") as file:
-            file.seek(0)
-            for _ in range(batches):
-                yield from pickle.load(file).items()
-        path.unlink()
-
-    def write(self, convert: Any = iter) -> None:
-        """`convert` gets the records in order. It must be lazy: rank 0 alone reads."""
-        (args.work_dir / "predictions.json").unlink(missing_ok=True)
-        counts, errors = zip(*world.gather((self.batches, self.error)))
-        self.error = max(errors)
-        pairs = heapq.merge(*map(self.read, range(world.size), counts))
-        if self.error:
-            sys.exit(f"The metrics are written, but no predictions: {self.error}")
-        texts = (json.dumps(e, default=float) for e in convert(r for _, r in pairs))
-        entries = (f"{', ' * bool(n)}{text}".encode() for n, text in enumerate(texts))
-        parts = itertools.chain([b"["], entries, [b"]\n"])
-        on_main(lambda: write_file("predictions.json", lambda f: f.writelines(parts)))
-
-
-spool = Spool()
-
-
-def log_convention(pixels: Pixels) -> None:
-    rounding = "clamped and rounded to 8 bits" if pixels.quantize else "not rounded"
-    score_log.info(
-        f"Images: mean of each image's score, range {pixels.data_range}, "
-        f"channel {pixels.channel}, border {pixels.crop_border} cropped, {rounding}"
-    )
-
-
-def split_into_batches(dataset: Any) -> list[range]:
-    """The same batches for any process count, so the score is the same too."""
-    indices = range(count_samples(dataset))
-    if not indices:
-        sys.exit("There is nothing to evaluate: the dataset is empty.")
-    batches = [indices[start:][:VAL_BATCH_SIZE] for start in indices[::VAL_BATCH_SIZE]]
-    return batches[: 2 if args.smoke else None]
-
-
-def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
-    """This rank's share of `batches`, each with its indices."""
-    own = batches[world.rank :: world.size]
-    for indices in own:
-        stop.notice_orphaning()
-        if stop.signalled:
-            break
-        seed = f"{args.seed} evaluate {indices}"
-        batch = default_collate(load_samples(dataset, seed, indices))
-        reseed(args.seed, "predict", indices.start)
-        yield indices, to_device(batch, world.device)
-    if any(world.gather(stop.signalled)):
-        stop.agreed = True
-        raise InterruptedError
-
-
-# --- Guards and repairs ---
-
-
-def count_samples(dataset: Any) -> int:
-    if isinstance(dataset, IterableDataset):
-        sys.exit(
-            f"{type(dataset).__name__} is a stream: say who shares it out, in "
-            "`data.split`. It takes no `sampler` and no `group_by`."
-        )
-    return len(dataset)
-
-
-def explain_misfits(own: State, weights: State, path: str, strict: bool) -> None:
-    if own and not own.keys() & weights.keys():
-        first = list(weights)[:3]
-        sys.exit(f"No weight in {path} fits the model; it starts with {first}.")
-    misfits = "".join(
-        f"\n  {k}: {list(v.shape)} in the file, {list(own[k].shape)} in the model"
-        for k, v in weights.items()
-        if isinstance(own.get(k), Tensor)
-        and not nn.parameter.is_lazy(own[k])
-        and v.shape != own[k].shape
-    )
-    if misfits:
-        remedy = "" if strict else "; `load_from.skip` leaves weights out"
-        sys.exit(f"Shapes differ in {path}{remedy}:{misfits}")
-
-
-def is_on_all_ranks(error: BaseException) -> bool:
-    """Where this script gives up with a message, all its ranks do."""
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return isinstance(error, SystemExit) and place.filename == __file__
-
-
-@contextmanager
-def recording_failures() -> Iterator[None]:
-    """A failure on any rank goes into the log and into status.json."""
-    try:
-        yield
-    except BaseException as error:
-        if not is_on_all_ranks(error):
-            log.exception(f"Rank {world.rank} failed:")
-        elif world.rank == 0:
-            log.error(f"Error: {error}")
-        if "find_unused_parameters" in str(error):
-            fix = "set `dist.find_unused_parameters: true` in the spec, or `freeze`"
-            log.error(f"Some parameters got no gradient: {fix} them.")
-        # A refusal to start leaves the status of the run that the folder holds.
-        status = args.work_dir / "status.json"
-        has_ended = status.exists() and "running" not in status.read_text()
-        if not (has_ended and is_on_all_ranks(error)):
-            with suppress(SystemExit):
-                write_file(
-                    status.name, lambda file: file.write(b'{"state": "failed"}\n')
-                )
-        if isinstance(error, Exception) or is_on_all_ranks(error):
-            sys.exit(1)
-        raise
-
-
-@contextmanager
-def saving_on_failure(save: Callable[[], None]) -> Iterator[None]:
-    """An error in an evaluation must not cost the training before it."""
-    try:
-        yield
-    except (SystemExit, Exception) as error:
-        if is_on_all_ranks(error) or world.size == 1:  # Saving takes all ranks.
-            save()
-        raise
-
-
-def lock_work_folder() -> None:
-    """The system frees this lock when the process dies, and workers never hold it."""
-    try:
-        args.work_dir.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(args.work_dir / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
-    except OSError as error:
-        sys.exit(f"Cannot lock the work folder {args.work_dir}: {error}")
-    try:
-        import fcntl
-
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.lockf(lock, os.F_TLOCK, 0)  # It lasts until this process ends.
     except (BlockingIOError, PermissionError):
-        sys.exit(f"A running job is using {args.work_dir}. Give --work-dir.")
-    except (ImportError, OSError):
-        log.warning(
-            f"WARNING: {args.work_dir} has no locks. Start no second job in it."
-        )
+        sys.exit(f"{args.work_dir} is in use by {os.read(lock, 99).decode().strip()}.")
+    except (AttributeError, OSError):
+        print(f"WARNING: {args.work_dir} has no locks. Start no second job in it.")
+    os.write(lock, f"process {os.getpid()} on {platform.node()}".ljust(99).encode())
+    if args.fresh:
+        aside = Path(mkdtemp(prefix="replaced_", dir=args.work_dir))
+        for pattern in ["*.pth", "*.log*", "metrics.json", "test", "eval_visuals"]:
+            for path in list(args.work_dir.glob(pattern)):
+                path.rename(aside / path.name)
 
 
-class Console(logging.Handler):
-    """Writes above the progress bar."""
+class Checkpoints:
+    """Saves and restores each part of `state`. They all have a state_dict."""
 
-    def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # A closed terminal must not cost the last save.
-            tqdm.write(self.format(record))
-            sys.stdout.flush()
+    def __init__(self, state: dict[str, Any], steps: int, *datasets: Any) -> None:
+        self.state = state
+        self.steps = steps
+        self.latest = args.work_dir / "latest.pth"
+        harmless = ["work_dir", "device", "resume_from", "fresh", "smoke", "test"]
+        self.flags = {k: v for k, v in vars(args).items() if k not in harmless}
+        # A run resumes by itself only while these lines are the same.
+        self.experiment = [*describe_code(), f"flags {self.flags}", f"{RANKS} ranks"]
+        for key, dataset in zip(["data.train", "data.val"], datasets, strict=False):
+            classes = getattr(dataset, "classes", None)
+            self.experiment.append(f"{key}: {len(dataset)} samples, classes {classes}")
+        names = {p: name for name, p in state["state_dict"].named_parameters()}
+        self.layout = [type(state["optimizer"]).__name__]  # what its state fits
+        for group in state["optimizer"].param_groups:
+            self.layout.append(
+                [(names.get(p), p.data.stride()) for p in group["params"]]
+            )
+        self.is_new = True  # until `resume` finds a checkpoint
+        if RANK == 0:
+            claim_work_dir()
 
+    def save(self, iteration: int) -> None:
+        model = self.state["state_dict"]
+        if not all(p.isfinite().all() for p in model.parameters() if p.requires_grad):
+            sys.exit("The weights are not finite. The last checkpoint is untouched.")
+        copy_from_rank_0(model.buffers())  # as a resumed run would have them
+        checkpoint = {name: part.state_dict() for name, part in self.state.items()}
+        if RANK > 0:
+            return
+        checkpoint["meta"] = {"epoch": iteration // self.steps, "iter": iteration}
+        checkpoint["meta"]["part_of_epoch"] = iteration % self.steps / self.steps
+        checkpoint["experiment"] = self.experiment
+        checkpoint["layout"] = self.layout
+        checkpoint["flags"] = self.flags
+        checkpoint["resumed_from"] = str(args.resume_from)
+        unfinished = self.latest.with_suffix(".tmp")
+        with unfinished.open("wb") as file:
+            torch.save(checkpoint, file)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(self.latest)  # A kill leaves the old file or the new one.
 
-def log_evaluations() -> None:
-    if args.test:
-        return
-    handler = logging.FileHandler(args.work_dir / "eval.log", "a", "utf-8", delay=True)
-    # It takes the tables of scores, and the lines that start with "val".
-    handler.addFilter(lambda r: r.name != log.name or r.getMessage()[:4] == "val ")
-    log.addHandler(handler)
-
-
-def set_aside(keep: list[str], iteration: int) -> None:
-    """Move away what a run that starts at `iteration` would write over."""
-    paths = [p for p in numbered("epoch") + numbered("iter") if p.name not in keep]
-    for path in real_files("best", "latest"):
-        if path.name in keep:
-            continue
-        if not keep or peek(path)["meta"]["iter"] > iteration:
-            paths.append(path)
-    if paths:
-        aside = Path(tempfile.mkdtemp(prefix="replaced_", dir=args.work_dir))
-        for path in [
-            *args.work_dir.glob("train.log*"),
-            *args.work_dir.glob("eval.log"),
-        ]:
-            shutil.copy(path, aside)
-        for path in paths:
-            path.rename(aside / path.name)
-        latest = args.work_dir / "latest.pth"
-        if latest.is_symlink() and not latest.exists():  # Its file has just been moved.
-            latest.unlink()
-            if keep:
-                link_latest(keep[-1])
-        log.warning(f"The checkpoints that this run replaces are now in {aside}.")
-
-
-def record_source(iteration: int) -> None:
-    path = args.work_dir / "train.py"
-    if path.exists() and path.read_bytes() != SOURCE:
-        earlier = path.with_name(f"train.until_iter_{iteration}.py")
-        while earlier.exists():
-            earlier = earlier.with_suffix(".again.py")
-        path.rename(earlier)
-        log.warning(f"The script has changed. What {path} held is now {earlier}.")
-    write_file(path.name, lambda file: file.write(SOURCE))
-
-
-def keep_diff() -> str:
-    """Writes what is not committed, as `git apply` takes it. Returns the file's name."""
-    diff = git("diff-index", "--patch", "--binary", "HEAD")
-    name = f"uncommitted_{zlib.crc32(diff):08x}.diff"
-    write_file(name, lambda file: file.write(diff))
-    return name
-
-
-def warn_of_other_code(earlier: bytes, start: State) -> None:
-    with suppress(ValueError, KeyError, TypeError):  # A damaged record stops no run.
-        for key in ("commit", "torch"):
-            if (was := json.loads(earlier)[key]) != start[key]:
-                now = f"and goes on under {start[key]}"
-                log.warning(f"WARNING: The run was under {key} {was}, {now}.")
+    def resume(self) -> int:
+        """Load the last checkpoint, if there is one. Gives the iterations done."""
+        path = gather(self.latest if self.latest.exists() else args.resume_from)[0]
+        if not path:
+            return 0
+        checkpoint = read_checkpoint(path)
+        remedy = "Give another --work-dir, or --fresh to move that run aside"
+        if "experiment" not in checkpoint:
+            sys.exit(f"{path} needs `script: full`, or is no checkpoint. {remedy}.")
+        is_named = args.resume_from and args.resume_from.resolve() == path.resolve()
+        is_repeat = str(args.resume_from) == checkpoint["resumed_from"]
+        if args.resume_from and not (is_named or is_repeat):
+            sys.exit(f"That would overwrite {path}. {remedy}.")
+        lines = unified_diff(checkpoint["experiment"], self.experiment, n=0)
+        changes = "".join(f"{line}\n" for line in list(lines)[2:] if line[0] != "@")
+        if changes and not is_named:
+            remedy += f", or --resume-from {path} to go on"
+            sys.exit(f"The experiment has changed:\n{changes}{remedy}.")
+        if checkpoint["layout"] != self.layout:
+            sys.exit("Another optimizer, or other parameters, need `script: full`.")
+        if changes:  # The new learning rate wins.
+            ours = self.state["optimizer"].state_dict()
+            checkpoint["optimizer"]["param_groups"] = ours["param_groups"]
+        if changes:  # The loss may have new values, such as its weights by class.
+            checkpoint.pop("loss", None)
+        done = checkpoint["meta"]["iter"]
+        for name, part in self.state.items():
+            if name in checkpoint:
+                part.load_state_dict(checkpoint[name])
+        self.is_new = False
+        if path != self.latest:
+            self.save(done)  # From now on, this folder has the run.
+        return done
 
 
 if __name__ == "__main__":

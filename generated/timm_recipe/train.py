@@ -1334,6 +1334,93 @@ def log_losses(run: Run) -> None:
     log_record(run, "train", values)
 
 
+def by_rank(state: Any) -> list[Any]:
+    """A plain script for one process saves its own state, and not a list."""
+    return state if isinstance(state, list) else [state]
+
+
+def plain_optimizer(saved: State, layout: list[Any]) -> State:
+    kind, *groups = layout
+    names = [name for group in groups for name, _ in group]
+    return saved | {"type": kind, "names": names}
+
+
+def plain_average(plain: State, run: Run) -> State:
+    """A plain script's average is a second model."""
+    names = [*run.ema.average]
+    names += run.ema.buffers.average
+    updates = plain["meta"]["iter"]
+    return {"raw": {name: plain["trained"][name] for name in names}, "updates": updates}
+
+
+def plain_progress(plain: State, run: Run) -> State:
+    meta = plain["meta"]
+    steps = round(meta.get("part_of_epoch", 0) * run.progress.iters_per_epoch)
+    progress = {
+        "iteration": meta["iter"],
+        "epoch": meta["epoch"],
+        "sample": steps * run.progress.batch,
+        "batch": run.progress.batch,
+    }
+    return progress
+
+
+def from_plain(plain: State, run: Run) -> State:
+    """The same state, as this script would have saved it."""
+    saved: State = plain | {
+        "state_dict": plain.get("trained", plain["state_dict"]),
+        "rank_buffers": [{}],
+        "gradients": by_rank(plain.get("gradients", [])),
+        "loss": by_rank(plain.get("loss", {})),
+        "progress": plain_progress(plain, run),
+        "history": {"sizes": {}},
+        "run": {"format": 1, "settings": run.settings, "files": [], "origins": []},
+    }
+    saved["run"]["evaluation_owed"] = False
+    if isinstance(plain["layout"], dict):
+        saved["optimizer"] = {
+            name: plain_optimizer(own, plain["layout"][name])
+            for name, own in plain["optimizer"].items()
+        }
+    else:
+        saved["optimizer"] = plain_optimizer(plain["optimizer"], plain["layout"])
+    if "trained" in plain:
+        saved["state_dict"] = plain["state_dict"]
+        saved["ema"] = plain_average(plain, run)
+    return saved
+
+
+def save(run: Run, name: str = "") -> None:
+    """Write a checkpoint. All ranks call this together."""
+    model, now, unlogged = run.model, run.progress, checked_steps(run)
+    named = model.named_parameters()
+    bad = [key for key, p in named if p.requires_grad and not p.isfinite().all()]
+    bad = max(world.gather(bad))
+    if bad:
+        sys.exit(f"Not saving: an update has made {bad[0]} non-finite.")
+    own = f"iter_{now.iteration}" if now.sample else f"epoch_{now.epoch}"
+    name = f"{name or own}.pth"
+    run.files = [file for file in run.files if file != name] + [name]
+    sizes = {path.name: path.stat().st_size for path in args.work_dir.glob("*.log*")}
+    place = ("iteration", "epoch", "sample", "batch", "ended_early")
+    notes = ("settings", "files", "origins", "flags", "evaluation_owed")
+    checkpoint: State = {
+        "meta": {"epoch": now.epoch, "iter": now.iteration},
+        "state_dict": model.state_dict(),
+        "rank_buffers": differing_buffers(model),
+        "optimizer": optimizer_state(model, run.optimizer),
+        "progress": {key: getattr(now, key) for key in place},
+        "history": {"unlogged": unlogged, "rates": run.rates, "sizes": sizes},
+        "run": {key: getattr(run, key) for key in notes} | {"format": 1},
+    }
+    if classes := classes_of(run.train_set):
+        checkpoint["meta"].setdefault("CLASSES", classes)
+    checkpoint["schedulers"] = [scheduler.state() for scheduler in run.schedulers]
+    checkpoint |= run.as_read
+    checkpoint |= run.ema.state()
+    on_main(lambda: store(name, to_cpu(checkpoint)))
+
+
 def restore(run: Run, saved: State) -> None:
     model, ranks = run.model, saved["rank_buffers"]
     saved["state_dict"].update(ranks[world.rank % len(ranks)])
@@ -1398,6 +1485,11 @@ def resume(run: Run) -> None:
             run.ema.restore({})
         return
     saved = read_checkpoint(path)
+    if "experiment" in saved:
+        if not is_named:
+            remedy = f"Give another --work-dir, or --resume-from {path} to go on."
+            sys.exit(f"{path} is a plain script's. {remedy}")
+        saved = from_plain(saved, run)
     if saved.get("run", {}).get("format") != 1:
         sys.exit(f"{path} holds no run to resume. Try --load-from, or `format: mmcv`.")
     old, new = saved["run"].get("settings", run.settings), run.settings
@@ -1430,37 +1522,6 @@ def resume(run: Run) -> None:
     if changes:
         log.warning(f"Going on with new settings:{changes}")
     log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
-
-
-def save(run: Run, name: str = "") -> None:
-    """Write a checkpoint. All ranks call this together."""
-    model, now, unlogged = run.model, run.progress, checked_steps(run)
-    named = model.named_parameters()
-    bad = [key for key, p in named if p.requires_grad and not p.isfinite().all()]
-    bad = max(world.gather(bad))
-    if bad:
-        sys.exit(f"Not saving: an update has made {bad[0]} non-finite.")
-    own = f"iter_{now.iteration}" if now.sample else f"epoch_{now.epoch}"
-    name = f"{name or own}.pth"
-    run.files = [file for file in run.files if file != name] + [name]
-    sizes = {path.name: path.stat().st_size for path in args.work_dir.glob("*.log*")}
-    place = ("iteration", "epoch", "sample", "batch", "ended_early")
-    notes = ("settings", "files", "origins", "flags", "evaluation_owed")
-    checkpoint: State = {
-        "meta": {"epoch": now.epoch, "iter": now.iteration},
-        "state_dict": model.state_dict(),
-        "rank_buffers": differing_buffers(model),
-        "optimizer": optimizer_state(model, run.optimizer),
-        "progress": {key: getattr(now, key) for key in place},
-        "history": {"unlogged": unlogged, "rates": run.rates, "sizes": sizes},
-        "run": {key: getattr(run, key) for key in notes} | {"format": 1},
-    }
-    if classes := classes_of(run.train_set):
-        checkpoint["meta"].setdefault("CLASSES", classes)
-    checkpoint["schedulers"] = [scheduler.state() for scheduler in run.schedulers]
-    checkpoint |= run.as_read
-    checkpoint |= run.ema.state()
-    on_main(lambda: store(name, to_cpu(checkpoint)))
 
 
 def epochs_left(run: Run) -> Iterator[int]:
@@ -2036,7 +2097,7 @@ def lock_work_folder() -> None:
     """The system frees this lock when the process dies, and workers never hold it."""
     try:
         args.work_dir.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(args.work_dir / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
+        descriptor = os.open(args.work_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         sys.exit(f"Cannot lock the work folder {args.work_dir}: {error}")
     try:
@@ -2044,11 +2105,15 @@ def lock_work_folder() -> None:
 
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
-        sys.exit(f"A running job is using {args.work_dir}. Give --work-dir.")
+        holder = os.read(descriptor, 200).decode().strip()
+        sys.exit(f"A running job is using {args.work_dir}: {holder}. Give --work-dir.")
     except (ImportError, OSError):
         log.warning(
             f"WARNING: {args.work_dir} has no locks. Start no second job in it."
         )
+    holder = f"process {os.getpid()} on {platform.node()}"
+    with suppress(OSError):  # A full disk is named where it matters.
+        os.write(descriptor, holder.ljust(200).encode())
 
 
 class Console(logging.Handler):

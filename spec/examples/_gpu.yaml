@@ -1,5 +1,5 @@
 # What the two scripts of `make test-gpu` share.
-script: lean
+script: plain
 model: {_target_: examples.synthetic.ProbeNet}
 data:
   train: {_target_: examples.synthetic.NoisyColours, size: 320}

@@ -1,5 +1,5 @@
 # A small Faster R-CNN, from scratch, on github.com/Shenggan/BCCD_Dataset. No Python of ours.
-script: lean
+script: plain
 vars: {data_root: data/BCCD, epochs: 6}
 
 model:

@@ -1,4 +1,5 @@
 extends: digits.yaml
+script: full
 
 dist: {nodes: 2}
 gpus: 4

@@ -1,5 +1,5 @@
 # Hugging Face's pretrained DETR on github.com/Shenggan/BCCD_Dataset. No Python of ours.
-script: lean
+script: full
 vars: {data_root: data/BCCD, pictures: data/pictures, base: facebook/detr-resnet-50, epochs: 15}
 
 model:

@@ -1,4 +1,4 @@
-script: lean
+script: plain
 model: {_target_: examples.digits.DigitNet, width: 16}
 data:
   train: {_target_: examples.digits.Digits, train: true}

@@ -1,5 +1,5 @@
 # A small student learns from the trained `digits` model, and needs no labels for that.
-script: lean
+script: plain
 vars: {teacher: work_dirs/digits/latest.pth, epochs: 20}
 
 model:

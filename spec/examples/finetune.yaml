@@ -1,6 +1,6 @@
 # Fine-tunes a timm classifier on DATA_ROOT/train/CLASS/* and DATA_ROOT/val/CLASS/*.
 # `python -m examples.cell_crops data/BCCD data/cells` makes such a folder.
-script: lean
+script: plain
 vars: {data_root: data/cells, num_classes: 3, size: 64, epochs: 2, pretrained: true}
 
 model:

@@ -1,4 +1,4 @@
-script: lean
+script: plain
 model: {_target_: examples.gan.DigitGan}
 data:
   train: {_target_: examples.digits.Digits, train: true}

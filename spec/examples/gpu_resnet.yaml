@@ -1,5 +1,5 @@
 # What `python -m benchmarks.gpu` times.
-script: lean
+script: plain
 vars: {batch: 256, side: 224, workers: 8}
 
 model: {_target_: benchmarks.resnet.ResNet50}

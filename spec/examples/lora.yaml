@@ -1,6 +1,6 @@
 # LoRA on DINOv2, for DATA_ROOT/train/CLASS/* and DATA_ROOT/val/CLASS/*. No Python of ours.
 # `python -m examples.cell_crops data/BCCD data/cells` makes such a folder.
-script: lean
+script: full
 vars: {data_root: data/cells, base: facebook/dinov2-small, num_classes: 3, size: 56, epochs: 2}
 
 model:

@@ -1,5 +1,5 @@
 # 2x super-resolution. The untrained model is bicubic, so `start: 0` logs the baseline.
-script: lean
+script: plain
 vars: {iters: 3000}
 
 model: {_target_: examples.super_resolution.Upscaler, width: 32}

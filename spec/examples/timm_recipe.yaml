@@ -1,6 +1,6 @@
 # timm's recipe on DATA_ROOT/train/CLASS/* and DATA_ROOT/val/CLASS/*. No Python of ours.
 # `python -m examples.cell_crops data/BCCD data/cells` makes such a folder.
-script: lean
+script: full
 vars: {data_root: data/cells, num_classes: 3, size: 64, epochs: 4, pretrained: true}
 
 model:

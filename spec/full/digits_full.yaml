@@ -1,3 +1,3 @@
-# With the other specs of this folder, it shows every guard of `script: full`.
+# The digits example in the full form, to compare with the plain one.
 extends: ../examples/digits.yaml
 script: full

@@ -1,5 +1,5 @@
 # What the variants share. Replace the model and the data with your own.
-script: lean
+script: plain
 model: {_target_: examples.shape_models.Classifier}
 data:
   train: {_target_: examples.shapes.Shapes, count: 50}

@@ -1,5 +1,5 @@
 # What the editing variants share: the model steps an optimizer per sub-module.
-script: lean
+script: plain
 model: {_target_: examples.shape_models.Restorer}
 forward: train_step
 data:

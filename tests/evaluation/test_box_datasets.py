@@ -46,6 +46,7 @@ def column(seen, key):
     return [target[key] for _, _, target in seen]
 
 
+@pytest.mark.both_forms
 def test_coco_leaves_odd_boxes_out_of_training_only(lab):
     odd = [box(9, (1.5, 2.25, 3, 4)), box(3, iscrowd=1), box(3, (5, 5, 0, 7))]
     write_coco(lab, coco_file({0: odd, 8: []}, {9: "dog", 3: "cat"}))
@@ -71,6 +72,7 @@ def test_val_with_other_ids_is_numbered_as_train_and_exports_its_own(lab):
     assert [(p["image_id"], p["category_id"]) for p in predictions(tested)] == [(4, 5)]
 
 
+@pytest.mark.both_forms
 def test_a_list_of_datasets_shares_the_first_ones_classes(lab):
     write_coco(lab, coco_file({1: [box(1)]}, {1: "cat", 2: "dog"}))
     voc = write_voc(lab, {"a1": [voc_object("cat", (1, 2, 3, 4))]})
@@ -80,6 +82,7 @@ def test_a_list_of_datasets_shares_the_first_ones_classes(lab):
     assert_includes(result.metrics, {"gts/cat": 2, "bbox_mAP": 1})
 
 
+@pytest.mark.both_forms
 def test_every_image_mode_becomes_rgb(lab):
     write_coco(lab, coco_file({n: [box(1)] for n in range(5)}, {1: "cat"}))
     pictures = [Image.new("L", (8, 6), 51), Image.new("LA", (8, 6), (51, 9))]
@@ -105,6 +108,7 @@ def test_transforms_move_boxes_and_results_are_in_original_pixels(lab):
     assert tested.test_metrics["bbox_mAP_m"] == pytest.approx(1)
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize("library", ["hotcoco", "pycocotools"])
 def test_masks_come_from_polygons_and_both_run_length_forms(lab, library):
     from pycocotools import mask
@@ -125,6 +129,7 @@ def test_masks_come_from_polygons_and_both_run_length_forms(lab, library):
     assert none == []
 
 
+@pytest.mark.both_forms
 def test_voc_reads_decimals_difficult_boxes_parts_and_windows_lists(lab):
     head = voc_object("head", (1, 1, 2, 2)).replace("object>", "part>")
     dog = voc_object(" dog\n", (1.5, " 2 ", 11.25, 20)).replace(
@@ -140,6 +145,7 @@ def test_voc_reads_decimals_difficult_boxes_parts_and_windows_lists(lab):
     assert_includes(result.metrics, {"mAP": 1, "gts/cat": 0, "bbox_mAP": 1})
 
 
+@pytest.mark.both_forms
 def test_unlabelled_voc_keeps_names_whose_digits_clash(lab):
     voc = write_voc(lab, {"left1": None, "right1": None})
     guess = box(2, image_id="right1", score=0.5)
@@ -148,6 +154,7 @@ def test_unlabelled_voc_keeps_names_whose_digits_clash(lab):
     assert (result.test_metrics, predictions(result)) == ({}, [guess])
 
 
+@pytest.mark.both_forms
 def test_a_leading_background_class_is_label_zero(lab):
     voc = write_voc(lab, {"1": [voc_object("cat", (1, 2, 11, 22))]})
     lab.write("found.json", json.dumps([box(1, image_id=1, score=0.5)]))
@@ -156,6 +163,7 @@ def test_a_leading_background_class_is_label_zero(lab):
     assert result.test_metrics["AP/cat"] == 1
 
 
+@pytest.mark.both_forms
 def test_an_unused_category_may_repeat_a_name(lab):
     truth = coco_file({1: [box(1)]}, {0: "cat", 1: "cat", 2: "cat"})
     write_coco(lab, truth, [box(1, image_id=1, score=0.5)])
@@ -164,6 +172,7 @@ def test_an_unused_category_may_repeat_a_name(lab):
     assert (result.test_metrics["mAP"], predictions(result)[0]["category_id"]) == (1, 1)
 
 
+@pytest.mark.both_forms
 def test_faults_in_a_coco_file_name_it(lab):
     truth = coco_file({1: [box(1)], 2: [box(2)]}, {1: "cat", 2: "dog"})
     write_coco(lab, truth)
@@ -187,6 +196,7 @@ def test_faults_in_a_coco_file_name_it(lab):
         assert "Traceback" not in output
 
 
+@pytest.mark.both_forms
 def test_faults_in_voc_files_name_them(lab):
     cat = voc_object("cat", (1, 2, 3, 4))
     voc = write_voc(lab, {"a": [cat], "b": [cat]})
@@ -209,6 +219,7 @@ def test_faults_in_voc_files_name_them(lab):
     assert "missing image: voc/JPEGImages/b.jpg" in refusal(script)
 
 
+@pytest.mark.both_forms
 def test_training_on_unlabelled_images_is_refused(lab):
     write_coco(lab, coco_file({1: []}, {1: "cat"}))
     assert "truth.json has no annotations" in lab.script(ORACLE).fail().output

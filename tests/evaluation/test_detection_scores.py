@@ -30,6 +30,7 @@ KINDS = ["coco", "voc", "recall"]
 BOX = {"bbox": [10, 20, 50, 40], "category_id": 1}
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize("library", ["hotcoco", "pycocotools"])
 def test_boxes_and_masks_score_as_in_pycocotools(lab, library):
     ids = [90, 0, 7]
@@ -60,6 +61,7 @@ def test_one_pass_gives_the_same_on_any_number_of_ranks(lab):
     assert f"{first.test_metrics['bbox_AP/owl']:.4f}" in row
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize("library", ["hotcoco", "pycocotools"])
 def test_no_detections_score_zero(lab, library):
     write_coco(lab, random_scene(2)[0])
@@ -70,6 +72,7 @@ def test_no_detections_score_zero(lab, library):
     assert predictions(result) == []
 
 
+@pytest.mark.both_forms
 def test_false_alarms_count_and_classes_without_truth_do_not(lab):
     truth = coco_file({5: [BOX], 6: []}, {1: "cat", 2: "dog"})
     truth["annotations"][0]["id"] = 0  # pycocotools takes this id for "unmatched".
@@ -83,6 +86,7 @@ def test_false_alarms_count_and_classes_without_truth_do_not(lab):
     assert sorted(entry["category_id"] for entry in predictions(result)) == [1, 1, 2]
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize("library", ["hotcoco", "pycocotools"])
 @pytest.mark.parametrize(("caps", "share"), [(None, 67 / 101), ([300, 100], 1.0)])
 def test_all_precisions_use_the_largest_cap(lab, library, caps, share):
@@ -104,6 +108,7 @@ def greedy_overlaps(true, proposals):
     return matched
 
 
+@pytest.mark.both_forms
 def test_recall_pairs_greedily_in_crowded_images(lab):
     generator, samples, matched = torch.Generator().manual_seed(0), [], []
     for number in range(230):
@@ -129,6 +134,7 @@ def own_dataset(lab, label):
     return lab.script(REPLAY, data__test=call("toys.scored.Stored"), eval__type=KINDS)
 
 
+@pytest.mark.both_forms
 def test_any_dataset_of_that_shape_is_scored(lab):
     result = score(own_dataset(lab, 4))
     assert_includes(result.test_metrics, {"bbox_AP/4": 1, "AP/4": 1, "AR@100": 1})
@@ -137,10 +143,12 @@ def test_any_dataset_of_that_shape_is_scored(lab):
     ]
 
 
+@pytest.mark.both_forms
 def test_labels_from_zero_are_refused(lab):
     assert "Sample 0 has label 0; labels start at 1" in refusal(own_dataset(lab, 0))
 
 
+@pytest.mark.both_forms
 @pytest.mark.slow
 def test_torchmetrics_scores_a_built_in_dataset(lab):
     write_coco(lab, *random_scene(3))
@@ -151,6 +159,7 @@ def test_torchmetrics_scores_a_built_in_dataset(lab):
     assert metrics["map"] == pytest.approx(metrics["bbox_mAP"], abs=0.05)
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize("kinds", [None, [*KINDS, "loss"]])
 def test_unlabelled_images_get_predictions_with_the_original_ids(lab, kinds):
     truth = coco_file({41: [], 7: []}, {30: "dog", 12: "cat"})
@@ -164,6 +173,7 @@ def test_unlabelled_images_get_predictions_with_the_original_ids(lab, kinds):
     ]
 
 
+@pytest.mark.both_forms
 def test_detections_above_min_score_are_drawn(lab):
     faint = {"bbox": [100, 70, 40, 40], "category_id": 1, "image_id": 1, "score": 0.4}
     found = [BOX | {"image_id": 1, "score": 0.9}, faint]

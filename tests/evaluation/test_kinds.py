@@ -29,6 +29,7 @@ def classes(*shape, among=3):
     return (uniform(*shape, seed=1) * among).long()
 
 
+@pytest.mark.both_forms
 def test_accuracy_counts_each_sample_once_even_if_a_rank_gets_none(lab):
     scores, labels = uniform(9, 4), classes(9, among=4)
     store(lab, zip(scores, labels, strict=True))
@@ -48,6 +49,7 @@ def test_accuracy_counts_each_sample_once_even_if_a_rank_gets_none(lab):
     ]
 
 
+@pytest.mark.both_forms
 def test_accuracy_takes_soft_targets_and_predicted_labels_but_no_single_logit(lab):
     script = lab.script(IDENTITY, eval="accuracy")
     store(lab, [(torch.tensor([0.0, 1]), torch.tensor([p, 1 - p])) for p in (0.1, 0.8)])
@@ -58,6 +60,7 @@ def test_accuracy_takes_soft_targets_and_predicted_labels_but_no_single_logit(la
     assert "Expected a score per class" in refusal(script)
 
 
+@pytest.mark.both_forms
 def test_miou_equals_scikit_learns_on_any_number_of_ranks(lab):
     from sklearn.metrics import accuracy_score, jaccard_score, recall_score
 
@@ -78,6 +81,7 @@ def test_miou_equals_scikit_learns_on_any_number_of_ranks(lab):
     assert np.array(saved).tolist() == scores[2].argmax(0).tolist()
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize(
     "loss",
     [
@@ -94,6 +98,7 @@ def test_miou_leaves_out_the_pixels_that_the_loss_ignores(lab, loss):
     assert metrics["aAcc"] == pytest.approx(hits.double().mean().item())
 
 
+@pytest.mark.both_forms
 def test_miou_refuses_what_it_would_miscount(lab):
     script = lab.script(IDENTITY, eval={"type": "miou", "num_classes": 3})
     for sample, cause in [
@@ -133,6 +138,7 @@ def test_psnr_and_ssim_are_means_of_scikit_images_scores(lab, channel, quantize)
     assert f"channel {channel.lower()}, border 1 cropped" in result.output
 
 
+@pytest.mark.both_forms
 def test_psnr_of_equal_images_of_clips_and_of_a_wrong_range(lab):
     script = lab.script(IDENTITY, eval="psnr")
     store(lab, [(uniform(4, 5), uniform(4, 5))])
@@ -145,6 +151,7 @@ def test_psnr_of_equal_images_of_clips_and_of_a_wrong_range(lab):
     assert score(script).output.count("Set `eval.data_range`") == 1
 
 
+@pytest.mark.both_forms
 def test_images_that_cannot_be_scored_are_refused(lab):
     script = lab.script(IDENTITY, eval={"type": "ssim", "crop_border": 2})
     for shapes, cause in [
@@ -156,6 +163,7 @@ def test_images_that_cannot_be_scored_are_refused(lab):
         assert cause in refusal(script)
 
 
+@pytest.mark.both_forms
 def test_the_ensemble_undoes_all_eight_views_of_an_oblong_image(lab):
     images, views = uniform(2, 3, 5, 8), []
     for flips in ([], [2], [3], [2, 3]):
@@ -172,6 +180,7 @@ def test_the_ensemble_undoes_all_eight_views_of_an_oblong_image(lab):
     assert abs(saved - 255 * mean[1].permute(1, 2, 0).numpy()).max() < 0.501
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize(
     ("options", "sample"),
     [
@@ -187,6 +196,7 @@ def test_running_totals_keep_no_outputs(lab, options, sample):
     assert max(read_trace(lab.folder / "trace", "alive")) <= [2]
 
 
+@pytest.mark.both_forms
 def test_the_loss_is_a_mean_over_samples_not_over_batches(lab):
     scores, labels = uniform(5, 3), classes(5)
     store(lab, zip(scores, labels, strict=True))
@@ -196,6 +206,7 @@ def test_the_loss_is_a_mean_over_samples_not_over_batches(lab):
     assert [entry["prediction"] for entry in predictions(result)] == scores.tolist()
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize("always", [True, False])
 def test_a_model_enters_train_mode_only_if_its_loss_needs_it(lab, always):
     model = call("toys.scored.ModeNet", always=always)
@@ -223,6 +234,7 @@ def test_a_mapping_goes_to_the_model_as_in_openmmlab(lab):
     assert result.test_metrics == {"count": 3, "places": 0}
 
 
+@pytest.mark.both_forms
 @pytest.mark.slow
 def test_torchmetrics_objects_give_what_they_give_on_the_whole_set(lab):
     from torchmetrics.classification import MulticlassAccuracy
@@ -247,6 +259,7 @@ def test_torchmetrics_objects_give_what_they_give_on_the_whole_set(lab):
         assert metrics == pytest.approx({k: float(v) for k, v in expected.items()})
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize(
     ("widths", "kind"), [([2] * 4, "Tensor"), ([1, 2] * 2, "list")]
 )
@@ -260,6 +273,7 @@ def test_a_function_gets_the_whole_set_once_and_in_order(lab, widths, kind):
     assert result.test_metrics == {"count": 4, "make_constant": 3} | nested
 
 
+@pytest.mark.both_forms
 def test_an_output_with_keys_needs_select(lab):
     store(lab, [{"x": torch.tensor([0.0, 1]), "y": 1}] * 2)
     base = IDENTITY | {"model": call("toys.scored.Keyed"), "eval": "accuracy"}

@@ -7,6 +7,7 @@ import torch
 from PIL import Image, ImageOps
 from torchvision.transforms import v2
 
+from parts.base.warning import warn_once
 from parts.datasets.box_dataset import share_classes
 from parts.datasets.class_names import class_names, with_background
 from parts.datasets.coco_dataset import CocoDataset
@@ -91,6 +92,7 @@ def test_what_cannot_be_scored_names_its_file(lab):
     ],
 )
 def test_boxes_that_may_miss_their_objects_are_named_once(lab, caplog, options, words):
+    warn_once.cache_clear()
     UPRIGHT.save(lab.folder / "a.png")
     data = dataset(lab, **options)
     assert data[0][1]["boxes"].equal(data[0][1]["boxes"])

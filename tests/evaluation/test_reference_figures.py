@@ -59,6 +59,7 @@ def recall_figures(limits, averages, rows):
     return figures
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize(
     "library", ["hotcoco", pytest.param("pycocotools", marks=pytest.mark.slow)]
 )
@@ -73,6 +74,7 @@ def test_coco_on_bccd(lab, library):
         assert_includes(score(script).test_metrics, coco_figures(case))
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize(
     "numbers", [[3, 4, 9, 14], pytest.param(range(16), marks=pytest.mark.slow)]
 )
@@ -86,6 +88,7 @@ def test_voc_on_bccd(lab, numbers):
         assert_includes(result.test_metrics, voc_figures(case))
 
 
+@pytest.mark.both_forms
 def test_bccd_from_its_own_xml_files_on_three_ranks(lab):
     files = {"type": "voc", "root": str(shared("data/BCCD")), "split": "val"}
     script = lab.script(
@@ -98,6 +101,7 @@ def test_bccd_from_its_own_xml_files_on_three_ranks(lab):
     assert_includes(score(script, ranks=3).test_metrics, coco_figures("plain") | voc)
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize("plus_one", [False, True])
 def test_recall_on_bccd(lab, plus_one):
     truth, recorded = bccd("bccd_val_gt.coco"), bccd("expected")["eval_recalls"]
@@ -149,6 +153,7 @@ def test_voc_and_recall_on_mmdets_fixture(lab):
         assert f"mode {case['mode']}, plus_one {plus_one}" in result.output
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize(
     ("white", "border", "keys"),
     [(255, 0, ["psnr", "ssim"]), (1, 2, ["psnr_crop2", "ssim_crop2_correct"])],

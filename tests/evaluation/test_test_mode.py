@@ -46,6 +46,7 @@ def test_missing_or_partial_weights_are_refused(lab):
     assert "part.pth lacks the weights" in script.fail("--test", "part.pth").output
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize(
     "kinds", [None, ["accuracy", "loss", ref("toys.hooks.hit_rate")]]
 )
@@ -65,6 +66,7 @@ def test_only_rank_0_reads_what_the_ranks_predicted(lab):
     assert "rank 1 opens .predictions0.tmp" not in result.output
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize(
     ("options", "white"), [(None, 1), ({"type": "psnr", "data_range": 255}, 255)]
 )
@@ -77,6 +79,7 @@ def test_unlabelled_images_are_written_as_images(lab, options, white):
     assert saved.tolist() == pixels.permute(1, 2, 0).tolist()
 
 
+@pytest.mark.both_forms
 def test_other_large_outputs_get_a_file_each(lab):
     store(lab, [torch.eye(4)])
     result = score(lab.script(IDENTITY))
@@ -84,6 +87,7 @@ def test_other_large_outputs_get_a_file_each(lab):
     assert saved.tolist() == torch.eye(4).tolist()
 
 
+@pytest.mark.both_forms
 def test_detections_of_a_spec_without_a_kind_become_coco_results(lab):
     found = {"boxes": torch.tensor([[1, 2, 4, 8]]), "scores": [0.5], "labels": [3]}
     store(lab, [(found, {"image_id": 17})])
@@ -92,6 +96,7 @@ def test_detections_of_a_spec_without_a_kind_become_coco_results(lab):
     ]
 
 
+@pytest.mark.both_forms
 def test_an_empty_dataset_is_refused(lab):
     store(lab, [])
     assert "the dataset is empty" in refusal(lab.script(IDENTITY, eval="accuracy"))

@@ -48,6 +48,7 @@ def test_mixed_labels_are_named_and_val_collate_ends_them(lab):
     assert unmixed.test_metrics == plain.metrics != mixed.metrics
 
 
+@pytest.mark.both_forms
 def test_a_detector_that_gives_label_0_is_refused(lab):
     found = {"boxes": torch.tensor([[1, 2, 4, 8]]), "scores": [0.5], "labels": [0]}
     store(lab, [(found, {"image_id": 17})])

@@ -18,6 +18,7 @@ EVALUATED = changed(BASE, {"data__val": VAL, "eval": {"type": "accuracy"}})
 DEFS = root_schema()["$defs"]
 # Two values for each key whose type does not suggest any.
 SAMPLES = {
+    "script": ["plain", "full"],
     "torch": ["2.4", "2.5"],
     "deterministic": [True, "warn"],
     "every": ["7 iters", "8 iters"],
@@ -193,6 +194,9 @@ def cases():
                 yield f"{name}.{kind}.{key}", make, rules, values
 
 
+SHAPE_A_PLAIN_SCRIPT = set()
+
+
 def files(spec):
     return "".join(
         render_files(load_experiment("exp.yaml", lambda *_: json.dumps(spec))).values()
@@ -234,6 +238,33 @@ def test_each_key_changes_the_output_and_a_value_changes_one_line(
         and request.node.callspec.id not in MORE_THAN_ONE_LINE
         and "fused" not in request.node.callspec.id
     ):
+        assert [line[0] for line in lines] == ["-", "+"], lines
+
+
+@pytest.mark.parametrize(
+    ("make", "rules", "values"),
+    [
+        pytest.param(
+            *case[1:], id=case[0], marks=[pytest.mark.slow] * (number % 15 > 0)
+        )
+        for number, case in enumerate(cases())
+        if case[0] != "script"
+        and not re.search(r"(cyclic|OneCycle)\.by_epoch", case[0])
+    ],
+)
+def test_a_plain_script_follows_each_key_or_refuses_it(make, rules, values, request):
+    second = None if values[0] == values[1] else values[1]
+    try:
+        texts = [files(make(v) | {"script": "plain"}) for v in (values[0], second)]
+    except SpecError as error:
+        assert "a plain script cannot have" in str(error)
+        assert "`script: full`" in str(error)
+        return
+    lines = difference(*texts)
+    assert lines
+    key = request.node.callspec.id
+    has_shape = key in MORE_THAN_ONE_LINE | SHAPE_A_PLAIN_SCRIPT or "fused" in key
+    if rules.get("x-value") and second is not None and not has_shape:
         assert [line[0] for line in lines] == ["-", "+"], lines
 
 

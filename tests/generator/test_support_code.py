@@ -10,8 +10,8 @@ from jinja2 import UndefinedError
 
 from lab import ROOT
 from specgen.emit import library
-from specgen.emit.rendering import templates
 from specgen.emit.settling import specialized
+from specgen.emit.templating import templates
 from specgen.plan import make_plan
 from specgen.plan.code import Code
 from specgen.plan.slots import Slots

@@ -45,9 +45,10 @@ def test_a_planted_definition_is_noticed(lab):
 
 
 @pytest.mark.slow
-def test_every_pair_renders_compiles_and_lints(lab):
-    for number, row in enumerate(ROWS):
-        text = lab.script(combine(row)).text
+@pytest.mark.parametrize("script", ["full", "plain"])
+def test_every_pair_renders_compiles_and_lints(lab, script):
+    for number, row in enumerate(all_pairs(script)):
+        text = lab.script(combine(row), script=script).text
         compile(text, "train.py", "exec")
         assert unused_or_doubled(text) == [], row
         if number in SAMPLE:

@@ -1,11 +1,16 @@
 """Scripts take their CUDA branches, on a simulation that knows where each tensor is."""
 
-import re
-
 import pytest
 
-from lab import ROOT, VAL, assert_same_run, call, ref
-from options import AXES, NEED_REAL_DEVICES, ONE_OF_EACH, combine, ranks_for
+from lab import ROOT, VAL, assert_same, assert_same_result, assert_same_run, call, ref
+from options import (
+    AXES,
+    NEED_REAL_DEVICES,
+    ONE_OF_EACH,
+    PLAIN_ONE_OF_EACH,
+    combine,
+    ranks_for,
+)
 
 GPU = {"MACHINE": "toys.simulated_gpu:install"}
 
@@ -28,19 +33,42 @@ def test_every_option_trains_and_resumes(lab, number):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("number", range(len(PLAIN_ONE_OF_EACH)))
+def test_every_option_of_a_plain_script_trains_and_resumes(lab, number):
+    row = PLAIN_ONE_OF_EACH[number]
+    script = lab.script(combine(row), script="plain", checkpoint="2 iters")
+    ranks = ranks_for(row, 2)
+    unbroken = script.run(ranks=ranks, work="unbroken", env=GPU)
+    assert unbroken.log[0]["flags"]["device"] == "cuda"
+    script.fail(ranks=ranks, env=GPU | {"TRIP": "step 4 SIGKILL"})
+    assert_same_result(unbroken, script.run(ranks=ranks, env=GPU))
+
+
+@pytest.mark.parametrize("right", ["moved(batch, args.device)", ".to(args.device)"])
+def test_planted_faults_of_a_plain_script_are_caught(lab, right):
+    script = lab.script(script="plain")
+    assert right in script.text
+    script.path.write_text(
+        script.text.replace(right, right.replace("args.device", "'cpu'"))
+    )
+    assert "the same device" in script.fail(env=GPU).output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["full", "plain"])
 @pytest.mark.parametrize(
     "path", sorted(ROOT.glob("spec/variants/[a-z]*.yaml")), ids=lambda p: p.stem
 )
 def test_every_variant_gets_through_its_trial(lab, path):
-    script = lab.render(path)
-    # The simulation does not copy a model to several GPUs.
-    script.path.write_text(re.sub(r"= spread\((.*), .*\)", r"= \1", script.text))
+    # The simulation does not copy a model, so DataParallel gets one GPU.
+    is_dp = lab.load(path).spec["dist.mode"].value == "dp"
+    script = lab.script({"extends": str(path)} | ({"gpus": [1]} if is_dp else {}))
     flags = []
     if path.stem == "editing_test":
         trainer = lab.render(path.with_stem("editing_iters"))
         flags = ["--test", trainer.run(work="trained").folder / "latest.pth"]
-    result = script.run("--smoke", *flags, env=GPU | {"GPUS": 8})
-    assert "x cuda" in result.output or flags
+    result = script.run("--smoke", "--device=cuda", *flags, env=GPU | {"GPUS": 8})
+    assert ("test" if flags else "finished") in result.output
 
 
 @pytest.mark.parametrize(
@@ -75,3 +103,10 @@ def test_a_hooks_tensors_return_to_where_they_were(lab):
 def test_two_processes_on_one_gpu_are_told_of_the_cpu(lab):
     job = lab.script().start(env=GPU | {"GPUS": 1, "LOCAL_RANK": 1})
     assert "Too few GPUs for process 1. Try --device cpu." in job.wait().output
+
+
+def test_a_hooks_tensors_return_to_where_they_were_in_a_plain_script(lab):
+    script = lab.script(script="plain", hooks=[call("toys.machines.Follower")])
+    script.fail(env=GPU | {"TRIP": "step 8 SIGKILL"})
+    runs = script.run(work="unbroken", env=GPU), script.run(env=GPU)
+    assert_same(*(run.checkpoint()["hooks"] for run in runs))

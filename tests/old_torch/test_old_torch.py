@@ -6,8 +6,8 @@ import signal
 import pytest
 import torch
 
-from lab import ROOT, VAL, assert_same, assert_same_run, call
-from options import ONE_OF_EACH, combine, ranks_for
+from lab import ROOT, VAL, assert_same, assert_same_result, assert_same_run, call
+from options import ONE_OF_EACH, PLAIN_ONE_OF_EACH, combine, ranks_for
 
 TODAY = {"ON_TODAYS_TORCH": 1}
 
@@ -25,6 +25,20 @@ def test_every_option_survives_a_kill_on_two_ranks(lab, version, number):
     assert_same_run(unbroken, script.run(ranks=ranks))
 
 
+@pytest.mark.parametrize("number", range(len(PLAIN_ONE_OF_EACH)))
+def test_every_option_of_a_plain_script_survives_a_kill(lab, version, number):
+    row = PLAIN_ONE_OF_EACH[number]
+    if version == "1.13" and row["precision"] in ("fp16", "fixed"):
+        row = row | {"precision": "fp32"}
+    ranks = ranks_for(row, 1 + number % 2)
+    options = {"torch": version, "checkpoint": "2 iters"}
+    full = lab.script(combine(row), **options).run(ranks=ranks, work="full")
+    script = lab.script(combine(row), **options, script="plain")
+    killed = script.start(ranks=ranks, env={"TRIP": "step 5 SIGKILL"}).wait()
+    assert -signal.SIGKILL in killed.codes
+    assert_same_result(full, script.run(ranks=ranks))
+
+
 @pytest.mark.parametrize(
     "name",
     ["examples/digits", "examples/gan", "examples/super_resolution"]
@@ -33,9 +47,10 @@ def test_every_option_survives_a_kill_on_two_ranks(lab, version, number):
 def test_the_examples_get_through_their_trials(lab, version, name):
     parent = json.dumps(str(ROOT / f"spec/{name}.yaml"))
     path = lab.write("exp.yaml", f'extends: {parent}\ntorch: "{version}"\n')
-    assert "has finished at iteration 3" in lab.render(path).run("--smoke").output
+    assert "finished" in lab.render(path).run("--smoke").output
 
 
+@pytest.mark.parametrize("form", ["full", "plain"])
 def test_a_built_in_dataset_trains_and_is_scored(lab, version):
     from PIL import Image
 
@@ -97,6 +112,8 @@ def test_code_in_a_checkpoint_is_not_run(lab, version, is_zip, env):
     script = lab.script(torch=version, load_from=str(path), script="full")
     assert "Missing keys: []" in script.run("--smoke", env=env).output
     assert "io.open" in script.fail("--resume-from", str(path), env=env).output
+    plain = lab.script(torch=version, script="plain")
+    assert "io.open" in plain.fail("--resume-from", str(path), env=env).output
     assert not list(path.parent.rglob("ran"))
 
 

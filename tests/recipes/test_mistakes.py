@@ -50,6 +50,7 @@ def read(result, name):
     return json.loads((result.folder / name).read_text())
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_predictions_name_their_file_and_class(lab, ranks):
     paint(lab, "new/b c.JPG", COLOURS["red"], (20, 9))

@@ -89,6 +89,7 @@ def test_a_sequence_of_schedulers_on_two_ranks_applies_lr_scale_once(lab):
     assert_settings(found, expected)
 
 
+@pytest.mark.both_forms
 @pytest.mark.slow
 @pytest.mark.parametrize("every", ["1 iter", "1 epoch"])
 def test_timms_factory_and_scheduler(lab, every):
@@ -120,6 +121,7 @@ def test_timms_factory_and_scheduler(lab, every):
     assert len({rate for rate, _ in found[5].values()}) == 5
 
 
+@pytest.mark.both_forms
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [VIT, {"model_name": "resnet10t"}])
 def test_layer_decay_splits_a_timm_model_as_timm_does(lab, options):

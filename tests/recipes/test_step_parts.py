@@ -45,6 +45,7 @@ def interrupted(script, ranks, step=3):
     return whole
 
 
+@pytest.mark.both_forms
 def test_a_batch_transform_changes_training_batches_alone(lab):
     mixing = {"data__batch_transform": call("toys.recipes.Mixer")}
     result = lab.script(**IN_ORDER, **SCORED, **mixing).run()
@@ -74,6 +75,7 @@ def test_a_batch_transform_draws_by_position_and_rank(lab, keyed):
     assert len(set(draws)) == len(draws) == 12
 
 
+@pytest.mark.both_forms
 def test_torchvisions_mixers_fit_as_they_are(lab):
     mixers = [
         call(f"torchvision.transforms.v2.{name}", num_classes=3)

@@ -46,6 +46,7 @@ def test_parameters_train_from_until_on_as_in_a_plain_loop(lab, dist, ranks):
     assert_same(dict(result.weights), dict(model.state_dict()), 1e-4)
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize("in_eval", [False, True])
 def test_modes_follow_until(lab, in_eval):
     lab.script(
@@ -121,6 +122,7 @@ def test_several_files_fill_sub_modules_in_order(lab, dist):
     assert_same(part(weights, "student."), expected)
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -189,6 +191,7 @@ def test_frozen_weights_that_change_stay_in_the_checkpoint(lab):
     assert_same_run(whole, script.run())
 
 
+@pytest.mark.both_forms
 def test_a_freeze_of_everything_is_named(lab):
     script = lab.script(freeze={"names": "*", "until": "1 epoch"})
     assert "leaves no parameter to train" in script.fail().output

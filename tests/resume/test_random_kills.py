@@ -11,7 +11,7 @@ from collections import Counter
 
 import pytest
 
-from lab import Lab, assert_same_run, wait_until
+from lab import Lab, assert_same_result, assert_same_run, wait_until
 from options import combine, draw, ranks_for
 
 
@@ -48,11 +48,47 @@ def kill_until_finished(lab, seed):
         kills[number.name] += 1
 
 
+def kill_plain_until_finished(lab, seed):
+    choices, generator, kills = draw(seed, "plain"), random.Random(seed), Counter()
+    spec, ranks = combine(choices), ranks_for(choices, generator.randint(1, 3))
+    script = lab.script(spec, **({"epochs": 6} if "epochs" in spec else {"iters": 33}))
+
+    def started(**options):
+        job = script.start(ranks=ranks, **options)
+        wait_until(
+            lambda: "start epoch" in job.output.read_text()
+            or not job.processes[0].is_alive()
+        )
+        return job
+
+    job, began = started(work="unbroken"), time.monotonic()
+    wait_until(
+        lambda: "finished" in job.output.read_text() or not job.processes[0].is_alive()
+    )
+    duration, unbroken = time.monotonic() - began, job.wait()
+    assert not any(unbroken.codes), unbroken.output
+    while True:
+        job = started()
+        time.sleep(generator.uniform(0, duration) * (0.25 + kills.total() / 30))
+        job.signal(
+            signal.SIGKILL, generator.choice([None, [generator.randrange(ranks)]])
+        )
+        result = job.wait()
+        if result.status == "finished":
+            assert_same_result(unbroken, result)
+            assert unbroken.checkpoints == result.checkpoints
+            return kills
+        assert -signal.SIGKILL in result.codes, result.output
+        kills["SIGKILL"] += 1
+
+
 @pytest.mark.slow
-def test_nothing_is_lost(tmp_path):
+@pytest.mark.parametrize("form", ["full", "plain"])
+def test_nothing_is_lost(tmp_path, form):
+    kill = kill_plain_until_finished if form == "plain" else kill_until_finished
     wanted, kills, seed = int(os.getenv("SPECGEN_KILLS", "25")), Counter(), 0
     while kills["SIGKILL"] < wanted:
-        print(f"seed {seed}: {draw(seed)}")
-        kills += kill_until_finished(Lab(tmp_path / str(seed)), seed)
+        print(f"seed {seed}: {draw(seed, form)}")
+        kills += kill(Lab(tmp_path / str(seed), form), seed)
         seed += 1
     print(f"{dict(kills)} in {seed} specs")

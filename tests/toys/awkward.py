@@ -1,5 +1,7 @@
 """Models, hooks and data that plain PyTorch takes, and that are easy to get wrong."""
 
+import os
+
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, one_hot
@@ -184,3 +186,21 @@ class Composed(nn.Module):
 
 class RetinaNet(nn.Identity):
     """Named as the detector whose first class score stands for the background."""
+
+
+def poisoned_points(index):
+    points = Points()
+    points.points[index] = torch.nan
+    return points
+
+
+def named_points():
+    points = Points()
+    points.classes = os.environ["CLASSES"].split()
+    return points
+
+
+def gated(token, pad):
+    """As a model that a hub gives out against a credential."""
+    assert token and pad
+    return Net()

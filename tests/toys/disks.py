@@ -22,7 +22,7 @@ def watched(model):
             name = (
                 os.readlink(f"/proc/self/fd/{first}") if type(first) is int else first
             )
-            if re.search(r"\.pth|\.dcp|\.outdated|\.latest", str(name)):
+            if re.search(r"\.pth|\.dcp|\.outdated|\.latest|latest\.tmp", str(name)):
                 trip("disk")
             return function(first, *others, **options)
 

@@ -21,12 +21,13 @@ def failing(number):
 
 def bucket():
     os.symlink = os.link = failing(errno.EOPNOTSUPP)
-    fcntl.lockf = failing(errno.ENOSYS)
+    fcntl.lockf = os.lockf = failing(errno.ENOSYS)
 
 
 def windows():
     sys.modules["fcntl"], opening = None, os.open
     os.symlink = failing(errno.EPERM)
+    del os.lockf
 
     def open_no_folder(path, *arguments, **options):
         opener = failing(errno.EACCES) if os.path.isdir(path) else opening

@@ -43,7 +43,7 @@ def tracing_waits(model):
         function = getattr(owner, name)
 
         def traced(*arguments, **options):
-            if sys._getframe(1).f_globals["__name__"] != "toys.data":
+            if sys._getframe(1).f_globals["__name__"] not in ("toys.data", __name__):
                 trace(kind, passes["step"])
             return function(*arguments, **options)
 

@@ -20,6 +20,7 @@ def indices(lab, script, ranks=1):
     return [[line[0] for line in own] for own in loads(lab, script, ranks)]
 
 
+@pytest.mark.both_forms
 def test_each_epoch_has_its_own_order_and_the_seed_decides_it(lab):
     (order,) = indices(lab, lab.script())
     assert (
@@ -31,6 +32,7 @@ def test_each_epoch_has_its_own_order_and_the_seed_decides_it(lab):
     )
 
 
+@pytest.mark.both_forms
 def test_an_epoch_wraps_round_to_a_multiple_of_the_ranks(lab):
     ranks = indices(lab, lab.script(epochs=1, data__shuffle=False), ranks=3)
     assert [len(own) for own in ranks] == [8, 8, 8]
@@ -39,6 +41,7 @@ def test_an_epoch_wraps_round_to_a_multiple_of_the_ranks(lab):
     )
 
 
+@pytest.mark.both_forms
 def test_drop_last_drops_the_incomplete_global_batch(lab):
     first, second = indices(lab, lab.script(epochs=1, data__drop_last=True), ranks=2)
     assert len(set(first + second)) == len(first + second) == 16
@@ -50,6 +53,7 @@ def test_drop_last_drops_the_incomplete_global_batch(lab):
     )
 
 
+@pytest.mark.both_forms
 def test_random_draws_differ_by_rank_worker_and_epoch_but_not_by_worker_count(lab):
     runs = [
         loads(lab, lab.script(data__train=NOISY, data__workers=n), 2, f"work{n}")
@@ -59,6 +63,7 @@ def test_random_draws_differ_by_rank_worker_and_epoch_but_not_by_worker_count(la
     assert draws[0] == draws[1] and len(set(draws[0])) == 44
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_batch_stays_in_one_group(lab, ranks):
     script = lab.script(
@@ -77,6 +82,7 @@ def test_a_batch_stays_in_one_group(lab, ranks):
     assert set(seen) == set(range(10)) and len(seen) == {1: 10, 2: 12}[ranks]
 
 
+@pytest.mark.both_forms
 def test_the_users_sampler_and_collate(lab):
     script = lab.script(data__sampler=call("toys.data.Backwards", stride=3), epochs=1)
     assert indices(lab, script, ranks=2) == [[21, 18, 15, 12], [9, 6, 3, 0]]
@@ -91,6 +97,7 @@ def test_a_sampler_that_splits_by_itself_is_refused(lab):
     assert "must give the whole epoch" in script.fail(ranks=2).output
 
 
+@pytest.mark.both_forms
 def test_a_list_of_datasets_is_concatenated(lab):
     parts = [call("toys.data.Points", size=size) for size in (3, 5)]
     assert indices(
@@ -135,11 +142,13 @@ def test_workers_are_told_the_epoch(lab, persistent):
     assert read_trace(lab.folder / "work.trace", "model epoch") == [[0], [1], [2]]
 
 
+@pytest.mark.both_forms
 def test_workers_see_what_a_hook_does_to_the_dataset(lab):
     script = lab.script(hooks=[call("toys.hooks.Switch")], data__workers=1)
     assert [line[1] for line in loads(lab, script)[0]] == [0] * 22 + [10] * 22
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize(
     ("workflow", "steps"),
     [
@@ -156,6 +165,7 @@ def test_workflow_phases(lab, workflow, steps):
     )
 
 
+@pytest.mark.both_forms
 def test_a_val_phase_and_an_evaluation_share_a_line(lab):
     result = lab.script(
         workflow=[["train", 2], ["val", 1]], data__val=VAL, eval="accuracy"

@@ -19,6 +19,7 @@ pytestmark = [
 TRACE = {"TRACE": "trace"}
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize("gpus", [3, [4, 1, 2]])
 def test_dp_loads_one_batch_for_all_devices(lab, gpus):
     result = lab.script(dist="dp", gpus=gpus, epochs=1).run(env=TRACE)
@@ -50,6 +51,7 @@ def test_dp_splits_lists_by_sample_and_averages_losses(is_one_argument):
     assert (merged["loss"], len(merged["scores"]), merged["num_samples"]) == (2, 4, 4)
 
 
+@pytest.mark.both_forms
 def test_one_process_modes_refuse_several(lab):
     script = lab.script(dist="none")
     assert "`dist: ddp`" in script.fail(ranks=2).output
@@ -101,6 +103,7 @@ def test_sync_bn_says_that_it_needs_gpus(lab):
     assert "`sync_bn` needs GPUs" in script.run(ranks=2).output
 
 
+@pytest.mark.both_forms
 def test_switches_reach_torch(lab):
     common = {
         "model": call("toys.models.Painter"),
@@ -115,6 +118,7 @@ def test_switches_reach_torch(lab):
     ]
 
 
+@pytest.mark.both_forms
 @pytest.mark.slow
 def test_a_compiled_model_trains_and_saves_bare_keys(lab):
     result = lab.script(

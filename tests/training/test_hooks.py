@@ -18,6 +18,7 @@ def test_without_a_users_hook_there_is_no_runner(lab):
     assert "Runner" not in lab.text(hooks=["ema", "empty_cache", "set_epoch"])
 
 
+@pytest.mark.both_forms
 def test_priorities_order_users_and_built_in_hooks(lab):
     hooks = [
         call("toys.hooks.Recorder", name="late", priority="VERY_LOW"),
@@ -60,6 +61,7 @@ def test_general_stages_and_the_runners_attributes(lab):
     assert f"max 1 6 in {result.folder}" in (result.folder / "train.log").read_text()
 
 
+@pytest.mark.both_forms
 def test_one_ranks_hook_ends_the_run_for_all(lab):
     script = lab.script(**EVAL, hooks=[call("toys.hooks.Quitter", at=2, on_rank=1)])
     for result in (script.run(ranks=2), script.run(ranks=2)):
@@ -107,6 +109,7 @@ def test_ema_starts_from_the_loaded_weights_and_takes_an_interval(lab):
     )
 
 
+@pytest.mark.both_forms
 def test_early_stopping_waits_out_its_patience(lab):
     hooks = [
         {"type": "early_stopping", "metric": "score", "patience": 2, "min_delta": 0.05}
@@ -133,6 +136,7 @@ def test_a_further_checkpoint_interval(lab):
     ]
 
 
+@pytest.mark.both_forms
 def test_visuals_are_grids_of_named_outputs(lab):
     visual = {
         "type": "visual",
@@ -176,6 +180,7 @@ def test_a_hook_without_a_stage_is_pointed_out(lab):
     )
 
 
+@pytest.mark.both_forms
 def test_a_hook_may_keep_its_own_names_on_the_runner(lab):
     lab.script(hooks=[call("toys.hooks.Stepper")], epochs=1).run(env={"TRACE": "trace"})
     seen = read_trace(lab.folder / "trace", "stepper")

@@ -61,7 +61,8 @@ def assert_weights(weights, expected):
 
 
 def assert_trajectory(result, case):
-    for key in ("loss", "lr", "grad_norm"):
+    is_plain = result.log[0].get("mode") == "start"  # It logs no norm.
+    for key in ("loss", "lr") if is_plain else ("loss", "lr", "grad_norm"):
         if case.get(key):
             assert result.column(key) == close(case[key])
     assert_weights(result.weights, case["final_weights"])
@@ -76,6 +77,7 @@ def rates_by_parameter(lab, case):
     return {name: [step[name][0] for step in steps] for name in steps[0]}
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize(
     "name", [name for name, case in SCHEDULES.items() if not case.get("trap")]
 )
@@ -98,6 +100,7 @@ def test_a_schedule_by_epoch_is_refused_in_an_iters_run(lab):
     )
 
 
+@pytest.mark.both_forms
 def test_momentum_counts_iterations_in_an_iters_run(lab):
     result = lab.script(
         pasted(SCHEDULES["trap_iter_runner_momentum_default_unit"]["mmcv"])
@@ -105,6 +108,7 @@ def test_momentum_counts_iterations_in_an_iters_run(lab):
     assert result.column("momentum") == close([0.9] * 5 + [0.45] * 5 + [0.225] * 10)
 
 
+@pytest.mark.both_forms
 def test_one_cycle_keeps_the_ratios_between_groups(lab):
     case = SCHEDULES["trap_onecycle_overrides_lr_mult"]
     rates = rates_by_parameter(lab, case)
@@ -112,6 +116,7 @@ def test_one_cycle_keeps_the_ratios_between_groups(lab):
         assert rates[name] == close([factor * lr for lr in case["lr"]])
 
 
+@pytest.mark.both_forms
 def test_one_cycle_can_rise_in_one_step(lab):
     schedule = {"policy": "onecycle", "max_lr": 0.1, "pct_start": 0.1}
     rates = (
@@ -129,6 +134,7 @@ def test_periods_that_are_too_short_fail_before_training(lab):
     assert "add up to 6, but the run has 12" in result.output and not result.records()
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize("case", RECORDED["cases"], ids=lambda case: case["name"])
 def test_trajectory(lab, case):
     result = lab.script(pasted(case["mmcv"])).run()
@@ -142,9 +148,12 @@ def test_trajectory(lab, case):
             [(4 * a["loss"] + 2 * b["loss"]) / 6 for a, b in batches]
         )
     if "final_raw_weights" in case:
-        assert_weights(result.checkpoint()["ema"]["raw"], case["final_raw_weights"])
+        saved = result.checkpoint()
+        trained = saved["trained"] if lab.form == "plain" else saved["ema"]["raw"]
+        assert_weights(trained, case["final_raw_weights"])
 
 
+@pytest.mark.both_forms
 def test_load_from_mmcv(lab):
     case = RECORDED["load_from"]
     assert_trajectory(
@@ -205,6 +214,7 @@ def test_mmcvs_metadata_is_read_past_and_never_run(lab, monkeypatch):
     assert not (lab.folder / "ran").exists()
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize(
     ("name", "fields"),
     [

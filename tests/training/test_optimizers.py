@@ -44,6 +44,7 @@ def test_each_optimizer_trains_and_resumes_exactly(lab, name):
     )
 
 
+@pytest.mark.both_forms
 def test_fusing_is_the_default_and_can_be_turned_off(lab):
     for options, fused in (
         ({}, True),
@@ -54,6 +55,7 @@ def test_fusing_is_the_default_and_can_be_turned_off(lab):
         assert result.checkpoint()["optimizer"]["param_groups"][0]["fused"] is fused
 
 
+@pytest.mark.both_forms
 def test_a_target_gets_the_parameter_groups_first(lab):
     rules = {"bias_lr_mult": 2}
     named = lab.script(
@@ -65,6 +67,7 @@ def test_a_target_gets_the_parameter_groups_first(lab):
     assert_same(named.weights, called.weights)
 
 
+@pytest.mark.both_forms
 def test_parameter_rules(lab):
     rules = {
         "bias_lr_mult": 2,
@@ -125,6 +128,7 @@ def test_frozen_parameters_and_their_norms_stay_as_they_are(lab):
     )
 
 
+@pytest.mark.both_forms
 def test_the_rate_scales_with_the_global_batch(lab):
     assert lab.script(auto_scale_lr=16, accumulate=2).run(ranks=2).column("lr") == [
         0.05,
@@ -132,6 +136,7 @@ def test_the_rate_scales_with_the_global_batch(lab):
     ]
 
 
+@pytest.mark.both_forms
 def test_a_function_can_be_the_schedule(lab):
     halving = ref("toys.models.halving")
     result = lab.script(
@@ -145,6 +150,7 @@ def test_a_function_can_be_the_schedule(lab):
     )
 
 
+@pytest.mark.both_forms
 def test_a_warm_up_may_have_no_length(lab):
     assert (
         lab.script(
@@ -165,6 +171,7 @@ def test_a_shared_parameter_can_be_refused_as_in_mmcv(lab):
     assert "tied.weight is also head.weight" in script.fail().output
 
 
+@pytest.mark.both_forms
 def test_a_lazy_module_trains_with_momentum(lab):
     losses = (
         lab.script(model=call("torch.nn.LazyLinear", out_features=3))

@@ -76,6 +76,7 @@ def test_two_ranks_of_four_equal_one_rank_of_eight(lab, name):
     )
 
 
+@pytest.mark.both_forms
 def test_the_script_trains_as_a_loop_written_by_hand(lab):
     changes = {
         "model": exact("Net"),
@@ -96,6 +97,7 @@ def test_the_script_trains_as_a_loop_written_by_hand(lab):
     assert_same(dict(model.state_dict()), dict(result.weights), 1e-9)
 
 
+@pytest.mark.both_forms
 def test_turns_equal_a_model_that_steps_by_itself(lab):
     own, scripted = (
         lab.script(data__train=DATA, **STEPS[name]).run(work=name)
@@ -125,6 +127,7 @@ def test_each_optimizer_has_its_own_schedule_and_interval(lab):
     assert result.records()[-1]["lr"] == pytest.approx({"head": 0.025, "body": 0.001})
 
 
+@pytest.mark.both_forms
 def test_loss_terms_are_summed_and_other_scalars_logged(lab):
     record = (
         lab.script(model=call("toys.models.LossNet"), forward="loss_dict")
@@ -150,11 +153,13 @@ def test_a_models_own_total_is_not_counted_twice():
         sum_losses({"acc": one})
 
 
+@pytest.mark.both_forms
 def test_a_target_that_makes_a_function_is_called_once(lab):
     lab.script(forward=call("toys.models.make_process", scale=2)).run(env=TRACE)
     assert len(read_trace(lab.folder / "trace", "make_process")) == 1
 
 
+@pytest.mark.both_forms
 def test_a_batch_processor_is_told_the_mode(lab):
     script = lab.script(
         forward=ref("toys.models.process"),
@@ -166,6 +171,7 @@ def test_a_batch_processor_is_told_the_mode(lab):
     assert read_trace(lab.folder / "trace", "process") == [[True]] * 6 + [[False]] * 3
 
 
+@pytest.mark.both_forms
 def test_a_torchvision_segmenter_needs_no_wrapper(lab):
     model = call(
         "torchvision.models.segmentation.lraspp_mobilenet_v3_large",
@@ -205,6 +211,7 @@ def test_a_hugging_face_classifier_needs_no_wrapper(lab):
     assert selected.column("loss")[-1] < selected.column("loss")[0]
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize(
     ("key", "dtype"), [("fp16", "torch.float16"), ("bf16", "torch.bfloat16")]
 )

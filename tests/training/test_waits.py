@@ -22,6 +22,7 @@ def steps_with(kind, lab, ranks, **changes):
     return {step for (step,) in read_trace(path, kind) if step > 0}
 
 
+@pytest.mark.both_forms
 @pytest.mark.parametrize(
     "changes",
     [
@@ -34,6 +35,7 @@ def test_tensors_are_read_at_log_lines_only(lab, changes):
     assert steps_with("read", lab, 1, **changes) == set(range(50, 401, 50))
 
 
+@pytest.mark.both_forms
 def test_ranks_meet_at_log_lines_and_seldom_between(lab):
     steps = steps_with("collective", lab, 2)
     lines = {50, 100, 150, 200}
@@ -41,6 +43,7 @@ def test_ranks_meet_at_log_lines_and_seldom_between(lab):
     assert len({step for step in steps - lines if step > 50}) <= 3
 
 
+@pytest.mark.both_forms
 def test_the_users_optimizer_clears_its_own_gradients(lab):
     path = lab.new_file("trace")
     optimizer = call("toys.models.CountingSgd", lr=0.1)

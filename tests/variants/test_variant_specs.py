@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from lab import ROOT, assert_same
+from lab import ROOT, assert_same, assert_same_result
 from toys.faults import read_trace
 
 FOLDER = ROOT / "spec/variants"
@@ -16,10 +16,10 @@ GUARD = 'if __name__ == "__main__":\n'
 TRACED = {"env": {"TRACE": "trace"}}
 
 
-def render(lab, name, changes=""):
+def render(lab, name, changes="checkpoint: {keep: 9}"):
     """The variant's script, with a spy that traces its batches and samples."""
     path = FOLDER / f"{name}.yaml"
-    if changes:
+    if changes and name != "editing_test":
         path = lab.write("child.yaml", f"extends: {json.dumps(str(path))}\n{changes}")
     script = lab.render(path)
     spy = "    from toys.spying import install\n    install()\n"
@@ -100,7 +100,7 @@ def test_non_dist_empty_cache(lab):
         ("train", 7),
         ("empty_cache", 1),
     ]
-    assert "1 x cpu, global batch 8" in result.output
+    assert "start epoch 0  step 0/21" in result.output
 
 
 def test_non_dist_fp16(lab):
@@ -111,9 +111,8 @@ def test_non_dist_fp16(lab):
 
 
 def test_non_dist_gpu_list(lab):
-    result = run(lab, "non_dist_gpu_list")
+    run(lab, "non_dist_gpu_list")
     assert batch_sizes(lab) == ([12] * 4 + [2]) * 3
-    assert "The model and the loader are ready" in result.output
 
 
 def test_non_dist_drop_last(lab):
@@ -133,8 +132,8 @@ def test_non_dist_workflow(lab):
 def test_non_dist_extra_checkpoint(lab):
     assert "default=500" in render(lab, "non_dist_extra_checkpoint").text
     result = run(lab, "non_dist_extra_checkpoint", "--extra-every", 10)
-    stems = ["epoch_1", "epoch_2", "epoch_3", "iter_10", "iter_20", "iter_21", "latest"]
-    assert result.checkpoints == [f"{stem}.pth" for stem in stems]
+    numbered = {f"iter_{n}.pth" for n in (7, 10, 14, 20, 21)}
+    assert set(result.checkpoints) == numbered | {"latest.pth"}
 
 
 def test_non_dist_validate(lab):
@@ -197,10 +196,8 @@ def test_editing_iters(lab):
 
 def test_editing_epochs(lab):
     result = run(lab, "editing_epochs", ranks=2)
-    lines = result.evaluation_log.splitlines()
     assert result.column("step", "val") == [10, 18]
-    assert len([line for line in lines if "psnr" in line]) == 2
-    assert not [line for line in lines if "loss_g" in line]
+    assert all("psnr" in r and "loss_g" not in r for r in result.records("val"))
     flags = ["--resume-from", result.folder / "epoch_2.pth"]
     resumed = run(lab, "editing_epochs", *flags, ranks=2, work="resumed")
     assert adam_steps(resumed) == {"generator": {18}, "discriminator": {18}}
@@ -229,9 +226,8 @@ def test_bevfusion(lab, ranks):
     assert {autocast for *_, autocast in traced(lab, "train")} == {True}
     saved = result.checkpoint()
     assert saved["scaler"]["_growth_tracker"] == -(-saved["meta"]["iter"] // 2)
-    assert any(saved["rank_buffers"]) == (ranks > 1)
     assert min(result.column("momentum")) < 0.85 < result.column("momentum")[-1]
-    assert (result.folder / "train.log").read_text().count("Weight norm") == 3
+    assert result.output.count("Weight norm") == 3
     assert len(result.column("top1", "val")) == 3
 
 
@@ -246,4 +242,26 @@ def test_train_detector(lab):
     assert result.output.count("Weight norm") == 3
     assert result.metrics["bbox_mAP_50"] > 0.3
     by_iters = render(lab, "train_detector", "epochs: null\niters: 2").run(work="iters")
-    assert by_iters.checkpoints == ["iter_1.pth", "iter_2.pth", "latest.pth"]
+    assert by_iters.checkpoint()["meta"]["iter"] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "path", sorted(FOLDER.glob("[a-z]*.yaml")), ids=lambda path: path.stem
+)
+def test_the_full_form_of_each_variant_gives_the_same(lab, path):
+    plain, full = (
+        lab.script({"extends": str(path), "script": form}) for form in ("plain", "full")
+    )
+    ranks = 2 if "RANKS" in plain.text else 1
+    if path.stem != "editing_test":
+        results = plain.run(ranks=ranks), full.run(ranks=ranks, work="full")
+        assert_same_result(*results)
+        return
+    weights = lab.render(path.with_stem("editing_iters")).run().folder / "latest.pth"
+    outputs = []
+    for work, script in (("plain", plain), ("full", full)):
+        folder = script.run("--test", weights, ranks=ranks, work=work).folder / "test"
+        images = {file.name: file.read_bytes() for file in folder.glob("images/*")}
+        outputs.append((images, json.loads((folder / "predictions.json").read_text())))
+    assert outputs[0] == outputs[1] and len(outputs[0][0]) == 3

@@ -285,6 +285,10 @@ class Traits:
     def user_hooks(self) -> bool:
         return self.trains and any(hook.is_call for hook in self.spec["hooks"])
 
+    @staticmethod
+    def is_mmcv_hook(hook: Node) -> bool:
+        return bool(re.match(r"mm(cv|det|cls|seg|edit)\b", str(hook.callee.value)))
+
     @property
     def keeps_outputs(self) -> bool:
         return self.user_hooks or bool(self.hooks("visual"))

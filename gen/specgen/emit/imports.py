@@ -7,6 +7,7 @@ from itertools import groupby
 
 from specgen.emit.library import Import
 
+TORCH = Import("torch")
 # By import name. Anything else that a spec names counts as the user's own code.
 DISTRIBUTIONS = {
     "torch": "torch",
@@ -73,9 +74,7 @@ def standard_imports(imports: Iterable[Import]) -> str:
 
 
 def library_imports(imports: Iterable[Import]) -> str:
-    """All but torch itself, whose version is tested before them."""
-    others = [item for item in imports if package(item) in DISTRIBUTIONS]
-    return import_lines(item for item in others if item != Import("torch"))
+    return import_lines(item for item in imports if package(item) in DISTRIBUTIONS)
 
 
 def user_imports(imports: Iterable[Import]) -> str:

@@ -2,10 +2,9 @@
 
 import ast
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from specgen.checks.torch_versions import respelled
 from specgen.emit.library import (
     BUILTINS,
     Definition,
@@ -15,9 +14,7 @@ from specgen.emit.library import (
     known_imports,
     top_level_names,
 )
-from specgen.emit.settling import specialized
 from specgen.language.calls import ImportPath
-from specgen.plan import Plan
 from specgen.plan.code import Constant
 
 PLACEHOLDER = re.compile(r"\0(\d+)\0")
@@ -37,14 +34,26 @@ class Linked:
     imports: set[Import]
 
 
+@dataclass(frozen=True)
+class Sources:
+    """Where the names that a body leaves unbound may come from."""
+
+    constants: list[Constant]
+    imports: list[ImportPath]  # the spec's, by the number in their placeholder
+    folders: tuple[str, ...]  # of support code
+    fitted: Callable[[str], str]  # from a definition's text to this script's
+    uses_pycocotools: bool
+
+
 def needs_of(source: str) -> frozenset[str]:
     return free_names(PLACEHOLDER.sub("print", source))
 
 
-def gather(needs: Iterable[str], plan: Plan, defined: frozenset[str]) -> Linked:
+def gather(needs: Iterable[str], sources: Sources, defined: frozenset[str]) -> Linked:
     """Follow names through the runtime until nothing new appears."""
-    available, importable = definitions(), known_imports()
-    constants = {constant.name: constant for constant in plan.constants}
+    available = definitions(sources.folders)
+    importable = known_imports()
+    constants = {constant.name: constant for constant in sources.constants}
     texts: dict[str, str] = {}
     found, pending = set(defined), list(needs)
     while pending:
@@ -54,8 +63,7 @@ def gather(needs: Iterable[str], plan: Plan, defined: frozenset[str]) -> Linked:
         if name in constants:
             pending += needs_of(constants[name].expression)
         elif name in available:
-            text = specialized(available[name].text, plan.has, plan.spec)
-            texts[name] = respelled(text, plan.has.torch)
+            texts[name] = sources.fitted(available[name].text)
             pending += needs_of(texts[name])
         elif name not in importable:
             raise LookupError(f"specgen rendered a name that nothing defines: {name}")
@@ -128,17 +136,18 @@ def join_definitions(found: Sequence[Definition]) -> str:
     return text
 
 
-def link(body: str, plan: Plan) -> tuple[str, Linked]:
+def link(body: str, sources: Sources) -> tuple[str, Linked]:
     """`body` and what it needs, with a name in place of each placeholder for an import."""
     blank = PLACEHOLDER.sub("print", body)
     defined = top_level_names(blank)
-    linked = gather(
-        free_names(blank) | {"os", "sys", "torch"}, plan, defined
-    )  # for the header
-    if twice := defined & definitions().keys():
-        raise LookupError(f"A template and the runtime both define {sorted(twice)}.")
+    for_header = {"os", "sys", "torch"}
+    linked = gather(free_names(blank) | for_header, sources, defined)
+    if twice := defined & definitions(sources.folders).keys():
+        raise LookupError(
+            f"A template and the support code both define {sorted(twice)}."
+        )
     imports = linked.imports
-    if plan.has.uses_pycocotools:
+    if sources.uses_pycocotools:
         imports = set(map(from_pycocotools, imports))
     taken = {*names_in(blank), *BUILTINS, *(item.binds for item in imports)}
     taken |= {d.name for d in linked.support} | {c.name for c in linked.constants}
@@ -146,12 +155,14 @@ def link(body: str, plan: Plan) -> tuple[str, Linked]:
         if PLACEHOLDER.search(definition.text):
             taken |= names_in(PLACEHOLDER.sub("print", definition.text))
     text = body + join_definitions(linked.support)
-    used = [plan.imports[n] for n in set(map(int, PLACEHOLDER.findall(text)))]
+    used = [sources.imports[n] for n in set(map(int, PLACEHOLDER.findall(text)))]
     named = name_imports(used, imports, taken)
     imports |= {item for item in named.values() if not item.is_builtin}
 
     def with_names(source: str) -> str:
-        return PLACEHOLDER.sub(lambda m: named[plan.imports[int(m[1])]].binds, source)
+        return PLACEHOLDER.sub(
+            lambda m: named[sources.imports[int(m[1])]].binds, source
+        )
 
     support = [replace(d, text=with_names(d.text)) for d in linked.support]
     return with_names(body), Linked(linked.constants, support, imports)

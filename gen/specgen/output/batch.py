@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from specgen.checks.experiment import load_experiment
+from specgen.checks.plain_keys import plain_would_serve
 from specgen.emit.rendering import render_files
 from specgen.language.diagnostics import Place, Problem, SpecError
 from specgen.output.discover import all_or_errors, attempt
@@ -22,12 +23,16 @@ class Rendered:
     name: str
     named_at: Place
     files: dict[str, str]
+    could_be_plain: bool = False
 
 
 def render_spec(path: Path) -> Rendered:
     experiment = load_experiment(path)
     named_at = experiment.spec["name"].place or Place(str(path))
-    return Rendered(path, experiment.name, named_at, render_files(experiment))
+    files = render_files(experiment)
+    return Rendered(
+        path, experiment.name, named_at, files, plain_would_serve(experiment.spec)
+    )
 
 
 def render_each(paths: Sequence[Path], jobs: int) -> Iterator[Rendered | SpecError]:

@@ -23,6 +23,7 @@ class Outcome:
     action: Literal["wrote", "unchanged", "removed", "kept"]
     backup: Path | None = None
     reason: str = ""
+    could_be_plain: bool = False  # for a full script that was written
 
 
 def refusal(drift: Drift) -> Problem:
@@ -72,6 +73,7 @@ def update_output(
                 drift.path,
                 "wrote" if drift.fresh else "removed",
                 backups.get(drift.path),
+                could_be_plain=each.could_be_plain and drift.path.name == "train.py",
             )
         if needs_manifest(each, folder):
             contents[folder / MANIFEST] = manifest_bytes(folder, each.spec, each.files)

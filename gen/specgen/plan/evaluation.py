@@ -159,11 +159,15 @@ def outputs(has: Switches, code: Code) -> list[Scorer]:
     return scorers
 
 
-def converter(has: Switches) -> str:
+def converted(has: Switches) -> str:
+    """From `records` to the entries of `predictions.json`."""
     name = {"boxes": "coco_results", "any": "any_results"}.get(has.prediction_kind)
     entries = f"{name}(records, dataset)" if name else "records"
-    if has.pictures:
-        entries = f"with_names({entries}, dataset)"
+    return f"with_names({entries}, dataset)" if has.pictures else entries
+
+
+def converter(has: Switches) -> str:
+    entries = converted(has)
     return "" if entries == "records" else f"lambda records: {entries}"
 
 

@@ -1,13 +1,16 @@
 """Hooks, as the lines that stand at each stage of the loop."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
 
 from specgen.checks import metric_names
 from specgen.checks.traits import Traits
 from specgen.language.nodes import Node
-from specgen.plan.code import Code
+from specgen.plan.code import Code, Interval
 from specgen.plan.intervals import due
+
+Condition = Callable[[Interval], str]  # holds where the interval is over
 
 PRIORITIES = {
     "HIGHEST": 0,
@@ -80,7 +83,7 @@ def built_in_kind(hook: Node, stage: str, traits: Traits) -> str:
     return next((k for k in kinds.get(stage, []) if hook in traits.hooks(k)), "")
 
 
-def plan_visuals(traits: Traits, code: Code) -> list[Visual]:
+def plan_visuals(traits: Traits, code: Code, when: Condition) -> list[Visual]:
     """These follow the iteration's count, so they stand beside logging and saving."""
     visuals = []
     for number, hook in enumerate(traits.hooks("visual"), 1):
@@ -89,7 +92,7 @@ def plan_visuals(traits: Traits, code: Code) -> list[Visual]:
             f"hooks.{stem}.every", f"{stem}_every".upper(), hook["every"]
         )
         folder, *rest = options(hook, stem, "dir names range bgr", code)
-        visuals.append(Visual(due(every), folder, ", ".join(rest), remark(hook)))
+        visuals.append(Visual(when(every), folder, ", ".join(rest), remark(hook)))
     return visuals
 
 
@@ -144,7 +147,7 @@ def in_order_of_priority(traits: Traits) -> list[Node]:
     return sorted(traits.spec["hooks"] if traits.trains else (), key=rank)
 
 
-def plan_hooks(traits: Traits, code: Code) -> Hooks:
+def plan_hooks(traits: Traits, code: Code, when: Condition = due) -> Hooks:
     ranked = in_order_of_priority(traits)
     stalling, patience = None, ""
     for hook in traits.hooks("early_stopping"):
@@ -159,7 +162,7 @@ def plan_hooks(traits: Traits, code: Code) -> Hooks:
             if h.is_call
         ],
         stages={stage: plan_stage(stage, ranked, traits, code) for stage in STAGES},
-        visuals=plan_visuals(traits, code),
+        visuals=plan_visuals(traits, code, when),
         stalling=stalling,
         patience=patience,
     )

@@ -17,6 +17,7 @@ from specgen.plan.switches import Switches
 class Slots:
     """An empty slot is one that this script has no use for."""
 
+    accumulate: str
     backend: str
     batch_size: str
     broadcast_buffers: str
@@ -142,6 +143,7 @@ def plan_slots(has: Switches, code: Code, data: Data) -> Slots:
         *(f"vars.{name}" for name in sorted(spec["data.val"].variables())),
     ]
     return Slots(
+        accumulate=given("accumulate") if has.accumulates else "",
         backend=given("dist.backend", "BACKEND"),
         batch_size=given("data.batch_size"),
         broadcast_buffers=code.setting("dist.broadcast_buffers", "BROADCAST_BUFFERS"),

@@ -46,8 +46,10 @@ def inputs_and_targets(has: Switches, code: Code, may_lack_targets: bool) -> str
     )
 
 
-def model_output(has: Switches, code: Code, inputs: str = "inputs") -> str:
-    call = f"model({'**' * has.named_inputs}{inputs})"
+def model_output(
+    has: Switches, code: Code, inputs: str = "inputs", model: str = "model"
+) -> str:
+    call = f"{model}({'**' * has.named_inputs}{inputs})"
     return (
         f"{call}[{code.value('select.output')}]" if has.spec["select.output"] else call
     )
@@ -130,16 +132,21 @@ def held_out_weight(has: Switches, code: Code) -> str:
     return f"counted_samples({targets}, indices, {ignored_label(has)})"
 
 
-def transformed_batch(has: Switches, code: Code) -> str:
+def transform_call(has: Switches, code: Code) -> str:
     key = "data.batch_transform"
     if not (has.trains and (node := has.spec[key])):
         return ""
     if node["_ref_"]:
-        transform = code.function(key, "batch_transform")
-    else:  # It may be a module with tensors of its own.
-        call, name = code.call(node), "build_batch_transform"
-        builder = Builder(name, key, call, "Any", cached=True, moved="transform")
-        transform = f"{code.builder(builder, node)}()"
+        return code.function(key, "batch_transform")
+    # It may be a module with tensors of its own.
+    name = "build_batch_transform"
+    builder = Builder(name, key, code.call(node), "Any", cached=True, moved="transform")
+    return f"{code.builder(builder, node)}()"
+
+
+def transformed_batch(has: Switches, code: Code) -> str:
+    if not (transform := transform_call(has, code)):
+        return ""
     if has.inlines_loss:
         return f"{transform}(inputs, targets)"
     return f"transformed({transform}, batch)"

@@ -457,8 +457,7 @@ class Switches(Traits):
 
     @property
     def mmcv_hooks(self) -> bool:
-        callees = [str(hook.callee.value) for hook in self.spec["hooks"]]
-        is_named = any(re.match(r"mm(cv|det|cls|seg|edit)\b", c) for c in callees)
+        is_named = any(map(self.is_mmcv_hook, self.spec["hooks"]))
         return self.user_hooks and is_named and not self.mmengine_training
 
     @property

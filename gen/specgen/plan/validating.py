@@ -41,11 +41,15 @@ def held_out_contexts(has: Switches, computes_loss: bool) -> list[str]:
     return ["evaluation_mode(model)"] + ["loss_in_eval(build_loss())"] * has_criterion
 
 
+def best_watcher(has: Switches, code: Code) -> str:
+    """The metric and the rule of `best.pth`."""
+    if not has.best:
+        return ""
+    options = has.spec["eval"]
+    return watcher("eval.save_best", "BEST", options, [options["save_best"]], has, code)
+
+
 def plan_validation(has: Switches, code: Code) -> Validation:
-    spec, best = has.spec, ""
-    if has.best:
-        choices = [spec["eval.save_best"]]
-        best = watcher("eval.save_best", "BEST", spec["eval"], choices, has, code)
     evaluates = evaluation_due(has, code) if has.evaluates else ""
     scored = f"{'run.parallel' if has.sharded else 'run.model'}, run.val_set"
     passes_optimizer = has.passes_optimizer and "loss" in has.kinds
@@ -61,7 +65,7 @@ def plan_validation(has: Switches, code: Code) -> Validation:
         ),
         evaluation_due=evaluates,
         evaluation=f"evaluate({scored}{', run.optimizer' * passes_optimizer})",
-        best=best,
+        best=best_watcher(has, code),
         if_evaluated="metrics and " * has.val_phases,
         logged=" | ".join(["losses"] * has.val_phases + ["metrics"] * has.evaluates),
         reported="reported" if has.missing_metrics else "metrics",

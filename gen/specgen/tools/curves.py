@@ -7,7 +7,8 @@ from typing import Any
 from specgen.emit.imports import import_lines
 from specgen.emit.library import free_names
 from specgen.emit.link import gather, join_definitions
-from specgen.emit.rendering import fill
+from specgen.emit.rendering import full_sources
+from specgen.emit.templating import fill
 from specgen.language.diagnostics import Problem, SpecError
 from specgen.language.nodes import Node
 from specgen.plan import Plan
@@ -35,14 +36,16 @@ def sampled(length: int) -> tuple[int, ...]:
 
 def link_schedule(plan: Plan, schedule: Schedule) -> dict[str, Any]:
     """`Progress` for one process, and `schedule` with all that it uses."""
-    body = fill("parts/schedule.py.j2", schedule=schedule)
+    body = fill("full/schedule.py.j2", schedule=schedule)
     flags = {name: node.plain() for name, node in plan.has.spec["vars"].items()}
     names = {
         "__name__": __name__,
         "args": SimpleNamespace(**flags, smoke=False),
         "world": SimpleNamespace(size=1, gather=lambda value: [value]),
     }
-    linked = gather(free_names(body) | {"Progress"}, plan, frozenset(names))
+    linked = gather(
+        free_names(body) | {"Progress"}, full_sources(plan), frozenset(names)
+    )
     constants = [f"{c.name} = {c.expression}" for c in linked.constants]
     imports, support = import_lines(linked.imports), join_definitions(linked.support)
     source = "\n".join([imports, *constants, support, body])

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from specgen.language.diagnostics import Place, Problem, SpecError
+from specgen.tools.runs.plain_logs import after_damage, without_repeats
 
 Record = dict[str, Any]
 Series = dict[int, float]  # by iteration
@@ -39,6 +40,7 @@ def read_records(file: Path) -> Iterator[Record]:
     except OSError as error:
         raise SpecError(Problem(f"cannot read `{file}`: {error.strerror}")) from None
     for number, line in enumerate(lines, 1):
+        line = after_damage(line.encode()).decode()
         try:
             record = json.loads(line) if line.strip() else {}
         except ValueError:
@@ -50,6 +52,8 @@ def read_records(file: Path) -> Iterator[Record]:
         match record:
             case {"mode": "train" | "val", "epoch": int(), "iter": int()}:
                 yield record
+            case {"mode": "train" | "val" | "start", "step": int()}:  # a plain script's
+                yield {"iter": record["step"]} | record
             case {"step": int()} if "mode" not in record:
                 yield from_mmengine(record)
 
@@ -86,7 +90,7 @@ def numbers_in(record: Record) -> Iterator[tuple[str, float]]:
 
 def read_run(run: Path) -> dict[tuple[str, str], Series]:
     """The series by mode and name. Of an iteration that was repeated, the last counts."""
-    records = [record for file in log_files(run) for record in read_records(file)]
+    records = without_repeats(r for file in log_files(run) for r in read_records(file))
     series: dict[tuple[str, str], Series] = {}
     for step, record in with_steps(records):
         for name, value in numbers_in(record):

@@ -65,7 +65,7 @@ def detection_records(
 
 def refuse_background(records: Mapping[int, Record]) -> None:
     for index, record in records.items():
-        if record["labels"].min(initial=1) < 1:
+        if "labels" in record and record["labels"].min(initial=1) < 1:
             rule = "labels start at 1. `eval.predict` can shift or drop them"
             raise ValueError(f"The model gives sample {index} label 0; {rule}.")
 

@@ -55,7 +55,8 @@ def target_at(targets: Any, place: int) -> Any:
     return targets[place] if is_listed else None
 
 
-def any_results(records: Iterator[Any], dataset: Any) -> Iterator[Any]:
+def any_results(records: Iterable[Any], dataset: Any) -> Iterator[Any]:
+    records = iter(records)
     for first in records:  # Runs once at most, and not before rank 0 asks.
         whole = itertools.chain([first], records)
         yield from coco_results(whole, dataset) if "boxes" in first else whole

@@ -23,9 +23,9 @@ def call_with_batch(model: Any, batch: Any) -> Any:
     return model(*batch) if isinstance(batch, (list, tuple)) else model(batch)
 
 
-def mean_loss(value: Any) -> Any:
+def reduced_term(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
-        return sum(mean_loss(member) for member in value)
+        return sum(reduced_term(member) for member in value)
     return value.mean() if isinstance(value, Tensor) else value
 
 
@@ -43,7 +43,9 @@ def sum_losses(outputs: Any) -> dict[str, Any]:
     if isinstance(outputs, Tensor):
         return {"loss": outputs.mean()}
     values = unnested(outputs) if isinstance(outputs, Mapping) else {}
-    terms = {name: mean_loss(value) for name, value in values.items() if "loss" in name}
+    terms = {
+        name: reduced_term(value) for name, value in values.items() if "loss" in name
+    }
     if not terms:
         found = list(values) or type(outputs).__name__
         raise ValueError(f"Expected a value with `loss` in its name, but got {found}.")

@@ -69,12 +69,11 @@ def apply_multipliers(optimizer: Optimizer) -> None:
             group["weight_decay"] *= decay_mult
 
 
-def first_momentum(group: dict[str, Any]) -> float:
-    """What a schedule starts from. Adam's momentum is the first of its `betas`."""
+def momentum_of(group: dict[str, Any]) -> float:
+    """Adam's is the first of its `betas`."""
     if "momentum" not in group and "betas" not in group:
         sys.exit("The optimizer has no momentum to schedule.")
-    momentum = group["momentum"] if "momentum" in group else group["betas"][0]
-    return float(group.setdefault("initial_momentum", momentum))
+    return float(group["momentum"] if "momentum" in group else group["betas"][0])
 
 
 def put_momentum(group: dict[str, Any], momentum: float) -> None:

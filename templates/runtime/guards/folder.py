@@ -2,6 +2,7 @@
 
 import logging
 import os
+import platform
 import sys
 from contextlib import suppress
 
@@ -15,7 +16,7 @@ def lock_work_folder() -> None:
     """The system frees this lock when the process dies, and workers never hold it."""
     try:
         args.work_dir.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(args.work_dir / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
+        descriptor = os.open(args.work_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         sys.exit(f"Cannot lock the work folder {args.work_dir}: {error}")
     try:
@@ -23,11 +24,15 @@ def lock_work_folder() -> None:
 
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
-        sys.exit(f"A running job is using {args.work_dir}. Give --work-dir.")
+        holder = os.read(descriptor, 200).decode().strip()
+        sys.exit(f"A running job is using {args.work_dir}: {holder}. Give --work-dir.")
     except (ImportError, OSError):
         log.warning(
             f"WARNING: {args.work_dir} has no locks. Start no second job in it."
         )
+    holder = f"process {os.getpid()} on {platform.node()}"
+    with suppress(OSError):  # A full disk is named where it matters.
+        os.write(descriptor, holder.ljust(200).encode())
 
 
 class Console(logging.Handler):

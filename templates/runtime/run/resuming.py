@@ -11,6 +11,7 @@ from runtime.core.names import State, log
 from runtime.core.world import on_main, world
 from runtime.guards.repairs import set_aside
 from runtime.run.initial_weights import load_weights
+from runtime.run.plain_checkpoints import from_plain
 from runtime.run.state import Run
 from runtime.scale.parallel import reopen_window
 from runtime.scale.sharding import shard_checkpoint
@@ -156,6 +157,11 @@ def resume(run: Run) -> None:
             )
     else:
         saved = read_sharded(path, run.model) if has.sharded else read_checkpoint(path)
+    if "experiment" in saved:
+        if not is_named:
+            remedy = f"Give another --work-dir, or --resume-from {path} to go on."
+            sys.exit(f"{path} is a plain script's. {remedy}")
+        saved = from_plain(saved, run)
     if saved.get("run", {}).get("format") != 1:
         sys.exit(f"{path} holds no run to resume. Try --load-from, or `format: mmcv`.")
     old, new = saved["run"].get("settings", run.settings), run.settings

@@ -6,7 +6,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from parts.base.warning import warn_once
-from parts.training.optimizers import first_momentum, put_momentum
+from parts.training.optimizers import momentum_of, put_momentum
 from runtime.core.names import State, log
 from runtime.core.progress import Progress
 from runtime.slots import has
@@ -28,7 +28,8 @@ def set_lr(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
 
 def set_momentum(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
     for group in optimizer.param_groups:
-        put_momentum(group, schedule(first_momentum(group), progress))
+        base = group.setdefault("initial_momentum", momentum_of(group))
+        put_momentum(group, schedule(base, progress))
 
 
 def rates(optimizer: Optimizer) -> State:

@@ -81,4 +81,5 @@ def store(name: str, checkpoint: State) -> None:
     sync_folder()
     if has.keep:
         for outdated in checkpoint["run"]["files"][: -max(spec.keep, 0)]:
-            (args.work_dir / outdated).unlink(missing_ok=True)
+            if outdated != "latest.pth":  # A run may have started from that file.
+                (args.work_dir / outdated).unlink(missing_ok=True)

@@ -1,8 +1,8 @@
 # yaml-language-server: $schema=specgen.schema.json
 # The line above lets an editor complete these keys and describe them.
 
-# `full` adds a lock on the work folder, repairs and advice.
-script: lean
+# A script to read whole. `full` also saves on a signal, and takes every key.
+script: plain
 
 # `_target_` names any importable Python, and the other keys are its arguments.
 model: {_target_: model.SmallNet, num_classes: 3, width: 16}

@@ -1,8 +1,8 @@
 # yaml-language-server: $schema=specgen.schema.json
 # The line above lets an editor complete these keys and describe them.
 
-# `full` adds a lock on the work folder, repairs and advice.
-script: lean
+# A script to read whole. `full` also saves on a signal, and takes every key.
+script: plain
 
 # Each var becomes a flag of the script: --noise.
 vars: {noise: 0.1}

@@ -5,6 +5,7 @@ from contextlib import suppress
 from specgen.checks.rules import (  # noqa: F401  Importing a module registers its rules.
     devices,
     evaluation,
+    forms,
     handing_on,
     hooks,
     openmmlab,

@@ -13,6 +13,7 @@ import argparse
 import specgen
 from specgen.cli.commands import count, show_warnings
 from specgen.cli.console import PATCHES, show, warn
+from specgen.language.diagnostics import listing
 from specgen.tools.cores import usable_cores
 
 REMEDIES = {
@@ -68,6 +69,9 @@ def run(args: argparse.Namespace) -> int:
         backup = f" (the old file is {outcome.backup})" if outcome.backup else ""
         reason = f": {outcome.reason}" if outcome.reason else ""
         show(f"{outcome.action} {outcome.path}{backup}{reason}")
+    if names := [each.path.parent.name for each in outcomes if each.could_be_plain]:
+        which = listing(names) if len(names) <= 3 else f"{len(names)} of these"
+        show(f"note: `script: plain` would serve {which}, with a far shorter script")
     if any(outcome.action == "kept" for outcome in outcomes):
         warn(f"help: {REMEDIES['orphaned']}")
         return 1 if args.prune else 0

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from specgen.checks.experiment import load_experiment
+from specgen.checks.plain_keys import obstacles
+from specgen.checks.traits import Traits
 from specgen.language.diagnostics import Problem, SpecError, listing
 from specgen.tools.importer import hooks, loaders, optimizers, running, schedules
 from specgen.tools.importer.draft import Draft, Section, brief
@@ -156,7 +158,6 @@ def make_draft(config: Mapping[str, Any], choices: Choices) -> Draft:
             Problem(f"the config trains nothing: it has no {' and no '.join(missing)}")
         )
     rest, draft = Section("", config), Draft()
-    draft.spec["script"] = "lean"
     project = tell_project(config, is_engine, choices)
     name_the_guess(config, project, draft)
     if tests:
@@ -187,10 +188,13 @@ def convert(
         raise SpecError(Problem(message)) from error
     text = spec_text(draft, source)
     try:
-        load_experiment(spec, lambda *_: text)
+        experiment = load_experiment(spec, lambda *_: text)
     except SpecError as error:
         message = "the config's values give an invalid spec, which was not written"
         raise SpecError(Problem(message), *error.problems) from None
+    if not obstacles(Traits(experiment.spec)):
+        draft.spec["script"] = "plain"
+        text = spec_text(draft, source)
     todos = [remark.text for remark in draft.remarks if remark.is_todo]
     return Imported(text, list(dict.fromkeys(todos)))
 

@@ -1,6 +1,5 @@
 """Finding work folders, and reading how their runs were started and how they stand."""
 
-import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,9 +10,11 @@ from typing import Any
 
 from specgen.language.diagnostics import Problem, SpecError
 from specgen.output.discover import Paths, as_paths
+from specgen.tools.runs.plain_logs import last_record, mapping_in, plain_starts
 
 RUN_OUTPUT = "sweep.out"  # what a run has printed under `specgen sweep`
-OF_TRAINING = frozenset({"train.log", "train.log.json"})
+LOG = "train.log.json"
+OF_TRAINING = frozenset({"train.log", LOG})
 MARKS = OF_TRAINING | {RUN_OUTPUT, "runs.jsonl", "status.json", "metrics.json"}
 OTHER_JOBS = ("test", "export")  # Each has a folder of this name in the work folder.
 Start = dict[str, Any]  # a line of runs.jsonl
@@ -30,27 +31,36 @@ def content(path: str) -> bytes:
         raise SpecError(Problem(f"cannot read `{path}`: {error.strerror}")) from None
 
 
-def mapping_in(text: bytes) -> dict[str, Any]:
-    """Empty where a kill or a full disk has damaged it."""
-    try:
-        value = json.loads(text)
-    except ValueError:
-        return {}
-    return value if isinstance(value, dict) else {}
-
-
 @dataclass(frozen=True)
 class WorkFolder:
     path: Path
+    is_test: bool = False
 
     def read(self, name: str) -> bytes:
         return content(os.path.join(self.path, name))
+
+    def changed(self, name: str) -> float:
+        """When the file was last written. It is 0 where there is none."""
+        try:
+            return os.path.getmtime(os.path.join(self.path, name))
+        except OSError:
+            return 0
+
+    @cached_property
+    def plain_ending(self) -> dict[str, Any]:
+        """The last line of the log, where a plain script has trained here."""
+        return last_record(self.path / LOG)
+
+    def all_starts(self) -> Iterator[Start]:
+        if self.plain_ending:
+            return plain_starts(self.read(LOG), self.changed(LOG))
+        return map(mapping_in, self.read("runs.jsonl").splitlines())
 
     @cached_property
     def starts(self) -> list[Start]:
         """Those that have made the run what it is, oldest first."""
         starts: list[Start] = []
-        for start in map(mapping_in, self.read("runs.jsonl").splitlines()):
+        for start in self.all_starts():
             if isinstance(start.get("flags"), dict) and not start.get("finished"):
                 # What a start trained is lost if a later one begins no further on.
                 begin = start.get("iteration", 0)
@@ -60,12 +70,24 @@ class WorkFolder:
     @cached_property
     def state(self) -> str | None:
         """`running` is also what a killed run leaves."""
+        if self.plain_ending.get("mode") == "finished" or self.has_plain_test:
+            return "finished"
+        # Where a plain run has failed, `specgen sweep` writes the status file.
+        if self.plain_ending and self.changed("status.json") < self.changed(LOG):
+            return "running"
         state = mapping_in(self.read("status.json")).get("state")
         return state if isinstance(state, str) else None
 
+    @cached_property
+    def has_plain_test(self) -> bool:
+        """A full script's test also writes a log, and says itself how it stands."""
+        if not self.is_test or self.changed("test.log"):
+            return False
+        return bool(self.changed("metrics.json"))
+
     @property
     def test(self) -> "WorkFolder":
-        return WorkFolder(self.path / "test")
+        return WorkFolder(self.path / "test", is_test=True)
 
     @cached_property
     def has_trained(self) -> bool:
@@ -74,6 +96,8 @@ class WorkFolder:
 
     @property
     def has_trained_since_its_test(self) -> bool:
+        if self.test.has_plain_test:
+            return self.changed("latest.pth") > self.test.changed("metrics.json")
         try:
             trained, tested = (
                 datetime.strptime(job.starts[-1]["time"], "%Y-%m-%dT%H:%M:%S%z")

@@ -1,6 +1,7 @@
 """Claiming a run, starting it, and finding out why it failed."""
 
 import errno
+import json
 import os
 import re
 import signal
@@ -11,20 +12,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from specgen.tools.runs.folders import RUN_OUTPUT
+from specgen.tools.runs.folders import LOG, RUN_OUTPUT
 from specgen.tools.sweeping.tasks import Task
 
 NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 TAIL = 200_000  # bytes of output in which to look for the reason
 LONGEST_REASON = 400
-PREFIX = re.compile(r"^(\[rank\d+\]: ?|\d{4}-\d\d-\d\d \d\d:\d\d:\d\d )+", re.MULTILINE)
+PREFIX = re.compile(
+    r"^(\[rank\d+\]: ?|\d{4}-\d\d-\d\d \d\d:\d\d:\d\d |[\d:]{8}  )+", re.MULTILINE
+)
 # Where torchrun starts to speak of a process that has ended.
 TORCHRUN = re.compile(
     r"^.*torch[./]distributed[./]elastic[./]multiprocessing", re.MULTILINE
 )
 # What a script logs while all is well, and the frames of a traceback.
 PROGRESS = re.compile(
-    r"^(?:train|val|test|Training|Resumed|Loaded|The model|WARNING:|Traceback|  File) "
+    r"^(?:start|train|val|test|Training|Resumed|Loaded|The model|WARNING:|Traceback|  File) "
     r".*\n(?:    .*\n)*|^.*Warning: .*\n(?:  .*\n)?|^[WI]\d{4} .*\n",
     re.MULTILINE,
 )
@@ -107,8 +110,11 @@ class Process:
         return self.task.record().path / "status.json"
 
     def status_stamp(self) -> tuple[int, int] | None:
+        name = "status.json"
+        if self.task.is_plain:
+            name = LOG if self.task.trains else "metrics.json"
         with suppress(OSError):
-            found = self.status.stat()
+            found = self.status.with_name(name).stat()
             return found.st_ino, found.st_mtime_ns
         return None
 
@@ -118,6 +124,8 @@ class Process:
 
     def start(self, python: str, environment: dict[str, str]) -> None:
         self.offset, self.stamp = self.output.seek(0, os.SEEK_END), self.status_stamp()
+        if self.task.is_plain and not self.task.trains:
+            self.record_start()
         # In a session of its own, it gets a Ctrl-C once, from here. A second signal
         # would break into torchrun's wait for the save.
         self.child = subprocess.Popen(
@@ -129,6 +137,18 @@ class Process:
             start_new_session=True,
         )
 
+    def record_start(self) -> None:
+        """A plain script's test leaves its scores alone, and `results` needs its flags."""
+        start = {
+            "command": [str(self.task.script)],
+            "flags": self.task.values,
+            "script": self.task.checksum,
+            "world_size": self.task.processes,
+            "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        }
+        self.status.parent.mkdir(exist_ok=True)
+        self.status.with_name("runs.jsonl").write_text(f"{json.dumps(start)}\n")
+
     def signal(self, number: int) -> None:
         if self.child.poll() is None:
             with suppress(ProcessLookupError, PermissionError):
@@ -137,7 +157,7 @@ class Process:
     def reason(self) -> str:
         code, text = self.child.returncode, b""
         if code == 0:
-            return "it ended without saying in status.json that it had finished"
+            return "it ended without saying that it had finished"
         with suppress(OSError), open(self.task.work_dir / RUN_OUTPUT, "rb") as file:
             file.seek(max(self.offset, file.seek(0, os.SEEK_END) - TAIL))
             text = file.read()

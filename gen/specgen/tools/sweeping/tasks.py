@@ -24,6 +24,7 @@ class Task:
     run: SweepRun
     values: dict[str, Any]  # what the script will have for each var, and `seed`
     trains: bool
+    is_plain: bool
     processes: int
     gpus: int | list[int]  # how many, or which of the visible ones
 
@@ -57,6 +58,7 @@ def tasks_of(experiment: Experiment, output: Path) -> Iterator[Task]:
             run,
             {name: node.plain() for name, node in values.items() if name in used},
             own.trains,
+            own.plain,
             own.gpus_per_node if own.distributed else 1,
             (own.spec["gpus"].plain() or 1) if wants_gpus else 0,
         )

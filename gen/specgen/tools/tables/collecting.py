@@ -181,13 +181,15 @@ def results(
     runs = [run for run in runs if run.path not in reasons]
 
     scores = {run.path: last_scores(run.job) for run in runs}
-    logs = {r.path: list(logged_scores(r.job)) for r in runs if evaluation == "best"}
+    logs = {r.path: logged_scores(r.job) for r in runs if evaluation == "best"}
     logged = (each for log in logs.values() for each in log)
     wanted = [metrics] if isinstance(metrics, str) else metrics
     names = chosen_metrics(wanted, [*scores.values(), *logged])
-    if runs and not wanted and (watched := watched_metric(runs[0].folder)):
+    watched, own_rule = (runs and watched_metric(runs[0].folder)) or (None, None)
+    if not wanted:
         names.sort(key=lambda name: name != watched)
-    rule = rule or (direction(names[0]) if names else None)
+    if names and not rule:
+        rule = own_rule if names[0] == watched else direction(names[0])
     if logs and names:
         if not rule:
             message = f"the name `{names[0]}` does not tell which evaluation is best"

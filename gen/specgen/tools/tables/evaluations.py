@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from specgen.tools.runs.folders import WorkFolder, mapping_in
+from specgen.tools.runs.folders import WorkFolder
+from specgen.tools.runs.plain_logs import after_damage, mapping_in, without_repeats
 
 Scores = dict[str, float]
 NOT_SCORES = frozenset({"epoch", "iter", "step", "lr"})  # in a line of the log
@@ -19,20 +20,31 @@ def last_scores(folder: WorkFolder) -> Scores:
     return numbers_in(mapping_in(folder.read("metrics.json")))
 
 
-def watched_metric(folder: WorkFolder) -> str | None:
-    """The one that picks `best.pth`."""
-    names = re.findall(rb"val best (.+) so far: ", folder.read("train.log"))
-    return names[-1].decode(errors="replace") if names else None
+def watched_metric(folder: WorkFolder) -> tuple[str, str] | None:
+    """The one that picks `best.pth`, and its rule."""
+    if folder.plain_ending:
+        best = folder.starts[-1]["best"] if folder.starts else None
+        return (best[0], best[1]) if best else None
+    pattern = rb"val best (.+) so far: \S+ \((greater|less) is better\)"
+    found = re.findall(pattern, folder.read("train.log"))
+    return (
+        (found[-1][0].decode(errors="replace"), found[-1][1].decode())
+        if found
+        else None
+    )
 
 
-def logged_scores(folder: WorkFolder) -> Iterator[Scores]:
+def logged_scores(folder: WorkFolder) -> list[Scores]:
     """Each evaluation. The far more lines of training are not parsed."""
-    log, end = folder.read("train.log.json") + b"\n", 0
-    while (found := log.find(b'"val"', end)) >= 0:
-        start, end = log.rfind(b"\n", 0, found) + 1, log.find(b"\n", found)
-        record = mapping_in(log[start:end])
-        if record.get("mode") == "val":
-            yield {k: v for k, v in numbers_in(record).items() if k not in NOT_SCORES}
+    log = folder.read("train.log.json")
+    lines = re.findall(rb'\{"mode": "(?:val|start)"[^\n]*', log)
+    records = without_repeats(
+        filter(None, (mapping_in(after_damage(line)) for line in lines))
+    )
+    return [
+        {k: v for k, v in numbers_in(record).items() if k not in NOT_SCORES}
+        for record in records
+    ]
 
 
 def best_scores(evaluations: list[Scores], metric: str, rule: str) -> Scores:

@@ -1,0 +1,113 @@
+"""Every decision that the templates of a plain script lay out."""
+
+from dataclasses import dataclass
+
+from specgen.checks.experiment import Experiment
+from specgen.language.nodes import NOTHING
+from specgen.plan.code import Code
+from specgen.plan.flags import SEED, Flags, plan_flags
+from specgen.plan.hooks import Hooks, plan_hooks
+from specgen.plan.launch import Launch, plan_launch
+from specgen.plan.literals import literal
+from specgen.plan.model import Load, Model, plan_load, plan_model
+from specgen.plan.plain.data import Data, plan_data
+from specgen.plan.plain.evaluation import Evaluation, plan_evaluation
+from specgen.plan.plain.identity import credentials, harmless_variables
+from specgen.plan.plain.optimizers import (
+    Optimizer,
+    Rates,
+    logged_rates,
+    plan_optimizers,
+    position_names,
+)
+from specgen.plan.plain.shape import Shape
+from specgen.plan.plain.step import Step, plan_step
+from specgen.plan.plain.timing import Timing, inner_due, or_last_iteration, plan_timing
+from specgen.plan.schedules import Schedule
+from specgen.plan.validating import best_watcher
+from specgen.plan.words import PLAIN_WORDS
+
+OWN_FLAGS = ["work_dir", "device", "resume_from", "fresh", "smoke", "test"]
+
+
+@dataclass(frozen=True)
+class PlainPlan:
+    """The templates' variables. Text in here is Python source, quoted where need be."""
+
+    has: Shape
+    code: (
+        Code  # It gives a template the constant for a key, and keeps it for the header.
+    )
+    launch: Launch
+    model: Model
+    loads: list[Load]
+    data: Data
+    step: Step
+    optimizers: list[Optimizer]
+    schedules: dict[Schedule, list[str]]  # with what each takes of the position
+    rates: Rates
+    hooks: Hooks
+    timing: Timing | None
+    best: str  # the metric and the rule of `best.pth`
+    evaluation: Evaluation | None
+    flags: Flags
+    harmless_flags: str
+    credentials: str
+    trackers: list[str]
+    run_files: str  # patterns for what --fresh moves aside
+
+
+def plan_loads(has: Shape, code: Code) -> list[Load]:
+    node = has.spec["load_from"]
+    if not isinstance(node.value, list):
+        return [plan_load(node, "load_from", "args.load_from", code)] if node else []
+    numbered = enumerate(node, 1)
+    listed = [plan_load(each, f"load_from.{n}", "", code) for n, each in numbered]
+    return [*listed, Load("model", "args.load_from", True)]
+
+
+def run_files(has: Shape) -> str:
+    patterns = ["*.pth", "*.log*", "metrics.json", "test"]
+    if has.draws:
+        patterns.append("eval_visuals")
+    if has.trackers:
+        patterns += ["tensorboard", "*_run_id"]
+    return literal(patterns)
+
+
+def make_plain_plan(experiment: Experiment) -> PlainPlan:
+    # Nothing that shapes the script gets to see the sweep.
+    spec = experiment.spec.holding(experiment.spec.value | {"sweep": NOTHING})
+    has = Shape(spec)
+    code = Code(spec, PLAIN_WORDS)
+    model = plan_model(has, code)
+    data = plan_data(has, code)
+    optimizers = plan_optimizers(has, code, data.global_batch)
+    schedules = [s for each in optimizers for s in (each.lr, each.momentum) if s]
+    flags = plan_flags(experiment.spec, code)
+    flags.bounds.remove(SEED)  # NumPy names that mistake well enough.
+    secret = credentials(experiment.spec)
+    harmless = [*OWN_FLAGS, *harmless_variables(has), *secret]
+    return PlainPlan(
+        has=has,
+        code=code,
+        launch=plan_launch(has, experiment.path.name),
+        model=model,
+        loads=plan_loads(has, code),
+        data=data,
+        step=plan_step(has, code),
+        optimizers=optimizers,
+        schedules={schedule: position_names(schedule) for schedule in schedules},
+        rates=logged_rates(optimizers, has),
+        hooks=plan_hooks(
+            has, code, lambda every: or_last_iteration(inner_due(every), has)
+        ),
+        timing=plan_timing(has, code) if has.trains else None,
+        best=best_watcher(has, code),
+        evaluation=plan_evaluation(has, code) if has.tests else None,
+        flags=flags,
+        harmless_flags=literal(list(dict.fromkeys(harmless))),
+        credentials=literal(secret) if secret else "",
+        run_files=run_files(has),
+        trackers=sorted(spec["log.to"].plain() or ()),
+    )

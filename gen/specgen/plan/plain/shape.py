@@ -1,0 +1,92 @@
+"""What a plain script holds, beyond what both forms ask of a spec."""
+
+from dataclasses import dataclass
+
+from specgen.checks.traits import is_on
+from specgen.plan.switches import Switches
+
+
+@dataclass(frozen=True)
+class Shape(Switches):
+    @property
+    def whole_epochs(self) -> bool:
+        """Whether nothing saves, evaluates or ends the run inside an epoch."""
+        return self.saves_between_epochs and not self.user_hooks
+
+    @property
+    def named_losses(self) -> bool:
+        return self.models_losses or self.keeps_outputs
+
+    @property
+    def unpacks_batches(self) -> bool:
+        """Whether the loop takes `(inputs, targets)` as they come."""
+        is_pair = self.supervised and not self.takes_turns
+        return is_pair and not (self.selects_inputs or self.user_hooks)
+
+    @property
+    def scores_loss(self) -> bool:
+        return self.tests and "loss" in self.kinds
+
+    @property
+    def held_out_loss(self) -> bool:
+        return self.val_phases or self.scores_loss
+
+    @property
+    def keeps_modes(self) -> bool:
+        """Whether `model.train()` alone would not undo an evaluation."""
+        may_train_mode = self.held_out_loss and self.forward == "loss_dict"
+        return not self.ema and (self.may_unfreeze or may_train_mode)
+
+    @property
+    def makes_model(self) -> bool:
+        """Whether building the model takes more than one line."""
+        is_changed = self.channels_last or self.compile or self.sync_bn
+        return is_changed or self.imports or self.spec["prepare_model"].exists
+
+    @property
+    def loads_weights(self) -> bool:
+        return self.spec["load_from"].exists
+
+    @property
+    def tests_initial_weights(self) -> bool:
+        """Whether a test starts from `load_from`, which need not fill the model."""
+        return not self.trains and (self.loads_parts or self.skips_weights)
+
+    @property
+    def writes_predictions(self) -> bool:
+        wish = self.spec["eval.save_predictions"]
+        is_wanted = is_on(wish) if wish.written else self.spec["data.test"].exists
+        return self.predicts and is_wanted
+
+    @property
+    def ends_early(self) -> bool:
+        return self.early_stopping or self.user_hooks
+
+    @property
+    def finds_unused(self) -> bool:
+        return is_on(self.spec["dist.find_unused_parameters"])
+
+    @property
+    def two_collates(self) -> bool:
+        return self.trains and self.spec["data.val_collate"].exists
+
+    @property
+    def ends_epochs(self) -> bool:
+        """Whether a hook is called after each epoch."""
+        frees = any("after_epoch" in h["at"].plain() for h in self.hooks("empty_cache"))
+        return frees or (self.user_hooks and self.by_epoch)
+
+    @property
+    def scores_by_class(self) -> bool:
+        """Whether there may be metrics with a `/`, which are too many to print."""
+        has_tables = self.scores_boxes or "miou" in self.kinds or self.user_metrics
+        return self.evaluates and bool(has_tables)
+
+    @property
+    def loads_safetensors(self) -> bool:
+        paths = [str(node["path"].value) for node in self.spec["load_from"]]
+        return any(path.endswith(".safetensors") for path in paths)
+
+    @property
+    def takes_weights(self) -> bool:
+        return any(node["take"] for node in self.spec["load_from"])

@@ -1,0 +1,94 @@
+"""From a batch to its losses, and what stands around the model for that."""
+
+from dataclasses import dataclass
+
+from specgen.plan.code import Code
+from specgen.plan.plain.shape import Shape
+from specgen.plan.step import (
+    forward_calls,
+    held_out_weight,
+    in_training,
+    inputs_and_targets,
+    model_output,
+    transform_call,
+)
+
+
+@dataclass(frozen=True)
+class Step:
+    batch: str  # what the loop calls it
+    transformed: str
+    wrapper: str
+    scaler: str
+    scaler_update: str  # the argument that keeps a fixed scale
+    optimizers: str
+    criterion: str
+    inputs_and_targets: str
+    trained_output: str
+    # For a model that gives its own losses:
+    losses: str
+    output: str
+    reader: str
+    # On held-out data:
+    held_out_losses: str
+    held_out_weight: str
+
+
+def wrapper(has: Shape) -> str:
+    module = "Apply(model)" if has.applies_functions else "model"
+    return f"distribute({module})" if has.wraps_model else ""
+
+
+def scaler(has: Shape, code: Code) -> str:
+    scale = has.spec["fp16.loss_scale"]
+    arguments = ["args.device"] if has.scales_anywhere else []
+    if isinstance(scale.value, dict):
+        arguments.append(f"**{code.value('fp16.loss_scale', 'LOSS_SCALE')}")
+    elif has.fixed_scale:
+        arguments.append(f"init_scale={code.value('fp16.loss_scale', 'LOSS_SCALE')}")
+    module = "torch.amp" if has.scales_anywhere else "torch.cuda.amp"
+    return f"{module}.GradScaler({', '.join(arguments)})"
+
+
+def transformed(has: Shape, code: Code) -> str:
+    if not (transform := transform_call(has, code)):
+        return ""
+    if has.unpacks_batches:
+        return f"{transform}(inputs, targets)"
+    return f"transformed({transform}, batch)"
+
+
+def plan_step(has: Shape, code: Code) -> Step:
+    output, reader, held_out_losses = forward_calls(has, code)
+    passed = "batch, optimizer" if has.passes_optimizer else "batch"
+    is_pair = has.uses_forward and has.supervised
+    called = "parallel" if has.wraps_model else "model"
+    fixed_scale = has.fp16 and has.fixed_scale
+    return Step(
+        batch="(inputs, targets)" if has.unpacks_batches else "batch",
+        transformed=transformed(has, code),
+        wrapper=wrapper(has),
+        scaler=scaler(has, code) if has.fp16 else "",
+        scaler_update=(
+            f"float({code.value('fp16.loss_scale', 'LOSS_SCALE')})"
+            if fixed_scale
+            else ""
+        ),
+        optimizers="optimizers" if has.several_optimizers else "optimizer",
+        criterion="criterion" if has.own_loss else "cross_entropy",
+        inputs_and_targets=inputs_and_targets(has, code, False) if is_pair else "",
+        trained_output=model_output(has, code, model=called) if is_pair else "",
+        losses=in_training(
+            has,
+            "compute_losses",
+            (
+                passed.replace("optimizer", "optimizers")
+                if has.several_optimizers
+                else passed
+            ),
+        ),
+        output=output,
+        reader=reader,
+        held_out_losses=held_out_losses,
+        held_out_weight=held_out_weight(has, code) if is_pair else "len(indices)",
+    )

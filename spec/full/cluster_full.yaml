@@ -1,2 +1,0 @@
-extends: ../examples/cluster.yaml
-script: full

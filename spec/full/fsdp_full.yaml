@@ -1,2 +1,0 @@
-extends: ../examples/fsdp.yaml
-script: full

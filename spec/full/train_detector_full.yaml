@@ -1,2 +1,0 @@
-extends: ../variants/train_detector.yaml
-script: full
