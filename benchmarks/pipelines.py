@@ -24,7 +24,7 @@ from benchmarks.players import ROOT, TORCHRUN
 from benchmarks.tables import CONTROL, in_rounds, print_table
 from benchmarks.workload import BATCH
 
-FORMS = ("lean", "full")
+FORMS = ("plain", "full")
 
 
 def call(name: str, **arguments: Any) -> dict[str, Any]:
@@ -67,11 +67,12 @@ def race(
     spec: dict[str, Any],
     args: argparse.Namespace,
     run: Callable[[list[str]], float],
+    forms: tuple[str, ...] = FORMS,
 ) -> None:
     spec |= {"optimizer": {"type": "AdamW", "lr": 1e-3}}
     baseline, *others = rivals.items()
     entries = dict([baseline, (CONTROL, baseline[1]), *others])
-    for form in FORMS:
+    for form in forms:
         entries[f"specgen, {form}"] = rendered(args.scratch, spec | {"script": form})
     contestants = {name: partial(run, entry) for name, entry in entries.items()}
     print_table(title, "Seconds", in_rounds(contestants, args.rounds))
@@ -102,7 +103,7 @@ def compare_streams(ranks: int, workers: int, args: argparse.Namespace) -> None:
     spec["data"] |= {"batch_size": BATCH, "workers": workers}
     rivals = {"DataLoader": rival("stream", "stream", steps, workers)}
     title = f"A stream on {ranks} x {workers} workers"
-    race(title, rivals, spec, args, partial(report, ranks=ranks))
+    race(title, rivals, spec, args, partial(report, ranks=ranks), ("full",))
 
 
 def compare_tests(args: argparse.Namespace) -> None:

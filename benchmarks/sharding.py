@@ -44,7 +44,6 @@ class Peak:
 
 def peak_of_a_rank(layers: int, ranks: int, meta_init: bool) -> float:
     spec = {
-        "script": "lean",
         "model": {"_target_": "benchmarks.sharding.model", "layers": layers},
         "data": {"train": {"_target_": "benchmarks.sharding.samples"}, "batch_size": 1},
         "epochs": 1,

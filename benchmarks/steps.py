@@ -44,7 +44,7 @@ def contest(
         "Bare loop, fused": loop("bare", optimizer, samples),
         CONTROL: loop("bare", optimizer, samples),
         "specgen, full": script(scratch, optimizer, samples),
-        "specgen, lean": script(scratch, optimizer, samples, epochs=1, script="lean"),
+        "specgen, plain": script(scratch, optimizer, samples, epochs=1, script="plain"),
     }
     if ranks > 1:
         hooks = [{"_target_": "benchmarks.workload.IdleHook"}]
@@ -59,7 +59,7 @@ def contest(
     print_table(title, "µs per step", readings)
     for baseline in ("specgen, full", "textbook"):
         if baseline in readings:
-            pair = {name: readings[name] for name in (baseline, "specgen, lean")}
+            pair = {name: readings[name] for name in (baseline, "specgen, plain")}
             print_table(f"{title}, against {baseline}", "µs per step", pair)
 
 

@@ -194,7 +194,7 @@ def cases():
                 yield f"{name}.{kind}.{key}", make, rules, values
 
 
-SHAPE_A_PLAIN_SCRIPT = set()
+SHAPE_A_PLAIN_SCRIPT = ()
 
 
 def files(spec):
@@ -263,7 +263,7 @@ def test_a_plain_script_follows_each_key_or_refuses_it(make, rules, values, requ
     lines = difference(*texts)
     assert lines
     key = request.node.callspec.id
-    has_shape = key in MORE_THAN_ONE_LINE | SHAPE_A_PLAIN_SCRIPT or "fused" in key
+    has_shape = key in MORE_THAN_ONE_LINE + SHAPE_A_PLAIN_SCRIPT or "fused" in key
     if rules.get("x-value") and second is not None and not has_shape:
         assert [line[0] for line in lines] == ["-", "+"], lines
 

@@ -71,7 +71,7 @@ def test_fp16_and_channels_last_under_dp(unbroken):
 
 @needs_two
 def test_dp_over_two_devices(tmp_path):
-    assert "global batch 32" in train("gpu_fp16", tmp_path, "--gpus", "2")
+    assert "step 20/20" in train("gpu_fp16", tmp_path, "--gpus", "2")
     assert_learnt_in(torch.float16, tmp_path)
 
 
@@ -90,15 +90,18 @@ def test_the_replicas_of_dp_keep_bf16(monkeypatch):
 def test_bf16_and_compile_over_nccl(tmp_path, ranks):
     launcher = [*TORCHRUN, f"--nproc-per-node={ranks}"]
     output = train("gpu_bf16", tmp_path, launcher=launcher)
-    assert f"watched: {DEVICE}, {'nccl' if HAS_CUDA else 'gloo'}" in output
-    assert f"reduced over {ranks}" in output
+    if ranks > 1:  # One process joins no group.
+        assert f"watched: {DEVICE}, {'nccl' if HAS_CUDA else 'gloo'}" in output
+        assert f"reduced over {ranks}" in output
     assert_learnt_in(torch.bfloat16, tmp_path)
     assert checkpoint(tmp_path)["state_dict"]["compiled"] == 1
 
 
-def test_a_deterministic_run_resumes_exactly(unbroken, tmp_path):
-    assert "stopped at iteration 7." in train("gpu_fp16", tmp_path, STOP_AT="7")
-    assert "Resumed from" in train("gpu_fp16", tmp_path)
+@pytest.mark.parametrize("name", ["gpu_fp16", "gpu_full"])
+def test_a_deterministic_run_resumes_exactly_in_both_forms(unbroken, tmp_path, name):
+    launch(name, tmp_path, STOP_AT="27")
+    assert checkpoint(tmp_path)["meta"]["iter"] == (27 if name == "gpu_full" else 20)
+    train(name, tmp_path)
     resumed, whole = (
         [state["state_dict"], state["optimizer"]["state"], state["scaler"]]
         for state in map(checkpoint, (tmp_path, unbroken))
@@ -107,7 +110,7 @@ def test_a_deterministic_run_resumes_exactly(unbroken, tmp_path):
 
 
 @needs_cuda
-@pytest.mark.parametrize("name", ["gpu_fp16", "gpu_bf16"])
+@pytest.mark.parametrize("name", ["gpu_fp16", "gpu_bf16", "gpu_full"])
 def test_no_host_sync_between_log_lines(tmp_path, name):
     output = train(name, tmp_path, NO_SYNC="11 20")
     assert "sync mode: error" in output

@@ -22,7 +22,6 @@ def after_update(optimizer, *_):
         device = optimizer.param_groups[0]["params"][0].device.type
         backend = dist.get_backend() if dist.is_initialized() else "no backend"
         print(f"watched: {device}, {backend}")
-        # A script on one rank skips its collectives, so NCCL would never start.
         if dist.is_initialized():
             ranks = torch.ones((), device=device)
             dist.all_reduce(ranks)

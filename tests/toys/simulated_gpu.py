@@ -174,11 +174,25 @@ def fake_loaders():
     torch.utils.data.DataLoader.__init__ = without_pinning
 
 
+def fake_data_parallel():
+    """For one device, where torch's own neither splits the batch nor copies the model."""
+
+    def build(self, module, device_ids):
+        torch.nn.Module.__init__(self)
+        (gpu,) = self.device_ids = device_ids
+        self.module, self.src_device_obj = module, torch.device("cuda", gpu)
+
+    torch.nn.DataParallel.__init__ = build
+    torch.nn.DataParallel.scatter = lambda _, inputs, options, __: ([inputs], [options])
+
+
 def install():
     count = int(os.getenv("GPUS", "2"))
     answers = {"is_available": True, "is_initialized": True, "is_bf16_supported": True}
     answers |= {"device_count": count, "max_memory_allocated": 2**20}
-    answers |= dict.fromkeys(("manual_seed_all", "empty_cache", "synchronize"))
+    answers |= dict.fromkeys(
+        ("manual_seed", "manual_seed_all", "empty_cache", "synchronize")
+    )
     for name, answer in (answers | {"is_current_stream_capturing": False}).items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     torch.cuda.set_device = lambda device: current.insert(0, index_of(device))
@@ -188,5 +202,6 @@ def install():
     fake_processes()
     fake_files()
     fake_loaders()
+    fake_data_parallel()
     Tags().__enter__()
     Placement().__enter__()

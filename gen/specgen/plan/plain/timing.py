@@ -122,7 +122,8 @@ def plan_timing(has: Shape, code: Code) -> Timing:
     saves = or_last(any_of(*(due(interval, has) for interval in intervals)))
     length = code.value("epochs" if has.by_epoch else "iters")
     opens_with_val = has.val_phases and has.spec["workflow"].plain()[0][0] == "val"
-    starts_at_zero = str(has.spec["eval.start"].value).split()[0] == "0"
+    start = has.spec["eval.start"]
+    starts_at_zero = str(start.value).split()[0] == "0" if start else opens_with_val
     return Timing(
         total=f"{length} * steps" if has.by_epoch else length,
         logs=logs,
