@@ -187,8 +187,9 @@ def train(model: nn.Module) -> None:
 
             history.append(detached(losses))
             if step % LOG_EVERY_ITERS == 0 or step == steps or args.smoke:
-                rates = {"lr": optimizer.param_groups[0]["lr"]}
-                log.write("train", iteration, **rates | mean_losses(history))
+                values = mean_losses(history)
+                values["lr"] = optimizer.param_groups[0]["lr"]
+                log.write("train", iteration, **values)
                 history.clear()
 
         is_last = epoch + 1 == args.epochs or args.smoke
@@ -255,10 +256,9 @@ def main() -> None:
         model.load_state_dict(checkpoint.get("state_dict", checkpoint))
         dataset = seeded(build_val_set)
         share_classes(dataset, checkpoint.get("meta", {}).get("CLASSES", []))
+        # An earlier test's images must not mix with these.
         if RANK == 0:
-            shutil.rmtree(
-                args.work_dir / "images", ignore_errors=True
-            )  # an earlier test's
+            shutil.rmtree(args.work_dir / "images", ignore_errors=True)
         gather(None)  # The other ranks wait for that.
         metrics = evaluate(model, dataset)
         if RANK == 0:
@@ -1286,9 +1286,8 @@ class Checkpoints:
         names = {p: name for name, p in state["state_dict"].named_parameters()}
         self.layout = [type(state["optimizer"]).__name__]  # what its state fits
         for group in state["optimizer"].param_groups:
-            self.layout.append(
-                [(names.get(p), p.data.stride()) for p in group["params"]]
-            )
+            own = [(names.get(p), p.data.stride()) for p in group["params"]]
+            self.layout.append(own)
         self.classes = with_background(class_names(datasets[0]))
         if RANK == 0:
             claim_work_dir()

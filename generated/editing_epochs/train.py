@@ -81,17 +81,17 @@ def build_val_set() -> Any:
 
 
 def build_discriminator_optimizer(model: nn.Module) -> Optimizer:
-    optimizer = torch.optim.Adam(
+    model = model.get_submodule("discriminator")
+    return torch.optim.Adam(
         model.parameters(), lr=DISCRIMINATOR_LR, fused=args.device != "mps"
     )
-    return optimizer
 
 
 def build_generator_optimizer(model: nn.Module) -> Optimizer:
-    optimizer = torch.optim.Adam(
+    model = model.get_submodule("generator")
+    return torch.optim.Adam(
         model.parameters(), lr=GENERATOR_LR, fused=args.device != "mps"
     )
-    return optimizer
 
 
 def compute_losses(model: Any, batch: Any, optimizer: Any) -> dict[str, Any]:
@@ -100,12 +100,8 @@ def compute_losses(model: Any, batch: Any, optimizer: Any) -> dict[str, Any]:
 
 def train(model: nn.Module) -> None:
     optimizers = Optimizers()
-    optimizers["discriminator"] = build_discriminator_optimizer(
-        model.get_submodule("discriminator")
-    )
-    optimizers["generator"] = build_generator_optimizer(
-        model.get_submodule("generator")
-    )
+    optimizers["discriminator"] = build_discriminator_optimizer(model)
+    optimizers["generator"] = build_generator_optimizer(model)
     copy_from_rank_0(chain(model.parameters(), model.buffers()))
     if RANKS > 1:  # The model calls backward, and steps right after it.
         after_each_backward(model, average_gradients)
@@ -133,20 +129,16 @@ def train(model: nn.Module) -> None:
         batches = train_batches(train_set, iterations, steps)
         for iteration, batch in enumerate(batches, iterations.start + 1):
             step = iteration - epoch * steps  # Both count from 1.
-            losses = compute_losses(
-                model, batch, optimizers
-            )  # The model steps the optimizers itself.
+            # The model calls backward and steps its optimizers itself.
+            losses = compute_losses(model, batch, optimizers)
 
             is_last = iteration == last
             history.append(detached(losses))
             if step % LOG_EVERY_ITERS == 0 or step == steps or is_last:
-                rates = {
-                    "lr.discriminator": optimizers["discriminator"].param_groups[0][
-                        "lr"
-                    ],
-                    "lr.generator": optimizers["generator"].param_groups[0]["lr"],
-                }
-                log.write("train", iteration, **rates | mean_losses(history))
+                values = mean_losses(history)
+                for name, optimizer in optimizers.items():
+                    values[f"lr.{name}"] = optimizer.param_groups[0]["lr"]
+                log.write("train", iteration, **values)
                 history.clear()
             if iteration % EVAL_EVERY_ITERS == 0 or is_last:
                 metrics = evaluate(model, val_set)

@@ -97,8 +97,9 @@ def main() -> None:
     model = seeded(build_model).to(args.device)
     checkpoint = read_checkpoint(args.test)
     model.load_state_dict(bare_weights(model, checkpoint))
+    # An earlier test's images must not mix with these.
     if RANK == 0:
-        shutil.rmtree(args.work_dir / "images", ignore_errors=True)  # an earlier test's
+        shutil.rmtree(args.work_dir / "images", ignore_errors=True)
     gather(None)  # The other ranks wait for that.
     metrics = evaluate(model, seeded(build_test_set))
     if RANK == 0:

@@ -81,33 +81,29 @@ def build_train_set() -> Any:
 
 
 def build_discriminator_optimizer(model: nn.Module) -> Optimizer:
-    optimizer = torch.optim.Adam(
+    model = model.get_submodule("discriminator")
+    return torch.optim.Adam(
         model.parameters(),
         betas=tuple(DISCRIMINATOR_BETAS),
         lr=DISCRIMINATOR_LR,
         fused=args.device != "mps",
     )
-    return optimizer
 
 
 def build_generator_optimizer(model: nn.Module) -> Optimizer:
-    optimizer = torch.optim.Adam(
+    model = model.get_submodule("generator")
+    return torch.optim.Adam(
         model.parameters(),
         betas=tuple(GENERATOR_BETAS),
         lr=GENERATOR_LR,
         fused=args.device != "mps",
     )
-    return optimizer
 
 
 def train(model: nn.Module) -> None:
     optimizers = Optimizers()
-    optimizers["discriminator"] = build_discriminator_optimizer(
-        model.get_submodule("discriminator")
-    )
-    optimizers["generator"] = build_generator_optimizer(
-        model.get_submodule("generator")
-    )
+    optimizers["discriminator"] = build_discriminator_optimizer(model)
+    optimizers["generator"] = build_generator_optimizer(model)
     copy_from_rank_0(chain(model.parameters(), model.buffers()))
     train_set = seeded(build_train_set)
     if isinstance(train_set, torch.utils.data.IterableDataset):
@@ -146,13 +142,10 @@ def train(model: nn.Module) -> None:
                 or iteration == log.last
                 or args.smoke
             ):
-                rates = {
-                    "lr.discriminator": optimizers["discriminator"].param_groups[0][
-                        "lr"
-                    ],
-                    "lr.generator": optimizers["generator"].param_groups[0]["lr"],
-                }
-                log.write("train", iteration, **rates | mean_losses(history))
+                values = mean_losses(history)
+                for name, optimizer in optimizers.items():
+                    values[f"lr.{name}"] = optimizer.param_groups[0]["lr"]
+                log.write("train", iteration, **values)
                 history.clear()
             if RANK == 0 and (
                 iteration % (VISUAL_EVERY_EPOCHS * steps) == 0

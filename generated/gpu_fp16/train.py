@@ -367,9 +367,8 @@ class Checkpoints:
         names = {p: name for name, p in state["state_dict"].named_parameters()}
         self.layout = [type(state["optimizer"]).__name__]  # what its state fits
         for group in state["optimizer"].param_groups:
-            self.layout.append(
-                [(names.get(p), p.data.stride()) for p in group["params"]]
-            )
+            own = [(names.get(p), p.data.stride()) for p in group["params"]]
+            self.layout.append(own)
         claim_work_dir()
 
     def save(self, iteration: int) -> None:

@@ -165,8 +165,9 @@ def train(model: nn.Module) -> None:
             is_last = iteration == last
             history.append(detached(losses))
             if step % LOG_EVERY_ITERS == 0 or step == steps or is_last:
-                rates = {"lr": optimizer.param_groups[0]["lr"]}
-                log.write("train", iteration, **rates | mean_losses(history))
+                values = mean_losses(history)
+                values["lr"] = optimizer.param_groups[0]["lr"]
+                log.write("train", iteration, **values)
                 history.clear()
             if step == steps or is_last:
                 val_losses = val_phase(model, val_set)
@@ -610,9 +611,8 @@ class Checkpoints:
         names = {p: name for name, p in state["state_dict"].named_parameters()}
         self.layout = [type(state["optimizer"]).__name__]  # what its state fits
         for group in state["optimizer"].param_groups:
-            self.layout.append(
-                [(names.get(p), p.data.stride()) for p in group["params"]]
-            )
+            own = [(names.get(p), p.data.stride()) for p in group["params"]]
+            self.layout.append(own)
         claim_work_dir()
 
     def save(self, iteration: int) -> None:

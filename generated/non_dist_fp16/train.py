@@ -151,8 +151,9 @@ def train(model: nn.Module) -> None:
 
             history.append(detached(losses))
             if step % LOG_EVERY_ITERS == 0 or step == steps or args.smoke:
-                rates = {"lr": optimizer.param_groups[0]["lr"]}
-                log.write("train", iteration, **rates | mean_losses(history))
+                values = mean_losses(history)
+                values["lr"] = optimizer.param_groups[0]["lr"]
+                log.write("train", iteration, **values)
                 history.clear()
 
         checkpoints.save(iteration)
@@ -519,9 +520,8 @@ class Checkpoints:
         names = {p: name for name, p in state["state_dict"].named_parameters()}
         self.layout = [type(state["optimizer"]).__name__]  # what its state fits
         for group in state["optimizer"].param_groups:
-            self.layout.append(
-                [(names.get(p), p.data.stride()) for p in group["params"]]
-            )
+            own = [(names.get(p), p.data.stride()) for p in group["params"]]
+            self.layout.append(own)
         claim_work_dir()
 
     def save(self, iteration: int) -> None:

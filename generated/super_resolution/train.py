@@ -197,10 +197,9 @@ def main() -> None:
     if args.test:
         checkpoint = read_checkpoint(args.test)
         model.load_state_dict(checkpoint.get("state_dict", checkpoint))
+        # An earlier test's images must not mix with these.
         if RANK == 0:
-            shutil.rmtree(
-                args.work_dir / "images", ignore_errors=True
-            )  # an earlier test's
+            shutil.rmtree(args.work_dir / "images", ignore_errors=True)
         gather(None)  # The other ranks wait for that.
         metrics = evaluate(model, seeded(build_val_set))
         if RANK == 0:
@@ -651,9 +650,8 @@ class Checkpoints:
         names = {p: name for name, p in state["state_dict"].named_parameters()}
         self.layout = [type(state["optimizer"]).__name__]  # what its state fits
         for group in state["optimizer"].param_groups:
-            self.layout.append(
-                [(names.get(p), p.data.stride()) for p in group["params"]]
-            )
+            own = [(names.get(p), p.data.stride()) for p in group["params"]]
+            self.layout.append(own)
         self.is_new = True  # until `resume` finds a checkpoint
         if RANK == 0:
             claim_work_dir()

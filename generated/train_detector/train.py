@@ -189,9 +189,10 @@ def train(model: nn.Module) -> None:
     history = []  # since the last line of the log
     for epoch in range(done // steps, math.ceil(last / steps)):
         iterations = range(max(done, epoch * steps), min(last, (epoch + 1) * steps))
-        if iterations.start % steps == 0:
+        begins_epoch = iterations.start % steps == 0  # A resumed run may be inside one.
+        if begins_epoch:
             model.train()
-        if iterations.start % steps == 0:
+        if begins_epoch:
             hooks.call(iterations.start, "before_train_epoch")
         batches = train_batches(train_set, order(epoch), iterations, steps)
         for iteration, batch in enumerate(batches, iterations.start + 1):
@@ -216,11 +217,10 @@ def train(model: nn.Module) -> None:
             is_last = hooks.ask_to_stop() or iteration == last
             history.append(detached(runner.added_values() | losses))
             if step % LOG_EVERY_ITERS == 0 or step == steps or is_last:
-                rates = {
-                    "lr": optimizer.param_groups[0]["lr"],
-                    "momentum": momentum_of(optimizer.param_groups[0]),
-                }
-                log.write("train", iteration, **rates | mean_losses(history))
+                values = mean_losses(history)
+                values["lr"] = optimizer.param_groups[0]["lr"]
+                values["momentum"] = momentum_of(optimizer.param_groups[0])
+                log.write("train", iteration, **values)
                 history.clear()
             if step == steps or is_last:
                 with left_as_it_was(model):
@@ -235,7 +235,7 @@ def train(model: nn.Module) -> None:
                 hooks.call(iteration, "after_run")
                 log.last = iteration
                 break
-        if log.last < last:
+        if log.last < last:  # The run has ended early.
             break
     log.write("finished", log.last)
 
@@ -318,7 +318,7 @@ class Runner:
         self.logger.propagate = False
         self.metrics = {}
         self.should_stop = False
-        self.outputs = None
+        self.outputs = None  # until the first step
 
     def set_outputs(self, losses: dict[str, Any], batch: Any) -> None:
         self._latest = (losses, batch)
@@ -361,9 +361,7 @@ class Hooks:
         runner.iter = done
         runner.epoch = done // self.steps
         if stage in ("after_train_epoch", "after_evaluate"):
-            runner.epoch = (
-                max(done - 1, 0) // self.steps
-            )  # the one that has just trained
+            runner.epoch = max(done - 1, 0) // self.steps  # the one just trained
         if "train" in stage or stage == "after_evaluate":
             runner.mode = "train"
         if stage == "before_train_iter":
@@ -1205,9 +1203,8 @@ class Checkpoints:
         names = {p: name for name, p in state["state_dict"].named_parameters()}
         self.layout = [type(state["optimizer"]).__name__]  # what its state fits
         for group in state["optimizer"].param_groups:
-            self.layout.append(
-                [(names.get(p), p.data.stride()) for p in group["params"]]
-            )
+            own = [(names.get(p), p.data.stride()) for p in group["params"]]
+            self.layout.append(own)
         if RANK == 0:
             claim_work_dir()
 

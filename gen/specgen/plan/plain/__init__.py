@@ -15,8 +15,6 @@ from specgen.plan.plain.evaluation import Evaluation, plan_evaluation
 from specgen.plan.plain.identity import credentials, harmless_variables
 from specgen.plan.plain.optimizers import (
     Optimizer,
-    Rates,
-    logged_rates,
     plan_optimizers,
     position_names,
 )
@@ -45,7 +43,6 @@ class PlainPlan:
     step: Step
     optimizers: list[Optimizer]
     schedules: dict[Schedule, list[str]]  # with what each takes of the position
-    rates: Rates
     hooks: Hooks
     timing: Timing | None
     best: str  # the metric and the rule of `best.pth`
@@ -98,7 +95,6 @@ def make_plain_plan(experiment: Experiment) -> PlainPlan:
         step=plan_step(has, code),
         optimizers=optimizers,
         schedules={schedule: position_names(schedule) for schedule in schedules},
-        rates=logged_rates(optimizers, has),
         hooks=plan_hooks(
             has, code, lambda every: or_last_iteration(inner_due(every), has)
         ),

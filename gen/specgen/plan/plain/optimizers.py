@@ -35,15 +35,8 @@ class Optimizer(Setup):
     clipped: str
     own_loss: str
     every: str
-    label: str  # what follows `lr` and `momentum` in the log
-
-
-@dataclass(frozen=True)
-class Rates:
-    """How a line of the log gets the learning rate and the momentum."""
-
-    statement: str
-    argument: str
+    momentum_name: str  # in the log, as a Python literal
+    is_adjusted: bool  # after its construction
 
 
 def position_names(schedule: Schedule) -> list[str]:
@@ -79,6 +72,17 @@ def scheduler(entry: Entry, every: str, has: Shape, code: Code) -> Scheduler | N
     return Scheduler(planned.variable, planned.builder, steps)
 
 
+def is_adjusted(setup: Setup) -> bool:
+    return bool(
+        setup.is_wrapped
+        or setup.has_multipliers
+        or setup.may_have_applied_scales
+        or setup.lr_factors
+        or setup.applies_scales
+        or setup.zeroes_momentum
+    )
+
+
 def plan_optimizer(entry: Entry, has: Shape, code: Code, batch: str) -> Optimizer:
     node = entry.node
     grouping = plan_grouping(entry, code) if has_multipliers(node) else None
@@ -104,29 +108,9 @@ def plan_optimizer(entry: Entry, has: Shape, code: Code, batch: str) -> Optimize
         clipped="model.parameters()" if trains_all else f"trained_by({setup.variable})",
         own_loss=own_loss(entry, code),
         every=every,
-        label=f".{entry.name}" if entry.stem else "",
+        momentum_name=literal(f"momentum.{entry.name}" if entry.stem else "momentum"),
+        is_adjusted=is_adjusted(setup),
     )
-
-
-def first_lr(optimizer: Optimizer, has: Shape) -> str:
-    group = f"{optimizer.variable}.param_groups[0]"
-    return f'{group}.get("lr")' if has.own_optimizer else f'{group}["lr"]'
-
-
-def logged_rates(optimizers: list[Optimizer], has: Shape) -> Rates:
-    """The values of each optimizer's first group."""
-    has_more = has.several_optimizers or any(each.momentum for each in optimizers)
-    if optimizers and not (has_more or has.named_losses):
-        only = optimizers[0]
-        is_known = only.lr and only.base_lr
-        return Rates("" if is_known else f"lr = {first_lr(only, has)}", "lr=lr")
-    entries = []
-    for each in optimizers:
-        entries.append(f"{literal('lr' + each.label)}: {first_lr(each, has)}")
-        if each.momentum:
-            momentum = f"momentum_of({each.variable}.param_groups[0])"
-            entries.append(f"{literal('momentum' + each.label)}: {momentum}")
-    return Rates(f"rates = {{{', '.join(entries)}}}", "**rates")
 
 
 def plan_optimizers(has: Shape, code: Code, global_batch: str) -> list[Optimizer]:
