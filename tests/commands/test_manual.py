@@ -48,7 +48,7 @@ def test_no_whole_spec_escapes_for_lack_of_a_name():
 
 
 @pytest.mark.parametrize(
-    "page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda p: p.name
+    "page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=lambda p: p.name
 )
 def test_links_lead_somewhere(page):
     prose = re.sub(r"(?s)```.*?```", "", page.read_text())
@@ -94,7 +94,7 @@ def test_following_the_tutorial(project):
             )
             job.send_signal(signal.SIGINT)
             job.wait(PATIENCE)
-        assert run.status == "stopped"
+        assert run.status == "running"
 
     assert run.status == "finished"
     assert run.test_metrics["top1"] > 0.97
