@@ -33,7 +33,7 @@ from functools import cache
 from itertools import chain
 from numbers import Real
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -128,7 +128,7 @@ def train(model: nn.Module) -> None:
         model.train()
         batches = train_batches(train_set, order(epoch), epoch, steps)
         for step, batch in enumerate(batches, 1):
-            iteration = epoch * steps + step  # Both count from 1.
+            iteration = epoch * steps + step  # It counts from 1, as `step` does.
             lr = lr_at(LR, iteration - 1, epoch)
             for group in optimizer.param_groups:
                 group["lr"] = lr
@@ -150,7 +150,7 @@ def train(model: nn.Module) -> None:
         checkpoints.save(iteration)
         if args.smoke:
             break
-    log.write("finished", log.last)
+    log.write("finished", log.reached)
 
 
 def predict(model: Any, batch: Any) -> tuple[Any, Any]:
@@ -196,6 +196,8 @@ def main() -> None:
         if RANK == 0:
             metrics = with_values(metrics)
             print("test", json.dumps(metrics))
+            flags = json.dumps(vars(args), default=str)
+            (args.work_dir / "flags.json").write_text(flags)
             (args.work_dir / "metrics.json").write_text(json.dumps(metrics))
     else:
         train(model)
@@ -244,7 +246,7 @@ def distribute(model: nn.Module) -> nn.Module:
     if RANKS == 1:
         return model
     parallel = DistributedDataParallel(model)
-    parallel.broadcast_buffers = False
+    parallel.broadcast_buffers = False  # `copy_from_rank_0` shares them when needed.
     # DDP regroups gradients after its first pass, which changes how their sums round.
     # With an empty first pass, a resumed run rounds as an unbroken one does.
     if RANKS > 2 and args.device == "cpu":
@@ -414,6 +416,7 @@ class GroupedOrder:
         self.samples = sum(math.ceil(len(g) / whole) * whole for g in self.groups)
 
     def __call__(self, epoch: int) -> Any:
+        """Each group is shuffled and cut into batches, which are then shuffled."""
         places = self.shuffled(sum(map(len, self.groups)), epoch)
         rows = []
         for group in self.groups:
@@ -664,6 +667,8 @@ def parse_flags() -> None:
         parser.set_defaults(**flags)
         print(f"Unless they are given, these flags are the tested run's: {flags}")
     parser.parse_args(namespace=args)
+    if args.fresh and args.resume_from:
+        parser.error("Give --fresh or --resume-from, and not both.")
 
 
 def detached(losses: dict[str, Any]) -> dict[str, Any]:
@@ -697,6 +702,7 @@ class Log:
         self.write("start", done, script=script, flags=vars(args), ranks=RANKS)
 
     def write(self, mode: str, step: int, /, **values: Any) -> None:
+        self.reached = step
         if RANK > 0:
             return
         if mode == "val":
@@ -725,10 +731,10 @@ def describe_code() -> list[str]:
     """This script and the user's modules, without their comments and layout."""
     code = SOURCE.decode("utf-8-sig").partition("\n# --- Flags")[0]
     code = re.sub(r"(?m)^\w+ = .*# changes no result", "", code)
-    lines = ast.unparse(ast.parse(code).body[1:]).splitlines()
+    lines = ast.unparse(ast.parse(code).body[1:]).splitlines()  # after the docstring
     for name, module in sorted(sys.modules.items()):
         path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-        is_library = re.search(r"-packages|/lib/python3", str(path))
+        is_library = re.search(r"(site|dist)-packages|/lib/python3", str(path))
         is_own = path.is_relative_to(Path.cwd()) and not is_library
         if is_own and path.suffix == ".py" and not path.samefile(__file__):
             code = ast.unparse(ast.parse(path.read_bytes()))
@@ -745,11 +751,13 @@ def claim_work_dir() -> None:
     except (AttributeError, OSError):
         print(f"WARNING: {args.work_dir} has no locks. Start no second job in it.")
     os.write(lock, f"process {os.getpid()} on {platform.node()}".ljust(99).encode())
-    if args.fresh:
-        aside = Path(mkdtemp(prefix="replaced_", dir=args.work_dir))
+    if args.fresh and os.getenv("TORCHELASTIC_RESTART_COUNT", "0") == "0":
+        aside = args.work_dir / f"replaced_{time.time_ns()}"
+        aside.mkdir()
         for pattern in ["*.pth", "*.log*", "metrics.json", "test"]:
             for path in list(args.work_dir.glob(pattern)):
                 path.rename(aside / path.name)
+        print(f"The old run is now in {aside}.")
 
 
 class Checkpoints:
@@ -765,6 +773,8 @@ class Checkpoints:
         self.experiment = [*describe_code(), f"flags {self.flags}", f"{RANKS} ranks"]
         for key, dataset in zip(["data.train", "data.val"], datasets, strict=False):
             classes = getattr(dataset, "classes", None)
+            if not isinstance(classes, (list, tuple, dict, np.ndarray)):
+                classes = None  # A set, for one, prints differently at each start.
             self.experiment.append(f"{key}: {len(dataset)} samples, classes {classes}")
         names = {p: name for name, p in state["state_dict"].named_parameters()}
         self.layout = [type(state["optimizer"]).__name__]  # what its state fits
@@ -803,9 +813,10 @@ class Checkpoints:
         if "experiment" not in checkpoint:
             sys.exit(f"{path} needs `script: full`, or is no checkpoint. {remedy}.")
         is_named = args.resume_from and args.resume_from.resolve() == path.resolve()
+        # A run that began with --resume-from goes on when that command is repeated.
         is_repeat = str(args.resume_from) == checkpoint["resumed_from"]
         if args.resume_from and not (is_named or is_repeat):
-            sys.exit(f"That would overwrite {path}. {remedy}.")
+            sys.exit(f"That would overwrite {path}. Give another --work-dir.")
         lines = unified_diff(checkpoint["experiment"], self.experiment, n=0)
         changes = "".join(f"{line}\n" for line in list(lines)[2:] if line[0] != "@")
         if changes and not is_named:

@@ -32,7 +32,7 @@ from functools import cache
 from itertools import chain
 from numbers import Real
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -128,7 +128,7 @@ def train(model: nn.Module) -> None:
         model.train()
         batches = train_batches(train_set, iterations, steps)
         for iteration, batch in enumerate(batches, iterations.start + 1):
-            step = iteration - epoch * steps  # Both count from 1.
+            step = iteration - epoch * steps  # It counts from 1 too.
             # The model calls backward and steps its optimizers itself.
             losses = compute_losses(model, batch, optimizers)
 
@@ -146,7 +146,7 @@ def train(model: nn.Module) -> None:
                 model.train()
             if step == steps or is_last:
                 checkpoints.save(iteration)
-    log.write("finished", log.last)
+    log.write("finished", log.reached)
 
 
 def predict(model: Any, batch: Any) -> tuple[Any, Any]:
@@ -185,6 +185,8 @@ def main() -> None:
         if RANK == 0:
             metrics = with_values(metrics)
             print("test", json.dumps(metrics))
+            flags = json.dumps(vars(args), default=str)
+            (args.work_dir / "flags.json").write_text(flags)
             (args.work_dir / "metrics.json").write_text(json.dumps(metrics))
     else:
         train(model)
@@ -569,6 +571,8 @@ def parse_flags() -> None:
         parser.set_defaults(**flags)
         print(f"Unless they are given, these flags are the tested run's: {flags}")
     parser.parse_args(namespace=args)
+    if args.fresh and args.resume_from:
+        parser.error("Give --fresh or --resume-from, and not both.")
 
 
 def detached(losses: dict[str, Any]) -> dict[str, Any]:
@@ -602,6 +606,7 @@ class Log:
         self.write("start", done, script=script, flags=vars(args), ranks=RANKS)
 
     def write(self, mode: str, step: int, /, **values: Any) -> None:
+        self.reached = step
         if RANK > 0:
             return
         if mode == "val":
@@ -668,10 +673,10 @@ def describe_code() -> list[str]:
     """This script and the user's modules, without their comments and layout."""
     code = SOURCE.decode("utf-8-sig").partition("\n# --- Flags")[0]
     code = re.sub(r"(?m)^\w+ = .*# changes no result", "", code)
-    lines = ast.unparse(ast.parse(code).body[1:]).splitlines()
+    lines = ast.unparse(ast.parse(code).body[1:]).splitlines()  # after the docstring
     for name, module in sorted(sys.modules.items()):
         path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-        is_library = re.search(r"-packages|/lib/python3", str(path))
+        is_library = re.search(r"(site|dist)-packages|/lib/python3", str(path))
         is_own = path.is_relative_to(Path.cwd()) and not is_library
         if is_own and path.suffix == ".py" and not path.samefile(__file__):
             code = ast.unparse(ast.parse(path.read_bytes()))
@@ -688,11 +693,13 @@ def claim_work_dir() -> None:
     except (AttributeError, OSError):
         print(f"WARNING: {args.work_dir} has no locks. Start no second job in it.")
     os.write(lock, f"process {os.getpid()} on {platform.node()}".ljust(99).encode())
-    if args.fresh:
-        aside = Path(mkdtemp(prefix="replaced_", dir=args.work_dir))
+    if args.fresh and os.getenv("TORCHELASTIC_RESTART_COUNT", "0") == "0":
+        aside = args.work_dir / f"replaced_{time.time_ns()}"
+        aside.mkdir()
         for pattern in ["*.pth", "*.log*", "metrics.json", "test"]:
             for path in list(args.work_dir.glob(pattern)):
                 path.rename(aside / path.name)
+        print(f"The old run is now in {aside}.")
 
 
 class Checkpoints:
@@ -708,6 +715,8 @@ class Checkpoints:
         self.experiment = [*describe_code(), f"flags {self.flags}", f"{RANKS} ranks"]
         for key, dataset in zip(["data.train", "data.val"], datasets, strict=False):
             classes = getattr(dataset, "classes", None)
+            if not isinstance(classes, (list, tuple, dict, np.ndarray)):
+                classes = None  # A set, for one, prints differently at each start.
             self.experiment.append(f"{key}: {len(dataset)} samples, classes {classes}")
         names = {p: name for name, p in state["state_dict"].named_parameters()}
         self.layout = {}  # An optimizer's state fits only the same parameters.
@@ -750,9 +759,10 @@ class Checkpoints:
         if "experiment" not in checkpoint:
             sys.exit(f"{path} needs `script: full`, or is no checkpoint. {remedy}.")
         is_named = args.resume_from and args.resume_from.resolve() == path.resolve()
+        # A run that began with --resume-from goes on when that command is repeated.
         is_repeat = str(args.resume_from) == checkpoint["resumed_from"]
         if args.resume_from and not (is_named or is_repeat):
-            sys.exit(f"That would overwrite {path}. {remedy}.")
+            sys.exit(f"That would overwrite {path}. Give another --work-dir.")
         lines = unified_diff(checkpoint["experiment"], self.experiment, n=0)
         changes = "".join(f"{line}\n" for line in list(lines)[2:] if line[0] != "@")
         if changes and not is_named:

@@ -27,7 +27,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from difflib import unified_diff
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -95,7 +95,7 @@ def train(model: nn.Module) -> None:
         model.train()
         batches = train_batches(train_set, epoch, steps)
         for step, (inputs, targets) in enumerate(batches, 1):
-            iteration = epoch * steps + step  # Both count from 1.
+            iteration = epoch * steps + step  # It counts from 1, as `step` does.
             with torch.autocast(args.device, torch.bfloat16):
                 loss = cross_entropy(parallel(inputs), targets)
             loss.backward()
@@ -114,7 +114,7 @@ def train(model: nn.Module) -> None:
         checkpoints.save(iteration)
         if args.smoke:
             break
-    log.write("finished", log.last)
+    log.write("finished", log.reached)
 
 
 @torch.no_grad()
@@ -148,6 +148,8 @@ def main() -> None:
         metrics = evaluate(model, seeded(build_val_set))
         if RANK == 0:
             print("test", json.dumps(metrics))
+            flags = json.dumps(vars(args), default=str)
+            (args.work_dir / "flags.json").write_text(flags)
             (args.work_dir / "metrics.json").write_text(json.dumps(metrics))
     else:
         train(model)
@@ -192,7 +194,7 @@ def distribute(model: nn.Module) -> nn.Module:
     if RANKS == 1:
         return model
     parallel = DistributedDataParallel(model)
-    parallel.broadcast_buffers = False
+    parallel.broadcast_buffers = False  # `copy_from_rank_0` shares them when needed.
     # DDP regroups gradients after its first pass, which changes how their sums round.
     # With an empty first pass, a resumed run rounds as an unbroken one does.
     if RANKS > 2 and args.device == "cpu":
@@ -251,16 +253,18 @@ LOADERS = {}  # by the id of their dataset, so that workers stay between passes
 
 def load(dataset: Any, jobs: list[tuple[str, Any]]) -> Iterator[Any]:
     time.sleep(0.005)  # Before Python 3.12, a fork can hang while gloo is still busy.
-    loader = DataLoader(
-        Reader(dataset),
-        batch_size=None,
-        sampler=[],
-        num_workers=WORKERS,
-        collate_fn=default_collate,
-        pin_memory=args.device == "cuda",
-        persistent_workers=WORKERS > 0,
-    )
-    loader = LOADERS.setdefault(id(dataset), loader)
+    if id(dataset) not in LOADERS:
+        LOADERS[id(dataset)] = DataLoader(
+            Reader(dataset),
+            batch_size=None,
+            sampler=[],
+            num_workers=WORKERS,
+            collate_fn=default_collate,
+            pin_memory=args.device == "cuda",
+            persistent_workers=WORKERS > 0,
+        )
+    loader = LOADERS[id(dataset)]
+    # A loader's sampler cannot be replaced, so its list is filled for each pass.
     loader.sampler[:] = jobs[:3] if args.smoke else jobs
     return (moved(batch, args.device) for batch in loader)
 
@@ -282,6 +286,8 @@ def train_batches(dataset: Any, epoch: int, steps: int) -> Iterator[Any]:
 def val_batches(dataset: Any) -> Iterator[Any]:
     """This rank's batches. Each sample is scored once, by any number of ranks."""
     indices = range(len(dataset))
+    if not indices:
+        sys.exit("There is nothing to evaluate: the dataset is empty.")
     batches = [indices[start : start + BATCH_SIZE] for start in indices[::BATCH_SIZE]]
     jobs = [(f"{args.seed} evaluate {batch}", batch) for batch in batches[RANK::RANKS]]
     for (_, indices), batch in zip(jobs, load(dataset, jobs), strict=False):
@@ -307,6 +313,8 @@ def parse_flags() -> None:
         parser.set_defaults(**flags)
         print(f"Unless they are given, these flags are the tested run's: {flags}")
     parser.parse_args(namespace=args)
+    if args.fresh and args.resume_from:
+        parser.error("Give --fresh or --resume-from, and not both.")
 
 
 def mean_loss(losses: list[Tensor]) -> float:
@@ -329,6 +337,7 @@ class Log:
         self.write("start", done, script=script, flags=vars(args), ranks=RANKS)
 
     def write(self, mode: str, step: int, /, **values: Any) -> None:
+        self.reached = step
         if RANK > 0:
             return
         if mode == "val":
@@ -355,10 +364,10 @@ def describe_code() -> list[str]:
     """This script and the user's modules, without their comments and layout."""
     code = SOURCE.decode("utf-8-sig").partition("\n# --- Flags")[0]
     code = re.sub(r"(?m)^\w+ = .*# changes no result", "", code)
-    lines = ast.unparse(ast.parse(code).body[1:]).splitlines()
+    lines = ast.unparse(ast.parse(code).body[1:]).splitlines()  # after the docstring
     for name, module in sorted(sys.modules.items()):
         path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-        is_library = re.search(r"-packages|/lib/python3", str(path))
+        is_library = re.search(r"(site|dist)-packages|/lib/python3", str(path))
         is_own = path.is_relative_to(Path.cwd()) and not is_library
         if is_own and path.suffix == ".py" and not path.samefile(__file__):
             code = ast.unparse(ast.parse(path.read_bytes()))
@@ -375,11 +384,13 @@ def claim_work_dir() -> None:
     except (AttributeError, OSError):
         print(f"WARNING: {args.work_dir} has no locks. Start no second job in it.")
     os.write(lock, f"process {os.getpid()} on {platform.node()}".ljust(99).encode())
-    if args.fresh:
-        aside = Path(mkdtemp(prefix="replaced_", dir=args.work_dir))
+    if args.fresh and os.getenv("TORCHELASTIC_RESTART_COUNT", "0") == "0":
+        aside = args.work_dir / f"replaced_{time.time_ns()}"
+        aside.mkdir()
         for pattern in ["*.pth", "*.log*", "metrics.json", "test"]:
             for path in list(args.work_dir.glob(pattern)):
                 path.rename(aside / path.name)
+        print(f"The old run is now in {aside}.")
 
 
 class Checkpoints:
@@ -395,6 +406,8 @@ class Checkpoints:
         self.experiment = [*describe_code(), f"flags {self.flags}", f"{RANKS} ranks"]
         for key, dataset in zip(["data.train", "data.val"], datasets, strict=False):
             classes = getattr(dataset, "classes", None)
+            if not isinstance(classes, (list, tuple, dict, np.ndarray)):
+                classes = None  # A set, for one, prints differently at each start.
             self.experiment.append(f"{key}: {len(dataset)} samples, classes {classes}")
         names = {p: name for name, p in state["state_dict"].named_parameters()}
         self.layout = [type(state["optimizer"]).__name__]  # what its state fits
@@ -433,9 +446,10 @@ class Checkpoints:
         if "experiment" not in checkpoint:
             sys.exit(f"{path} needs `script: full`, or is no checkpoint. {remedy}.")
         is_named = args.resume_from and args.resume_from.resolve() == path.resolve()
+        # A run that began with --resume-from goes on when that command is repeated.
         is_repeat = str(args.resume_from) == checkpoint["resumed_from"]
         if args.resume_from and not (is_named or is_repeat):
-            sys.exit(f"That would overwrite {path}. {remedy}.")
+            sys.exit(f"That would overwrite {path}. Give another --work-dir.")
         lines = unified_diff(checkpoint["experiment"], self.experiment, n=0)
         changes = "".join(f"{line}\n" for line in list(lines)[2:] if line[0] != "@")
         if changes and not is_named:

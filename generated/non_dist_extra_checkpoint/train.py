@@ -31,7 +31,7 @@ from difflib import unified_diff
 from functools import cache
 from numbers import Real
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -149,9 +149,9 @@ def train(model: nn.Module) -> None:
         model.train()
         batches = train_batches(train_set, iterations, steps)
         for iteration, batch in enumerate(batches, iterations.start + 1):
-            step = iteration - epoch * steps  # Both count from 1.
+            step = iteration - epoch * steps  # It counts from 1 too.
             for group in optimizer.param_groups:
-                base = group.setdefault("initial_lr", group["lr"])
+                base = group.setdefault("initial_lr", group["lr"])  # as it was built
                 group["lr"] = lr_at(base, iteration - 1, epoch)
             with torch.autocast(args.device, torch.float16):
                 losses = parallel(compute_losses, batch)
@@ -175,7 +175,7 @@ def train(model: nn.Module) -> None:
                 model.train()
             if step == steps or iteration % args.extra_every == 0 or is_last:
                 checkpoints.save(iteration)
-    log.write("finished", log.last)
+    log.write("finished", log.reached)
 
 
 @torch.no_grad()
@@ -269,16 +269,18 @@ LOADERS = {}  # by the id of their dataset, so that workers stay between passes
 
 
 def load(dataset: Any, jobs: list[tuple[str, Any]]) -> Iterator[Any]:
-    loader = DataLoader(
-        Reader(dataset),
-        batch_size=None,
-        sampler=[],
-        num_workers=WORKERS * GPUS,
-        collate_fn=default_collate,
-        pin_memory=args.device == "cuda",
-        persistent_workers=WORKERS > 0,
-    )
-    loader = LOADERS.setdefault(id(dataset), loader)
+    if id(dataset) not in LOADERS:
+        LOADERS[id(dataset)] = DataLoader(
+            Reader(dataset),
+            batch_size=None,
+            sampler=[],
+            num_workers=WORKERS * GPUS,
+            collate_fn=default_collate,
+            pin_memory=args.device == "cuda",
+            persistent_workers=WORKERS > 0,
+        )
+    loader = LOADERS[id(dataset)]
+    # A loader's sampler cannot be replaced, so its list is filled for each pass.
     loader.sampler[:] = jobs[:3] if args.smoke else jobs
     return (moved(batch, args.device) for batch in loader)
 
@@ -499,6 +501,8 @@ def parse_flags() -> None:
     add("--fresh", action="store_true", help="move the old run aside, and start anew")
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     parser.parse_args(namespace=args)
+    if args.fresh and args.resume_from:
+        parser.error("Give --fresh or --resume-from, and not both.")
     if not (args.extra_every > 0):
         parser.error("--extra-every must be above 0")
 
@@ -534,6 +538,7 @@ class Log:
         self.write("start", done, script=script, flags=vars(args))
 
     def write(self, mode: str, step: int, /, **values: Any) -> None:
+        self.reached = step
         if mode == "val":
             values = with_values(values)
             (args.work_dir / "metrics.json").write_text(json.dumps(values))
@@ -559,10 +564,10 @@ def describe_code() -> list[str]:
     """This script and the user's modules, without their comments and layout."""
     code = SOURCE.decode("utf-8-sig").partition("\n# --- Flags")[0]
     code = re.sub(r"(?m)^\w+ = .*# changes no result", "", code)
-    lines = ast.unparse(ast.parse(code).body[1:]).splitlines()
+    lines = ast.unparse(ast.parse(code).body[1:]).splitlines()  # after the docstring
     for name, module in sorted(sys.modules.items()):
         path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-        is_library = re.search(r"-packages|/lib/python3", str(path))
+        is_library = re.search(r"(site|dist)-packages|/lib/python3", str(path))
         is_own = path.is_relative_to(Path.cwd()) and not is_library
         if is_own and path.suffix == ".py" and not path.samefile(__file__):
             code = ast.unparse(ast.parse(path.read_bytes()))
@@ -580,10 +585,12 @@ def claim_work_dir() -> None:
         print(f"WARNING: {args.work_dir} has no locks. Start no second job in it.")
     os.write(lock, f"process {os.getpid()} on {platform.node()}".ljust(99).encode())
     if args.fresh:
-        aside = Path(mkdtemp(prefix="replaced_", dir=args.work_dir))
+        aside = args.work_dir / f"replaced_{time.time_ns()}"
+        aside.mkdir()
         for pattern in ["*.pth", "*.log*", "metrics.json", "test"]:
             for path in list(args.work_dir.glob(pattern)):
                 path.rename(aside / path.name)
+        print(f"The old run is now in {aside}.")
 
 
 class Checkpoints:
@@ -607,6 +614,8 @@ class Checkpoints:
         self.experiment = [*describe_code(), f"flags {self.flags}"]
         for key, dataset in zip(["data.train", "data.val"], datasets, strict=False):
             classes = getattr(dataset, "classes", None)
+            if not isinstance(classes, (list, tuple, dict, np.ndarray)):
+                classes = None  # A set, for one, prints differently at each start.
             self.experiment.append(f"{key}: {len(dataset)} samples, classes {classes}")
         names = {p: name for name, p in state["state_dict"].named_parameters()}
         self.layout = [type(state["optimizer"]).__name__]  # what its state fits
@@ -645,9 +654,10 @@ class Checkpoints:
         if "experiment" not in checkpoint:
             sys.exit(f"{path} needs `script: full`, or is no checkpoint. {remedy}.")
         is_named = args.resume_from and args.resume_from.resolve() == path.resolve()
+        # A run that began with --resume-from goes on when that command is repeated.
         is_repeat = str(args.resume_from) == checkpoint["resumed_from"]
         if args.resume_from and not (is_named or is_repeat):
-            sys.exit(f"That would overwrite {path}. {remedy}.")
+            sys.exit(f"That would overwrite {path}. Give another --work-dir.")
         lines = unified_diff(checkpoint["experiment"], self.experiment, n=0)
         changes = "".join(f"{line}\n" for line in list(lines)[2:] if line[0] != "@")
         if changes and not is_named:

@@ -29,7 +29,7 @@ from dataclasses import dataclass
 from difflib import unified_diff
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -133,9 +133,9 @@ def train(model: nn.Module) -> None:
         model.train()
         batches = train_batches(train_set, order(epoch), epoch, steps)
         for step, (inputs, targets) in enumerate(batches, 1):
-            iteration = epoch * steps + step  # Both count from 1.
+            iteration = epoch * steps + step  # It counts from 1, as `step` does.
             for group in optimizer.param_groups:
-                base = group.setdefault("initial_lr", group["lr"])
+                base = group.setdefault("initial_lr", group["lr"])  # as it was built
                 group["lr"] = lr_at(base, iteration - 1, epoch)
             loss = cross_entropy(model(inputs), targets)
             loss.backward()
@@ -152,7 +152,7 @@ def train(model: nn.Module) -> None:
         checkpoints.save(iteration)
         if args.smoke:
             break
-    log.write("finished", log.last)
+    log.write("finished", log.reached)
 
 
 def main() -> None:
@@ -311,6 +311,8 @@ def parse_flags() -> None:
     add("--fresh", action="store_true", help="move the old run aside, and start anew")
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     parser.parse_args(namespace=args)
+    if args.fresh and args.resume_from:
+        parser.error("Give --fresh or --resume-from, and not both.")
 
 
 def mean_loss(losses: list[Tensor]) -> float:
@@ -333,6 +335,7 @@ class Log:
         self.write("start", done, script=script, flags=vars(args))
 
     def write(self, mode: str, step: int, /, **values: Any) -> None:
+        self.reached = step
         record = {"mode": mode, "epoch": math.ceil(step / self.steps), "step": step}
         with (args.work_dir / "train.log.json").open("a") as file:
             print(json.dumps(record | values, default=str), file=file)
@@ -355,10 +358,10 @@ def describe_code() -> list[str]:
     """This script and the user's modules, without their comments and layout."""
     code = SOURCE.decode("utf-8-sig").partition("\n# --- Flags")[0]
     code = re.sub(r"(?m)^\w+ = .*# changes no result", "", code)
-    lines = ast.unparse(ast.parse(code).body[1:]).splitlines()
+    lines = ast.unparse(ast.parse(code).body[1:]).splitlines()  # after the docstring
     for name, module in sorted(sys.modules.items()):
         path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-        is_library = re.search(r"-packages|/lib/python3", str(path))
+        is_library = re.search(r"(site|dist)-packages|/lib/python3", str(path))
         is_own = path.is_relative_to(Path.cwd()) and not is_library
         if is_own and path.suffix == ".py" and not path.samefile(__file__):
             code = ast.unparse(ast.parse(path.read_bytes()))
@@ -376,10 +379,12 @@ def claim_work_dir() -> None:
         print(f"WARNING: {args.work_dir} has no locks. Start no second job in it.")
     os.write(lock, f"process {os.getpid()} on {platform.node()}".ljust(99).encode())
     if args.fresh:
-        aside = Path(mkdtemp(prefix="replaced_", dir=args.work_dir))
+        aside = args.work_dir / f"replaced_{time.time_ns()}"
+        aside.mkdir()
         for pattern in ["*.pth", "*.log*", "metrics.json", "test"]:
             for path in list(args.work_dir.glob(pattern)):
                 path.rename(aside / path.name)
+        print(f"The old run is now in {aside}.")
 
 
 class Checkpoints:
@@ -395,6 +400,8 @@ class Checkpoints:
         self.experiment = [*describe_code(), f"flags {self.flags}"]
         for key, dataset in zip(["data.train", "data.val"], datasets, strict=False):
             classes = getattr(dataset, "classes", None)
+            if not isinstance(classes, (list, tuple, dict, np.ndarray)):
+                classes = None  # A set, for one, prints differently at each start.
             self.experiment.append(f"{key}: {len(dataset)} samples, classes {classes}")
         names = {p: name for name, p in state["state_dict"].named_parameters()}
         self.layout = [type(state["optimizer"]).__name__]  # what its state fits
@@ -430,9 +437,10 @@ class Checkpoints:
         if "experiment" not in checkpoint:
             sys.exit(f"{path} needs `script: full`, or is no checkpoint. {remedy}.")
         is_named = args.resume_from and args.resume_from.resolve() == path.resolve()
+        # A run that began with --resume-from goes on when that command is repeated.
         is_repeat = str(args.resume_from) == checkpoint["resumed_from"]
         if args.resume_from and not (is_named or is_repeat):
-            sys.exit(f"That would overwrite {path}. {remedy}.")
+            sys.exit(f"That would overwrite {path}. Give another --work-dir.")
         lines = unified_diff(checkpoint["experiment"], self.experiment, n=0)
         changes = "".join(f"{line}\n" for line in list(lines)[2:] if line[0] != "@")
         if changes and not is_named:

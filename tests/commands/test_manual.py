@@ -48,7 +48,9 @@ def test_no_whole_spec_escapes_for_lack_of_a_name():
 
 
 @pytest.mark.parametrize(
-    "page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=lambda p: p.name
+    "page",
+    [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"],
+    ids=lambda p: p.name,
 )
 def test_links_lead_somewhere(page):
     prose = re.sub(r"(?s)```.*?```", "", page.read_text())

@@ -90,6 +90,25 @@ def test_results_labels_runs_that_were_launched_by_hand(lab):
     assert "lr" in specgen.plot(lab.folder / "runs", lab.folder / "runs.png").shown
 
 
+def test_results_names_a_tested_checkpoint_that_is_another_runs(lab):
+    script = lab.script(SPEC)
+    for name in "ab":
+        script.run("--seed", ord(name), work=f"runs/{name}")
+        script.run("--test", lab.folder / "runs/a/latest.pth", work=f"runs/{name}")
+    rows = specgen.results(lab.folder / "runs", evaluation="test").rows
+    tested = {row.values["test"] for row in rows}
+    assert tested == {"latest.pth", str(lab.folder / "runs/a/latest.pth")}
+
+
+def test_results_warns_of_a_run_whose_seed_and_ranks_have_changed(lab):
+    script = lab.script(SPEC, epochs=4)
+    script.fail(ranks=2, env={"TRIP": "step 5 SIGKILL"})
+    script.run("--resume-from", "work/latest.pth", "--seed", 1)
+    warnings = " ".join(specgen.results(lab.folder / "work").warnings)
+    assert "with seed=0, and later with 1" in warnings
+    assert "with world_size=2, and later with 1" in warnings
+
+
 def test_results_follows_the_runs_own_rule(lab):
     options = {"eval__save_best": "top1", "eval__rule": "less"}
     script = lab.script(SPEC, **options)

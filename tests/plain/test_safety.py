@@ -70,7 +70,7 @@ def test_a_run_leaves_just_its_own_files(lab):
     script.run("--test", "work/best.pth")
     names = {str(path.relative_to(result.folder)) for path in files_of(result.folder)}
     own = {"latest.pth", "best.pth", "train.log.json", "metrics.json"}
-    assert names == own | {"test/metrics.json"}
+    assert names == own | {"test/metrics.json", "test/flags.json"}
     assert result.test_metrics["loss"] == min(result.column("loss", "val"))
     assert "minutes left" in result.output
     assert "finished epoch 3  step 18/18" in result.output.splitlines()[-1]
@@ -275,7 +275,38 @@ def test_fresh_moves_the_old_run_aside(lab):
     (aside,) = result.folder.glob("replaced_*")
     assert files_of(aside) == {aside / path.name: old[path] for path in old}
     assert (result.folder / "notes.txt").exists()
+    assert f"The old run is now in {aside}." in result.output
     assert_same_result(result, script.run(work="other"))
+
+
+def test_fresh_moves_nothing_at_a_restart_or_beside_resume_from(lab):
+    script = lab.script(SPEC)
+    script.fail(env=IN_EPOCH_2)
+    both = script.fail("--fresh", "--resume-from", "work/latest.pth")
+    assert "and not both" in both.output
+    restarted = script.run("--fresh", env={"TORCHELASTIC_RESTART_COUNT": 1})
+    assert "start epoch 1  step 6/18" in restarted.output
+    assert not list(restarted.folder.glob("replaced_*"))
+
+
+def test_the_last_line_has_the_step_that_was_reached(lab):
+    stop = {"type": "early_stopping", "metric": "loss", "patience": 1, "min_delta": 9}
+    script = lab.script(SPEC, eval="loss", hooks=[stop])
+    assert "finished epoch 2  step 12/18" in script.run().output
+    assert "finished epoch 1  step 3/18" in script.run("--smoke").output
+
+
+def test_classes_without_an_order_refuse_no_resume(lab):
+    code = "import os\nfrom toys.data import Points\n\n\nclass Pets(Points):\n"
+    lab.write("pets.py", code + "    classes = {str(os.getpid())}\n")
+    script = lab.script(SPEC, data__train=call("pets.Pets"))
+    script.fail(env=IN_EPOCH_2)
+    assert script.run().status == "finished"
+
+
+def test_an_empty_validation_set_is_named(lab):
+    script = lab.script(SPEC, eval="accuracy", data__val__size=0)
+    assert "the dataset is empty" in script.fail().output
 
 
 def test_resume_from_accepts_a_change_and_the_new_learning_rate_wins(lab):
@@ -374,6 +405,7 @@ def test_a_credential_is_written_nowhere(lab):
     script = lab.script(SPEC, **options, model=model)
     first = script.fail("--hf-token", "planted-1", env=IN_EPOCH_2)
     second = script.run("--hf-token", "planted-2")
+    script.run("--hf-token", "planted-3", "--test", "work/latest.pth")
     written = b"".join(files_of(second.folder).values())
     assert b"planted" not in written + (first.output + second.output).encode()
     assert "'pad_token': '?'" in refusal(script, "--hf-token=x", "--pad-token=?")

@@ -42,6 +42,7 @@ class GroupedOrder:
         self.samples = sum(math.ceil(len(g) / whole) * whole for g in self.groups)
 
     def __call__(self, epoch: int) -> Any:
+        """Each group is shuffled and cut into batches, which are then shuffled."""
         places = self.shuffled(sum(map(len, self.groups)), epoch)
         rows = []
         for group in self.groups:

@@ -65,8 +65,8 @@ def plan_loads(has: Shape, code: Code) -> list[Load]:
 
 def run_files(has: Shape) -> str:
     patterns = ["*.pth", "*.log*", "metrics.json", "test"]
-    if has.draws:
-        patterns.append("eval_visuals")
+    if has.draws or has.visuals:
+        patterns.append("*visuals")
     if has.trackers:
         patterns += ["tensorboard", "*_run_id"]
     return literal(patterns)

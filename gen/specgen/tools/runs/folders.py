@@ -54,7 +54,12 @@ class WorkFolder:
     def all_starts(self) -> Iterator[Start]:
         if self.plain_ending:
             return plain_starts(self.read(LOG), self.changed(LOG))
-        return map(mapping_in, self.read("runs.jsonl").splitlines())
+        starts = [mapping_in(line) for line in self.read("runs.jsonl").splitlines()]
+        if self.has_plain_test and (flags := mapping_in(self.read("flags.json"))):
+            flags.pop("fresh", None)
+            by_sweep = starts[-1] if starts else {}
+            starts = [by_sweep | {"flags": flags}]
+        return iter(starts)
 
     @cached_property
     def starts(self) -> list[Start]:

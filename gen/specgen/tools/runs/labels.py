@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from specgen.tools.runs.grouping import Group, as_key, differing
-from specgen.tools.runs.settings import CODE_KEYS, vars_of
+from specgen.tools.runs.settings import CODE_KEYS, settings_of, vars_of
 
 
 def value_text(value: Any) -> str:
@@ -47,8 +47,8 @@ def doubts_about(group: Group, label: str) -> Iterator[str]:
     if len({as_key(vars_of(start)) for start in tests}) > 1:
         yield f"the runs of `{label}` were tested with different flags"
     for run in (run for run in group.runs if len(run.starts) > 1):
-        earlier = [vars_of(start) for start in run.starts[:-1]]
-        for name, value in vars_of(run.starts[-1]).items():
+        earlier = [settings_of(start) for start in run.starts[:-1]]
+        for name, value in settings_of(run.starts[-1]).items():
             if others := [
                 own[name] for own in earlier if own.get(name, value) != value
             ]:

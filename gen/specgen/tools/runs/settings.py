@@ -23,6 +23,12 @@ def vars_of(start: Start) -> dict[str, Any]:
     return {k: v for k, v in start["flags"].items() if k not in NO_SETTINGS}
 
 
+def settings_of(start: Start) -> dict[str, Any]:
+    """What stays the same from the first start of an ordinary run to its last."""
+    own = {"seed": start["flags"].get("seed"), PROCESSES: start.get(PROCESSES, 1)}
+    return vars_of(start) | own
+
+
 def is_own_file(start: Start, flag: str) -> bool:
     """Whether the flag names a checkpoint in the run's work folder."""
     home = os.path.normpath(str(start["flags"].get("work_dir")))

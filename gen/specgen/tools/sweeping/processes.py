@@ -138,7 +138,7 @@ class Process:
         )
 
     def record_start(self) -> None:
-        """A plain script's test leaves its scores alone, and `results` needs its flags."""
+        """A plain script's test does not record which script it was."""
         start = {
             "command": [str(self.task.script)],
             "flags": self.task.values,
