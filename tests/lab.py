@@ -117,7 +117,10 @@ class Result:
     def checkpoint(self, name="latest.pth"):
         import torch
 
-        return torch.load(self.folder / name, weights_only=True)
+        # A full script saves on the CPU; a plain one leaves tensors where they are.
+        is_full = (self.folder / "status.json").exists()
+        device = None if is_full else "cpu"
+        return torch.load(self.folder / name, device, weights_only=True)
 
     def records(self, mode="train"):
         modes = [mode] if mode else ["train", "val"]

@@ -195,6 +195,8 @@ def cases():
 
 
 SHAPE_A_PLAIN_SCRIPT = ()
+# Saving always follows the hooks. A full script shows this key in a comment only.
+LEAVE_A_PLAIN_SCRIPT_ALONE = ("script", "hook.checkpoint.priority")
 
 
 def files(spec):
@@ -248,7 +250,7 @@ def test_each_key_changes_the_output_and_a_value_changes_one_line(
             *case[1:], id=case[0], marks=[pytest.mark.slow] * (number % 15 > 0)
         )
         for number, case in enumerate(cases())
-        if case[0] != "script"
+        if case[0] not in LEAVE_A_PLAIN_SCRIPT_ALONE
         and not re.search(r"(cyclic|OneCycle)\.by_epoch", case[0])
     ],
 )

@@ -14,6 +14,7 @@ from specgen.emit.settling import specialized
 from specgen.emit.templating import templates
 from specgen.plan import make_plan
 from specgen.plan.code import Code
+from specgen.plan.plain.shape import Shape
 from specgen.plan.slots import Slots
 from specgen.plan.switches import Switches
 
@@ -33,7 +34,11 @@ def test_every_folder_has_its_place_in_a_script():
 
 
 def test_the_plan_has_every_switch_and_just_the_slots_that_are_used():
-    assert names_after("has") <= set(dir(Switches)) | {"spec"}
+    plain = [path for path in SOURCES if path.parent.name == "plain"]
+    assert names_after("has", plain) <= set(dir(Shape)) | {"spec"}
+    assert names_after("has", set(SOURCES) - set(plain)) <= set(dir(Switches)) | {
+        "spec"
+    }
     assert names_after("spec") == {field.name for field in dataclasses.fields(Slots)}
 
 
@@ -101,8 +106,10 @@ def test_settling_leaves_the_branch_that_applies(on, expected):
     assert [line[4:] for line in lines[1:]] == expected.split("|")
 
 
-def test_a_script_that_only_tests_holds_nothing_of_training():
-    text = (ROOT / "generated/editing_test/train.py").read_text()
-    assert "# --- Evaluation ---" in text
-    for name in ("class Stop", "class Run:", "class Progress", "Optimizer"):
+@pytest.mark.both_forms
+def test_a_script_that_only_tests_holds_nothing_of_training(lab):
+    text = lab.render(ROOT / "spec/variants/editing_test.yaml").text
+    assert "def evaluate(" in text
+    of_training = ("class Stop", "class Run:", "class Progress", "class Checkpoints")
+    for name in (*of_training, "Optimizer"):
         assert name not in text
