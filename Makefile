@@ -3,12 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-all test-old-torch test-openmmlab zoo test-gpu lint goldens bench
+.PHONY: demo environments conda-environments test test-all test-old-torch test-openmmlab zoo test-gpu lint goldens bench
 
 demo: $(VENV)/.examples
 	$(BIN)/specgen render spec/examples/digits.yaml -o generated/
 	$(BIN)/torchrun --nproc-per-node 2 generated/digits/train.py --device cpu
 	cat work_dirs/digits/metrics.json
+
+environments: $(VENV)/.dev conda-environments
+
+# One at a time, since they share micromamba's cache.
+conda-environments:
+	$(MAKE) --jobs 1 $(patsubst %,.venv-torch/%/.ready,1.13 2.4 mmcv mmengine)
 
 test: $(VENV)/.dev
 	$(PYTEST) -m "not slow"

@@ -287,7 +287,9 @@ def one_of_each(form):
         row = {axis: own[number % len(own)] for axis, own in axes.items()}
         if not allows(row):
             row |= {"precision": "fp32", "accumulate": "no", "clip": "no"}
-        yield row if allows(row) else row | {"eval": "accuracy"}
+        if not allows(row):
+            row |= {"eval": "accuracy"}
+        yield row if allows(row) else row | {"dist": "ddp"}
 
 
 ONE_OF_EACH = list(one_of_each("full"))

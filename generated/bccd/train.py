@@ -15,6 +15,7 @@ Rendered from bccd.yaml: edit that, and run `specgen render` again.
 import argparse
 import ast
 import io
+import itertools
 import json
 import logging
 import math
@@ -27,7 +28,7 @@ import sys
 import time
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from difflib import unified_diff
@@ -80,6 +81,7 @@ EVAL_PLUS_ONE = False
 BEST_METRIC = "bbox_mAP"
 BEST_RULE = "greater"
 EVAL_SAVE_IMAGES = 8  # changes no result
+EVAL_SAVE_PREDICTIONS = True  # changes no result
 LOG_EVERY_ITERS = 50  # changes no result
 
 RANK = int(os.getenv("RANK", "0"))
@@ -229,6 +231,9 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
             if index < EVAL_SAVE_IMAGES:
                 save_boxes(pictures, index, image, boxes, dataset, EVAL_MIN_SCORE)
     records = in_dataset_order(by_index)
+    if args.test and EVAL_SAVE_PREDICTIONS and RANK == 0:
+        text = json.dumps(list(coco_results(records, dataset)), default=float)
+        (args.work_dir / "predictions.json").write_text(text)
     metrics = means.result(gather)
     metrics |= score_coco(records, dataset, EVAL_IOU_TYPES, EVAL_MAX_DETS)
     metrics |= score_voc(records, dataset, EVAL_IOU, EVAL_MODE, EVAL_PLUS_ONE)
@@ -264,9 +269,9 @@ def main() -> None:
         if RANK == 0:
             metrics = with_values(metrics)
             print("test", json.dumps(metrics))
+            (args.work_dir / "metrics.json").write_text(json.dumps(metrics))
             flags = json.dumps(vars(args), default=str)
             (args.work_dir / "flags.json").write_text(flags)
-            (args.work_dir / "metrics.json").write_text(json.dumps(metrics))
     else:
         train(model)
     if RANKS > 1:
@@ -954,6 +959,33 @@ class Means:
 def with_values(metrics: Mapping[str, float]) -> dict[str, float]:
     """A metric without ground truth has none."""
     return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+def category_ids(dataset: Any) -> Iterator[Any]:
+    """For each sample, the ids by label that its own annotation file has, if any."""
+    *earlier, last = getattr(dataset, "datasets", [dataset])
+    for part in earlier:
+        yield from itertools.repeat(getattr(part, "category_by_label", None), len(part))
+    yield from itertools.repeat(getattr(last, "category_by_label", None))
+
+
+def coco_results(records: Iterable[Record], dataset: Any) -> Iterator[Record]:
+    """The detections in COCO's results format, with the dataset's own ids."""
+    for record, ids in zip(records, category_ids(dataset), strict=False):
+        columns = (record["labels"], as_xywh(record["boxes"]), record["scores"])
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        for place, (label, box, score) in enumerate(rows):
+            if ids and label not in ids:
+                continue  # Any number for it could be taken for another category.
+            result = {
+                "image_id": record["image_id"],
+                "category_id": ids[label] if ids else label,
+                "bbox": box,
+                "score": score,
+            }
+            if record.get("masks"):
+                result["segmentation"] = record["masks"][place]
+            yield result
 
 
 def coco_truth(records: Sequence[Record], names: dict[int, str]) -> Any:

@@ -105,9 +105,9 @@ def main() -> None:
     if RANK == 0:
         metrics = with_values(metrics)
         print("test", json.dumps(metrics))
+        (args.work_dir / "metrics.json").write_text(json.dumps(metrics))
         flags = json.dumps(vars(args), default=str)
         (args.work_dir / "flags.json").write_text(flags)
-        (args.work_dir / "metrics.json").write_text(json.dumps(metrics))
     if RANKS > 1:
         time.sleep(0.05)  # torch 2.4 deadlocks if gloo is still tidying up.
         dist.destroy_process_group()

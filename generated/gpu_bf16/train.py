@@ -148,9 +148,9 @@ def main() -> None:
         metrics = evaluate(model, seeded(build_val_set))
         if RANK == 0:
             print("test", json.dumps(metrics))
+            (args.work_dir / "metrics.json").write_text(json.dumps(metrics))
             flags = json.dumps(vars(args), default=str)
             (args.work_dir / "flags.json").write_text(flags)
-            (args.work_dir / "metrics.json").write_text(json.dumps(metrics))
     else:
         train(model)
     if RANKS > 1:

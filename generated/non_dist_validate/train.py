@@ -218,9 +218,9 @@ def main() -> None:
         metrics = evaluate(model, seeded(build_val_set))
         metrics = with_values(metrics)
         print("test", json.dumps(metrics))
+        (args.work_dir / "metrics.json").write_text(json.dumps(metrics))
         flags = json.dumps(vars(args), default=str)
         (args.work_dir / "flags.json").write_text(flags)
-        (args.work_dir / "metrics.json").write_text(json.dumps(metrics))
     else:
         train(model)
 

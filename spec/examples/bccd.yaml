@@ -53,4 +53,4 @@ epochs: ${epochs}
 optimizer: {type: AdamW, lr: 2e-3, weight_decay: 0.05}
 lr_schedule: {policy: CosineAnnealing, by_epoch: false, warmup: linear, warmup_iters: 50}
 grad_clip: 10
-eval: {type: [coco, voc, loss], every: 2 epochs, save_best: bbox_mAP, save_images: 8}
+eval: {type: [coco, voc, loss], every: 2 epochs, save_best: bbox_mAP, save_images: 8, save_predictions: true}

@@ -194,9 +194,12 @@ def cases():
                 yield f"{name}.{kind}.{key}", make, rules, values
 
 
-SHAPE_A_PLAIN_SCRIPT = ()
-# Saving always follows the hooks. A full script shows this key in a comment only.
-LEAVE_A_PLAIN_SCRIPT_ALONE = ("script", "hook.checkpoint.priority")
+SHAPE_A_PLAIN_SCRIPT = ("eval.save_predictions",)
+LEAVE_A_PLAIN_SCRIPT_ALONE = (
+    "script",
+    "hook.checkpoint.priority",  # Saving always follows the hooks.
+    "lr_schedule.fixed.by_epoch",  # A fixed value is the same in either unit.
+)
 
 
 def files(spec):

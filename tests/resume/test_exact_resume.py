@@ -192,7 +192,7 @@ def test_a_finished_run_says_so_and_changes_nothing(lab):
     files = {
         path: path.read_bytes()
         for path in first.folder.iterdir()
-        if path.name not in ("train.log", "runs.jsonl")
+        if path.name not in ("train.log", "runs.jsonl", ".lock")
     }
     assert "has finished" in script.run().output
     assert all(path.read_bytes() == content for path, content in files.items())

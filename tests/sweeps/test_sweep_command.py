@@ -74,7 +74,7 @@ def test_a_failure_stops_no_other_run_and_only_what_is_left_is_started(project):
     assert counts == "4 runs: 1 finished, 3 failed"
     assert raised == "failed work_dirs/exp/tag=raise: ValueError: planted fault"
     assert "tag=die: it was ended by signal 9" in died
-    assert "tag=quit: it ended without saying in status.json that" in left
+    assert "tag=quit: it ended without saying that" in left
     assert "failed" in Path("work_dirs/exp/tag=die/status.json").read_text()
     assert "Traceback" in Path("work_dirs/exp/tag=raise/sweep.out").read_text()
 

@@ -37,7 +37,6 @@ class Slots:
     groups: str
     ignore_index: str
     ignored_label: str
-    input_key: str
     keep: str
     keeps_optimizer: str
     keeps_predictions: str
@@ -163,7 +162,6 @@ def plan_slots(has: Switches, code: Code, data: Data) -> Slots:
             data.collate if has.exported_role == "train" else data.val_collate
         ),
         ignore_index=given("eval.ignore_index"),
-        input_key=given("select.inputs") + "[0]" * has.named_inputs,
         least_overlap=given("eval.iou") if "voc" in has.kinds else "0.5",
         min_score=min_score(code) if pairs_boxes else "",
         target_key=given("select.targets"),

@@ -85,10 +85,8 @@ class WorkFolder:
 
     @cached_property
     def has_plain_test(self) -> bool:
-        """A full script's test also writes a log, and says itself how it stands."""
-        if not self.is_test or self.changed("test.log"):
-            return False
-        return bool(self.changed("metrics.json"))
+        """A plain script's test writes its flags as it ends, and no status file."""
+        return self.is_test and self.changed("flags.json") > self.changed("status.json")
 
     @property
     def test(self) -> "WorkFolder":

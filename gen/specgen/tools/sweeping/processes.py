@@ -112,7 +112,7 @@ class Process:
     def status_stamp(self) -> tuple[int, int] | None:
         name = "status.json"
         if self.task.is_plain:
-            name = LOG if self.task.trains else "metrics.json"
+            name = LOG if self.task.trains else "flags.json"
         with suppress(OSError):
             found = self.status.with_name(name).stat()
             return found.st_ino, found.st_mtime_ns
