@@ -1,6 +1,7 @@
 import os
 import signal
 import zlib
+from collections import Counter
 
 import pytest
 
@@ -18,6 +19,17 @@ def pytest_generate_tests(metafunc):
             for number, form in enumerate(["full", "plain"])
         ]
         metafunc.parametrize("form", forms)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    cases = Counter()
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        if "mostly_slow" in marks and "slow" not in marks:
+            if cases[item.function] % 4 > 0:
+                item.add_marker(pytest.mark.slow)
+            cases[item.function] += 1
 
 
 @pytest.hookimpl(wrapper=True)

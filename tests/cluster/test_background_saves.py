@@ -24,6 +24,7 @@ slow = pytest.mark.slow
 MODES = pytest.mark.parametrize("mode", ["ddp", pytest.param("fsdp", marks=slow)])
 
 
+@pytest.mark.slow
 @MODES
 def test_training_goes_on_while_the_disk_stalls(lab, mode):
     # Each epoch forks new loader workers, here in the middle of the write.

@@ -31,6 +31,7 @@ def test_weights_are_the_constructors_on_any_count_of_ranks(lab):
     assert weights["blocks.1.table"].equal(torch.linspace(0.5, 1.5, 8))
 
 
+@pytest.mark.slow
 def test_loaded_weights_train_as_without_it_and_resume_exactly(lab):
     lab.script(META, dist__meta_init=None).run(work="start")
     flags = ["--load-from", "start/latest.pth"]

@@ -39,6 +39,7 @@ def saved(result):
     return sorted(p.name for p in result.folder.iterdir() if p.suffix == ".dcp")
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("ranks", [1, 2, pytest.param(3, marks=slow)])
 def test_a_stop_inside_a_window_resumes_exactly(lab, ranks):
     script = lab.script(

@@ -57,6 +57,7 @@ def test_each_sample_comes_once_in_a_pass_and_every_worker_reads(lab, ranks, wor
     assert len(set(draws)) == len(draws)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("name", "ranks", "workers"),
     [
@@ -131,6 +132,7 @@ def test_a_rank_without_samples_stops_the_run(lab):
     assert "On rank 1, data.train yields 0 samples" in output
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("split", "name", "size", "repeats"),
     [("script", "Whole", 23, 1), ("dataset", "Parts", 30, 0)],
@@ -177,6 +179,7 @@ def test_a_stream_that_the_spec_does_not_tell_is_named(lab):
     assert "is a stream: say who shares it out" in script.fail().output
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("split", "name", "ranks", "size"),
     [

@@ -51,6 +51,7 @@ def test_a_name_that_the_users_metric_lacks_loses_no_training(lab):
     assert result.checkpoint()["meta"]["epoch"] == 1
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("changes", "ranks"),
     [

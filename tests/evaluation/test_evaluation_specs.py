@@ -51,6 +51,7 @@ CHOICES = [
 ]
 
 
+@pytest.mark.slow
 def test_pairs_of_kinds_and_options_render_clean_code(lab):
     rendered = 0
     for row in AllPairs([range(len(choices)) for choices in CHOICES]):

@@ -12,6 +12,7 @@ KINDS = ["accuracy", "loss", ref("toys.hooks.hit_rate")]
 READABLE = {"data__collate": ref("toys.awkward.readable")}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("hole", "every", "kinds", "changes"),
     [

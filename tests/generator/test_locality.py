@@ -246,6 +246,7 @@ def test_each_key_changes_the_output_and_a_value_changes_one_line(
         assert [line[0] for line in lines] == ["-", "+"], lines
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("make", "rules", "values"),
     [

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -186,6 +187,7 @@ ODD = [
 ]
 
 
+@pytest.mark.slow
 def test_a_damaged_spec_is_refused_or_rendered_and_never_crashes():
     generator, refused = random.Random(0), 0
     for seed in range(int(os.getenv("SPECGEN_DAMAGED_SPECS", "200"))):
@@ -220,6 +222,7 @@ def shuffled(value, generator):
     )
 
 
+@pytest.mark.slow
 def test_the_same_bytes_in_any_folder_locale_hash_seed_and_key_order(lab):
     outputs = []
     for number, locale in enumerate(["C.UTF-8", "C", "POSIX"]):

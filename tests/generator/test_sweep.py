@@ -69,6 +69,7 @@ def test_every_pair_renders_compiles_and_lints(lab, script):
     assert linted.returncode == 0, linted.stdout
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "number",
     [

@@ -113,6 +113,7 @@ def test_a_models_own_train_step_is_called(imported, lab):
     assert saved["optimizer"]["state"][0]["step"] == 2 * saved["meta"]["iter"]
 
 
+@pytest.mark.slow
 def test_a_train_step_that_the_import_did_not_see_is_not_passed_over(imported, lab):
     imported(ENGINE + "model['type'] = 'Twice'", "--strict")
     lab.write("shop/parts.py", SHOP + OWN_STEP)
@@ -122,6 +123,7 @@ def test_a_train_step_that_the_import_did_not_see_is_not_passed_over(imported, l
     assert lab.render(spec).run().output.count("does not call Twice.train_step") == 1
 
 
+@pytest.mark.slow
 def test_a_projects_hook_runs_unchanged_and_its_switch_survives_a_resume(imported, lab):
     lab.write("shop/parts.py", SHOP + HOOKS)
     changes = """
@@ -148,6 +150,7 @@ def test_a_hook_with_a_stage_that_scripts_lack_is_refused(imported, lab):
     assert "no stage at which to call Saver.before_save_checkpoint" in output
 
 
+@pytest.mark.slow
 def test_a_hook_changes_the_rate_for_good_or_is_refused(imported, lab):
     lab.write("shop/parts.py", SHOP + HOOKS)
     config = (

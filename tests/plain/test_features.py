@@ -104,6 +104,7 @@ FEATURES = {
 }
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("feature", "ranks"),
     [

@@ -95,6 +95,7 @@ def test_a_signal_ends_the_run_and_the_log_is_only_added_to(lab, name):
     assert_same_result(resumed, script.run(work="unbroken"))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("keep", [None, 1])
 def test_a_kill_at_each_step_of_each_save_loses_nothing(lab, keep):
     model = call("toys.disks.watched", model=SPEC["model"])

@@ -119,6 +119,7 @@ def test_averaged_buffers_are_torchs(lab):
     assert script.run("--test", "work/latest.pth").test_metrics == result.metrics
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("dist", ["ddp", "fsdp"])
 def test_averaged_buffers_resume_on_two_ranks_and_leave_training_alone(lab, dist):
     changes = SCORED | {"model": call("toys.models.Net", noisy=True), "dist": dist}

@@ -59,6 +59,7 @@ def test_modes_follow_until(lab, in_eval):
     assert read_trace(lab.folder / "trace", "modes") == [frozen] * 4 + [free] * 8
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("dist", "ranks"), [("ddp", 2), ("ddp", 3), ("fsdp", 2), ("none", 1)]
 )
@@ -122,6 +123,7 @@ def test_several_files_fill_sub_modules_in_order(lab, dist):
     assert_same(part(weights, "student."), expected)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.both_forms
 @pytest.mark.parametrize(
     ("changes", "message"),

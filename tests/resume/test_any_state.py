@@ -19,6 +19,7 @@ from toys.models import Net
 EMA = [{"type": "ema", "momentum": 0.3}]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("model", "ranks", "changes"),
     [
@@ -62,6 +63,7 @@ def train_plainly(parts):
     return model, cross_entropy(model.eval()(points), labels).item()
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("seed", range(6))
 def test_any_mix_of_state_trains_and_resumes_as_in_plain_pytorch(lab, seed):
     draw = random.Random(seed)

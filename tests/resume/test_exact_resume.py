@@ -105,6 +105,7 @@ def text_records(result):
     ]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("feature", "ranks"),
     [
@@ -241,6 +242,7 @@ def test_grouped_batches_resume_on_another_process_count(lab):
     assert set(seen) == set(range(22)) and len(seen) <= 24
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize("unused", [False, True])
 def test_buffers_are_not_broadcast_again_inside_a_window(lab, ranks, unused):

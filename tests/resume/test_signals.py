@@ -30,6 +30,7 @@ def processes_in(folder):
     return found
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("number", "moment"),
     [

@@ -148,6 +148,7 @@ EMA = {"type": "ema", "momentum": 0.5, "warm_up": 0}
 SHARED_LOSS = {"optimizer": None, "optimizers": {"head": "SGD", "body": "SGD"}}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("ranks", "changes"),
     [

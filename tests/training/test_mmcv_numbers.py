@@ -77,6 +77,7 @@ def rates_by_parameter(lab, case):
     return {name: [step[name][0] for step in steps] for name in steps[0]}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.both_forms
 @pytest.mark.parametrize(
     "name", [name for name, case in SCHEDULES.items() if not case.get("trap")]

@@ -61,6 +61,7 @@ STEPS = {
 }
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", STEPS)
 def test_two_ranks_of_four_equal_one_rank_of_eight(lab, name):
     changes = {"data__train": DATA} | STEPS[name]
