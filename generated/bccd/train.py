@@ -785,19 +785,18 @@ def require_one_each(predictions: Any, indices: Sized) -> None:
 
 @contextmanager
 def left_as_it_was(model: nn.Module) -> Iterator[None]:
-    """After the block, each module has the mode and the buffers that it had before."""
+    """Restores modes and buffers: a quantizer, for one, learns in eval mode too."""
     modes = {module: module.training for module in model.modules()}
-    buffers = [
-        (module, name, buffer.clone())
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
+    buffers = {module: dict(module.named_buffers(recurse=False)) for module in modes}
+    values = {b: b.clone() for b in model.buffers() if not nn.parameter.is_lazy(b)}
     yield
     model.train(modes[model])
     for module, is_training in modes.items():
         module.training = is_training
-    for module, name, buffer in buffers:
-        setattr(module, name, buffer)
+        for name, buffer in buffers[module].items():
+            setattr(module, name, buffer)  # The module may have replaced it.
+    for buffer, value in values.items():
+        buffer.data = value
 
 
 # --- Scorers ---

@@ -27,6 +27,7 @@ import zlib
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import unified_diff
 from functools import cache
@@ -166,7 +167,8 @@ def train(model: nn.Module) -> None:
                 log.write("train", iteration, **values)
                 history.clear()
 
-        metrics = evaluate(model, val_set)
+        with left_as_it_was(model):
+            metrics = evaluate(model, val_set)
         log.write("val", iteration, **metrics)
         checkpoints.save(iteration)
         if args.smoke:
@@ -518,6 +520,22 @@ def require_one_each(predictions: Any, indices: Sized) -> None:
         )
 
 
+@contextmanager
+def left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """Restores modes and buffers: a quantizer, for one, learns in eval mode too."""
+    modes = {module: module.training for module in model.modules()}
+    buffers = {module: dict(module.named_buffers(recurse=False)) for module in modes}
+    values = {b: b.clone() for b in model.buffers() if not nn.parameter.is_lazy(b)}
+    yield
+    model.train(modes[model])
+    for module, is_training in modes.items():
+        module.training = is_training
+        for name, buffer in buffers[module].items():
+            setattr(module, name, buffer)  # The module may have replaced it.
+    for buffer, value in values.items():
+        buffer.data = value
+
+
 # --- Scorers ---
 
 Record = dict[str, Any]
@@ -812,6 +830,7 @@ class Checkpoints:
         model = self.state["state_dict"]
         if not all(p.isfinite().all() for p in model.parameters() if p.requires_grad):
             sys.exit("The weights are not finite. The last checkpoint is untouched.")
+        copy_from_rank_0(model.buffers())  # as a resumed run would have them
         checkpoint = {name: part.state_dict() for name, part in self.state.items()}
         if RANK > 0:
             return

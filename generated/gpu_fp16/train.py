@@ -23,6 +23,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import unified_diff
 from pathlib import Path
@@ -107,7 +108,8 @@ def train(model: nn.Module) -> None:
                 log.write("train", iteration, lr=lr, loss=mean_loss(losses))
                 losses.clear()
 
-        metrics = evaluate(model, val_set)
+        with left_as_it_was(model):
+            metrics = evaluate(model, val_set)
         log.write("val", iteration, **metrics)
         checkpoints.save(iteration)
         if args.smoke:
@@ -260,6 +262,25 @@ def val_batches(dataset: Any) -> Iterator[Any]:
     for (_, indices), batch in zip(jobs, load(dataset, jobs), strict=False):
         reseed(args.seed, "predict", indices.start)
         yield batch
+
+
+# --- Losses, parameters and wrappers ---
+
+
+@contextmanager
+def left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """Restores modes and buffers: a quantizer, for one, learns in eval mode too."""
+    modes = {module: module.training for module in model.modules()}
+    buffers = {module: dict(module.named_buffers(recurse=False)) for module in modes}
+    values = {b: b.clone() for b in model.buffers() if not nn.parameter.is_lazy(b)}
+    yield
+    model.train(modes[model])
+    for module, is_training in modes.items():
+        module.training = is_training
+        for name, buffer in buffers[module].items():
+            setattr(module, name, buffer)  # The module may have replaced it.
+    for buffer, value in values.items():
+        buffer.data = value
 
 
 # --- Flags, logs and checkpoints. Code from here on changes no result. ---

@@ -26,6 +26,7 @@ import zlib
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import unified_diff
 from functools import cache
@@ -165,7 +166,8 @@ def train(model: nn.Module) -> None:
                 log.write("train", iteration, **values)
                 history.clear()
 
-        val_losses = val_phase(model, val_set)
+        with left_as_it_was(model):
+            val_losses = val_phase(model, val_set)
         log.write("val", iteration, **val_losses)
         checkpoints.save(iteration)
         if args.smoke:
@@ -436,6 +438,22 @@ def in_deformable_conv(model: nn.Module, owner: str) -> bool:
     """mmcv's rules for biases leave the offset layer of these alone."""
     parent = model.get_submodule(owner.rpartition(".")[0])
     return bool(owner) and "DeformConv2d" in type(parent).__name__
+
+
+@contextmanager
+def left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """Restores modes and buffers: a quantizer, for one, learns in eval mode too."""
+    modes = {module: module.training for module in model.modules()}
+    buffers = {module: dict(module.named_buffers(recurse=False)) for module in modes}
+    values = {b: b.clone() for b in model.buffers() if not nn.parameter.is_lazy(b)}
+    yield
+    model.train(modes[model])
+    for module, is_training in modes.items():
+        module.training = is_training
+        for name, buffer in buffers[module].items():
+            setattr(module, name, buffer)  # The module may have replaced it.
+    for buffer, value in values.items():
+        buffer.data = value
 
 
 # --- Scorers ---

@@ -27,6 +27,7 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import unified_diff
 from functools import cache
@@ -131,7 +132,8 @@ def train(model: nn.Module) -> None:
         last = min(last, done + 3)
     log = Log(done, last, steps)
     if checkpoints.is_new:
-        metrics = evaluate(model, val_set)
+        with left_as_it_was(model):
+            metrics = evaluate(model, val_set)
         log.write("val", 0, **metrics)
 
     losses = []  # since the last line of the log
@@ -154,9 +156,9 @@ def train(model: nn.Module) -> None:
                 log.write("train", iteration, lr=lr, loss=mean_loss(losses))
                 losses.clear()
             if is_due(iteration, EVAL_EVERY_ITERS, EVAL_START_ITERS) or is_last:
-                metrics = evaluate(model, val_set)
+                with left_as_it_was(model):
+                    metrics = evaluate(model, val_set)
                 log.write("val", iteration, **metrics)
-                model.train()
             if iteration % CHECKPOINT_EVERY_ITERS == 0 or is_last:
                 checkpoints.save(iteration)
     log.write("finished", log.reached)
@@ -384,6 +386,22 @@ def require_one_each(predictions: Any, indices: Sized) -> None:
             f"Expected {len(indices)} predictions, one per sample, but got {found}: "
             "set `select.output` or `eval.predict`."
         )
+
+
+@contextmanager
+def left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """Restores modes and buffers: a quantizer, for one, learns in eval mode too."""
+    modes = {module: module.training for module in model.modules()}
+    buffers = {module: dict(module.named_buffers(recurse=False)) for module in modes}
+    values = {b: b.clone() for b in model.buffers() if not nn.parameter.is_lazy(b)}
+    yield
+    model.train(modes[model])
+    for module, is_training in modes.items():
+        module.training = is_training
+        for name, buffer in buffers[module].items():
+            setattr(module, name, buffer)  # The module may have replaced it.
+    for buffer, value in values.items():
+        buffer.data = value
 
 
 # --- Scorers ---

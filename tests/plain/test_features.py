@@ -143,6 +143,21 @@ def test_the_parameter_groups_are_the_full_forms(lab, left_out):
     assert groups[0] == groups[1] and len(groups[0]) > 4
 
 
+@pytest.mark.parametrize("model", ["Observing", "Growing"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, ema(), {"workflow": [["train", 1], ["val", 1]], "eval": None}],
+    ids=["evaluation", "ema", "val_phase"],
+)
+def test_validation_teaches_the_buffers_nothing(lab, model, options):
+    spec = changed(SPEC, {"model": call(f"toys.awkward.{model}")})
+    validated = changed(spec, options | {"data__val_batch_size": 8})
+    plain = lab.script(validated, script="plain").run()
+    assert_same_result(lab.script(validated, script="full").run(work="full"), plain)
+    alone = lab.script(spec, hooks=options.get("hooks"), eval=None, data__val=None)
+    assert_same(dict(plain.weights), dict(alone.run(work="alone").weights))
+
+
 def test_predictions_are_written_on_request_and_are_the_full_forms(lab):
     written = []
     for form in ("plain", "full"):

@@ -45,6 +45,18 @@ class Growing(Net):
         return self.scores(points) + self.table[: len(points), None]
 
 
+class Observing(Net):
+    """As a quantizer's observer does, it learns the range of its inputs in any mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("peak", torch.ones(()))
+
+    def forward(self, points):
+        self.peak.lerp_(points.abs().max(), 0.5)
+        return self.scores(points / self.peak.clone())
+
+
 class Sharing(Net):
     """One BatchNorm under two names."""
 

@@ -32,12 +32,6 @@ class Shape(Switches):
         return self.val_phases or self.scores_loss
 
     @property
-    def keeps_modes(self) -> bool:
-        """Whether `model.train()` alone would not undo an evaluation."""
-        may_train_mode = self.held_out_loss and self.forward == "loss_dict"
-        return not self.ema and (self.may_unfreeze or may_train_mode)
-
-    @property
     def makes_model(self) -> bool:
         """Whether building the model takes more than one line."""
         is_changed = self.channels_last or self.compile or self.sync_bn
