@@ -103,7 +103,12 @@ def test_a_deterministic_run_resumes_exactly_in_both_forms(unbroken, tmp_path, n
     assert checkpoint(tmp_path)["meta"]["iter"] == (27 if name == "gpu_full" else 20)
     train(name, tmp_path)
     resumed, whole = (
-        [state["state_dict"], state["optimizer"]["state"], state["scaler"]["scale"]]
+        [
+            state["state_dict"],
+            state["optimizer"]["state"],
+            state["scaler"]["scale"],
+            state["scaler"]["_growth_tracker"],
+        ]
         for state in map(checkpoint, (tmp_path, unbroken))
     )
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
