@@ -144,10 +144,10 @@ def transform_call(has: Switches, code: Code) -> str:
     return f"{code.builder(builder, node)}()"
 
 
-def transformed_batch(has: Switches, code: Code) -> str:
+def transformed_batch(has: Switches, code: Code, is_unpacked: bool) -> str:
     if not (transform := transform_call(has, code)):
         return ""
-    if has.inlines_loss:
+    if is_unpacked:
         return f"{transform}(inputs, targets)"
     return f"transformed({transform}, batch)"
 
@@ -171,7 +171,7 @@ def plan_step(has: Switches, code: Code) -> Step:
     return Step(
         kind=step_kind(has),
         batch="inputs, targets" if has.inlines_loss else "batch",
-        transformed=transformed_batch(has, code),
+        transformed=transformed_batch(has, code, has.inlines_loss),
         losses=losses,
         scaled_loss=scaled(has, 'losses["loss"]', "window"),
         closure=", ".join(

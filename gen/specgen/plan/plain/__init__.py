@@ -33,9 +33,8 @@ class PlainPlan:
     """The templates' variables. Text in here is Python source, quoted where need be."""
 
     has: Shape
-    code: (
-        Code  # It gives a template the constant for a key, and keeps it for the header.
-    )
+    # It gives a template the constant for a key, and keeps it for the header.
+    code: Code
     launch: Launch
     model: Model
     loads: list[Load]

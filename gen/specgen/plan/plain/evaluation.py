@@ -61,7 +61,8 @@ def batch_scorers(has: Shape, code: Code) -> list[Scorer]:
         scorers.append(Scorer("pixels", f"Pixels({chosen})"))
     if "miou" in has.kinds:
         start = f"PixelCounts({options('num_classes ignore_index', code)}, {ignored})"
-        result = f"counts.result(dataset, {gather})".replace(", )", ")")
+        arguments = f"dataset, {gather}" if gather else "dataset"
+        result = f"counts.result({arguments})"
         scorers.append(Scorer("counts", start, PAIR, result))
     return scorers
 

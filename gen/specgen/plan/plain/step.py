@@ -10,7 +10,7 @@ from specgen.plan.step import (
     in_training,
     inputs_and_targets,
     model_output,
-    transform_call,
+    transformed_batch,
 )
 
 
@@ -50,23 +50,16 @@ def scaler(has: Shape, code: Code) -> str:
     return f"{module}.GradScaler({', '.join(arguments)})"
 
 
-def transformed(has: Shape, code: Code) -> str:
-    if not (transform := transform_call(has, code)):
-        return ""
-    if has.unpacks_batches:
-        return f"{transform}(inputs, targets)"
-    return f"transformed({transform}, batch)"
-
-
 def plan_step(has: Shape, code: Code) -> Step:
     output, reader, held_out_losses = forward_calls(has, code)
-    passed = "batch, optimizer" if has.passes_optimizer else "batch"
+    optimizers = "optimizers" if has.several_optimizers else "optimizer"
+    passed = f"batch, {optimizers}" if has.passes_optimizer else "batch"
     is_pair = has.uses_forward and has.supervised
     called = "parallel" if has.wraps_model else "model"
     fixed_scale = has.fp16 and has.fixed_scale
     return Step(
         batch="(inputs, targets)" if has.unpacks_batches else "batch",
-        transformed=transformed(has, code),
+        transformed=transformed_batch(has, code, has.unpacks_batches),
         wrapper=wrapper(has),
         scaler=scaler(has, code) if has.fp16 else "",
         scaler_update=(
@@ -74,19 +67,11 @@ def plan_step(has: Shape, code: Code) -> Step:
             if fixed_scale
             else ""
         ),
-        optimizers="optimizers" if has.several_optimizers else "optimizer",
+        optimizers=optimizers,
         criterion="criterion" if has.own_loss else "cross_entropy",
         inputs_and_targets=inputs_and_targets(has, code, False) if is_pair else "",
         trained_output=model_output(has, code, model=called) if is_pair else "",
-        losses=in_training(
-            has,
-            "compute_losses",
-            (
-                passed.replace("optimizer", "optimizers")
-                if has.several_optimizers
-                else passed
-            ),
-        ),
+        losses=in_training(has, "compute_losses", passed),
         output=output,
         reader=reader,
         held_out_losses=held_out_losses,
