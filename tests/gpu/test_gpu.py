@@ -102,14 +102,11 @@ def test_a_deterministic_run_resumes_exactly_in_both_forms(unbroken, tmp_path, n
     launch(name, tmp_path, STOP_AT="27")
     assert checkpoint(tmp_path)["meta"]["iter"] == (27 if name == "gpu_full" else 20)
     train(name, tmp_path)
+    states = [checkpoint(tmp_path), checkpoint(unbroken)]
+    states[0]["scaler"].pop("skipped", None)  # Only a full script counts these.
     resumed, whole = (
-        [
-            state["state_dict"],
-            state["optimizer"]["state"],
-            state["scaler"]["scale"],
-            state["scaler"]["_growth_tracker"],
-        ]
-        for state in map(checkpoint, (tmp_path, unbroken))
+        [state["state_dict"], state["optimizer"]["state"], state["scaler"]]
+        for state in states
     )
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
 
