@@ -12,12 +12,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from forking import fork, free_port
+from specgen.basis.traits import Traits
 from specgen.checks.experiment import load_experiment
 from specgen.checks.plain_keys import obstacles
-from specgen.checks.traits import Traits
 from specgen.emit.rendering import render_files
 from specgen.language.diagnostics import SpecError
 from specgen.language.nodes import Node
+from specgen.output.manifest import manifest_bytes
 
 ROOT = Path(__file__).resolve().parents[1]
 PATIENCE = 240  # seconds; only a hang should ever take this long
@@ -265,8 +266,11 @@ class Lab:
 
     def render(self, path):
         folder = f"generated_{next(self.numbers)}"
-        for name, text in render_files(self.load(path)).items():
+        files = render_files(self.load(path))
+        for name, text in files.items():
             self.write(f"{folder}/{name}", text)
+        manifest = manifest_bytes(self.folder / folder, path, files)
+        self.write(f"{folder}/manifest.json", manifest)
         return Script(self.folder / folder / "train.py", self)
 
     def script(self, base=BASE, **changes):

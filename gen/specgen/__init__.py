@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     )
     from specgen.language.diagnostics import Problem, SpecError
     from specgen.output.drift import Drift, State
+    from specgen.output.starters import init
     from specgen.output.write import Outcome
-    from specgen.tools.comparison import Comparison, diff
-    from specgen.tools.explanation import Explanation, explain
-    from specgen.tools.plotting import Plot, plot
-    from specgen.tools.starters import init
-    from specgen.tools.sweeping.running import RunReport, sweep
-    from specgen.tools.tables.collecting import Results, results
+    from specgen.plots.plotting import Plot, plot
+    from specgen.review.comparison import Comparison, diff
+    from specgen.review.explanation import Explanation, explain
+    from specgen.sweeps.running import RunReport, sweep
+    from specgen.tables.collecting import Results, results
 
 __all__ = [
     "Comparison",
@@ -58,14 +58,14 @@ _HOMES = {
         "validate",
         "warnings_for",
     ),
-    "tools.comparison": ("Comparison", "diff"),
+    "review.comparison": ("Comparison", "diff"),
     "language.diagnostics": ("Problem", "SpecError"),
     "output.drift": ("Drift", "State"),
-    "tools.explanation": ("Explanation", "explain"),
-    "tools.plotting": ("Plot", "plot"),
-    "tools.starters": ("init",),
-    "tools.sweeping.running": ("RunReport", "sweep"),
-    "tools.tables.collecting": ("Results", "results"),
+    "review.explanation": ("Explanation", "explain"),
+    "plots.plotting": ("Plot", "plot"),
+    "output.starters": ("init",),
+    "sweeps.running": ("RunReport", "sweep"),
+    "tables.collecting": ("Results", "results"),
     "output.write": ("Outcome",),
 }
 

@@ -46,7 +46,7 @@ def validate(specs: Paths, *, imports: bool = False) -> list[Path]:
     """The specs that were checked. With `imports`, this imports the user's modules."""
     results = [attempt(load_experiment, file) for file in find_specs(specs)]
     if imports:
-        from specgen.tools.targets import check_targets
+        from specgen.review.targets import check_targets
 
         results = check_targets(results)
     return [experiment.path for experiment in all_or_errors(results)]

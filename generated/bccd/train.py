@@ -43,7 +43,7 @@ from xml.etree import ElementTree
 import numpy as np
 import torch
 from hotcoco import COCO, COCOeval
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -58,6 +58,7 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 from torchvision.ops import MultiScaleRoIAlign
 from torchvision.transforms.functional import pil_to_tensor
 from torchvision.transforms.v2 import Compose, RandomHorizontalFlip, RandomVerticalFlip
+from torchvision.utils import draw_bounding_boxes
 
 if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
     sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
@@ -75,7 +76,7 @@ EVAL_EVERY_EPOCHS = 2
 EVAL_IOU = 0.5
 EVAL_IOU_TYPES = ["bbox"]
 EVAL_MAX_DETS = [1, 10, 100]
-EVAL_MIN_SCORE = 0.3  # changes no result
+EVAL_MIN_SCORE = 0.3
 EVAL_MODE = "area"
 EVAL_PLUS_ONE = False
 BEST_METRIC = "bbox_mAP"
@@ -225,7 +226,7 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
         losses = validation_losses(model, batch)
         means.add(losses, len(indices))
         found = detection_records(indices, predictions, targets)
-        refuse_background(found)
+        refuse_background(found, model)
         by_index |= found
         for index, image, boxes in zip(indices, batch[0], predictions, strict=True):
             if index < EVAL_SAVE_IMAGES:
@@ -696,6 +697,38 @@ class VocDataset(BoxDataset):
 # --- Losses, parameters and wrappers ---
 
 
+def buffers_of(model: nn.Module) -> dict[str, Tensor]:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
+    saved = model.state_dict()
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        k: v.clone() for k, v in named if k in saved and not nn.parameter.is_lazy(v)
+    }
+
+
+def set_buffers(model: nn.Module, values: dict[str, Tensor]) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
+
+
+@contextmanager
+def left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """Restores modes and buffers: a quantizer, for one, learns in eval mode too."""
+    modes = {module: module.training for module in model.modules()}
+    buffers = buffers_of(model)
+    try:
+        yield
+    finally:
+        model.train(modes[model])
+        for module, is_training in modes.items():
+            module.training = is_training
+        set_buffers(model, buffers)
+
+
 def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
@@ -781,22 +814,6 @@ def require_one_each(predictions: Any, indices: Sized) -> None:
             f"Expected {len(indices)} predictions, one per sample, but got {found}: "
             "set `select.output` or `eval.predict`."
         )
-
-
-@contextmanager
-def left_as_it_was(model: nn.Module) -> Iterator[None]:
-    """Restores modes and buffers: a quantizer, for one, learns in eval mode too."""
-    modes = {module: module.training for module in model.modules()}
-    buffers = {module: dict(module.named_buffers(recurse=False)) for module in modes}
-    values = {b: b.clone() for b in model.buffers() if not nn.parameter.is_lazy(b)}
-    yield
-    model.train(modes[model])
-    for module, is_training in modes.items():
-        module.training = is_training
-        for name, buffer in buffers[module].items():
-            setattr(module, name, buffer)  # The module may have replaced it.
-    for buffer, value in values.items():
-        buffer.data = value
 
 
 # --- Scorers ---
@@ -893,11 +910,19 @@ def detection_records(
     return {row[0]: detection_record(*row) for row in rows}
 
 
-def refuse_background(records: Mapping[int, Record]) -> None:
-    for index, record in records.items():
-        if "labels" in record and record["labels"].min(initial=1) < 1:
-            rule = "labels start at 1. `eval.predict` can shift or drop them"
-            raise ValueError(f"The model gives sample {index} label 0; {rule}.")
+def scores_background(model: nn.Module) -> bool:
+    """torchvision's RetinaNet and FCOS score label 0 too, though they count from 1."""
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    homes = [f"torchvision.models.detection.{name}" for name in ("retinanet", "fcos")]
+    return any(kind.__module__ in homes for kind in kinds)
+
+
+def refuse_background(records: Mapping[int, Record], model: nn.Module) -> None:
+    labelled = {index: r["labels"] for index, r in records.items() if "labels" in r}
+    wrong = [index for index, labels in labelled.items() if labels.min(initial=1) < 1]
+    if wrong and not scores_background(model):
+        rule = "labels start at 1. `eval.predict` can shift or drop them"
+        raise ValueError(f"The model gives sample {wrong[0]} label 0; {rule}.")
 
 
 def names_by_label(records: Sequence[Record], dataset: Any) -> dict[int, str]:
@@ -1160,6 +1185,19 @@ def class_colours() -> Any:
     return np.random.RandomState(0).randint(48, 256, (256, 3), np.uint8)
 
 
+def with_boxes(
+    picture: Image.Image, boxes: Any, texts: list[str], colours: list[Any]
+) -> Image.Image:
+    if not texts:
+        return picture
+    # torchvision refuses a box whose corners are the wrong way round.
+    corners = torch.as_tensor(boxes).view(-1, 2, 2).sort(1).values.flatten(1)
+    drawn = draw_bounding_boxes(
+        pil_to_tensor(picture), corners, texts, colours, width=2
+    )
+    return Image.fromarray(drawn.permute(1, 2, 0).numpy())
+
+
 def save_boxes(
     folder: Path,
     index: int,
@@ -1168,18 +1206,15 @@ def save_boxes(
     dataset: Any,
     min_score: float,
 ) -> None:
-    picture = in_view(image)
-    pen, colours = ImageDraw.Draw(picture), class_colours().tolist()
-    names = dict(enumerate(class_names(dataset), 1))
     record = detection_record(index, found, None)
-    columns = (record[key].tolist() for key in ("scores", "labels", "boxes"))
-    for score, label, box in sorted(zip(*columns, strict=True)):  # The best is on top.
-        if score >= min_score and box[2] >= box[0] and box[3] >= box[1]:
-            colour = tuple(colours[label % 256])
-            pen.rectangle(box, outline=colour, width=2)
-            text = f"{names.get(label, label)} {score:.2f}"
-            corner = (box[0] + 3, box[1] + 2)
-            pen.text(corner, text, "white", stroke_width=1, stroke_fill="black")
+    order = np.argsort(record["scores"])  # The best is drawn last, on top.
+    shown = order[record["scores"][order] >= min_score]
+    names = dict(enumerate(class_names(dataset), 1))
+    labels = record["labels"][shown]
+    rows = zip(labels.tolist(), record["scores"][shown], strict=True)
+    texts = [f"{names.get(label, label)} {score:.2f}" for label, score in rows]
+    colours = list(map(tuple, class_colours()[labels % 256].tolist()))
+    picture = with_boxes(in_view(image), record["boxes"][shown], texts, colours)
     is_named = hasattr(dataset, "picture_name")
     path = folder / (dataset.picture_name(index) if is_named else f"{index:06}")
     save_picture(picture, path.parent, path.name)

@@ -630,6 +630,38 @@ def set_epoch(target: Any, epoch: int) -> None:
 # --- Losses, parameters and wrappers ---
 
 
+def buffers_of(model: nn.Module) -> dict[str, Tensor]:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
+    saved = model.state_dict()
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        k: v.clone() for k, v in named if k in saved and not nn.parameter.is_lazy(v)
+    }
+
+
+def set_buffers(model: nn.Module, values: dict[str, Tensor]) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
+
+
+@contextmanager
+def left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """Restores modes and buffers: a quantizer, for one, learns in eval mode too."""
+    modes = {module: module.training for module in model.modules()}
+    buffers = buffers_of(model)
+    try:
+        yield
+    finally:
+        model.train(modes[model])
+        for module, is_training in modes.items():
+            module.training = is_training
+        set_buffers(model, buffers)
+
+
 def batch_length(value: Any) -> int:
     if isinstance(value, list) or (isinstance(value, Tensor) and value.dim() > 0):
         return len(value)
@@ -637,9 +669,6 @@ def batch_length(value: Any) -> int:
         return 0
     fields = value.values() if isinstance(value, Mapping) else value
     return max(map(batch_length, fields), default=0)
-
-
-NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
 def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -711,26 +740,13 @@ def put_momentum(group: dict[str, Any], momentum: float) -> None:
         group["betas"] = (momentum, *group["betas"][1:])
 
 
+NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
+
+
 def in_deformable_conv(model: nn.Module, owner: str) -> bool:
     """mmcv's rules for biases leave the offset layer of these alone."""
     parent = model.get_submodule(owner.rpartition(".")[0])
     return bool(owner) and "DeformConv2d" in type(parent).__name__
-
-
-@contextmanager
-def left_as_it_was(model: nn.Module) -> Iterator[None]:
-    """Restores modes and buffers: a quantizer, for one, learns in eval mode too."""
-    modes = {module: module.training for module in model.modules()}
-    buffers = {module: dict(module.named_buffers(recurse=False)) for module in modes}
-    values = {b: b.clone() for b in model.buffers() if not nn.parameter.is_lazy(b)}
-    yield
-    model.train(modes[model])
-    for module, is_training in modes.items():
-        module.training = is_training
-        for name, buffer in buffers[module].items():
-            setattr(module, name, buffer)  # The module may have replaced it.
-    for buffer, value in values.items():
-        buffer.data = value
 
 
 # --- Flags, logs and checkpoints. Code from here on changes no result. ---

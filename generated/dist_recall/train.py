@@ -66,7 +66,7 @@ LR_STEP_EPOCHS = [2]
 LR_WARMUP_ITERS = 5
 LR_WARMUP_RATIO = 0.1
 GRAD_MAX_NORM = 35
-GPUS = 2
+GPUS = 2  # changes no result
 EVAL_PLUS_ONE = False
 EVAL_PROPOSALS = [100, 300, 1000]
 LOG_EVERY_ITERS = 5  # changes no result
@@ -185,7 +185,7 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
         predictions, targets = predict_proposals(model, batch)
         require_one_each(predictions, indices)
         found = detection_records(indices, predictions, targets)
-        refuse_background(found)
+        refuse_background(found, model)
         by_index |= found
     records = in_dataset_order(by_index)
     return score_recall(records, EVAL_PROPOSALS, EVAL_PLUS_ONE)
@@ -432,7 +432,37 @@ class GroupedOrder:
 
 # --- Losses, parameters and wrappers ---
 
-NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
+
+def buffers_of(model: nn.Module) -> dict[str, Tensor]:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
+    saved = model.state_dict()
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        k: v.clone() for k, v in named if k in saved and not nn.parameter.is_lazy(v)
+    }
+
+
+def set_buffers(model: nn.Module, values: dict[str, Tensor]) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
+
+
+@contextmanager
+def left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """Restores modes and buffers: a quantizer, for one, learns in eval mode too."""
+    modes = {module: module.training for module in model.modules()}
+    buffers = buffers_of(model)
+    try:
+        yield
+    finally:
+        model.train(modes[model])
+        for module, is_training in modes.items():
+            module.training = is_training
+        set_buffers(model, buffers)
 
 
 def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -504,10 +534,7 @@ def apply_multipliers(optimizer: Optimizer) -> None:
             group["weight_decay"] *= decay_mult
 
 
-def in_deformable_conv(model: nn.Module, owner: str) -> bool:
-    """mmcv's rules for biases leave the offset layer of these alone."""
-    parent = model.get_submodule(owner.rpartition(".")[0])
-    return bool(owner) and "DeformConv2d" in type(parent).__name__
+NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
 def require_one_each(predictions: Any, indices: Sized) -> None:
@@ -520,20 +547,10 @@ def require_one_each(predictions: Any, indices: Sized) -> None:
         )
 
 
-@contextmanager
-def left_as_it_was(model: nn.Module) -> Iterator[None]:
-    """Restores modes and buffers: a quantizer, for one, learns in eval mode too."""
-    modes = {module: module.training for module in model.modules()}
-    buffers = {module: dict(module.named_buffers(recurse=False)) for module in modes}
-    values = {b: b.clone() for b in model.buffers() if not nn.parameter.is_lazy(b)}
-    yield
-    model.train(modes[model])
-    for module, is_training in modes.items():
-        module.training = is_training
-        for name, buffer in buffers[module].items():
-            setattr(module, name, buffer)  # The module may have replaced it.
-    for buffer, value in values.items():
-        buffer.data = value
+def in_deformable_conv(model: nn.Module, owner: str) -> bool:
+    """mmcv's rules for biases leave the offset layer of these alone."""
+    parent = model.get_submodule(owner.rpartition(".")[0])
+    return bool(owner) and "DeformConv2d" in type(parent).__name__
 
 
 # --- Scorers ---
@@ -590,11 +607,19 @@ def detection_records(
     return {row[0]: detection_record(*row) for row in rows}
 
 
-def refuse_background(records: Mapping[int, Record]) -> None:
-    for index, record in records.items():
-        if "labels" in record and record["labels"].min(initial=1) < 1:
-            rule = "labels start at 1. `eval.predict` can shift or drop them"
-            raise ValueError(f"The model gives sample {index} label 0; {rule}.")
+def scores_background(model: nn.Module) -> bool:
+    """torchvision's RetinaNet and FCOS score label 0 too, though they count from 1."""
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    homes = [f"torchvision.models.detection.{name}" for name in ("retinanet", "fcos")]
+    return any(kind.__module__ in homes for kind in kinds)
+
+
+def refuse_background(records: Mapping[int, Record], model: nn.Module) -> None:
+    labelled = {index: r["labels"] for index, r in records.items() if "labels" in r}
+    wrong = [index for index, labels in labelled.items() if labels.min(initial=1) < 1]
+    if wrong and not scores_background(model):
+        rule = "labels start at 1. `eval.predict` can shift or drop them"
+        raise ValueError(f"The model gives sample {wrong[0]} label 0; {rule}.")
 
 
 def is_labelled(records: Sequence[Record]) -> bool:

@@ -340,39 +340,42 @@ def transformed(transform: Any, batch: Any) -> Any:
 
 # --- Losses, parameters and wrappers ---
 
-NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
+
+def buffers_of(model: nn.Module) -> dict[str, Tensor]:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
+    saved = model.state_dict()
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        k: v.clone() for k, v in named if k in saved and not nn.parameter.is_lazy(v)
+    }
 
 
-def matches(name: str, *patterns: str) -> bool:
-    """Whether a pattern fits `name` or a module that holds it."""
-    return any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)
+def set_buffers(model: nn.Module, values: dict[str, Tensor]) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
 
 
-def matching(model: nn.Module, patterns: Sequence[str], key: str) -> list[nn.Parameter]:
-    named = dict(model.named_parameters(remove_duplicate=False))
-    for pattern in patterns:
-        if not any(matches(name, pattern) for name in named):
-            modules = ", ".join(dict(model.named_children()))
-            sys.exit(f"{key}: {pattern!r} fits no parameter. Modules: {modules}.")
-    return [parameter for name, parameter in named.items() if matches(name, *patterns)]
+@contextmanager
+def left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """Restores modes and buffers: a quantizer, for one, learns in eval mode too."""
+    modes = {module: module.training for module in model.modules()}
+    buffers = buffers_of(model)
+    try:
+        yield
+    finally:
+        model.train(modes[model])
+        for module, is_training in modes.items():
+            module.training = is_training
+        set_buffers(model, buffers)
 
 
-def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
-    for parameter in matching(model, patterns, "freeze"):
-        parameter.requires_grad_(False)
-
-
-def keep_frozen_norms_in_eval(model: nn.Module, patterns: Sequence[str]) -> None:
-    for name, module in model.named_modules():
-        if isinstance(module, NORM_LAYERS) and matches(f"{name}.weight", *patterns):
-            module.eval()
-
-
-def keep_in_eval(model: nn.Module, patterns: Sequence[str]) -> None:
-    """Also a module that a pattern such as `teacher.*` takes the whole of."""
-    for name, module in model.named_modules():
-        if matches(name, *patterns) or matches(f"{name}.", *patterns):
-            module.eval()
+def parameters_by_name(model: nn.Module) -> dict[str, nn.Parameter]:
+    """A shared parameter is there under each of its names."""
+    return dict(model.named_parameters(remove_duplicate=False))
 
 
 def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -441,6 +444,41 @@ class Apply(nn.Module):
         return function(self.model, *arguments)
 
 
+NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
+
+
+def matches(name: str, *patterns: str) -> bool:
+    """Whether a pattern fits `name` or a module that holds it."""
+    return any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)
+
+
+def matching(model: nn.Module, patterns: Sequence[str], key: str) -> list[nn.Parameter]:
+    named = parameters_by_name(model)
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name in named):
+            modules = ", ".join(dict(model.named_children()))
+            sys.exit(f"{key}: {pattern!r} fits no parameter. Modules: {modules}.")
+    return [parameter for name, parameter in named.items() if matches(name, *patterns)]
+
+
+def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
+    for parameter in matching(model, patterns, "freeze"):
+        parameter.requires_grad_(False)
+
+
+def keep_frozen_norms_in_eval(model: nn.Module, patterns: Sequence[str]) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, NORM_LAYERS) and matches(f"{name}.weight", *patterns):
+            module.eval()
+
+
+def keep_in_eval(model: nn.Module, patterns: Sequence[str]) -> None:
+    """Also a module that a pattern such as `teacher.*` takes the whole of."""
+    for name, module in model.named_modules():
+        if matches(name, *patterns) or matches(f"{name}.", *patterns):
+            module.eval()
+
+
 def split_batch(batch: Any) -> tuple[Any, Any]:
     """Inputs and targets. Unlabelled data has None for its targets."""
     if isinstance(batch, Mapping):
@@ -460,22 +498,6 @@ def require_one_each(predictions: Any, indices: Sized) -> None:
             f"Expected {len(indices)} predictions, one per sample, but got {found}: "
             "set `select.output` or `eval.predict`."
         )
-
-
-@contextmanager
-def left_as_it_was(model: nn.Module) -> Iterator[None]:
-    """Restores modes and buffers: a quantizer, for one, learns in eval mode too."""
-    modes = {module: module.training for module in model.modules()}
-    buffers = {module: dict(module.named_buffers(recurse=False)) for module in modes}
-    values = {b: b.clone() for b in model.buffers() if not nn.parameter.is_lazy(b)}
-    yield
-    model.train(modes[model])
-    for module, is_training in modes.items():
-        module.training = is_training
-        for name, buffer in buffers[module].items():
-            setattr(module, name, buffer)  # The module may have replaced it.
-    for buffer, value in values.items():
-        buffer.data = value
 
 
 # --- Weight files and trackers ---

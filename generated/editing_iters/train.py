@@ -70,7 +70,9 @@ VISUAL_DIR = "visuals"  # changes no result
 VISUAL_EVERY_ITERS = 10  # changes no result
 VISUAL_NAMES = ["blurred", "output", "sharp"]  # changes no result
 VISUAL_RANGE = [0, 1]  # changes no result
-RESUME_OPTIMIZER = False  # under --resume-from; a killed run always gets it back
+RESUME_OPTIMIZER = (
+    False  # changes no result  # under --resume-from; a killed run always gets it back
+)
 
 RANK = int(os.getenv("RANK", "0"))
 RANKS = int(os.getenv("WORLD_SIZE", "1"))
@@ -351,6 +353,38 @@ def warn_once(text: str) -> None:
 # --- Losses, parameters and wrappers ---
 
 
+def buffers_of(model: nn.Module) -> dict[str, Tensor]:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
+    saved = model.state_dict()
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        k: v.clone() for k, v in named if k in saved and not nn.parameter.is_lazy(v)
+    }
+
+
+def set_buffers(model: nn.Module, values: dict[str, Tensor]) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
+
+
+@contextmanager
+def left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """Restores modes and buffers: a quantizer, for one, learns in eval mode too."""
+    modes = {module: module.training for module in model.modules()}
+    buffers = buffers_of(model)
+    try:
+        yield
+    finally:
+        model.train(modes[model])
+        for module, is_training in modes.items():
+            module.training = is_training
+        set_buffers(model, buffers)
+
+
 def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
@@ -424,6 +458,10 @@ def average_used_gradients(parameters: Sequence[Tensor], users: Sequence[int]) -
             gradient.copy_(mean.view_as(gradient))
 
 
+def on_gradient(parameter: Tensor, action: Callable[[Tensor], None]) -> None:
+    parameter.register_post_accumulate_grad_hook(action)
+
+
 def after_each_backward(model: nn.Module, action: Callable[[Any], None]) -> None:
     """Call `action` with the model's parameters, once a backward pass has ended."""
     parameters = [
@@ -445,7 +483,7 @@ def after_each_backward(model: nn.Module, action: Callable[[Any], None]) -> None
     for parameter in parameters:
         trains = parameter.requires_grad
         parameter.requires_grad_()  # A frozen one takes no hook, but may train later.
-        parameter.register_post_accumulate_grad_hook(queue)
+        on_gradient(parameter, queue)
         parameter.requires_grad_(trains)
 
 
@@ -468,22 +506,6 @@ def require_one_each(predictions: Any, indices: Sized) -> None:
             f"Expected {len(indices)} predictions, one per sample, but got {found}: "
             "set `select.output` or `eval.predict`."
         )
-
-
-@contextmanager
-def left_as_it_was(model: nn.Module) -> Iterator[None]:
-    """Restores modes and buffers: a quantizer, for one, learns in eval mode too."""
-    modes = {module: module.training for module in model.modules()}
-    buffers = {module: dict(module.named_buffers(recurse=False)) for module in modes}
-    values = {b: b.clone() for b in model.buffers() if not nn.parameter.is_lazy(b)}
-    yield
-    model.train(modes[model])
-    for module, is_training in modes.items():
-        module.training = is_training
-        for name, buffer in buffers[module].items():
-            setattr(module, name, buffer)  # The module may have replaced it.
-    for buffer, value in values.items():
-        buffer.data = value
 
 
 # --- Scorers ---

@@ -16,11 +16,15 @@ import argparse
 import ast
 import atexit
 import copy
+import difflib
+import faulthandler
+import hashlib
 import heapq
 import itertools
 import json
 import logging
 import math
+import multiprocessing
 import os
 import pickle
 import platform
@@ -28,9 +32,10 @@ import random
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
-import tempfile
+import threading
 import time
 import traceback
 import zlib
@@ -42,13 +47,14 @@ from collections.abc import (
     Mapping,
     MutableMapping,
     Sequence,
+    Sized,
 )
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, fields, is_dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, fields, is_dataclass
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 import torch
@@ -65,7 +71,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.serialization import add_safe_globals, clear_safe_globals, get_safe_globals
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 from torchvision.datasets import ImageFolder
 from tqdm import tqdm
 from transformers import AutoModelForImageClassification
@@ -75,29 +81,38 @@ sys.path.insert(0, os.getcwd())  # Import from the launch folder, as `python -m`
 
 SELECT_OUTPUT = "logits"
 BATCH_SIZE = 32
+WORKERS = 0  # changes no result
 LR = 0.001
 LR_WARMUP_ITERS = 10
 LR_WARMUP_RATIO = 0.1
 
-LOG_EVERY_ITERS = 50
+LOG_EVERY_ITERS = 50  # changes no result
 
-parser = argparse.ArgumentParser(usage="%(prog)s [options]", allow_abbrev=False)
-add = parser.add_argument
-add("--base", type=str, default="facebook/dinov2-small", help="%(default)s")
-add("--data-root", type=str, default="data/cells", help="%(default)s")
-add("--epochs", type=int, default=2, help="%(default)s")
-add("--num-classes", type=int, default=3, help="%(default)s")
-add("--size", type=int, default=56, help="%(default)s")
-add("--work-dir", default="work_dirs/lora", help="folder of the run")
-add("--seed", type=int, default=0, help="everything random follows from it")
-add("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
-add("--resume-from", metavar="CHECKPOINT", help="go on, even with new settings")
-add("--load-from", metavar="WEIGHTS", help="initial weights")
-add("--smoke", action="store_true", help="a short trial in a temporary folder")
-add("--no-validate", action="store_true", help="train without evaluating")
-add("--test", metavar="CHECKPOINT", help="score these weights, and train nothing")
-add("--export", metavar="CHECKPOINT", help="hand these weights on, and train nothing")
-args = parser.parse_args([])  # The defaults, until `main` reads the command line.
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(usage="%(prog)s [options]", allow_abbrev=False)
+    add = parser.add_argument
+    add("--base", type=str, default="facebook/dinov2-small", help="%(default)s")
+    add("--data-root", type=str, default="data/cells", help="%(default)s")
+    add("--epochs", type=int, default=2, help="%(default)s")
+    add("--num-classes", type=int, default=3, help="%(default)s")
+    add("--size", type=int, default=56, help="%(default)s")
+    add("--work-dir", default="work_dirs/lora", help="folder of the run")
+    add("--seed", type=int, default=0, help="everything random follows from it")
+    add("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
+    add("--resume-from", metavar="CHECKPOINT", help="go on, even after a change")
+    add("--fresh", action="store_true", help="move the old run aside, and start anew")
+    add("--load-from", metavar="WEIGHTS", help="initial weights")
+    add("--smoke", action="store_true", help="a short trial in a temporary folder")
+    add("--no-validate", action="store_true", help="train without evaluating")
+    add("--test", metavar="CHECKPOINT", help="score these weights, and train nothing")
+    add(
+        "--export", metavar="CHECKPOINT", help="export these weights, and train nothing"
+    )
+    return parser
+
+
+args = make_parser().parse_args([])  # the defaults, until `read_flags`
 
 
 def build_model() -> nn.Module:
@@ -136,60 +151,88 @@ def lr_at(base: float, progress: "Progress") -> float:
     return lr * linear_warmup(progress.iteration, LR_WARMUP_ITERS, LR_WARMUP_RATIO)
 
 
-def load_initial_weights(model: nn.Module) -> None:
-    if args.load_from:
-        load_weights(model, args.load_from, strict=False)
-
-
 def compute_losses(model: Any, batch: Any) -> dict[str, Any]:
     inputs, targets = batch
     return {"loss": cross_entropy(model(inputs)[SELECT_OUTPUT], targets)}
 
 
-def train() -> None:
-    stop.listen()  # From here on, a signal makes the run save and stop.
+def train(folder: "WorkFolder") -> None:
     model = seeded(build_model).to(world.device)
     optimizer = torch.optim.AdamW(
         model.parameters(), lr=LR, fused=world.device.type != "mps"
     )
     parallel = distribute(model)  # DDP, under torchrun
+
     train_set = seeded(build_train_set)
     val_set = None if args.no_validate else seeded(build_val_set)
-    progress = Progress(count_samples(train_set), BATCH_SIZE * world.size, args.epochs)
+    progress = Progress(
+        count_samples(train_set),
+        BATCH_SIZE * world.size,
+        epochs=args.epochs,
+        is_trial=args.smoke,
+    )
+    reader = Reader(train_set, default_collate)
+    order = partial(sample_order, progress.samples)
+    loader = TrainLoader(reader, progress, order, args.seed, WORKERS)
+    val_loader = None if args.no_validate else held_out_loader(val_set)
+
     load_initial_weights(model)  # Checkpoints leave out those that stay frozen.
-    frozen = frozen_checksums(model)
-    run = Run(model, optimizer, progress, train_set, val_set, frozen)
-    resume(run)  # from the newest checkpoint, if there is one
+    history = History(folder, optimizer, progress)
+    # What a checkpoint holds. Each entry has `state_dict` and `load_state_dict`.
+    state = {
+        "state_dict": model,
+        "optimizer": OptimizerState(model, optimizer),
+        "progress": progress,
+        "history": history,
+    }
+    experiment = describe_experiment(folder, train_set, val_set)
+    files = CheckpointFiles(folder)
+    meta = class_meta(train_set)
+    checkpoints = TrainableCheckpoints(state, model, files, experiment, meta)
+    checkpoints.resume(args.resume_from)
+
+    record_run(folder, vars(args), progress, experiment)
+    if progress.is_complete:
+        announce_end(folder, progress, experiment)
+        return
+    announce_start(folder, progress)
+    history.open()
+    log_parameters(model, optimizer)
+    warn_if_unreached("lr_schedule.warmup_iters", LR_WARMUP_ITERS, progress.max_iters)
+
+    def validate() -> None:
+        if args.no_validate:
+            progress.awaits_evaluation = False
+            return
+        with checkpoints.evaluating():
+            metrics = evaluate(model, val_loader)
+            history.log_evaluation(metrics)
 
     model.train()
-    for epoch in epochs_left(run):
-        for batch in train_batches(train_set, epoch, progress):
+    if progress.awaits_evaluation:
+        validate()
+        checkpoints.save()
+    while not (progress.finished or stop.agreed):
+        batches = train_batches(loader, progress, args.seed, history.waits)
+        for batch in batches:
             set_lr(optimizer, lr_at, progress)
             losses = compute_losses(parallel, batch)
             losses["loss"].backward()
             optimizer.step()
-            zero_grad(optimizer)
+            optimizer.zero_grad()
 
-            record_step(run, losses)
+            history.record_step(losses)
             progress.advance()
             if progress.inner_iter % LOG_EVERY_ITERS == 0 or progress.finished:
-                log_losses(run)
+                history.log_losses()
             stop.vote(progress.iteration)  # Has a signal asked the run to stop?
         if progress.between_epochs or progress.finished:
-            validate(run)
-        save(run)
+            validate()
+        checkpoints.save()
 
-
-def validate(run: "Run") -> None:
-    """If a signal cuts the evaluation short, the resumed run does it first."""
-    run.evaluation_owed = not args.no_validate
-    if args.no_validate:
-        return
-    with saving_on_failure(lambda: save(run)), suppress(InterruptedError):
-        metrics = evaluate(run.model, run.val_set)
-        write_json("metrics.json", metrics)
-        log_record(run, "val", metrics)
-        run.evaluation_owed = False
+    if args.smoke:
+        checkpoints.resume(None)  # Does the checkpoint load?
+    announce_end(folder, progress, experiment)
 
 
 def predict(model: Any, batch: Any) -> tuple[Any, Any]:
@@ -197,82 +240,155 @@ def predict(model: Any, batch: Any) -> tuple[Any, Any]:
     return model(inputs)[SELECT_OUTPUT], targets
 
 
-def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
-    batches = split_into_batches(dataset)
+def evaluate(
+    model: nn.Module, loader: Any, spool: "Spool | None" = None
+) -> dict[str, float]:
     hits = []
     with evaluation_mode(model):
-        for indices, batch in val_batches(dataset, batches):
+        for indices, batch in loader:
             predictions, targets = predict(model, batch)
             hits += top1_hits(predictions, targets)
-            if args.test:
+            if spool:
                 with spool.batch() as kept:
                     for index, prediction in zip(indices, predictions, strict=True):
                         kept[index] = class_record(index, prediction)
     return {"top1": float(np.mean(np.concatenate(world.gather(hits))))}
 
 
-def test() -> None:
+def test(folder: "WorkFolder") -> None:
     model = seeded(build_model).to(world.device)
     load_initial_weights(model)
     load_weights(model, args.test, strict=True)
-    on_main(record_start)
-    write_status("running")
+    on_main(lambda: record_start(folder, vars(args)))
+    folder.write_status("running")
     dataset = seeded(build_val_set)
-    metrics = evaluate(model, dataset)
+    loader = held_out_loader(dataset)
+    on_main(lambda: remove_earlier_outputs(folder.path))
+    spool = Spool(folder.path)
+    metrics = evaluate(model, loader, spool)
     tested = {"checkpoint": os.path.abspath(args.test), "data": "data.val"}
-    write_json("tested.json", tested | {"samples": len(dataset), "command": sys.argv})
-    write_json("metrics.json", metrics)
-    log.info(f"test {describe(headline(metrics))}  (written to {args.work_dir})")
+    folder.write_json(
+        "tested.json", tested | {"samples": loader.samples, "command": sys.argv}
+    )
+    folder.write_json("metrics.json", metrics)
+    log.info(f"test {describe(headline(metrics))}  (written to {folder.path})")
     spool.write()
-    write_status("finished")
+    folder.write_status("finished")
 
 
-def export() -> None:
+def export(folder: "WorkFolder") -> None:
     model = seeded(build_model).to(world.device)
     load_initial_weights(model)  # Checkpoints leave out those that stay frozen.
     checkpoint = load_weights(model, args.export, strict=True)
-    on_main(record_start)
-    write_status("running")
+    on_main(lambda: record_start(folder, vars(args)))
+    folder.write_status("running")
     classes = checkpoint.get("meta", {}).get("CLASSES", [])
     name_labels(model, classes)
-    batch = first_batch(seeded(build_val_set))
+
+    def rebuild() -> nn.Module:
+        """As another user would: what is random is not what it was in the run."""
+        reseed(args.seed, "another user")
+        other = build_model().to(world.device)
+        load_initial_weights(other)
+        return other
+
+    batch = first_batch(seeded(build_val_set), default_collate)
+    example = Example(
+        model, predict, batch, rebuild, lambda output: output[SELECT_OUTPUT]
+    )
     formats = {"pretrained": export_pretrained}
-    example = Example(model, predict, batch)
-    gaps = on_main(lambda: write_export(example, formats))
-    source = {"checkpoint": os.path.abspath(args.export), "classes": classes}
-    write_json("exported.json", source | {"differences": gaps})
-    log.info(f"The export is in {args.work_dir}.")
-    write_status("finished")
+    target = folder.path.with_name("export")  # It holds no record of the run.
+    gaps = on_main(lambda: write_export(example, formats, target))
+    description = {"checkpoint": os.path.abspath(args.export), "classes": classes}
+    folder.write_json("../export/exported.json", description | {"differences": gaps})
+    log.info(f"The export is in {target}.")
+    folder.write_status("finished")
 
 
-def main() -> None:
-    parser.parse_args(namespace=args)
+def read_flags() -> None:
+    parser = make_parser()
+    given = parser.parse_args()
+    if given.test and given.export:
+        parser.error("--test and --export exclude each other")
+    if given.export or given.test:
+        adopt_flags(
+            parser,
+            given.export or given.test,
+            ["seed", "base", "data_root", "epochs", "num_classes", "size", "load_from"],
+        )
+    vars(args).update(vars(parser.parse_args()))
+    if args.fresh and (args.resume_from or args.export or args.test):
+        parser.error("--fresh starts a new run, so it takes no checkpoint")
     if not (args.epochs >= 1):
         parser.error("--epochs must be at least 1")
     if not 0 <= args.seed < 2**32:
         parser.error("--seed must be from 0 to 4294967295")
-    if args.test and args.export:
-        parser.error("--test and --export exclude each other")
     if args.export and args.device == "auto":
         args.device = "cpu"  # A graph stays on the device that it was traced on.
-    world.join()
-    open_work_folder()
-    with recording_failures():
-        if args.export:
-            export()
-        elif args.test:
-            test()
-        else:
-            train()
-    world.leave()
 
 
-# Support code, from here to the end.
+def main() -> None:
+    read_flags()
+    choose_device(args.device)
+    join_processes(timeout=600, wait_timeout=7200)
+    if args.smoke:
+        args.work_dir = scratch_folder()
+    args.work_dir = Path(args.work_dir).expanduser()
+    if args.export:
+        job = export
+        args.work_dir /= "export_logs"
+    elif args.test:
+        job = test
+        args.work_dir /= "test"
+    else:
+        job = train
+    secrets = Secrets(vars(args))
+    with open_work_folder(
+        args.work_dir, f"{job.__name__}.log", secrets, args.fresh
+    ) as folder:
+        if job is train:
+            folder.cleanup.enter_context(stop.listening())  # A signal saves and stops.
+            log_evaluations_to(folder.path / "eval.log")
+        job(folder)
+    leave_processes()
 
 
-def guarded_settings(train_set: Any) -> dict[str, Any]:
-    """A record for checkpoints: a run resumes by itself only while it is the same."""
-    return {
+# --- How this experiment uses the support code ---
+
+
+def seeded(build: Callable[[], Any]) -> Any:
+    """Build the same thing on every rank, whatever was built before it."""
+    seed_everything(args.seed)
+    return build()
+
+
+def sample_order(samples: int, epoch: int) -> Any:
+    return np.random.RandomState([args.seed, epoch]).permutation(samples)
+
+
+def held_out_loader(dataset: Any) -> Any:
+    reader = HeldOutReader(dataset, default_collate)
+    return HeldOutLoader(reader, BATCH_SIZE, args.seed, WORKERS, is_trial=args.smoke)
+
+
+def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
+    checkpoint = read_foreign_checkpoint(path)
+    put_frozen_back(model, checkpoint, path)
+    weights = bare_weights(model, checkpoint)
+    fill_model(model, weights, path, strict)
+    return checkpoint
+
+
+def load_initial_weights(model: nn.Module) -> None:
+    if args.load_from:
+        load_weights(model, args.load_from, strict=False)
+
+
+def describe_experiment(
+    folder: "WorkFolder", train_set: Any, val_set: Any
+) -> "Experiment":
+    """A run goes on by itself only while all of this is the same."""
+    settings = {
         "seed": args.seed,
         "samples in data.train": count_samples(train_set),
         "data.batch_size": BATCH_SIZE,
@@ -298,6 +414,26 @@ def guarded_settings(train_set: Any) -> dict[str, Any]:
         "vars.num_classes": args.num_classes,
         "vars.size": args.size,
     }
+    options: dict[str, Any] = {
+        "eval.type": ["accuracy"],
+    }
+    datasets = describe_datasets(train_set, val_set)
+    flags = {
+        name: getattr(args, name)
+        for name in [
+            "seed",
+            "base",
+            "data_root",
+            "epochs",
+            "num_classes",
+            "size",
+            "load_from",
+        ]
+    }
+    return Experiment(folder, settings, options, datasets, flags, Modules(["."]))
+
+
+# Support code, from here to the end.
 
 
 # --- Small helpers ---
@@ -333,6 +469,132 @@ def to_cpu(value: Any) -> Any:
     return to_device(value, torch.device("cpu"))
 
 
+def imported_files() -> list[Path]:
+    """The sources of the modules that are imported, but for installed ones."""
+    names = [
+        getattr(m, "__dict__", {}).get("__file__") for m in list(sys.modules.values())
+    ]
+    return [
+        Path(os.path.abspath(name))
+        for name in map(str, names)
+        if name.endswith(".py")
+        and not re.search(r"(site|dist)-packages|/lib/python3", name)
+    ]
+
+
+def without_docstrings(tree: ast.Module) -> ast.Module:
+    for node in ast.walk(tree):
+        is_block = isinstance(node, (ast.Module, ast.ClassDef, ast.FunctionDef))
+        block: Any = node
+        if is_block and ast.get_docstring(block) is not None:
+            del block.body[0]
+    return tree
+
+
+def checksums_of(source: bytes) -> list[int]:
+    """Of the bytes, and of the code without its comments and layout."""
+    try:
+        code = ast.unparse(without_docstrings(ast.parse(source))).encode()
+    except SyntaxError:
+        code = source
+    return [zlib.crc32(source), zlib.crc32(code)]
+
+
+class Modules:
+    """Checksums of the modules below `folders` that the run has imported, by path."""
+
+    def __init__(self, folders: Sequence[str]) -> None:
+        self.folders = [Path(os.path.abspath(folder)) for folder in folders]
+        self.checksums: dict[str, list[int]] = {}
+        self.sources: dict[str, bytes] = {}  # Parsing them all would slow the start.
+        self.notice_imports()
+
+    def notice_imports(self) -> None:
+        for path in set(imported_files()) - {Path(os.path.abspath(__file__))}:
+            for folder in filter(path.is_relative_to, self.folders):
+                name = path.relative_to(folder).as_posix()
+                if name not in self.checksums and path.is_file():
+                    self.sources.setdefault(name, path.read_bytes())
+                break
+
+    def changed_since(self, saved: dict[str, list[int]]) -> list[str]:
+        changed = []
+        for name, (of_bytes, of_code) in saved.items():
+            paths = [
+                folder / name for folder in self.folders if (folder / name).is_file()
+            ]
+            source = self.sources.get(name) or b"".join(map(Path.read_bytes, paths[:1]))
+            if zlib.crc32(source) != of_bytes and checksums_of(source)[1] != of_code:
+                changed.append(name)
+        return sorted(changed) if self.folders else []
+
+    def state_dict(self) -> dict[str, list[int]]:
+        self.notice_imports()
+        self.checksums |= {
+            name: checksums_of(text) for name, text in self.sources.items()
+        }
+        self.sources.clear()
+        return dict(sorted(self.checksums.items()))
+
+    def load_state_dict(self, saved: dict[str, list[int]]) -> None:
+        """The run may import some of them only later."""
+        for name, checksums in saved.items():
+            if name not in self.sources:
+                paths = [folder / name for folder in self.folders]
+                for path in filter(Path.is_file, reversed(paths)):
+                    self.sources[name] = path.read_bytes()
+            if zlib.crc32(self.sources.get(name, b"-")) == checksums[0]:
+                self.checksums[name] = checksums
+                del self.sources[name]
+
+
+HIDDEN = "***"
+URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)([^/\s'\"]+)@")
+
+
+def without_passwords(value: Any) -> Any:
+    """In any nesting of lists and dicts, the password of each URL is hidden."""
+    return Secrets({}).hidden(value)
+
+
+class Secrets:
+    """The values of credentials, of environment variables, and of passwords in URLs."""
+
+    def __init__(
+        self,
+        flags: Mapping[str, Any],
+        credentials: Sequence[str] = (),
+        variables: Sequence[str] = (),
+    ) -> None:
+        self.credentials = credentials
+        values = [flags[name] for name in credentials]
+        values += [os.getenv(name) for name in variables]
+        values += [match[2] for match in URL_PASSWORD.finditer(str(dict(flags)))]
+        self.values = sorted(map(str, filter(None, values)), key=len, reverse=True)
+
+    def public(self, flags: Mapping[str, Any]) -> dict[str, Any]:
+        named = flags.items()
+        return {k: self.hidden(v) for k, v in named if k not in self.credentials}
+
+    def hidden(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self.hidden(item) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(self.hidden, value))
+        if isinstance(value, bytes):
+            text = self.hidden(value.decode(errors="surrogateescape"))
+            return text.encode(errors="surrogateescape")
+        if not isinstance(value, (str, os.PathLike)):
+            return value
+        text = URL_PASSWORD.sub(rf"\1{HIDDEN}@", str(value))
+        for secret in self.values:
+            if len(secret) >= 6:
+                text = text.replace(secret, HIDDEN)
+            else:  # Within other text, one so short would be there by chance.
+                text = re.sub(rf"(^|=){re.escape(secret)}$", rf"\1{HIDDEN}", text)
+        return text
+
+
 @cache
 def warn_once(text: str) -> None:
     logging.getLogger("train").warning(f"WARNING: {text}")
@@ -341,59 +603,17 @@ def warn_once(text: str) -> None:
 # --- Processes, seeds and the position in the run ---
 
 State = dict[str, Any]
-SOURCE = Path(__file__).read_bytes()
+SOURCE = Path(__file__).read_bytes()  # as it was when this run started
 log = logging.getLogger("train")
-
-
-def buffers_of(model: nn.Module) -> State:
-    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
-    state = model.state_dict()
-    named = model.named_buffers(remove_duplicate=False)
-    return {
-        name: buffer.to("cpu", copy=True) for name, buffer in named if name in state
-    }
-
-
-def set_buffers(model: nn.Module, values: State) -> None:
-    for name, value in values.items():
-        buffer = model.get_buffer(name)
-        if buffer.shape == value.shape:
-            buffer.detach().copy_(value)
-        else:  # such as a table that grows with the inputs
-            buffer.data = value.to(buffer.device, copy=True)
 
 
 class World:
     """The processes of this run, and the device of this one."""
 
-    rank, size, device = 0, 1, torch.device("cpu")
-    group: Any = None
-
-    def join(self) -> None:
-        found = "cuda" if torch.cuda.is_available() else "cpu"
-        found = "mps" if torch.backends.mps.is_available() else found
-        self.device = torch.device(found if args.device == "auto" else args.device)
-        if self.device.type not in ("cpu", found):
-            sys.exit(f"No {args.device} device was found. Try --device cpu.")
-        if self.device.type == "mps" and "RANK" in os.environ:
-            sys.exit("mps serves one process: drop torchrun, or give --device cpu.")
-        if self.device.type == "cuda":
-            index, count = int(os.getenv("LOCAL_RANK", "0")), torch.cuda.device_count()
-            if index >= count:
-                sys.exit(f"Too few GPUs for process {index}. Try --device cpu.")
-            torch.cuda.set_device(index)
-        if "RANK" in os.environ:
-            # A rank that starts, scores or saves is awaited longer than a step.
-            patience = timedelta(seconds=7200)
-            store, self.rank, self.size = next(
-                dist.rendezvous("env://", timeout=patience)
-            )
-            # A restarted group must not find the addresses of the dead one.
-            store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
-            backend = "nccl" if self.device.type == "cuda" else "gloo"
-            timeout = timedelta(seconds=600)
-            dist.init_process_group(backend, None, timeout, self.size, self.rank, store)
-            self.group = dist.new_group(backend="gloo", timeout=patience)
+    rank = 0
+    size = 1
+    device = torch.device("cpu")
+    group: Any = None  # It works on the CPU, and waits longer than a step would.
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, on every rank."""
@@ -402,32 +622,25 @@ class World:
             dist.all_gather_object(values, value, self.group)
         return values
 
-    def leave(self) -> None:
-        if "RANK" in os.environ:
-            self.gather(None)
-            time.sleep(0.05)  # torch 2.4 deadlocks if gloo is still tidying up.
-            dist.destroy_process_group()
-            self.group = None  # Its threads must end before Python does.
-
 
 world = World()
 
 
-def outcome_of(action: Callable[[], Any]) -> Any:
-    """A failure is returned, so that it can be sent to the other ranks."""
-    try:
-        return action()
-    except SystemExit as error:
-        return error
-    except Exception as error:
-        log.exception("Rank 0 failed:")
-        return SystemExit(repr(error))
-
-
 def on_main(action: Callable[[], Any]) -> Any:
-    """Run `action` on rank 0, and give every rank the outcome."""
-    outcome = world.gather(outcome_of(action) if world.rank == 0 else None)[0]
-    if isinstance(outcome, SystemExit):
+    """Run `action` on rank 0. Every rank gets its result, or stops with its error."""
+    if world.size == 1:
+        return action()
+    outcome = None
+    if world.rank == 0:
+        try:
+            outcome = action()
+        except Exception as error:
+            log.exception("Rank 0 failed:")
+            outcome = SystemExit(repr(error))
+        except BaseException as stop:  # noqa: BLE001 - The other ranks are waiting.
+            outcome = stop
+    outcome = world.gather(outcome)[0]
+    if isinstance(outcome, BaseException):
         raise outcome
     return outcome
 
@@ -448,38 +661,156 @@ def from_main(value: Any) -> Any:
     return values[0]
 
 
+def of_this_rank(by_rank: list[Any]) -> Any:
+    """The list may have been saved by another number of processes."""
+    return by_rank[world.rank % len(by_rank)]
+
+
+Meeting = tuple[dist.Store, int, int]  # with this process's rank, and their number
+
+
+def choose_device(wish: str, gpus: Sequence[int] = (), mps: bool = True) -> None:
+    """`gpus` has the ids of the GPUs to use, where that is not all of them."""
+    found = "cuda" if torch.cuda.is_available() else "cpu"
+    if mps and torch.backends.mps.is_available():
+        found = "mps"
+    world.device = torch.device(found if wish == "auto" else wish)
+    if world.device.type not in ("cpu", found):
+        sys.exit(f"No {wish} device was found. Try --device cpu.")
+    if world.device.type == "cuda":
+        count = torch.cuda.device_count()
+        ids = gpus or range(count)
+        index = int(os.getenv("LOCAL_RANK", "0"))
+        if index >= len(ids) or max(ids) >= count:
+            sys.exit(f"Too few GPUs for process {index}. Try --device cpu.")
+        torch.cuda.set_device(ids[index])
+
+
+def meet_on_one_node(timeout: timedelta) -> Meeting:
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    # A restarted group must not find the addresses of the dead one.
+    attempt = os.getenv("TORCHELASTIC_RESTART_COUNT", "")
+    return dist.PrefixStore(attempt, store), rank, size
+
+
+def join_processes(
+    timeout: float,
+    wait_timeout: float,
+    backend: str = "",
+    meet: Callable[[timedelta], Meeting] = meet_on_one_node,
+) -> None:
+    """A step may take `timeout` seconds; a start, a score or a save `wait_timeout`."""
+    if "RANK" not in os.environ:
+        return
+    if world.device.type == "mps":
+        sys.exit("mps serves one process: drop torchrun, or give --device cpu.")
+    patience = timedelta(seconds=wait_timeout)
+    store, world.rank, world.size = meet(patience)
+    dist.init_process_group(
+        backend or ("nccl" if world.device.type == "cuda" else "gloo"),
+        timeout=timedelta(seconds=timeout),
+        world_size=world.size,
+        rank=world.rank,
+        store=store,
+    )
+    world.group = dist.new_group(backend="gloo", timeout=patience)
+
+
+def leave_processes() -> None:
+    if dist.is_initialized():
+        world.gather(None)
+        time.sleep(0.05)  # torch 2.4 deadlocks if gloo is still tidying up.
+        dist.destroy_process_group()
+        world.group = None  # Its threads must end before Python does.
+
+
+def ceil_divide(count: int, size: int) -> int:
+    """Exact for any count, as a division of floats is not."""
+    return (count + size - 1) // size
+
+
 class Progress:
     """How far the run has come. Data order, schedules and seeds follow from this."""
 
-    iteration = epoch = sample = 0  # done so far; `sample` counts within the epoch
-    ended_early = False
-    waited = 0.0  # seconds spent waiting for batches, since the last log line
-
-    def __init__(self, samples: int, batch: int, length: int) -> None:
-        self.samples, self.batch = samples, batch  # in an epoch, and in a step
-        self.iters_per_epoch = len(range(0, samples, batch))
-        if not self.iters_per_epoch:
+    def __init__(
+        self,
+        samples: int,
+        batch: int,
+        epochs: int = 0,
+        iterations: int = 0,
+        drop_last: bool = False,
+        is_trial: bool = False,
+    ) -> None:
+        self.samples = samples  # in an epoch
+        self.batch = batch  # samples in a step of all ranks
+        # No batch starts at this sample or later.
+        self.end = samples - batch + 1 if drop_last else samples
+        if self.end <= 0:
             sys.exit(f"data.train has {samples} samples: too few for a batch.")
-        if len(set(sizes := world.gather(samples))) > 1:
+        sizes = world.gather(samples)
+        if len(set(sizes)) > 1:
             sys.exit(f"The ranks' data.train differ in length: {sizes}.")
-        self.epochs, self.max_iters = length, length * self.iters_per_epoch
-        self.allowed = 3 if args.smoke else sys.maxsize  # further iterations
+        self.iters_per_epoch = ceil_divide(self.end, batch)
+        self.epochs = epochs  # 0 in a run that counts iterations
+        self.max_iters = iterations or epochs * self.iters_per_epoch
+        self.allowed = 3 if is_trial else sys.maxsize  # further iterations
+
+        self.iteration = 0  # those that are done
+        self.epoch = 0
+        self.sample = 0  # within the epoch
+        self.ended_early = False
+        self.awaits_evaluation = False  # One is due, and has not ended.
+        self.scores: dict[str, tuple[float, ...]] = {}  # that a schedule watches
         self.advance(0)
 
     def advance(self, steps: int = 1) -> None:
-        self.iteration, self.allowed = self.iteration + steps, self.allowed - steps
+        self.iteration += steps
+        self.allowed -= steps
         self.sample += steps * self.batch
-        if self.sample >= self.samples:
-            self.epoch, self.sample = self.epoch + 1, 0
+        if self.sample >= self.end:
+            self.epoch += 1
+            self.sample = 0
         self.between_epochs = self.sample == 0
-        rest = range(self.sample, self.samples)
-        self.inner_iter = self.iters_per_epoch - len(rest[:: self.batch])
-        coming = len(rest[: self.batch])  # samples in the next batch
-        self.share = math.ceil(coming / world.size)
-        # Unlike `iteration`, this follows the data when the batch size changes.
-        self.elapsed = self.epoch * self.iters_per_epoch + self.inner_iter
+        left_in_epoch = ceil_divide(self.end - self.sample, self.batch)
+        self.inner_iter = self.iters_per_epoch - left_in_epoch
+        next_batch = min(self.batch, self.samples - self.sample)
+        self.share = ceil_divide(next_batch, world.size)  # of each rank
+        self.elapsed = self.iteration
+        if self.epochs:  # This follows the data when a resume changes the batch size.
+            self.elapsed = self.epoch * self.iters_per_epoch + self.inner_iter
         self.iters_left = min(self.max_iters - self.elapsed, self.allowed)
         self.finished = self.iters_left <= 0 or self.ended_early
+
+    def end_early(self) -> None:
+        self.ended_early = True
+        self.finished = True
+
+    @property
+    def is_complete(self) -> bool:
+        return self.finished and not self.awaits_evaluation
+
+    def state_dict(self) -> State:
+        names = ["iteration", "epoch", "sample", "batch", "ended_early"]
+        if self.scores:
+            names.append("scores")
+        return {name: getattr(self, name) for name in names}
+
+    def load_state_dict(self, state: State) -> None:
+        if state["batch"] != self.batch:
+            change = f"changes from {state['batch']} to {self.batch}"
+            log.warning(f"WARNING: The global batch {change}.")
+        self.iteration = state["iteration"]
+        self.epoch = state["epoch"]
+        self.sample = state["sample"]
+        self.ended_early = state.get("ended_early", False)
+        self.scores = state.get("scores", {})
+        self.advance(0)
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
 def reseed(*position: int | str) -> None:
@@ -490,43 +821,87 @@ def reseed(*position: int | str) -> None:
     torch.default_generator.manual_seed(seed)  # far quicker than torch.manual_seed
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
-    if world.device.type == "mps":
+    elif world.device.type == "mps":
         torch.mps.manual_seed(seed)
 
 
-def seeded(build: Callable[[], Any]) -> Any:
-    """Build the same thing on every rank, whatever was built before it."""
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(args.seed)
-    return build()
+def kill_workers() -> None:
+    """They ignore the SIGTERM with which Python would end them."""
+    for worker in multiprocessing.active_children():
+        worker.kill()
 
 
 class Stop:
     """A signal only sets a flag, so that the loop can save before it ends."""
 
     signals = (signal.SIGTERM, signal.SIGINT, getattr(signal, "SIGUSR1", signal.SIGINT))
-    signalled = agreed = False
-    next_vote, voted_at, vote_time = 0, 0, -math.inf
-    parent = os.getppid()
+    signalled = False  # on this rank
+    agreed = False  # by all ranks
+    launcher = 0  # the process id of torchrun
 
-    def listen(self) -> None:
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        self.signalled = self.agreed = False
+        self.next_vote = self.voted_at = 0  # iterations
+        self.vote_time = -math.inf
+        self.launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else 0
+        # Python writes each signal's number into this socket, even if a step is stuck.
+        receiver, sender = socket.socketpair()
+        sender.setblocking(False)
+        threading.Thread(target=self.watch, args=[receiver], daemon=True).start()
+        earlier_socket = signal.set_wakeup_fd(sender.fileno())
+        handlers = {number: signal.getsignal(number) for number in self.signals}
         for number in self.signals:
-            signal.signal(number, lambda *_: setattr(self, "signalled", True))
+            signal.signal(number, self.notice_signal)
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+            signal.set_wakeup_fd(earlier_socket)
+            sender.shutdown(socket.SHUT_WR)
+            sender.close()
+
+    def notice_signal(self, *_: object) -> None:
+        self.signalled = True
+
+    def watch(self, receiver: socket.socket) -> None:
+        """Answer the first signal at once, and end the process at a second Ctrl-C."""
+        first_at = None
+        with receiver:
+            while received := receiver.recv(1):
+                number = received[0]
+                if first_at is None and number in self.signals:
+                    first_at = time.monotonic()
+                    log.warning(
+                        "The run will save and stop. Ctrl-C now ends it unsaved."
+                    )
+                # torchrun passes one Ctrl-C on twice, within a moment.
+                elif number == signal.SIGINT and time.monotonic() > (first_at or 0) + 1:
+                    faulthandler.dump_traceback(2)
+                    kill_workers()
+                    os._exit(128 + signal.SIGINT)
 
     def notice_orphaning(self) -> None:
         """torchrun dies of a signal that it does not forward, such as SIGUSR1."""
-        if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != self.parent:
+        if self.launcher and os.getppid() != self.launcher:
             self.signalled = True
 
     def vote(self, iteration: int) -> None:
-        # The ranks compare flags about once a second, since each step would be slow.
-        if iteration >= self.next_vote or (self.signalled and world.size == 1):
-            self.notice_orphaning()
-            steps, now = iteration - self.voted_at, time.monotonic()
-            stride = min(int(steps / (now - self.vote_time)), 2 * steps)
-            wishes, strides = zip(*world.gather((self.signalled, stride)))
-            self.agreed, self.next_vote = any(wishes), iteration + strides[0]
-            self.voted_at, self.vote_time = iteration, now
+        """The ranks compare flags about once a second, since each step would be slow."""
+        is_urgent = self.signalled and world.size == 1
+        if iteration < self.next_vote and not is_urgent:
+            return
+        self.notice_orphaning()
+        now = time.monotonic()
+        steps = iteration - self.voted_at
+        steps_per_second = int(steps / max(now - self.vote_time, 1e-6))
+        stride = min(steps_per_second, 2 * steps)
+        signals, strides = zip(*world.gather((self.signalled, stride)), strict=True)
+        self.agreed = any(signals)
+        self.next_vote = iteration + strides[0]
+        self.voted_at = iteration
+        self.vote_time = now
 
 
 stop = Stop()
@@ -542,116 +917,424 @@ def linear_warmup(iteration: int, length: int, ratio: float) -> float:
 # --- Data ---
 
 
-def load_samples(dataset: Any, seed: str, indices: Sequence[int]) -> Any:
-    reseed(seed)  # Augmentations come out alike in whichever process loads them.
-    samples = []
-    for index in indices:
-        try:
-            samples.append(dataset[index])
-        except Exception as error:
-            source = f"sample {index} of {type(dataset).__name__}"
-            raise RuntimeError(f"Cannot load {source}: {error!r}") from error
-    return samples
+def label_columns(dataset: Any, target_key: str) -> list[Any]:
+    """The class names in each label column of a Hugging Face dataset."""
+    columns = getattr(dataset, "features", None)
+    if not isinstance(columns, dict):
+        return []
+    chosen = [columns[target_key]] if target_key in columns else columns.values()
+    return [column.names for column in chosen if hasattr(column, "names")]
 
 
-def sample_order(samples: int, epoch: int) -> Any:
-    return np.random.RandomState([args.seed, epoch]).permutation(samples)
-
-
-def classes_of(dataset: Any) -> list[str]:
+def classes_of(dataset: Any, target_key: str = "") -> list[str]:
     """The class names of a dataset, or of the first one that it wraps."""
-    found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
-    if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
-        named = [
-            column.names for column in columns.values() if hasattr(column, "names")
-        ]
-        found += named if len(named) == 1 else []
+    found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
+    description = getattr(dataset, "metainfo", None)  # mmengine's
+    if isinstance(description, Mapping):
+        found.append(description.get("classes"))
+    columns = label_columns(dataset, target_key)
+    if len(columns) == 1:
+        found += columns
     for names in found:
         if isinstance(names, (list, tuple, np.ndarray)):
             return [str(name) for name in names]
-    parts = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
-    inner = parts[0] if isinstance(parts, list) and parts else None
-    return [] if inner is None else classes_of(inner)
+    wrapped = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    if isinstance(wrapped, list) and wrapped and wrapped[0] is not None:
+        return classes_of(wrapped[0], target_key)
+    return []
 
 
-def share_of(order: Any, progress: Progress) -> Any:
-    """This rank's indices for the next batch."""
-    first = progress.sample + world.rank * progress.share
-    # The order wraps round, so that no rank's last batch is short.
-    return order.take(np.arange(first, first + progress.share), mode="wrap").tolist()
+def class_meta(dataset: Any, target_key: str = "") -> State:
+    """What a checkpoint's `meta` says of the classes."""
+    classes = classes_of(dataset, target_key)
+    return {"CLASSES": classes} if classes else {}
 
 
-def train_batches(data: Any, epoch: int, progress: Progress) -> Iterator[Any]:
-    """This rank's batches for the rest of the epoch, unless the run ends before."""
+def count_samples(dataset: Any) -> int:
+    if isinstance(dataset, IterableDataset):
+        sys.exit(
+            f"{type(dataset).__name__} is a stream: say who shares it out, in "
+            "`data.split`. It takes no `sampler` and no `group_by`."
+        )
+    return len(dataset)
+
+
+@cache
+def loads_batches(kind: Any) -> bool:
+    """A subclass that overrides `__getitem__` alone must not be passed over."""
+    for owner in kind.__mro__:
+        if vars(owner).keys() & {"__getitem__", "__getitems__"}:
+            return bool(vars(owner).get("__getitems__"))
+    return False
+
+
+@dataclass
+class Reader:
+    """Turns a job, a seed and some indices, into the same batch in any process."""
+
+    dataset: Any
+    collate: Callable[[Any], Any]
+    seed_dataset: Callable[..., None] | None = None  # for generators of its own
+    takes_batches: bool = False  # whether `collate` takes all that `__getitems__` gives
+
+    def load(self, seed: str, indices: Sequence[int]) -> Any:
+        reseed(seed)
+        if loads_batches(self.dataset.__class__):
+            samples = self.dataset.__getitems__(list(indices))
+            is_listed = isinstance(samples, list) and len(samples) == len(indices)
+            if is_listed or self.takes_batches:
+                return samples
+            reseed(seed)  # That was a ready batch, and `collate` takes samples.
+        samples = []
+        for index in indices:
+            try:
+                samples.append(self.dataset[index])
+            except Exception as error:
+                source = f"sample {index} of {type(self.dataset).__name__}"
+                raise RuntimeError(f"Cannot load {source}: {error!r}") from error
+        return samples
+
+    def samples(self, seed: str, indices: Sequence[int]) -> Any:
+        if self.seed_dataset:
+            self.seed_dataset(self.dataset, seed)
+        return self.load(seed, indices)
+
+    def __getitem__(self, job: Any) -> Any:
+        seed, indices, _epoch = job
+        return self.collate(self.samples(seed, indices))
+
+
+def ignore_stop_signals(_worker: int) -> None:
+    for number in stop.signals:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def as_it_is(batch: Any) -> Any:
+    return batch
+
+
+def make_loader(reader: Any, jobs: Any, workers: int, persistent: bool = False) -> Any:
+    """It gives `reader[job]` for each of the jobs."""
+    return DataLoader(
+        reader,
+        batch_size=None,
+        sampler=jobs,
+        num_workers=workers,
+        collate_fn=as_it_is,
+        pin_memory=world.device.type == "cuda",
+        worker_init_fn=ignore_stop_signals,
+        generator=torch.Generator(),
+        persistent_workers=persistent and workers > 0,
+    )
+
+
+def end_workers() -> None:
+    if hasattr(signal, "SIGCHLD"):  # torch would report their deaths as errors.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    kill_workers()
+
+
+def start_loading(loader: Any) -> Any:
+    """An iterator over its batches."""
+    if loader.num_workers == 0:  # The loader would only add its own cost.
+        return (loader.dataset[job] for job in loader.sampler)
+    if world.size > 1:
+        time.sleep(0.005)  # Before Python 3.12, a fork can hang while gloo is busy.
+    atexit.register(end_workers)
+    if not hasattr(signal, "pthread_sigmask"):
+        return iter(loader)
+    # New workers inherit the block, which covers them until they ignore signals.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
+    try:
+        return iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class HeldOutReader(Reader):
+    """Gives a batch together with the places of the samples that are not in it."""
+
+    def __getitem__(self, job: Any) -> tuple[list[int], Any]:
+        return [], self.collate(self.samples(*job))
+
+
+def end_if_signalled() -> None:
+    """All ranks give an evaluation up together."""
+    if any(world.gather(stop.signalled)):
+        stop.agreed = True
+        raise InterruptedError
+
+
+@dataclass
+class HeldOutLoader:
+    """Gives indices and their batch. The batches are the same for any count of ranks."""
+
+    reader: Reader
+    batch_size: int
+    seed: int
+    workers: int
+    persistent: bool = True
+    in_lockstep: bool = False  # whether the ranks meet at each batch
+    is_trial: bool = False
+
+    def __post_init__(self) -> None:
+        self.dataset = self.reader.dataset
+        self.samples = count_samples(self.dataset)
+        if not self.samples:
+            sys.exit("There is nothing to evaluate: the dataset is empty.")
+        self.batches = [
+            range(start, min(start + self.batch_size, self.samples))
+            for start in range(0, self.samples, self.batch_size)
+        ]
+        if self.is_trial:
+            del self.batches[2:]
+        self.loader = make_loader(self.reader, [], self.workers, self.persistent)
+        self.loaded_ahead: Iterator[Any] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.read(self.batches)
+
+    def __len__(self) -> int:
+        return len(self.batches[world.rank :: world.size])
+
+    def load(self, jobs: list[Any]) -> Iterator[Any]:
+        loaded = self.loaded_ahead
+        self.loaded_ahead = None
+        if loaded is None or jobs != self.loader.sampler:
+            self.loader.sampler[:] = jobs  # A loader's sampler cannot be replaced.
+            loaded = start_loading(self.loader)
+        return loaded
+
+    def read(self, batches: list[range]) -> Iterator[Any]:
+        own = batches[world.rank :: world.size]
+        if self.in_lockstep and len(own) * world.size < len(batches):
+            own.append(range(0))  # It only keeps the others company, and is not scored.
+        jobs = [(f"{self.seed} evaluate {each}", each or batches[0]) for each in own]
+        loaded = self.load(jobs)
+        for indices in own:
+            stop.notice_orphaning()
+            if self.in_lockstep:
+                end_if_signalled()
+            elif stop.signalled:
+                break
+            missing, batch = next(loaded)
+            reseed(self.seed, "predict", indices.start)
+            present = [i for place, i in enumerate(indices) if place not in missing]
+            if batch is not None:
+                yield present, to_device(batch, world.device)
+            elif self.in_lockstep:
+                raise ValueError(f"No sample of {indices} is left; all ranks need one.")
+        end_if_signalled()
+        if self.loader.persistent_workers:  # They begin on the next evaluation.
+            self.loaded_ahead = start_loading(self.loader)
+
+
+@dataclass
+class Jobs:
+    """A seed, this rank's indices and the epoch, for each batch to come."""
+
+    progress: Progress
+    order: Callable[[int], Any]  # of an epoch's samples
+    seed: int
+    spans_epochs: bool
+
+    def __iter__(self) -> Iterator[Any]:
+        ahead = copy.copy(self.progress)
+        yield from self.rest_of_epoch(ahead)
+        while self.spans_epochs and not ahead.finished:
+            yield from self.rest_of_epoch(ahead)
+
+    def rest_of_epoch(self, ahead: Progress) -> Iterator[Any]:
+        epoch = ahead.epoch
+        order = self.order(epoch)
+        while ahead.epoch == epoch and not ahead.finished:
+            first = ahead.sample + world.rank * ahead.share
+            # The order wraps round, so that no rank's last batch is short.
+            indices = order.take(np.arange(first, first + ahead.share), mode="wrap")
+            seed = f"{self.seed} load {ahead.iteration} {world.rank}"
+            yield seed, indices.tolist(), epoch
+            ahead.advance()
+
+
+class TrainLoader:
+    """Iterating gives this rank's batches, from the position of `progress` on."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        progress: Progress,
+        order: Callable[[int], Any],
+        seed: int,
+        workers: int,
+        persistent: bool = True,
+        spans_epochs: bool = True,
+    ) -> None:
+        """With `spans_epochs`, workers load on through evaluations and saves."""
+        self.jobs = Jobs(progress, order, seed, spans_epochs)
+        self.loader = make_loader(reader, self.jobs, workers, persistent)
+        self.loaded: Iterator[Any] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.loaded is None or not self.jobs.spans_epochs:
+            self.loaded = start_loading(self.loader)
+        return self.loaded
+
+
+def train_batches(
+    loader: Any, progress: Progress, seed: int, waits: list[float]
+) -> Iterator[Any]:
+    """The rest of the epoch, unless the run ends. `waits` gets each wait for a batch."""
+    epoch = progress.epoch
     asked = time.perf_counter()
-    order = sample_order(progress.samples, epoch)
+    loaded = iter(loader)
     while progress.epoch == epoch and not (progress.finished or stop.agreed):
-        seed = f"{args.seed} load {progress.iteration} {world.rank}"
-        batch = default_collate(load_samples(data, seed, share_of(order, progress)))
-        progress.waited += time.perf_counter() - asked
-        reseed(args.seed, progress.iteration, world.rank)  # So a resume draws alike.
+        batch = next(loaded)
+        waits.append(time.perf_counter() - asked)
+        reseed(seed, progress.iteration, world.rank)  # So a resume draws alike.
         yield to_device(batch, world.device)
         asked = time.perf_counter()
 
 
+# --- Losses, parameters and wrappers ---
+
+
+def buffers_of(model: nn.Module) -> dict[str, Tensor]:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
+    saved = model.state_dict()
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        k: v.clone() for k, v in named if k in saved and not nn.parameter.is_lazy(v)
+    }
+
+
+def set_buffers(model: nn.Module, values: dict[str, Tensor]) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
+
+
+@contextmanager
+def left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """Restores modes and buffers: a quantizer, for one, learns in eval mode too."""
+    modes = {module: module.training for module in model.modules()}
+    buffers = buffers_of(model)
+    try:
+        yield
+    finally:
+        model.train(modes[model])
+        for module, is_training in modes.items():
+            module.training = is_training
+        set_buffers(model, buffers)
+
+
+def parameters_by_name(model: nn.Module) -> dict[str, nn.Parameter]:
+    """A shared parameter is there under each of its names."""
+    return dict(model.named_parameters(remove_duplicate=False))
+
+
+def trainable(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
 # --- The training step ---
 
+Optimizers = Optimizer | dict[str, Optimizer]  # one, or one for each sub-module
 
-def zero_grad(optimizer: Optimizer) -> None:
-    """`optimizer.zero_grad()` without its profiler hooks, which take most of its time."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
+
+def groups_of(optimizer: Optimizers) -> list[State]:
+    if isinstance(optimizer, dict):
+        return [group for each in optimizer.values() for group in each.param_groups]
+    return optimizer.param_groups
 
 
 def set_lr(optimizer: Optimizer, schedule: Any, progress: Progress) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = schedule(group.setdefault("initial_lr", group["lr"]), progress)
+        base = group.setdefault("initial_lr", group["lr"])
+        group["lr"] = schedule(base, progress) * group.get("lr_scale", 1)
 
 
-def rates(optimizer: Optimizer) -> State:
+def rates_of(optimizer: Optimizers) -> State:
+    """The first group's learning rate and momentum; by name for several optimizers."""
+    if isinstance(optimizer, dict):
+        each = {name: rates_of(own) for name, own in optimizer.items()}
+        return {key: {n: each[n][key] for n in each} for key in ("lr", "momentum")}
     group = optimizer.param_groups[0]
     momentum = group.get("momentum", group.get("betas", [None])[0])
     return {"lr": group.get("lr"), "momentum": momentum}
 
 
-def log_parameters(model: nn.Module, groups: list[State]) -> None:
-    def count(parameters: Any, frozen: bool = False) -> int:
-        return sum(p.size().numel() for p in parameters if p.requires_grad or frozen)
+def log_parameters(
+    model: nn.Module, optimizer: Optimizers, thaws: bool = False
+) -> None:
+    """With `thaws`, a group's size includes the parameters that train later."""
 
-    total = count(model.parameters(), frozen=True)
-    log.info(f"Training {count(model.parameters()):,} of {total:,} parameters.")
-    for group in groups:
-        lr, decay = group.get("initial_lr", group.get("lr")), group.get("weight_decay")
-        rate = f"lr {lr or 0:.4g}, weight decay {decay or 0:.4g}"
-        size = count(group["params"])
-        log.info(f"Training a group of {size:,} at {rate}.")
+    def count(parameters: Any) -> str:
+        return f"{sum(parameter.size().numel() for parameter in parameters):,}"
+
+    log.info(
+        f"Training {count(trainable(model))} of {count(model.parameters())} parameters."
+    )
+    for group in groups_of(optimizer):
+        size = count(p for p in group["params"] if p.requires_grad or thaws)
+        base = group.get("initial_lr", group.get("lr")) or 0
+        lr = base * group.get("lr_scale", 1)
+        decay = group.get("weight_decay") or 0
+        log.info(
+            f"Training a group of {size} at lr {lr:.4g}, weight decay {decay:.4g}."
+        )
 
 
-def distribute(model: nn.Module) -> nn.Module:
+def warn_if_unreached(key: str, count: int, length: int) -> None:
+    if count >= length:
+        warn_once(f"`{key}` has {count}, and the run ends at {length}.")
+
+
+def distribute(
+    model: nn.Module,
+    broadcast_buffers: bool = False,
+    find_unused_parameters: bool = False,
+) -> nn.Module:
     """Give every rank the weights of rank 0, and average gradients from here on."""
     if world.size == 1:
         return model
     world.gather(None)  # Slow starters are awaited under the longer timeout.
-    parallel = DistributedDataParallel(model)
-    parallel.broadcast_buffers = False  # after their first copy
+    parallel = DistributedDataParallel(
+        model, find_unused_parameters=find_unused_parameters
+    )
+    parallel.broadcast_buffers = broadcast_buffers  # after their first copy
+    vars(parallel)["trained"] = [p.requires_grad for p in model.parameters()]
     if world.size > 2:
         # DDP regroups gradients after its first pass, which reorders sums of three or
         # more. A throwaway pass makes a resumed run add up as an unbroken one does.
-        empty_pass(parallel, [p for p in model.parameters() if p.requires_grad])
+        empty_pass(parallel, trainable(model))
         model.zero_grad()
     return parallel
 
 
 def empty_pass(parallel: Any, parameters: list[nn.Parameter]) -> None:
     """A pass that adds 0 to the gradients of `parameters`, and needs no batch."""
-    model, parallel.module = parallel.module, nn.Module()
+    model = parallel.module
+    parallel.module = nn.Module()
     parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
+    parallel.require_forward_param_sync = False  # It broadcasts no buffers either.
     parallel(None).backward()
     parallel.module = model
 
 
 # --- Weight files and trackers ---
+
+
+def load_safely(file: Any, device: Any = "cpu", mmap: bool = False) -> Any:
+    return torch.load(file, device, weights_only=True, mmap=mmap)
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
 
 
 class Ignored:
@@ -677,10 +1360,24 @@ def stand_in(path: str) -> type:
     return type(name, (base,), {"__module__": module or "builtins"})
 
 
-def refused_name(error: BaseException) -> str:
-    """The class or function that a safe load would not call."""
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return found[1] if found else ""
+def load_beside_objects(file: Any, mmap: bool = False) -> Any:
+    """Each class that a safe load refuses gets a harmless stand-in, one per attempt."""
+    allowed = list(get_safe_globals())
+    replaced = set()
+    try:
+        while True:
+            try:
+                return load_safely(file, mmap=mmap)
+            except pickle.UnpicklingError as error:
+                name = refused_name(error)
+                if not name or name in replaced:
+                    break
+                replaced.add(name)
+                add_safe_globals([stand_in(name)])
+    finally:
+        clear_safe_globals()
+        add_safe_globals(allowed)
+    return load_safely(file)  # Its refusal names the first object.
 
 
 def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -695,12 +1392,11 @@ def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]
     return weights
 
 
-# --- Logs and checkpoints ---
+# --- The work folder and its logs ---
 
 
-def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
+def write_file(path: Path, write: Callable[[Any], object]) -> None:
     """The file takes its name only once all of it is on the disk."""
-    path = args.work_dir / name
     unfinished = path.with_name(f".unfinished{world.rank}{path.suffix}.tmp")
     try:
         with unfinished.open("wb") as file:
@@ -708,78 +1404,68 @@ def write_file(name: str | Path, write: Callable[[Any], object]) -> None:
             file.flush()
             os.fsync(file.fileno())
         unfinished.replace(path)
-    except BaseException as error:
-        unfinished.unlink(missing_ok=True)
-        if isinstance(error, (OSError, RuntimeError)):  # torch wraps the disk's.
-            cause = error.__context__ if isinstance(error, RuntimeError) else None
-            sys.exit(f"Cannot write {path}: {cause or error}")
-        raise
-
-
-def write_json(name: str, value: Any) -> None:
-    text = f"{json.dumps(value, default=float)}\n"
-    on_main(lambda: write_file(name, lambda file: file.write(text.encode())))
-
-
-def checksum(weight: Tensor) -> int:
-    return zlib.crc32(weight.detach().cpu().flatten().view(torch.uint8).numpy().data)
-
-
-def frozen_checksums(model: nn.Module) -> dict[str, int]:
-    state, named = model.state_dict(), model.named_parameters(remove_duplicate=False)
-    names = [n for n, p in named if not (p.requires_grad or nn.parameter.is_lazy(p))]
-    return {name: checksum(state[name]) for name in names if name in state}
-
-
-def leave_frozen_out(checkpoint: State, frozen: dict[str, int]) -> None:
-    """One that has changed all the same, as a momentum teacher's do, stays in."""
-    weights = checkpoint["state_dict"]
-    checkpoint["frozen"] = {
-        n: c for n, c in frozen.items() if checksum(weights[n]) == c
-    }
-    for name in checkpoint["frozen"]:
-        del weights[name]
-
-
-def put_frozen_back(model: nn.Module, checkpoint: State, path: str | Path) -> None:
-    """The model's own weights take their place, if they are the same as then."""
-    own, frozen = model.state_dict(), checkpoint.get("frozen", {})
-    if other := [n for n, c in frozen.items() if n not in own or checksum(own[n]) != c]:
-        sys.exit(
-            f"{path} was trained on other frozen weights: {len(other)} differ, such as "
-            f"{other[0]}. Give the same `model`, `load_from` and --seed as then."
-        )
-    checkpoint.get("state_dict", {}).update({name: own[name] for name in frozen})
-
-
-def rewind_logs(sizes: State) -> None:
-    """Drop the records that came after a checkpoint, since they are about to repeat."""
-    names = ("train.log", "train.log.json", "eval.log")
-    paths = list(filter(Path.exists, map(args.work_dir.joinpath, names)))
-    if not sizes and any(b'{"mode"' in path.read_bytes() for path in paths):
-        aside = tempfile.mkdtemp(prefix="replaced_", dir=args.work_dir)
-        for path in paths:  # No checkpoint here leads up to them.
-            shutil.copy(path, aside)
-    for path in paths:
-        with path.open("r+b") as file:
-            size = file.seek(min(sizes.get(path.name, 0), path.stat().st_size))
-            later = file.read() if path.name == "train.log" else b""  # Warnings stay.
-            file.truncate(file.seek(size))
-            file.write(re.sub(rb"(?m)^\S+ \S+ (train|val) .*\n", b"", later))
-    if not any(path.stat().st_size for path in args.work_dir.glob("train.log.json")):
-        append_json({"torch": str(torch.__version__), "world_size": world.size})
-
-
-def append_json(record: State) -> None:
-    try:
-        with (args.work_dir / "train.log.json").open("a") as file:
-            print(json.dumps(record, default=float), file=file)
     except OSError as error:
-        sys.exit(f"Cannot write {args.work_dir / 'train.log.json'}: {error}")
+        sys.exit(f"Cannot write {path}: {error}")
+    except RuntimeError as error:  # torch wraps the disk's error.
+        sys.exit(f"Cannot write {path}: {error.__context__ or error}")
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    write_file(path, lambda file: file.write(content))
+
+
+class Console(logging.Handler):
+    """Writes above the progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # A closed terminal must not cost the last save.
+            tqdm.write(self.format(record))
+            sys.stdout.flush()
+
+
+class Discreet(logging.Formatter):
+    """Hides secrets, in tracebacks too."""
+
+    def __init__(self, secrets: Secrets) -> None:
+        super().__init__("%(asctime)s %(message)s", "%F %T")
+        self.secrets = secrets
+
+    def format(self, record: logging.LogRecord) -> str:
+        return str(self.secrets.hidden(super().format(record)))
+
+
+@contextmanager
+def logging_to(path: Path, secrets: Secrets, level: str) -> Iterator[None]:
+    handlers = [Console(), logging.FileHandler(path, "a", "utf-8", delay=True)]
+    for handler in handlers:
+        handler.setFormatter(Discreet(secrets))
+        handler.setLevel(level)
+        log.addHandler(handler)
+    log.setLevel("ERROR" if world.rank else "INFO")
+    log.propagate = False
+    try:
+        yield
+    finally:
+        for each in list(log.handlers):
+            log.removeHandler(each)
+            with suppress(OSError):  # A full disk has been named already.
+                each.close()
+
+
+def log_evaluations_to(path: Path) -> None:
+    """A further log, of the tables of scores and the lines that start with "val"."""
+
+    def is_of_evaluation(record: logging.LogRecord) -> bool:
+        return record.name != log.name or record.getMessage().startswith("val ")
+
+    handler = logging.FileHandler(path, "a", "utf-8", delay=True)
+    handler.addFilter(is_of_evaluation)
+    log.addHandler(handler)
 
 
 def describe(values: State) -> str:
-
     def show(value: Any) -> str:
         if isinstance(value, dict):
             return f"({describe(value)})"
@@ -793,158 +1479,1185 @@ def headline(metrics: State) -> State:
     return {name: value for name, value in metrics.items() if "/" not in name}
 
 
-def optimizer_state(model: nn.Module, optimizer: Optimizer) -> State:
-    known = {id(parameter): name for name, parameter in model.named_parameters()}
-    names = [known.get(id(p)) for g in optimizer.param_groups for p in g["params"]]
-    return optimizer.state_dict() | {"type": type(optimizer).__name__, "names": names}
+RUN_FILES = (
+    *("*.pth", "*.dcp", "*.log", "*.log.json", "train.py", "train.until_*.py"),
+    *("metrics.json", "status.json", "modules.json", "runs.jsonl", "uncommitted_*"),
+    *("test", "export", "export_logs", "confusion.*", "*visuals", "profile"),
+    *("tensorboard", "*_run_id"),
+)
 
 
-def matched_by_name(own: State, saved: State) -> dict[int, Any]:
-    """The saved states of the parameters that `own` has too, under their new numbers."""
-    if saved.get("type") != own["type"]:
-        log.warning(f"{own['type']} starts with a fresh state.")
-        return {}
-    places = {name or index: index for index, name in enumerate(saved["names"])}
-    found = {i: places.get(name or i) for i, name in enumerate(own["names"])}
-    return {i: saved["state"][old] for i, old in found.items() if old in saved["state"]}
+def scratch_folder(parent: str | None = None) -> Path:
+    """The same one on all ranks. It is removed when the process ends."""
+    scratch = TemporaryDirectory(prefix="smoke_", dir=parent)
+    atexit.register(scratch.cleanup)
+    return Path(world.gather(scratch.name)[0])
 
 
-def restore_optimizer(model: nn.Module, optimizer: Optimizer, saved: State) -> None:
-    own = optimizer_state(model, optimizer)  # Rates and groups stay this script's.
-    own["state"] |= matched_by_name(own, saved)
-    optimizer.load_state_dict(own)
-    for parameter, state in optimizer.state.items():
-        for key, value in state.items():  # Fused updates assume the parameter's layout.
-            is_dense = (
-                torch.is_tensor(value) and value.dim() > 1 and not value.is_sparse
+class WorkFolder:
+    """A folder that this job alone writes into."""
+
+    def __init__(self, path: Path, secrets: Secrets) -> None:
+        self.path = path
+        self.secrets = secrets
+        self.cleanup = ExitStack()  # for what must be closed when the job ends
+        self.lock_file: int | None = None  # Rank 0 has it.
+        self.warnings: list[str] = []  # from before the log was open
+
+    def lock(self) -> None:
+        """The system frees the lock when the process dies, and workers never hold it."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            sys.exit(f"Cannot lock the work folder {self.path}: {error}")
+        self.cleanup.callback(os.close, file)
+        try:
+            os.lockf(file, os.F_TLOCK, 0)
+        except (BlockingIOError, PermissionError):
+            holder = os.read(file, 200).decode().strip()
+            sys.exit(f"A running job is using {self.path}: {holder}. Give --work-dir.")
+        except (AttributeError, OSError):
+            advice = "Start no second job in it."
+            self.warnings.append(f"WARNING: {self.path} has no locks. {advice}")
+        self.lock_file = file
+        holder = f"process {os.getpid()} on {platform.node()}"
+        with suppress(OSError):  # A full disk is named where it matters.
+            os.write(file, holder.ljust(200).encode())
+
+    def is_lost(self) -> bool:
+        """Whether the folder has been deleted or moved, so that another job may have it."""
+        if self.lock_file is None:
+            return False
+        try:
+            return not os.path.samestat(
+                os.fstat(self.lock_file), os.stat(self.path / ".lock")
             )
-            if is_dense and value.shape == parameter.shape:
-                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+        except OSError:
+            return True
+
+    def own(self, name: str = "") -> Path:
+        """The path of a file that is about to be written."""
+        if self.is_lost():
+            sys.exit(f"{self.path} was deleted or moved while this job ran. It stops.")
+        return self.path / name
+
+    def write_json(self, name: str, value: Any) -> None:
+        text = f"{json.dumps(self.secrets.hidden(value), default=float)}\n"
+        on_main(lambda: write_bytes(self.own(name), text.encode()))
+
+    def write_status(self, state: str) -> None:
+        self.write_json("status.json", {"state": state})
+
+    def make_room(self) -> Path:
+        """A new folder for files that would otherwise be lost."""
+        return Path(mkdtemp(prefix="replaced_", dir=self.path))
+
+    def move_run_aside(self) -> None:
+        """A launcher that restarts the job repeats its flags, and --fresh with them."""
+        restarts = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+        if any(os.getenv(name, "0") != "0" for name in restarts):
+            return
+        found = {path for pattern in RUN_FILES for path in self.path.glob(pattern)}
+        paths = [path for path in found if path.resolve() != Path(__file__).resolve()]
+        if paths:
+            aside = self.make_room()
+            for path in sorted(paths):
+                path.rename(aside / path.name)
+            self.warnings.append(f"The old run is now in {aside}.")
+
+
+def is_on_all_ranks(error: BaseException) -> bool:
+    """Where this script gives up with a message, all its ranks do."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return isinstance(error, SystemExit) and place.filename == __file__
+
+
+def record_failure(folder: WorkFolder, error: BaseException) -> None:
+    if not is_on_all_ranks(error):
+        log.error(f"Rank {world.rank} failed:", exc_info=error)
+    elif world.rank == 0:
+        log.error(f"Error: {error}")
+    if "find_unused_parameters" in str(error):
+        remedy = "set `dist.find_unused_parameters: true` in the spec, or `freeze`"
+        log.error(f"Some parameters got no gradient: {remedy} them.")
+    status = folder.path / "status.json"
+    with suppress(OSError):
+        # A refusal to start leaves the status of the run that the folder holds.
+        has_ended = status.exists() and "running" not in status.read_text()
+        if not (has_ended and is_on_all_ranks(error)):
+            status.write_text('{"state": "failed"}\n')
+
+
+@contextmanager
+def open_work_folder(
+    path: Path,
+    log_name: str,
+    secrets: Secrets,
+    fresh: bool = False,
+    level: str = "INFO",
+) -> Iterator[WorkFolder]:
+    """Lock the folder, and record there how the block ends."""
+    folder = WorkFolder(path, secrets)
+    with folder.cleanup:
+        on_main(folder.lock)
+        if fresh:
+            on_main(folder.move_run_aside)
+        folder.cleanup.enter_context(logging_to(path / log_name, secrets, level))
+        for warning in folder.warnings:
+            log.warning(warning)
+        try:
+            yield folder
+        except BaseException as error:
+            if folder.is_lost():
+                raise
+            record_failure(folder, error)
+            if isinstance(error, Exception) or is_on_all_ranks(error):
+                sys.exit(1)
+            raise
+
+
+def append_record(folder: WorkFolder, record: State) -> None:
+    path = folder.own("train.log.json")
+    try:
+        with path.open("a") as file:
+            print(json.dumps(record, default=float), file=file)
+    except OSError as error:
+        sys.exit(f"Cannot write {path}: {error}")
+
+
+def rewind_logs(folder: WorkFolder, sizes: dict[str, int]) -> None:
+    """Cut off the records that came after a checkpoint, since they are about to repeat."""
+    records = folder.own("train.log.json")
+    paths = [path for path in (records, folder.own("eval.log")) if path.exists()]
+    if not sizes and records.exists() and b'{"mode"' in records.read_bytes():
+        aside = folder.make_room()  # No checkpoint here leads up to them.
+        for path in paths:
+            shutil.copy(path, aside)
+    for path in paths:
+        os.truncate(path, min(sizes.get(path.name, 0), path.stat().st_size))
+    if not (records.exists() and records.stat().st_size):
+        header = {"torch": str(torch.__version__), "world_size": world.size}
+        append_record(folder, header)
+
+
+def mean_losses(steps: list[Any]) -> dict[str, float]:
+    """Over the samples. A model may count those itself, as `num_samples`."""
+    totals = Counter[str]()
+    counts = Counter[str]()
+    for _, _, share, values in steps:
+        samples = values.get("num_samples", share)
+        for name, value in values.items():
+            if name != "num_samples" and samples and math.isfinite(value):
+                totals[name] += value * samples
+                counts[name] += samples
+    return {name: totals[name] / counts[name] for name in totals}
+
+
+class History:
+    """Keeps each step's losses until a line of the log is due, and writes the lines."""
+
+    def __init__(
+        self, folder: WorkFolder, optimizer: Optimizers, progress: Progress
+    ) -> None:
+        self.folder = folder
+        self.optimizer = optimizer
+        self.progress = progress
+        self.unlogged: list[Any] = []  # an iteration, a rank, its samples and losses
+        self.waits: list[float] = []  # for their batches, in seconds
+        self.rates: State = {}  # of the latest step
+        self.sizes: dict[str, int] = {}  # of the logs, at the checkpoint
+        self.track: Callable[[State], None] | None = None
+
+    def open(self) -> None:
+        on_main(lambda: rewind_logs(self.folder, self.sizes))
+        self.rates = self.rates or rates_of(self.optimizer)
+        done = self.progress.iteration
+        total = done + self.progress.iters_left
+        is_hidden = True if world.rank else None  # None: shown on a terminal alone
+        self.bar = tqdm(total=total, initial=done, leave=False, disable=is_hidden)
+        self.folder.cleanup.callback(self.bar.close)
+        self.logged_at = time.perf_counter()
+
+    def record_step(self, losses: State) -> None:
+        """Losses stay on their device until a line is due, so no step waits for them."""
+        values = {
+            # A loss may share a large storage, or one that a CUDA graph overwrites.
+            name: value.detach().clone() if isinstance(value, Tensor) else value
+            for name, value in losses.items()
+        }
+        progress = self.progress
+        self.unlogged.append(
+            (progress.iteration + 1, world.rank, progress.share, values)
+        )
+        self.rates = rates_of(self.optimizer)
+        self.bar.update()
+
+    def gather_steps(self) -> list[Any]:
+        """All ranks' steps since the last line, with their losses as numbers."""
+        for *_, values in self.unlogged:
+            values.update({name: float(value) for name, value in values.items()})
+        ranks, signals = zip(
+            *world.gather((self.unlogged, stop.signalled)), strict=True
+        )
+        if any(signals):
+            stop.next_vote = 0
+        return sorted(step for own in ranks for step in own)
+
+    def require_finite(self, steps: list[Any]) -> None:
+        for iteration, rank, _, values in steps:
+            for name, value in values.items():
+                if "loss" in name and not math.isfinite(value):
+                    place = f"iteration {iteration} on rank {rank}"
+                    sys.exit(f"At {place}: {name} is {value}.")
+
+    def log_losses(self, **counts: int) -> None:
+        """One line, with the means over the samples and ranks since the last one."""
+        steps = self.gather_steps()
+        self.require_finite(steps)
+        values = self.rates | mean_losses(steps) | counts
+        now = time.perf_counter()
+        values["time"] = (now - self.logged_at) / len(self.waits)
+        values["data_time"] = sum(self.waits) / len(self.waits)
+        if world.device.type == "cuda":
+            values["memory"] = torch.cuda.max_memory_allocated() // 2**20
+        left = tqdm.format_interval(values["time"] * self.progress.iters_left)
+        self.write("train", values, f"{describe(values)}  eta {left}")
+        self.unlogged.clear()
+        self.waits.clear()
+        self.logged_at = now
+
+    def log_evaluation(self, metrics: State) -> None:
+        self.folder.write_json("metrics.json", metrics)
+        self.write("val", metrics, describe(headline(metrics)))
+
+    def write(self, mode: str, values: State, text: str) -> None:
+        """As in mmcv's logs, `epoch` and `iter` count from 1."""
+        progress = self.progress
+        has_ended_epoch = progress.between_epochs and progress.iteration > 0
+        epoch = progress.epoch if has_ended_epoch else progress.epoch + 1
+        inner = progress.iteration
+        if progress.epochs and progress.iteration:
+            inner = progress.inner_iter or progress.iters_per_epoch
+        if world.rank == 0:
+            record = {"mode": mode, "epoch": epoch, "iter": inner}
+            record |= {"step": progress.iteration, "lr": self.rates["lr"]} | values
+            record = {key: value for key, value in record.items() if value is not None}
+            append_record(self.folder, record)
+            if self.track:
+                self.track(record)
+        log.info(f"{mode} epoch {epoch}  iter {inner}  {text}")
+
+    def state_dict(self) -> State:
+        logs = self.folder.path.glob("*.log*")
+        sizes = {path.name: path.stat().st_size for path in logs}
+        return {"unlogged": self.gather_steps(), "rates": self.rates, "sizes": sizes}
+
+    def load_state_dict(self, state: State) -> None:
+        if world.rank == 0:  # It takes over those of all ranks.
+            self.unlogged = state.get("unlogged", [])
+        self.rates = state.get("rates", {})
+        self.sizes = state.get("sizes", {})
 
 
 def git(*words: str) -> bytes:
     """Empty without git, or outside a repository."""
-    command = ["git", "--no-optional-locks", *words]
+    command = ["git", "--no-optional-locks", "--literal-pathspecs", *words]
     try:
         return subprocess.check_output(command, stderr=subprocess.DEVNULL)
     except (OSError, subprocess.CalledProcessError):
         return b""
 
 
+def keep_diff(folder: WorkFolder) -> str | None:
+    """Write what is not committed of the imported code, as `git apply` takes it."""
+    root = Path(os.fsdecode(git("rev-parse", "--show-toplevel").strip()))
+    names = os.fsdecode(git("diff-index", "--name-only", "-z", "HEAD")).split("\0")
+    imported = {path.resolve() for path in [Path(__file__), *imported_files()]}
+    changed = [
+        str(root / name) for name in names if (root / name).resolve() in imported
+    ]
+    if not changed:
+        return None
+    diff = git("diff-index", "--patch", "HEAD", "--", *changed)
+    if not diff:
+        return None
+    name = f"uncommitted_{zlib.crc32(diff):08x}.diff"
+    write_bytes(folder.own(name), folder.secrets.hidden(diff))
+    return name
+
+
+def warn_of_other_code(earlier: bytes, start: State) -> None:
+    with suppress(ValueError, KeyError, TypeError):  # A damaged record stops no run.
+        for key in ("commit", "torch"):
+            was = json.loads(earlier)[key]
+            if was != start[key]:
+                now = f"and goes on under {start[key]}"
+                log.warning(f"WARNING: The run was under {key} {was}, {now}.")
+
+
+def record_start(
+    folder: WorkFolder,
+    flags: State,
+    iteration: int = 0,
+    finished: bool = False,
+    **details: Any,
+) -> None:
+    """Add a line to runs.jsonl."""
+    commit = git("rev-parse", "HEAD").decode().strip() or None
+    dirty = commit and bool(git("status", "--porcelain", "--untracked-files=no"))
+    start = {
+        "command": sys.argv,
+        "flags": folder.secrets.public(flags),
+        "commit": commit,
+        "dirty": dirty,
+        "diff": keep_diff(folder) if dirty else None,
+        "script": f"{zlib.crc32(SOURCE):08x}",
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "host": platform.node(),
+        "world_size": world.size,
+        "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        "iteration": iteration,
+        "finished": finished,
+    }
+    path = folder.own("runs.jsonl")
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    if lines and iteration and not finished:
+        warn_of_other_code(lines[-1], start)
+    record = folder.secrets.hidden(start | details)
+    lines.append(json.dumps(record, default=str).encode())
+    write_bytes(path, b"\n".join(lines) + b"\n")
+
+
+def keep_source(folder: WorkFolder, iteration: int) -> None:
+    path = folder.own("train.py")
+    source = folder.secrets.hidden(SOURCE)
+    if path.exists() and path.samefile(__file__):
+        return
+    if path.exists() and path.read_bytes() != source:
+        earlier = path.with_name(f"train.until_iter_{iteration}.py")
+        while earlier.exists():
+            earlier = earlier.with_suffix(".again.py")
+        path.rename(earlier)
+        log.warning(f"The script has changed. What {path} held is now {earlier}.")
+    write_bytes(path, source)
+
+
+# --- Checkpoints ---
+
+
+@cache
+def parsed_script() -> ast.Module:
+    return without_docstrings(ast.parse(SOURCE))
+
+
+def call_in(builder: Callable[..., Any]) -> str:
+    """The call that a `build_` function makes, as text with its imports spelled out."""
+    paths = {}  # by the name that the script imports
+    for node in parsed_script().body:
+        if isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                paths[alias.asname or alias.name] = f"{node.module}.{alias.name}"
+        elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
+            first_line = node.body[0]
+    call = ast.parse(ast.unparse(getattr(first_line, "value", first_line)))
+    for name in ast.walk(call):
+        if isinstance(name, ast.Name):
+            name.id = paths.get(name.id, name.id)
+    return ast.unparse(call)
+
+
+def code_checksum() -> int:
+    """Of this script, but for its comments, its layout and what changes no result."""
+    lines = SOURCE.splitlines()
+
+    def is_harmless(node: ast.stmt) -> bool:
+        own = lines[node.lineno - 1 : node.end_lineno]
+        is_marked = any(line.endswith(b"# changes no result") for line in own)
+        is_constant = isinstance(node, ast.Assign) and is_marked
+        return is_constant or getattr(node, "name", "") == "make_parser"
+
+    statements = [
+        ast.unparse(node) for node in parsed_script().body if not is_harmless(node)
+    ]
+    return zlib.crc32(without_passwords("\n".join(statements)).encode())
+
+
+def is_as_rendered() -> bool:
+    """Whether the manifest beside this script vouches that nobody has edited it."""
+    digest = hashlib.sha256(SOURCE.replace(b"\r\n", b"\n")).hexdigest()
+    with suppress(OSError, ValueError, LookupError):
+        manifest = json.loads(Path(__file__).with_name("manifest.json").read_bytes())
+        return bool(manifest["files"]["train.py"] == digest)
+    return False
+
+
+def flags_in(checkpoint: State) -> State:
+    """The seed and the vars of the run that saved it, by their names in `args`."""
+    if "flags" in checkpoint:
+        return dict(checkpoint["flags"])
+    run = checkpoint.get("run", {})
+    flags = {k[2:].replace("-", "_"): v for k, v in run.get("flags", {}).items()}
+    for key, value in run.get("settings", {}).items():
+        if key == "seed" or key.startswith("vars."):
+            flags[key.removeprefix("vars.")] = value
+    return flags
+
+
+def adopt_flags(
+    parser: argparse.ArgumentParser, path: str, names: Sequence[str]
+) -> None:
+    """Make the flags of the run that saved `path` the defaults."""
+    file = Path(path).expanduser()
+    try:
+        checkpoint = load_safely(
+            file / "rest.pth" if file.is_dir() else file, mmap=True
+        )
+        saved = flags_in(checkpoint)
+    except Exception:  # noqa: BLE001 - It is no checkpoint of a script, or damaged.
+        return
+    flags = {name: saved[name] for name in names if name in saved}
+    given = without_passwords(vars(parser.parse_args()))
+    for name, value in list(flags.items()):
+        if HIDDEN in str(value):  # The password was not saved.
+            if given[name] == without_passwords(parser.get_default(name)) != value:
+                parser.error(f"The run had {name} {value}. Give it with its password.")
+            del flags[name]
+    parser.set_defaults(**flags)
+    if flags and os.getenv("RANK", "0") == "0":
+        shown = without_passwords(flags)
+        print(f"Unless they are given, these flags are the run's: {shown}")
+
+
+def describe_datasets(train_set: Any, val_set: Any = None) -> State:
+    facts: State = {"classes of data.train": classes_of(train_set)}
+    if val_set is not None:
+        facts["classes of data.val"] = classes_of(val_set)
+    if isinstance(val_set, Sized) and not isinstance(val_set, IterableDataset):
+        facts["samples in data.val"] = len(val_set)
+    return facts
+
+
+def differences(old: State, new: State, keys: Any) -> dict[str, str]:
+    old = without_passwords(old)
+    return {
+        key: f"{old.get(key)} -> {new.get(key)}"
+        for key in sorted(keys)
+        if old.get(key) != new.get(key)
+    }
+
+
+class Experiment:
+    """All that decides a run's result. A run goes on by itself only while it is the same."""
+
+    def __init__(
+        self,
+        folder: WorkFolder,
+        settings: State,
+        options: State,
+        datasets: State,
+        flags: State,
+        modules: Modules,
+    ) -> None:
+        self.folder = folder
+        self.settings = without_passwords(settings)
+        self.options = without_passwords(options)
+        self.datasets = datasets
+        self.flags = folder.secrets.hidden(flags)
+        self.modules = modules
+        self.script = {"checksum": code_checksum(), "is_as_rendered": is_as_rendered()}
+
+    def state_dict(self) -> State:
+        return {
+            "settings": self.settings,
+            "options": self.options,
+            "datasets": self.datasets,
+            "script": self.script,
+            "modules": self.modules.state_dict(),
+        }
+
+    def changes_since(self, checkpoint: State) -> dict[str, str]:
+        """By key. A checkpoint is held to what it has recorded."""
+        run = checkpoint["run"]
+        settings = run.get("settings", self.settings)
+        keys = self.settings.keys() | {k for k in settings if not k.startswith("vars.")}
+        changes = differences(settings, self.settings, keys)
+        options = run.get("options", self.options)
+        changes |= differences(options, self.options, options | self.options)
+        datasets = run.get("datasets", {})  # With --no-validate, one is not built.
+        changes |= differences(datasets, self.datasets, datasets.keys() & self.datasets)
+        flags = flags_in(checkpoint)
+        names = (flags.keys() & self.flags) - {"seed"}
+        for name, change in differences(flags, self.flags, names).items():
+            changes[name if name == "load_from" else f"vars.{name}"] = change
+        for name in self.modules.changed_since(run.get("modules", {})):
+            changes[name] = "its code has changed"
+        if not changes and self.was_edited_since(run.get("script", self.script)):
+            changes["train.py"] = f"its code has changed{self.edits()}"
+        return changes
+
+    def was_edited_since(self, script: State) -> bool:
+        """Two scripts as `specgen render` wrote them differ in their settings alone."""
+        are_renders = script["is_as_rendered"] and self.script["is_as_rendered"]
+        return script["checksum"] != self.script["checksum"] and not are_renders
+
+    def edits(self) -> str:
+        """The start of a diff from the work folder's copy of the script."""
+        copy = self.folder.path / "train.py"
+        old = copy.read_bytes() if copy.exists() else SOURCE
+        texts = [text.decode(errors="replace").splitlines() for text in (old, SOURCE)]
+        lines = list(difflib.unified_diff(texts[0], texts[1], n=0, lineterm=""))
+        return "".join(f"\n    {line}" for line in lines[2:60])
+
+    def go_on_from(self, checkpoint: State) -> None:
+        """Keep watching what the run has met, and this start has not yet."""
+        self.datasets = checkpoint["run"].get("datasets", {}) | self.datasets
+        self.modules.load_state_dict(checkpoint["run"].get("modules", {}))
+
+
+def explain_unreadable(path: str | Path, error: Exception) -> str:
+    if unsafe := refused_name(error):
+        hint = (
+            "Weights beside such objects load with --load-from; a whole model does not."
+        )
+        return f"Cannot read {path}: loading it would run {unsafe}. {hint}"
+    return f"Cannot read {path}: {error!r}"
+
+
+def read_checkpoint(
+    path: str | Path, load: Callable[..., Any] = load_safely, mmap: bool = False
+) -> State:
+    """With `mmap`, the tensors stay on the disk until they are used."""
+    try:
+        return dict(load(Path(path).expanduser(), mmap=mmap))
+    except Exception as error:  # noqa: BLE001 - A damaged file can raise anything.
+        sys.exit(explain_unreadable(path, error))
+
+
+def read_foreign_checkpoint(path: str | Path, mmap: bool = False) -> State:
+    """Also opens a file that holds other objects, such as a run's arguments."""
+    return read_checkpoint(path, load_beside_objects, mmap)
+
+
+def require_all_weights(checkpoint: State, path: str | Path) -> None:
+    frozen = checkpoint.get("frozen")
+    if isinstance(frozen, dict) and frozen:
+        sys.exit(f"{path} lacks {min(frozen)}: set `checkpoint.trainable_only`.")
+
+
+def explain_misfits(own: State, weights: State, path: str, strict: bool) -> None:
+    if own and not own.keys() & weights.keys():
+        first = list(weights)[:3]
+        sys.exit(f"No weight in {path} fits the model; it starts with {first}.")
+    misfits = "".join(
+        f"\n  {k}: {list(v.shape)} in the file, {list(own[k].shape)} in the model"
+        for k, v in weights.items()
+        if isinstance(own.get(k), Tensor)
+        and not nn.parameter.is_lazy(own[k])
+        and v.shape != own[k].shape
+    )
+    if misfits:
+        remedy = "" if strict else "; `load_from.skip` leaves weights out"
+        sys.exit(f"Shapes differ in {path}{remedy}:{misfits}")
+
+
+def fill_model(model: nn.Module, weights: State, path: str, strict: bool) -> None:
+    """Unless `strict`, the model may have weights that the file lacks."""
+    explain_misfits(model.state_dict(), weights, path, strict)
+    try:
+        missing, unexpected = model.load_state_dict(weights, strict=False)
+    except RuntimeError as error:
+        sys.exit(f"{path} does not fit. {error}")
+    if missing and (strict or len(unexpected) == len(weights)):
+        sys.exit(f"{path} lacks the weights {missing}.")
+    report = log.warning if missing or unexpected else log.info
+    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
+
+
 def differing_buffers(model: nn.Module) -> list[State]:
     """For each rank, the buffers in which it differs from rank 0."""
-    ranks = gather_on_main(buffers_of(model))
+    ranks = gather_on_main(to_cpu(buffers_of(model)))
     return [
         {k: v for k, v in own.items() if not v.to_dense().equal(ranks[0][k].to_dense())}
         for own in ranks
     ]
 
 
-def read_checkpoint(path: str | Path, **options: Any) -> State:
-    try:
-        path = Path(path).expanduser()
-        return dict(torch.load(path, "cpu", weights_only=True, **options))
-    except Exception as error:  # noqa: BLE001 - a damaged file can raise anything
-        unsafe = refused_name(error)
-        hint = (
-            "Weights beside such objects load with --load-from; a whole model does not."
-        )
-        cause = f"loading it would run {unsafe}. {hint}" if unsafe else repr(error)
-        sys.exit(f"Cannot read {path}: {cause}")
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from tensors_in(item)
 
 
-def write_checkpoint(name: str | Path, checkpoint: State) -> None:
-    """Refuses what `read_checkpoint` would refuse, while the run can still be mended."""
+def parameters_outside(state: State, model: nn.Module) -> list[Tensor]:
+    """Those that the optimizer trains, and that are in no module of `state`."""
+    modules = [model, *(part for part in state.values() if hasattr(part, "parameters"))]
+    held = {id(parameter) for module in modules for parameter in module.parameters()}
+    groups = groups_of(state["optimizer"].optimizer)
+    trained = [p for group in groups for p in group["params"] if p.requires_grad]
+    return [parameter for parameter in trained if id(parameter) not in held]
+
+
+def require_all_saved(state: State, model: nn.Module) -> None:
+    """A resume would reset a trained parameter that no entry of `state` saves."""
+    outside = parameters_outside(state, model)
+    if not outside:
+        return
+    others = [
+        part for name, part in state.items() if name not in ("state_dict", "optimizer")
+    ]
+    saved = list(tensors_in([part.state_dict() for part in others]))
+
+    def compare() -> None:
+        for parameter in outside:
+            value = parameter.detach().cpu()
+            alike = [t.cpu().to(value.dtype) for t in saved if t.shape == value.shape]
+            if not any(map(value.equal, alike)):
+                sys.exit(
+                    f"The optimizer trains a parameter of shape {list(value.shape)} that "
+                    "no checkpoint would hold. Add its module to `state` in train()."
+                )
+
+    on_main(compare)
+
+
+def matched_by_name(saved: State, names: list[str | None]) -> dict[int, Any]:
+    """The saved states of the parameters with these names, under their new numbers."""
+    places = {name or index: index for index, name in enumerate(saved["names"])}
+    found = {index: places.get(name or index) for index, name in enumerate(names)}
+    return {i: saved["state"][old] for i, old in found.items() if old in saved["state"]}
+
+
+def take_scheduled_values(group: State, saved: State) -> None:
+    """They are set before each step, but a resumed run may save before it takes one."""
+    if "initial_lr" in saved and saved["initial_lr"] == group.get("lr"):
+        group.update(lr=saved["lr"], initial_lr=saved["initial_lr"])
+    if "initial_momentum" in saved:
+        keys = saved.keys() & {"initial_momentum", "momentum", "betas"}
+        group.update({key: saved[key] for key in keys})
+
+
+def match_layouts(optimizer: Optimizer) -> None:
+    """Fused updates assume that a state is laid out in memory as its parameter is."""
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():
+            is_dense = torch.is_tensor(value) and not value.is_sparse
+            if is_dense and value.dim() > 1 and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+@dataclass
+class OptimizerState:
+    """Each parameter's state is found by its name. The groups stay this script's."""
+
+    model: nn.Module
+    optimizer: Optimizer
+
+    def parameter_names(self) -> list[str | None]:
+        known = {
+            id(parameter): name for name, parameter in self.model.named_parameters()
+        }
+        groups = self.optimizer.param_groups
+        return [known.get(id(p)) for group in groups for p in group["params"]]
+
+    def state_dict(self) -> State:
+        labels = {
+            "type": type(self.optimizer).__name__,
+            "names": self.parameter_names(),
+        }
+        return self.optimizer.state_dict() | labels
+
+    def load_state_dict(self, saved: State) -> None:
+        kind = type(self.optimizer).__name__
+        if saved.get("type") != kind:
+            log.warning(f"{kind} starts with a fresh state.")
+            return
+        own = self.optimizer.state_dict()
+        own["state"] |= matched_by_name(saved, self.parameter_names())
+        self.optimizer.load_state_dict(own)
+        match_layouts(self.optimizer)
+        for group, values in zip(
+            self.optimizer.param_groups, saved.get("param_groups", [])
+        ):
+            take_scheduled_values(group, values)
+
+
+def each_optimizer(saved: State) -> list[State]:
+    """The states in a checkpoint's `optimizer`, be it of one or of several."""
+    return [saved] if "state" in saved else list(saved.values())
+
+
+def record_run(
+    folder: WorkFolder,
+    flags: State,
+    progress: Progress,
+    experiment: Experiment,
+    **details: Any,
+) -> None:
+    """From the settings, `specgen results` tells in what runs differ."""
+    details["settings"] = experiment.settings | experiment.options | experiment.datasets
+    position = (progress.iteration, progress.finished)
+    on_main(lambda: record_start(folder, flags, *position, **details))
+
+
+def announce_start(folder: WorkFolder, progress: Progress) -> None:
+    on_main(lambda: keep_source(folder, progress.iteration))
+    folder.write_status("running")
+    log.info("The model and the loader are ready.")
+    devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
+    log.info(f"Training in {folder.path} on {devices}.")
+
+
+def announce_end(
+    folder: WorkFolder, progress: Progress, experiment: Experiment
+) -> None:
+    """`specgen sweep` tells from modules.json whether the user's code has changed since."""
+    state = "finished" if progress.is_complete else "stopped"
+    folder.write_json("modules.json", experiment.modules.state_dict())
+    folder.write_status(state)
+    log.info(f"The run has {state} at iteration {progress.iteration}.")
+
+
+def write_checkpoint(path: Path, checkpoint: State) -> None:
+    """Refuses what could not be read again, while the run can still be mended."""
 
     def write(file: Any) -> None:
         torch.save(checkpoint, file)
         file.flush()
         try:
-            torch.load(file.name, "cpu", weights_only=True, mmap=True)
+            load_safely(file.name, mmap=True)
         except pickle.UnpicklingError as error:
             unsafe = refused_name(error) or "an object"
-            sys.exit(f"{name} would not load safely, since it holds {unsafe}.")
+            sys.exit(f"{path.name} would not load safely, since it holds {unsafe}.")
 
-    write_file(name, write)
+    write_file(path, write)
 
 
-def sync_folder() -> None:
+def sync_folder(path: Path) -> None:
     """New names must outlast a power cut too."""
     with suppress(OSError):  # Not every system opens or syncs a folder.
-        descriptor = os.open(args.work_dir, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
 
 
-def link_latest(name: str) -> None:
-    (link := args.work_dir / ".latest.tmp").unlink(missing_ok=True)
-    try:
-        link.symlink_to(name)
-        link.replace(args.work_dir / "latest.pth")
-    except OSError:  # This file system has no links.
-        with (args.work_dir / name).open("rb") as source:
-            write_file("latest.pth", lambda file: shutil.copyfileobj(source, file))
+class CheckpointFiles:
+    """Writes and finds a run's checkpoints. It keeps the newest `keep`, or all for 0."""
 
+    suffix = ".pth"
 
-def store(name: str, checkpoint: State) -> None:
-    write_checkpoint(name, checkpoint)
-    link_latest(name)
-    sync_folder()
+    def __init__(self, folder: WorkFolder, keep: int = 0) -> None:
+        self.folder = folder
+        self.keep = max(keep, 0)
 
+    def store(self, name: str, checkpoint: State, is_last: bool) -> None:
+        """All ranks call this together."""
+        on_main(lambda: self.write(name, to_cpu(checkpoint)))
 
-def read_foreign_checkpoint(path: str | Path) -> State:
-    """Also opens files that hold other objects, and runs nothing stored in them."""
-    allowed, names = list(get_safe_globals()), {""}
-    try:
-        while True:
-            try:
-                return read_checkpoint(path)
-            except SystemExit as refusal:
-                if (name := refused_name(refusal.__context__ or refusal)) in names:
+    def finish(self) -> None:
+        """Wait until all that was stored is on the disk, as it is here at once."""
+
+    def write(self, name: str, checkpoint: State) -> None:
+        write_checkpoint(self.folder.own(name), checkpoint)
+        if name in ("best.pth", "latest.pth"):
+            return
+        self.link_latest(name)
+        sync_folder(self.folder.path)
+        for outdated in checkpoint["run"]["files"][: -self.keep]:
+            if outdated != "latest.pth":  # A run may have started from that file.
+                self.folder.own(outdated).unlink(missing_ok=True)
+
+    def link_latest(self, name: str) -> None:
+        latest = self.folder.own("latest.pth")
+        link = latest.with_name(".latest.tmp")
+        link.unlink(missing_ok=True)
+        try:
+            link.symlink_to(name)
+            link.replace(latest)
+        except OSError:  # This file system has no links.
+            with latest.with_name(name).open("rb") as source:
+                write_file(latest, lambda file: shutil.copyfileobj(source, file))
+
+    def read(self, path: Path) -> State:
+        return read_checkpoint(path)
+
+    def adopt(self, checkpoint: State) -> State:
+        """Make one that was converted from another format ready to load."""
+        return checkpoint
+
+    def peek(self, path: Path) -> State:
+        """A checkpoint whose tensors stay on the disk. A damaged one raises."""
+        if path.is_dir():
+            sys.exit(f"{path} needs `dist: fsdp`. Give another --work-dir.")
+        return dict(load_safely(path, mmap=True))
+
+    def checksum(self, path: Path) -> str:
+        return f"content {zlib.crc32(np.memmap(path, mode='r').data)}"
+
+    def numbered(self, unit: str) -> list[Path]:
+        """Those that are named after epochs or iterations, the newest first."""
+        pattern = re.compile(rf"{unit}_\d+\.(pth|dcp)")
+        paths = [p for p in self.folder.path.iterdir() if pattern.fullmatch(p.name)]
+        return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
+
+    def unnumbered(self, *stems: str) -> list[Path]:
+        """Those of these checkpoints that are files, and not links."""
+        paths = [self.folder.path / f"{stem}.pth" for stem in stems]
+        return [path for path in paths if path.is_file() and not path.is_symlink()]
+
+    def iteration_of(self, path: Path) -> int | None:
+        """None for a damaged checkpoint."""
+        try:
+            return int(self.peek(path).get("meta", {}).get("iter", 0))
+        except Exception as error:  # noqa: BLE001 - A damaged file can raise anything.
+            log.warning(explain_unreadable(path, error))
+            return None
+
+    def newest(self) -> Path | None:
+        """A damaged checkpoint gives way to the one before it."""
+        series = [
+            self.numbered("epoch"),
+            self.numbered("iter"),
+            self.unnumbered("latest"),
+        ]
+        iterations = {}
+        for paths in series:
+            for path in paths:
+                iteration = self.iteration_of(path)
+                if iteration is not None:
+                    iterations[path] = iteration
                     break
-                names.add(name)
-                add_safe_globals([stand_in(name)])
-    finally:
-        clear_safe_globals()
-        add_safe_globals(allowed)
-    return read_checkpoint(path)  # Its refusal names the object.
+        if any(series) and not iterations:
+            sys.exit(f"No checkpoint in {self.folder.path} can be read.")
+        return max(iterations, key=iterations.__getitem__, default=None)
 
-
-def numbered(unit: str) -> list[Path]:
-    """The checkpoints that are named after epochs or iterations, the newest first."""
-    pattern = re.compile(rf"{unit}_\d+\.(pth|dcp)")
-    paths = [path for path in args.work_dir.iterdir() if pattern.fullmatch(path.name)]
-    return sorted(paths, key=lambda path: -int(path.stem.split("_")[1]))
-
-
-def real_files(*stems: str) -> list[Path]:
-    """Those of these checkpoints that are files, and not links."""
-    paths = [args.work_dir / f"{stem}.pth" for stem in stems]
-    return [path for path in paths if path.is_file() and not path.is_symlink()]
-
-
-def peek(path: Path) -> State:
-    """A checkpoint whose tensors stay on the disk."""
-    return read_checkpoint(path, mmap=True)
-
-
-def newest_whole() -> Path | None:
-    if shards := next(args.work_dir.glob("*.dcp"), None):
-        sys.exit(f"{shards} needs `dist: fsdp`. Give another --work-dir.")
-    series = [numbered("epoch"), numbered("iter"), real_files("latest")]
-    iterations = {}
-    for paths in series:
+    def set_aside(self, keep: list[str], iteration: int) -> None:
+        """Move away what a run that starts at `iteration` would write over."""
+        paths = self.numbered("epoch") + self.numbered("iter")
+        for path in self.unnumbered("best", "latest"):
+            if not keep or (self.iteration_of(path) or 0) > iteration:
+                paths.append(path)
+        paths = [path for path in paths if path.name not in keep]
+        if not paths:
+            return
+        aside = self.folder.make_room()
+        for path in self.folder.path.glob("*.log*"):
+            shutil.copy(path, aside)
         for path in paths:
+            path.rename(aside / path.name)
+        latest = self.folder.path / "latest.pth"
+        if latest.is_symlink() and not latest.exists():  # Its file has just been moved.
+            latest.unlink()
+            if keep:
+                self.link_latest(keep[-1])
+        log.warning(f"The checkpoints that this run replaces are now in {aside}.")
+
+
+def by_rank(state: Any) -> list[Any]:
+    """A plain script for one process saves its own state, and not a list."""
+    return state if isinstance(state, list) else [state]
+
+
+def plain_optimizer(saved: State, layout: Any) -> State:
+    if isinstance(layout, dict):
+        return {name: plain_optimizer(own, layout[name]) for name, own in saved.items()}
+    kind, *groups = layout
+    names = [name for group in groups for name, _ in group]
+    return {"state": saved["state"], "type": kind, "names": names}
+
+
+def plain_average(plain: State) -> State:
+    """A plain script's `state_dict` is the average, beside the `trained` model."""
+    raw = {
+        name: value
+        for name, value in plain["trained"].items()
+        if torch.is_tensor(value) and not value.is_sparse
+        if not value.equal(plain["state_dict"][name])
+    }
+    return {"raw": raw, "updates": plain["updates"]}
+
+
+def plain_hooks(plain: State) -> State:
+    ranks = by_rank(plain["hooks"])
+    optimizers = each_optimizer(plain["optimizer"])
+    groups = [group for each in optimizers for group in each["param_groups"]]
+    return {
+        "ranks": [own["states"] for own in ranks],
+        "on_device": [own["on_device"] for own in ranks],
+        "metrics": ranks[0]["metrics"],
+        "initial_rates": [{"initial_lr": group.get("initial_lr")} for group in groups],
+        "rates": [{"lr": group["lr"]} for group in groups],
+    }
+
+
+def plain_progress(plain: State, progress: Progress) -> State:
+    meta = plain["meta"]
+    steps = round(meta.get("part_of_epoch", 0) * progress.iters_per_epoch)
+    evaluations = plain.get("evaluations", {}).get("metrics", [])
+    names = evaluations[0] if evaluations else []
+    return {
+        "iteration": meta["iter"],
+        "epoch": meta["epoch"],
+        "sample": steps * progress.batch,
+        "batch": progress.batch,
+        "scores": {name: tuple(each[name] for each in evaluations) for name in names},
+    }
+
+
+def from_plain(plain: State, progress: Progress, averages: bool) -> State:
+    """The same state, as this script would have saved it."""
+    saved = plain | {
+        "optimizer": plain_optimizer(plain["optimizer"], plain["layout"]),
+        "gradients": by_rank(plain.get("gradients", [])),
+        "loss": by_rank(plain.get("loss", {})),
+        "progress": plain_progress(plain, progress),
+        "history": {},
+        "run": {"format": 1},
+    }
+    if "trained" in plain and averages:
+        saved["ema"] = plain_average(plain)
+    elif "trained" in plain:
+        saved["state_dict"] = plain["trained"]
+    if "hooks" in plain:
+        saved["hooks"] = plain_hooks(plain)
+    return saved
+
+
+class Checkpoints:
+    """Saves and restores each entry of `state`. All ranks call it together.
+
+    An entry has `state_dict` and `load_state_dict`. It starts afresh if it also has
+    `is_outdated_by`, and that holds for a key whose value has changed.
+    """
+
+    def __init__(
+        self,
+        state: State,
+        model: nn.Module,
+        files: CheckpointFiles,
+        experiment: Experiment,
+        meta: State,
+        unit: str = "epoch",
+    ) -> None:
+        self.state = state
+        self.model = model
+        self.files = files
+        self.experiment = experiment
+        self.meta = meta
+        self.unit = unit  # what a checkpoint at an epoch's end is named after
+        self.progress = state["progress"]
+        self.folder = files.folder.path
+        self.names: list[str] = []  # of this run's checkpoints, the oldest first
+        self.origins: list[str] = []  # the paths and checksums of where it has started
+
+    def collect(self) -> State:
+        checkpoint = {name: part.state_dict() for name, part in self.state.items()}
+        checkpoint["rank_buffers"] = differing_buffers(self.model)
+        position = {"epoch": self.progress.epoch, "iter": self.progress.iteration}
+        checkpoint["meta"] = self.meta | position
+        checkpoint["flags"] = self.experiment.flags
+        checkpoint["run"] = self.experiment.state_dict() | {
+            "format": 1,
+            "files": list(self.names),
+            "origins": self.origins,
+            "evaluation_owed": self.progress.awaits_evaluation,
+        }
+        return checkpoint
+
+    def require_sound_state(self) -> None:
+        history = self.state["history"]
+        history.require_finite(history.gather_steps())
+        names = {id(p): name for name, p in self.model.named_parameters()}
+        groups = groups_of(self.state["optimizer"].optimizer)
+        trained = {id(p): p for p in self.model.parameters()}
+        trained |= {id(p): p for group in groups for p in group["params"]}
+        broken = [
+            names.get(key, "a parameter outside of the model")
+            for key, parameter in trained.items()
+            if parameter.requires_grad and not parameter.isfinite().all()
+        ]
+        if anywhere := max(world.gather(broken)):
+            sys.exit(f"Not saving: an update has made {anywhere[0]} non-finite.")
+        require_all_saved(self.state, self.model)
+
+    def save(self, unit: str = "") -> None:
+        self.require_sound_state()
+        stem = f"iter_{self.progress.iteration}"
+        if (unit or self.unit) == "epoch" and self.progress.between_epochs:
+            stem = f"epoch_{self.progress.epoch}"
+        name = stem + self.files.suffix
+        self.names = [*(other for other in self.names if other != name), name]
+        self.files.store(name, self.collect(), self.progress.finished)
+        self.names = self.names[-self.files.keep :]
+
+    def save_best(self) -> None:
+        self.require_sound_state()
+        checkpoint = self.collect()
+        checkpoint["run"]["evaluation_owed"] = False  # It comes of this evaluation.
+        self.files.store("best.pth", checkpoint, self.progress.finished)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """If a signal or an error cuts the block short, the resumed run repeats it."""
+        self.progress.awaits_evaluation = True
+        try:
+            on_main(self.files.folder.own)
+            yield
+        except InterruptedError:
+            return
+        except BaseException as error:
+            if is_on_all_ranks(error) or world.size == 1:  # Saving takes all ranks.
+                self.save()
+            raise
+        self.progress.awaits_evaluation = False
+
+    def is_here(self, path: Path) -> bool:
+        return path.resolve().parent == self.folder.resolve()
+
+    def spellings(self, path: Path) -> list[str]:
+        """The second stays the same when the project is moved."""
+        return [os.path.abspath(path), os.path.relpath(path, self.folder)]
+
+    def started_from(self, path: Path, origins: list[str]) -> bool:
+        """Whether a run with these origins began at this file, as it is now."""
+        if not set(self.spellings(path)) & set(origins):
+            return False
+        checksums = [origin for origin in origins if origin.startswith("content ")]
+        if self.is_here(path) or not (checksums and path.exists()):
+            return True  # The run's own files change as it goes on.
+        return self.files.checksum(path) in checksums
+
+    def starting_point(self, given: str, planned: str) -> tuple[Path | None, bool]:
+        """The checkpoint to go on from, and whether it is the one that was named."""
+        newest = self.files.newest()
+        if not (given or planned):
+            return newest, False
+        named = Path(given or planned).expanduser()
+        saved = self.files.peek(newest) if newest else {}
+        if not self.started_from(named, saved.get("run", {}).get("origins", [])):
+            return named, True
+        if given and self.experiment.changes_since(saved):
+            return named, True
+        return newest, False  # The same command is given again.
+
+    def read(self, path: Path, is_named: bool) -> State:
+        saved = self.files.read(path)
+        if "experiment" in saved:
+            if not is_named:
+                sys.exit(f"{path} is a plain script's. {self.ways_on(path)}")
+            converted = from_plain(saved, self.progress, "ema" in self.state)
+            saved = self.files.adopt(converted)
+        if saved.get("run", {}).get("format") != 1:
+            sys.exit(
+                f"{path} holds no run to resume. Try --load-from, or `format: mmcv`."
+            )
+        return saved
+
+    def ways_on(self, path: Path) -> str:
+        return (
+            "Give another --work-dir, or --fresh to move that run aside, "
+            f"or --resume-from {path} to go on."
+        )
+
+    def resume(
+        self,
+        given: str | None,
+        planned: str | None = None,
+        convert: Callable[[Path], State | None] | None = None,
+        keeps_optimizer: bool = True,
+    ) -> bool:
+        """Go on from this run's newest checkpoint, or else from one that is named.
+
+        `given` is named by a flag, and `planned` by the spec. `convert` reads it if
+        another tool wrote it. Gives False if there is nothing to go on from.
+        """
+        require_all_saved(self.state, self.model)
+        path, is_named = on_main(
+            lambda: self.starting_point(given or "", planned or "")
+        )
+        if path is None:
+            on_main(lambda: self.files.set_aside([], 0))
+            return False
+        foreign = convert(path) if convert and is_named else None
+        saved = self.files.adopt(foreign) if foreign else self.read(path, is_named)
+        changes = on_main(lambda: self.experiment.changes_since(saved))
+        listed = "".join(f"\n  {key}: {change}" for key, change in changes.items())
+        if changes and not is_named:
+            sys.exit(f"The experiment has changed:{listed}\n{self.ways_on(path)}")
+        self.take_over_files(saved, path)
+        if is_named:
+            self.begin_at(saved, path, keeps_optimizer)
+        elif path.name != "latest.pth":
+            on_main(lambda: self.files.link_latest(path.name))
+        self.forget_outdated(saved, list(changes))
+        self.restore(saved, path)
+        if is_named:
+            self.make_room(path)
+        if changes:
+            log.warning(f"Going on with new settings:{listed}")
+        log.info(f"Resumed from {path} at iteration {self.progress.iteration}.")
+        return True
+
+    def take_over_files(self, saved: State, path: Path) -> None:
+        self.origins = saved["run"].get("origins", [])
+        if self.is_here(path):
+            self.names = saved["run"].get("files") or [path.resolve().name]
+        else:
+            saved["history"]["sizes"] = {}  # Its logs are elsewhere.
+
+    def begin_at(self, saved: State, path: Path, keeps_optimizer: bool) -> None:
+        self.origins += [
+            *self.spellings(path),
+            on_main(lambda: self.files.checksum(path)),
+        ]
+        saved["progress"]["ended_early"] = False
+        if not keeps_optimizer:
+            saved["optimizer"] = {}
+
+    def make_room(self, start: Path) -> None:
+        is_here = self.is_here(start)
+        keep = [*self.names, start.resolve().name] if is_here else []
+        on_main(lambda: self.files.set_aside(keep, self.progress.iteration))
+        if (
+            self.progress.is_complete and not is_here
+        ):  # No step is left that would save.
+            self.save()
+            self.files.finish()
+
+    def forget_outdated(self, saved: State, changed: list[str]) -> None:
+        for name, part in self.state.items():
+            if hasattr(part, "is_outdated_by") and any(
+                map(part.is_outdated_by, changed)
+            ):
+                saved.pop(name, None)
+        if changed:  # The new learning rate wins.
+            for optimizer in each_optimizer(saved["optimizer"]):
+                optimizer.pop("param_groups", None)
+
+    def restore(self, saved: State, path: Path) -> None:
+        require_all_weights(saved, path)
+        own_buffers = of_this_rank(saved.get("rank_buffers", [{}]))
+        saved["state_dict"].update(own_buffers)
+        for name, part in self.state.items():
+            if name not in saved:
+                log.info(f"`{name}` is not taken from the checkpoint, and starts anew.")
+                continue
             try:
-                iterations[path] = peek(path).get("meta", {}).get("iter", 0)
-                break
-            except SystemExit as error:
-                log.warning(f"{error}\nLooking for an earlier checkpoint.")
-    if any(series) and not iterations:
-        sys.exit(f"No checkpoint in {args.work_dir} can be read.")
-    return max(iterations, key=iterations.__getitem__, default=None)
+                part.load_state_dict(saved[name])
+            except RuntimeError as error:
+                sys.exit(f"The checkpoint does not fit this model. {error}")
+        # An entry may have brought back those of rank 0.
+        names = own_buffers.keys() & self.model.state_dict()
+        set_buffers(self.model, {name: own_buffers[name] for name in names})
+        self.progress.awaits_evaluation = saved["run"].get("evaluation_owed", False)
+        self.experiment.go_on_from(saved)
 
 
 # --- Scorers ---
@@ -966,411 +2679,50 @@ def class_record(index: int, scores: Any) -> dict[str, Any]:
     return {"index": index, "label": label, "scores": scores.tolist()}
 
 
-# --- Logs and checkpoints ---
-
-
-def record_start(iteration: int = 0, finished: bool = False) -> None:
-    """Adds a line to runs.jsonl."""
-    commit = git("rev-parse", "HEAD").decode().strip() or None
-    start = {
-        "command": sys.argv,
-        "flags": vars(args),
-        "commit": commit,
-        "dirty": commit and bool(git("status", "--porcelain", "--untracked-files=no")),
-        "script": f"{zlib.crc32(SOURCE):08x}",
-        "python": platform.python_version(),
-        "torch": torch.__version__,
-        "host": platform.node(),
-        "world_size": world.size,
-        "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
-        "iteration": iteration,
-        "finished": finished,
-    }
-    path = args.work_dir / "runs.jsonl"
-    lines = path.read_bytes().splitlines() if path.exists() else []
-    start["diff"] = keep_diff() if start["dirty"] else None
-    if lines and iteration and not finished:
-        warn_of_other_code(lines[-1], start)
-    lines += [json.dumps(start, default=str).encode(), b""]
-    write_file(path.name, lambda file: file.write(b"\n".join(lines)))
-
-
-@dataclass
-class Run:
-    """A run that is going on. Its checkpoints hold all that changes here."""
-
-    model: nn.Module
-    optimizer: Any
-    progress: Progress
-    train_set: Any
-    val_set: Any
-    frozen: dict[str, int]  # checksums of the weights that checkpoints leave out
-    unlogged: list[Any] = field(default_factory=list)  # steps since the last log line
-    rates: State = field(default_factory=dict)  # of the latest step
-    sizes: State = field(default_factory=dict)  # of the logs, at the checkpoint
-    files: list[str] = field(default_factory=list)  # its checkpoints, oldest first
-    origins: list[str] = field(default_factory=list)  # what --resume-from named
-    # A resume warns of a change in these, and refuses one in `settings`.
-    flags: State = field(default_factory=lambda: {"--load-from": args.load_from})
-    logged_at: tuple[int, float] = (0, 0.0)  # the iteration and the time of that line
-    evaluation_owed: bool = False
-    as_read: State = field(default_factory=dict)  # the optimizer's state as loaded
-    bar: Any = None
-
-    def __post_init__(self) -> None:
-        self.settings: State = guarded_settings(self.train_set)
-
-
-def open_work_folder() -> None:
-    if args.smoke:
-        scratch = TemporaryDirectory(prefix="smoke_")
-        atexit.register(scratch.cleanup)
-        args.work_dir = world.gather(scratch.name)[0]
-    args.work_dir = Path(
-        args.work_dir, "export" if args.export else "test" if args.test else ""
-    ).expanduser()
-    on_main(lock_work_folder)
-    name = "export.log" if args.export else "test.log" if args.test else "train.log"
-    text_log = logging.FileHandler(args.work_dir / name, "a", "utf-8", delay=True)
-    for handler in (Console(), text_log):
-        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
-        log.addHandler(handler)
-    log.setLevel("ERROR" if world.rank else "INFO")
-    log.propagate = False
-    log_evaluations()
-
-
-def write_status(state: str) -> None:
-    write_json("status.json", {"state": state})
-
-
-def load_weights(model: nn.Module, path: str, strict: bool) -> Any:
-    checkpoint = read_foreign_checkpoint(path)
-    put_frozen_back(model, checkpoint, path)
-    weights = bare_weights(model, checkpoint)
-    explain_misfits(model.state_dict(), weights, path, strict)
-    missing, unexpected = model.load_state_dict(weights, strict=False)
-    if missing and (strict or len(unexpected) == len(weights)):
-        sys.exit(f"{path} lacks the weights {missing}.")
-    report = log.warning if missing or unexpected else log.info
-    report(f"Loaded {path}. Missing keys: {missing}. Unexpected keys: {unexpected}.")
-    return checkpoint
-
-
-SCRIPT = ast.parse(SOURCE)
-
-
-def call_in(builder: Callable[..., Any]) -> str:
-    """What a `build_` function does, as text with its imports spelled out."""
-    paths: dict[str, str] = {}
-    for node in SCRIPT.body:
-        if isinstance(node, ast.ImportFrom):
-            paths |= {n.asname or n.name: f"{node.module}.{n.name}" for n in node.names}
-        elif isinstance(node, ast.FunctionDef) and node.name == builder.__name__:
-            first, *rest = node.body[bool(ast.get_docstring(node)) :]
-            call = node if rest else getattr(first, "value", node)
-    for name in [node for node in ast.walk(call) if isinstance(node, ast.Name)]:
-        name.id = paths.get(name.id, name.id)
-    return ast.unparse(call)
-
-
-def record_step(run: Run, losses: State) -> None:
-    """Losses stay on their device until a line is due, so no step waits for them."""
-    values = {k: v.detach() if torch.is_tensor(v) else v for k, v in losses.items()}
-    now = run.progress
-    run.unlogged.append((now.iteration + 1, world.rank, now.share, values))
-    run.rates = rates(run.optimizer)
-    run.bar.update()
-
-
-def checked_steps(run: Run) -> list[Any]:
-    """The steps that are not logged yet. A loss that is not finite ends the run."""
-    for *_, values in run.unlogged:
-        values.update({name: float(value) for name, value in values.items()})
-    ranks, signals = zip(*world.gather((run.unlogged, stop.signalled)))
-    steps = sorted(step for own in ranks for step in own)
-    stop.next_vote = 0 if any(signals) else stop.next_vote
-    for iteration, rank, _, values in steps:
-        for name, value in values.items():
-            if "loss" in name and not math.isfinite(value):
-                sys.exit(f"At iteration {iteration} on rank {rank}: {name} is {value}.")
-    return steps
-
-
-def log_record(run: Run, mode: str, values: State) -> None:
-    """As in mmcv's logs, `epoch` and `iter` count from 1."""
-    now = run.progress
-    epoch = now.epoch + (now.sample > 0)
-    inner = now.inner_iter or now.iters_per_epoch
-    text = describe(headline(values) if mode == "val" else values)
-    if mode == "train":
-        text += f"  eta {tqdm.format_interval(values['time'] * now.iters_left)}"
-    log.info(f"{mode} epoch {epoch}  iter {inner}  {text}")
-    if world.rank == 0:
-        place = {"mode": mode, "epoch": epoch, "iter": inner, "step": now.iteration}
-        record = place | {"lr": run.rates["lr"]} | values
-        append_json(record)
-
-
-def log_losses(run: Run) -> None:
-    """One line, with the means over the samples and ranks since the last one."""
-    totals, counts = Counter[str](), Counter[str]()
-    for _, _, samples, values in checked_steps(run):
-        for name, value in values.items():
-            if math.isfinite(value):
-                totals[name] += value * samples
-                counts[name] += samples
-    values = run.rates | {name: totals[name] / counts[name] for name in totals}
-    before, run.logged_at = run.logged_at, (run.progress.iteration, time.perf_counter())
-    steps = run.progress.iteration - before[0]
-    values["time"], run.unlogged = (run.logged_at[1] - before[1]) / steps, []
-    values["data_time"], run.progress.waited = run.progress.waited / steps, 0.0
-    if world.device.type == "cuda":
-        values["memory"] = torch.cuda.max_memory_allocated() // 2**20
-    log_record(run, "train", values)
-
-
-def by_rank(state: Any) -> list[Any]:
-    """A plain script for one process saves its own state, and not a list."""
-    return state if isinstance(state, list) else [state]
-
-
-def plain_optimizer(saved: State, layout: list[Any]) -> State:
-    kind, *groups = layout
-    names = [name for group in groups for name, _ in group]
-    return saved | {"type": kind, "names": names}
-
-
-def plain_progress(plain: State, run: Run) -> State:
-    meta = plain["meta"]
-    steps = round(meta.get("part_of_epoch", 0) * run.progress.iters_per_epoch)
-    progress = {
-        "iteration": meta["iter"],
-        "epoch": meta["epoch"],
-        "sample": steps * run.progress.batch,
-        "batch": run.progress.batch,
-    }
-    return progress
-
-
-def from_plain(plain: State, run: Run) -> State:
-    """The same state, as this script would have saved it."""
-    saved: State = plain | {
-        "state_dict": plain.get("trained", plain["state_dict"]),
-        "rank_buffers": [{}],
-        "gradients": by_rank(plain.get("gradients", [])),
-        "loss": by_rank(plain.get("loss", {})),
-        "progress": plain_progress(plain, run),
-        "history": {"sizes": {}},
-        "run": {"format": 1, "settings": run.settings, "files": [], "origins": []},
-    }
-    saved["run"]["evaluation_owed"] = False
-    if isinstance(plain["layout"], dict):
-        saved["optimizer"] = {
-            name: plain_optimizer(own, plain["layout"][name])
-            for name, own in plain["optimizer"].items()
-        }
-    else:
-        saved["optimizer"] = plain_optimizer(plain["optimizer"], plain["layout"])
-    return saved
-
-
-def save(run: Run, name: str = "") -> None:
-    """Write a checkpoint. All ranks call this together."""
-    model, now, unlogged = run.model, run.progress, checked_steps(run)
-    named = model.named_parameters()
-    bad = [key for key, p in named if p.requires_grad and not p.isfinite().all()]
-    bad = max(world.gather(bad))
-    if bad:
-        sys.exit(f"Not saving: an update has made {bad[0]} non-finite.")
-    own = f"iter_{now.iteration}" if now.sample else f"epoch_{now.epoch}"
-    name = f"{name or own}.pth"
-    run.files = [file for file in run.files if file != name] + [name]
-    sizes = {path.name: path.stat().st_size for path in args.work_dir.glob("*.log*")}
-    place = ("iteration", "epoch", "sample", "batch", "ended_early")
-    notes = ("settings", "files", "origins", "flags", "evaluation_owed")
-    checkpoint: State = {
-        "meta": {"epoch": now.epoch, "iter": now.iteration},
-        "state_dict": model.state_dict(),
-        "rank_buffers": differing_buffers(model),
-        "optimizer": optimizer_state(model, run.optimizer),
-        "progress": {key: getattr(now, key) for key in place},
-        "history": {"unlogged": unlogged, "rates": run.rates, "sizes": sizes},
-        "run": {key: getattr(run, key) for key in notes} | {"format": 1},
-    }
-    if classes := classes_of(run.train_set):
-        checkpoint["meta"].setdefault("CLASSES", classes)
-    checkpoint |= run.as_read
-    leave_frozen_out(checkpoint, run.frozen)
-    on_main(lambda: store(name, to_cpu(checkpoint)))
-
-
-def restore(run: Run, saved: State) -> None:
-    model, ranks = run.model, saved["rank_buffers"]
-    saved["state_dict"].update(ranks[world.rank % len(ranks)])
-    try:
-        model.load_state_dict(saved["state_dict"])
-    except RuntimeError as error:
-        sys.exit(f"The checkpoint does not fit this model. {error}")
-    restore_optimizer(model, run.optimizer, saved["optimizer"])
-    if (batch := saved["progress"]["batch"]) != run.progress.batch:
-        log.warning(f"The global batch changes from {batch} to {run.progress.batch}.")
-    vars(run.progress).update(saved["progress"], batch=run.progress.batch)
-    run.progress.advance(0)
-    vars(run).update(
-        saved["history"] | saved["run"], settings=run.settings, flags=run.flags
-    )
-    run.unlogged = [] if world.rank else run.unlogged  # Rank 0 takes them all over.
-    if run.evaluation_owed:  # Its save comes before any step has set the rates.
-        run.as_read = {"optimizer": saved["optimizer"]}
-
-
-def content_of(start: Path) -> str:
-    return f"content {zlib.crc32(start.read_bytes())}"
-
-
-def began_at(start: Path, origins: list[str]) -> bool:
-    """Whether the run began at this file, and not at one that it has replaced."""
-    is_named = os.path.abspath(start) in origins
-    # The project may have been moved since.
-    is_named |= os.path.relpath(start, args.work_dir) in origins
-    # The run's own files change as it goes on, and older runs kept no content.
-    is_own = start.resolve().parent == args.work_dir.resolve()
-    knows_content = any(origin.startswith("content ") for origin in origins)
-    if is_own or not knows_content or not start.exists():
-        return is_named
-    return is_named and content_of(start) in origins
-
-
-def starting_point(settings: State) -> tuple[Path | None, bool]:
-    """The checkpoint to go on from, and whether it is one that the user has named."""
-    newest = newest_whole()
-    if not args.resume_from:
-        return newest, False
-    start = Path(args.resume_from).expanduser()
-    notes = peek(newest).get("run", {}) if newest else {}
-    if began_at(start, notes.get("origins", [])) and notes["settings"] == settings:
-        return newest, False
-    return start, True
-
-
-def resume(run: Run) -> None:
-    """Go on from this run's newest checkpoint, or else from the one that is named."""
-    path, is_named = on_main(lambda: starting_point(run.settings))
-    if not path:
-        on_main(lambda: set_aside([], 0))
-        return
-    saved = read_checkpoint(path)
-    if "experiment" in saved:
-        if not is_named:
-            remedy = f"Give another --work-dir, or --resume-from {path} to go on."
-            sys.exit(f"{path} is a plain script's. {remedy}")
-        saved = from_plain(saved, run)
-    if saved.get("run", {}).get("format") != 1:
-        sys.exit(f"{path} holds no run to resume. Try --load-from, or `format: mmcv`.")
-    old, new = saved["run"].get("settings", run.settings), run.settings
-    keys = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
-    changes = "".join(f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys)
-    if changes and not is_named:
-        remedy = f"Give another --work-dir, or --resume-from {path} to accept them."
-        sys.exit(f"These settings differ from the checkpoint's:{changes}\n{remedy}")
-    if is_named:
-        saved["run"]["origins"] += [os.path.abspath(path), content_of(path)]
-        # This spelling stays the same when the project is moved.
-        saved["run"]["origins"].append(os.path.relpath(path, args.work_dir))
-        saved["progress"]["ended_early"] = False
-    if path.resolve().parent != args.work_dir.resolve():  # Its files are not here.
-        saved["run"]["files"], saved["history"]["sizes"] = [], {}
-    if not saved["run"]["files"] and path.resolve().parent == args.work_dir.resolve():
-        saved["run"]["files"] = [path.resolve().name]
-    put_frozen_back(run.model, saved, path)
-    restore(run, saved)
-    for name, value in saved["run"].get("flags", {}).items():
-        if run.flags.get(name, value) != value:
-            change = f"{name} was {value!r} for {path}, and is {run.flags[name]!r} now"
-            if run.progress.finished and not is_named:
-                sys.exit(f"That run has finished: {change}. Give another --work-dir.")
-            log.warning(f"WARNING: {change}. The run goes on from there.")
-    if is_named:
-        keep = [*run.files, path.resolve().name] if run.files else []
-        on_main(lambda: set_aside(keep, run.progress.iteration))
-    if not is_named and path.name != "latest.pth":
-        on_main(lambda: link_latest(path.name))
-    if changes:
-        log.warning(f"Going on with new settings:{changes}")
-    log.info(f"Resumed from {path} at iteration {run.progress.iteration}.")
-
-
-def epochs_left(run: Run) -> Iterator[int]:
-    """Takes up the logs and an open evaluation, counts epochs, and keeps the status."""
-    progress = run.progress
-    on_main(lambda: record_start(progress.iteration, progress.finished))
-    if progress.finished and not run.evaluation_owed:
-        write_status("finished")
-        log.info(f"The run has finished at iteration {progress.iteration}.")
-        return
-    on_main(lambda: record_source(progress.iteration))
-    on_main(lambda: rewind_logs(run.sizes))
-    write_status("running")
-    log.info("The model and the loader are ready.")
-    devices = f"{world.size} x {world.device.type}, global batch {progress.batch}"
-    log.info(f"Training in {args.work_dir} on {devices}.")
-    log_parameters(run.model, run.optimizer.param_groups)
-    for key, (count, length) in {
-        "lr_schedule.warmup_iters": (LR_WARMUP_ITERS, progress.max_iters)
-    }.items():
-        if count >= length:
-            warn_once(f"`{key}` has {count}, and the run ends at {length}.")
-    total = progress.iteration + progress.iters_left
-    hidden = True if world.rank else None  # None: shown on a terminal alone
-    run.bar = tqdm(total=total, initial=progress.iteration, leave=False, disable=hidden)
-    run.logged_at = (progress.iteration, time.perf_counter())
-    if run.evaluation_owed:  # The run was stopped in the middle of one.
-        validate(run)
-        save(run)
-        run.as_read = {}
-    while not (progress.finished or stop.agreed):
-        yield progress.epoch
-    finished = progress.finished and not run.evaluation_owed
-    run.bar.close()
-    if args.smoke:
-        resume(run)  # Does the checkpoint load?
-    write_status(state := "finished" if finished else "stopped")
-    log.info(f"The run has {state} at iteration {progress.iteration}.")
-
-
 # --- Evaluation ---
 
 
 @contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
     """No gradients in the block. After it, modes and buffers are as they were."""
-    modes, own = {part: part.training for part in model.modules()}, buffers_of(model)
-    # What is scored is what a checkpoint holds: the buffers of rank 0.
-    shared = from_main(own)
-    set_buffers(model, shared)
-    try:
-        with torch.no_grad():
-            model.eval()
-            yield
-    finally:
-        model.train(modes[model])
-        for part, training in modes.items():
-            part.training = training
-        set_buffers(model, own)
+    with left_as_it_was(model), torch.no_grad():
+        if (
+            world.size > 1
+        ):  # What is scored is what a checkpoint holds: those of rank 0.
+            set_buffers(model, from_main(to_cpu(buffers_of(model))))
+        model.eval()
+        yield
+
+
+def remove_earlier_outputs(folder: Path, are_numbered: bool = True) -> None:
+    """The files of another test must not pass for this one's."""
+    (folder / "predictions.json").unlink(missing_ok=True)
+    for name in ("images", "arrays"):
+        if are_numbered:
+            for path in folder.glob(f"{name}/{'[0-9]' * 6}*"):
+                path.unlink()
+        else:
+            shutil.rmtree(folder / name, ignore_errors=True)
 
 
 class Spool:
     """Predictions wait on the disk, and an error with them waits for the metrics."""
 
-    batches, error = 0, ""
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.batches = 0
+        self.error = ""
+
+    def file_of(self, rank: int) -> Path:
+        return self.folder / f".predictions{rank}.tmp"
 
     @contextmanager
     def batch(self) -> Iterator[dict[int, Any]]:
-        path = args.work_dir / f".predictions{world.rank}.tmp"
+        """The block fills in a record for each index."""
+        records: dict[int, Any] = {}
         try:
-            yield (records := dict[int, Any]())  # by index
-            with path.open("ab" if self.batches else "wb") as file:
+            yield records
+            with self.file_of(world.rank).open("ab" if self.batches else "wb") as file:
                 pickle.dump(records, file)
             self.batches += 1
         except Exception as error:
@@ -1379,83 +2731,128 @@ class Spool:
                 self.error = repr(error)
 
     def read(self, rank: int, batches: int) -> Generator[Any, None, None]:
-        with (path := args.work_dir / f".predictions{rank}.tmp").open("a+b") as file:
-            file.seek(0)
-            for _ in range(batches):
-                yield from pickle.load(file).items()
-        path.unlink()
+        if batches:
+            with self.file_of(rank).open("rb") as file:
+                for _ in range(batches):
+                    yield from pickle.load(file).items()
 
-    def write(self, convert: Any = iter) -> None:
-        """`convert` gets the records in order. It must be lazy: rank 0 alone reads."""
-        (args.work_dir / "predictions.json").unlink(missing_ok=True)
-        counts, errors = zip(*world.gather((self.batches, self.error)))
-        self.error = max(errors)
-        pairs = heapq.merge(*map(self.read, range(world.size), counts))
-        if self.error:
-            sys.exit(f"The metrics are written, but no predictions: {self.error}")
-        texts = (json.dumps(e, default=float) for e in convert(r for _, r in pairs))
-        entries = (f"{', ' * bool(n)}{text}".encode() for n, text in enumerate(texts))
-        parts = itertools.chain([b"["], entries, [b"]\n"])
-        on_main(lambda: write_file("predictions.json", lambda f: f.writelines(parts)))
+    def write(self, convert: Callable[[Any], Any] = iter) -> None:
+        """`convert` turns the records, in the dataset's order, into the file's entries."""
+        counts, errors = zip(*world.gather((self.batches, self.error)), strict=True)
 
+        def write_entries(file: Any) -> None:
+            pairs = heapq.merge(*map(self.read, range(world.size), counts))
+            separator = ""
+            file.write(b"[")
+            for entry in convert(record for _, record in pairs):
+                file.write(f"{separator}{json.dumps(entry, default=float)}".encode())
+                separator = ", "
+            file.write(b"]\n")
 
-spool = Spool()
-
-
-def split_into_batches(dataset: Any) -> list[range]:
-    """The same batches for any process count, so the score is the same too."""
-    indices = range(count_samples(dataset))
-    if not indices:
-        sys.exit("There is nothing to evaluate: the dataset is empty.")
-    batches = [indices[start:][:BATCH_SIZE] for start in indices[::BATCH_SIZE]]
-    return batches[: 2 if args.smoke else None]
+        try:
+            if any(errors):
+                sys.exit(f"The metrics are written, but no predictions: {max(errors)}")
+            on_main(lambda: write_file(self.folder / "predictions.json", write_entries))
+        finally:
+            self.file_of(world.rank).unlink(missing_ok=True)
 
 
-def val_batches(dataset: Any, batches: list[range]) -> Iterator[Any]:
-    """This rank's share of `batches`, each with its indices."""
-    own = batches[world.rank :: world.size]
-    for indices in own:
-        stop.notice_orphaning()
-        if stop.signalled:
-            break
-        seed = f"{args.seed} evaluate {indices}"
-        batch = default_collate(load_samples(dataset, seed, indices))
-        reseed(args.seed, "predict", indices.start)
-        yield indices, to_device(batch, world.device)
-    if any(world.gather(stop.signalled)):
-        stop.agreed = True
-        raise InterruptedError
+# --- Checkpoints without the weights that stay frozen ---
+
+
+def checksum(weight: Any) -> int:
+    whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight  # FSDP's
+    return zlib.crc32(whole.detach().cpu().flatten().view(torch.uint8).numpy().data)
+
+
+def frozen_checksums(model: nn.Module) -> dict[str, int]:
+    weights = model.state_dict()
+    return {
+        name: checksum(weights[name])
+        for name, parameter in parameters_by_name(model).items()
+        if not (parameter.requires_grad or nn.parameter.is_lazy(parameter))
+        if name in weights
+    }
+
+
+def put_frozen_back(model: nn.Module, checkpoint: State, path: str | Path) -> None:
+    """The model's own weights take their place, if they are the same as then."""
+    own = model.state_dict()
+    frozen = checkpoint.pop("frozen", {})
+    if other := [n for n, c in frozen.items() if n not in own or checksum(own[n]) != c]:
+        sys.exit(
+            f"{path} was trained on other frozen weights: {len(other)} differ, such as "
+            f"{other[0]}. Give the same `model`, `load_from` and --seed as then."
+        )
+    checkpoint.get("state_dict", {}).update({name: own[name] for name in frozen})
+
+
+class TrainableCheckpoints(Checkpoints):
+    """They hold a checksum in the place of each weight that is as it was at the start."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.frozen = frozen_checksums(self.model)
+
+    def collect(self) -> State:
+        checkpoint = super().collect()
+        weights = checkpoint["state_dict"]
+        checkpoint["frozen"] = {}
+        for name, expected in self.frozen.items():
+            if checksum(weights[name]) == expected:  # A momentum teacher's does change.
+                checkpoint["frozen"][name] = expected
+                del weights[name]
+        return checkpoint
+
+    def restore(self, saved: State, path: Path) -> None:
+        put_frozen_back(self.model, saved, path)
+        super().restore(saved, path)
 
 
 # --- Export ---
 
 
-def first_batch(dataset: Any) -> Any:
+def first_batch(dataset: Any, collate: Callable[[Any], Any]) -> Any:
     """Three samples: for fewer than two, a tracer would fix the batch size."""
-    samples = list(itertools.islice(filter(lambda s: s is not None, dataset), 3))
+    present = (sample for sample in dataset if sample is not None)
+    samples = list(itertools.islice(present, 3))
     if not samples:
         sys.exit("There is no sample to check an export on.")
-    return to_device(default_collate((samples * 3)[:3]), world.device)
+    three = list(itertools.islice(itertools.cycle(samples), 3))
+    return to_device(collate(three), world.device)
 
 
 def named_tensors(value: Any, name: str = "") -> dict[str, Tensor]:
     """Those in any nesting of lists and mappings."""
     if isinstance(value, Tensor):
         return {name or "output": value}
-    listed = enumerate(value) if isinstance(value, (list, tuple)) else ()
-    entries = value.items() if isinstance(value, Mapping) else listed
-    found = [named_tensors(v, f"{name}_{k}" if name else str(k)) for k, v in entries]
-    return {name: tensor for part in found for name, tensor in part.items()}
+    if isinstance(value, (list, tuple)):
+        value = dict(enumerate(value))
+    found: dict[str, Tensor] = {}
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            found |= named_tensors(item, f"{name}_{key}" if name else str(key))
+    return found
 
 
 class Example(nn.Module):
     """The model as `predict` calls it: tensors in, and a tensor or a dict of them out."""
 
     def __init__(
-        self, model: nn.Module, predict: Callable[..., Any], batch: Any
+        self,
+        model: nn.Module,
+        predict: Callable[..., Any],
+        batch: Any,
+        rebuild: Callable[[], Any],
+        select: Callable[[Any], Any] = lambda output: output,
     ) -> None:
+        """`rebuild` builds the model anew, and `select` picks what a graph gives."""
         super().__init__()
-        self.model, self.predict, self.batch = model.eval(), predict, batch
+        self.model = model.eval()
+        self.predict = predict
+        self.batch = batch
+        self.rebuild = rebuild
+        self.select = select
         try:
             self.expected = self.predictions_of(model)
         except (TypeError, NotImplementedError) as error:
@@ -1466,6 +2863,25 @@ class Example(nn.Module):
         with torch.no_grad():
             return named_tensors(self.predict(model.eval(), self.batch)[0])
 
+    def record_call(self) -> None:
+        """Find out with which arguments `predict` calls the model."""
+        calls: list[Any] = []
+        with self.model.register_forward_pre_hook(
+            lambda _, *call: calls.append(call), with_kwargs=True
+        ):
+            self.predictions_of(self.model)
+        self.arguments = calls[0][0] if calls else ()
+        self.keywords = calls[0][1] if calls else {}
+        given = dict(enumerate(self.arguments)) | self.keywords
+        self.inputs = {k: v for k, v in given.items() if isinstance(v, Tensor)}
+
+    def forward(self, *tensors: Tensor) -> Any:
+        given = dict(zip(self.inputs, tensors, strict=True))
+        arguments = [given.get(i, value) for i, value in enumerate(self.arguments)]
+        keywords = {key: given.get(key, value) for key, value in self.keywords.items()}
+        output = self.select(self.model(*arguments, **keywords))
+        return output if isinstance(output, Tensor) else named_tensors(output)
+
 
 def largest_gap(found: State, expected: State) -> float:
     """Between two sets of outputs, as a share of each output's greatest value."""
@@ -1474,22 +2890,20 @@ def largest_gap(found: State, expected: State) -> float:
         raise ValueError(f"the export gives {shapes[0]}, and the model {shapes[1]}")
     gaps = [0.0]
     for name in (name for name in expected if expected[name].numel()):
-        own, true = found[name].double().cpu(), expected[name].double().cpu()
-        gap = torch.where(own == true, 0, own - true).abs().max()
-        gaps.append(float(gap / true.nan_to_num(0, 0, 0).abs().max().clamp(min=1e-6)))
+        own = found[name].double().cpu()
+        true = expected[name].double().cpu()
+        gap = float(torch.where(own == true, 0, own - true).abs().max())
+        greatest = float(true.nan_to_num(0, 0, 0).abs().max())
+        gaps.append(gap / max(greatest, 1e-6))
         if not gaps[-1] <= 1e-3:
-            raise ValueError(
-                f"its `{name}` is off by {float(gap):.3g} from the model's"
-            )
+            raise ValueError(f"its `{name}` is off by {gap:.3g} from the model's")
     return max(gaps)
 
 
-def fresh_model() -> Any:
-    """As another user would build it: what is random is not what it was in the run."""
-    reseed(args.seed, "another user")
-    model = build_model().to(world.device)
-    load_initial_weights(model)
-    return model
+EARLIER_FILES = (
+    *("model[.-]*", "adapter_*", "config.json"),
+    *("runs.jsonl", "uncommitted_*.diff", "export.log", "status.json"),
+)
 
 
 def export_pretrained(example: Example, folder: Path) -> float:
@@ -1498,7 +2912,7 @@ def export_pretrained(example: Example, folder: Path) -> float:
         raise ValueError(f"{type(model).__name__} has no `save_pretrained`")
     model.save_pretrained(str(folder))
     if (folder / "adapter_config.json").exists():  # peft's, without the model under it
-        loaded = type(model).from_pretrained(fresh_model().unload(), str(folder))
+        loaded = type(model).from_pretrained(example.rebuild().unload(), str(folder))
         hint = ". A new head must be among the adapter's `modules_to_save`"
     else:
         loaded, hint = type(model).from_pretrained(str(folder)), ""
@@ -1509,10 +2923,13 @@ def export_pretrained(example: Example, folder: Path) -> float:
         raise ValueError(f"{error}{hint}") from error
 
 
-def write_export(example: Example, formats: dict[str, Any]) -> dict[str, float]:
+def write_export(
+    example: Example, formats: dict[str, Any], folder: Path
+) -> dict[str, float]:
     """No file takes its place before all formats have passed their checks."""
     gaps = {}
-    with TemporaryDirectory(prefix=".unfinished", dir=args.work_dir) as scratch:
+    folder.mkdir(exist_ok=True)
+    with TemporaryDirectory(prefix=".unfinished", dir=folder) as scratch:
         for name, write in formats.items():
             try:
                 gaps[name] = write(example, Path(scratch))
@@ -1520,13 +2937,13 @@ def write_export(example: Example, formats: dict[str, Any]) -> dict[str, float]:
                 cause = "\n".join(str(error).strip().splitlines()[:30])
                 sys.exit(f"Cannot export `{name}`: {type(error).__name__}: {cause}")
             log.info(f"Exported `{name}`. Its outputs are within {gaps[name]:.1e}.")
-        for earlier in ("model[.-]*", "adapter_*", "config.json"):  # of other weights
-            for path in args.work_dir.glob(earlier):
+        for earlier in EARLIER_FILES:
+            for path in folder.glob(earlier):
                 path.unlink()
         for path in sorted(Path(scratch).iterdir()):
             if path.is_dir():
-                shutil.rmtree(args.work_dir / path.name, ignore_errors=True)
-            path.replace(args.work_dir / path.name)
+                shutil.rmtree(folder / path.name, ignore_errors=True)
+            path.replace(folder / path.name)
     return gaps
 
 
@@ -1537,170 +2954,6 @@ def name_labels(model: nn.Module, classes: list[str]) -> None:
     if classes and list((getattr(config, "id2label", None) or {}).values()) == numbered:
         config.id2label = dict(enumerate(classes))
         config.label2id = {name: label for label, name in enumerate(classes)}
-
-
-# --- Guards and repairs ---
-
-
-def count_samples(dataset: Any) -> int:
-    if isinstance(dataset, IterableDataset):
-        sys.exit(
-            f"{type(dataset).__name__} is a stream: say who shares it out, in "
-            "`data.split`. It takes no `sampler` and no `group_by`."
-        )
-    return len(dataset)
-
-
-def explain_misfits(own: State, weights: State, path: str, strict: bool) -> None:
-    if own and not own.keys() & weights.keys():
-        first = list(weights)[:3]
-        sys.exit(f"No weight in {path} fits the model; it starts with {first}.")
-    misfits = "".join(
-        f"\n  {k}: {list(v.shape)} in the file, {list(own[k].shape)} in the model"
-        for k, v in weights.items()
-        if isinstance(own.get(k), Tensor)
-        and not nn.parameter.is_lazy(own[k])
-        and v.shape != own[k].shape
-    )
-    if misfits:
-        remedy = "" if strict else "; `load_from.skip` leaves weights out"
-        sys.exit(f"Shapes differ in {path}{remedy}:{misfits}")
-
-
-def is_on_all_ranks(error: BaseException) -> bool:
-    """Where this script gives up with a message, all its ranks do."""
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return isinstance(error, SystemExit) and place.filename == __file__
-
-
-@contextmanager
-def recording_failures() -> Iterator[None]:
-    """A failure on any rank goes into the log and into status.json."""
-    try:
-        yield
-    except BaseException as error:
-        if not is_on_all_ranks(error):
-            log.exception(f"Rank {world.rank} failed:")
-        elif world.rank == 0:
-            log.error(f"Error: {error}")
-        if "find_unused_parameters" in str(error):
-            fix = "set `dist.find_unused_parameters: true` in the spec, or `freeze`"
-            log.error(f"Some parameters got no gradient: {fix} them.")
-        # A refusal to start leaves the status of the run that the folder holds.
-        status = args.work_dir / "status.json"
-        has_ended = status.exists() and "running" not in status.read_text()
-        if not (has_ended and is_on_all_ranks(error)):
-            with suppress(SystemExit):
-                write_file(
-                    status.name, lambda file: file.write(b'{"state": "failed"}\n')
-                )
-        if isinstance(error, Exception) or is_on_all_ranks(error):
-            sys.exit(1)
-        raise
-
-
-@contextmanager
-def saving_on_failure(save: Callable[[], None]) -> Iterator[None]:
-    """An error in an evaluation must not cost the training before it."""
-    try:
-        yield
-    except (SystemExit, Exception) as error:
-        if is_on_all_ranks(error) or world.size == 1:  # Saving takes all ranks.
-            save()
-        raise
-
-
-def lock_work_folder() -> None:
-    """The system frees this lock when the process dies, and workers never hold it."""
-    try:
-        args.work_dir.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(args.work_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-    except OSError as error:
-        sys.exit(f"Cannot lock the work folder {args.work_dir}: {error}")
-    try:
-        import fcntl
-
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        holder = os.read(descriptor, 200).decode().strip()
-        sys.exit(f"A running job is using {args.work_dir}: {holder}. Give --work-dir.")
-    except (ImportError, OSError):
-        log.warning(
-            f"WARNING: {args.work_dir} has no locks. Start no second job in it."
-        )
-    holder = f"process {os.getpid()} on {platform.node()}"
-    with suppress(OSError):  # A full disk is named where it matters.
-        os.write(descriptor, holder.ljust(200).encode())
-
-
-class Console(logging.Handler):
-    """Writes above the progress bar."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # A closed terminal must not cost the last save.
-            tqdm.write(self.format(record))
-            sys.stdout.flush()
-
-
-def log_evaluations() -> None:
-    if args.test:
-        return
-    handler = logging.FileHandler(args.work_dir / "eval.log", "a", "utf-8", delay=True)
-    # It takes the tables of scores, and the lines that start with "val".
-    handler.addFilter(lambda r: r.name != log.name or r.getMessage()[:4] == "val ")
-    log.addHandler(handler)
-
-
-def set_aside(keep: list[str], iteration: int) -> None:
-    """Move away what a run that starts at `iteration` would write over."""
-    paths = [p for p in numbered("epoch") + numbered("iter") if p.name not in keep]
-    for path in real_files("best", "latest"):
-        if path.name in keep:
-            continue
-        if not keep or peek(path)["meta"]["iter"] > iteration:
-            paths.append(path)
-    if paths:
-        aside = Path(tempfile.mkdtemp(prefix="replaced_", dir=args.work_dir))
-        for path in [
-            *args.work_dir.glob("train.log*"),
-            *args.work_dir.glob("eval.log"),
-        ]:
-            shutil.copy(path, aside)
-        for path in paths:
-            path.rename(aside / path.name)
-        latest = args.work_dir / "latest.pth"
-        if latest.is_symlink() and not latest.exists():  # Its file has just been moved.
-            latest.unlink()
-            if keep:
-                link_latest(keep[-1])
-        log.warning(f"The checkpoints that this run replaces are now in {aside}.")
-
-
-def record_source(iteration: int) -> None:
-    path = args.work_dir / "train.py"
-    if path.exists() and path.read_bytes() != SOURCE:
-        earlier = path.with_name(f"train.until_iter_{iteration}.py")
-        while earlier.exists():
-            earlier = earlier.with_suffix(".again.py")
-        path.rename(earlier)
-        log.warning(f"The script has changed. What {path} held is now {earlier}.")
-    write_file(path.name, lambda file: file.write(SOURCE))
-
-
-def keep_diff() -> str:
-    """Writes what is not committed, as `git apply` takes it. Returns the file's name."""
-    diff = git("diff-index", "--patch", "--binary", "HEAD")
-    name = f"uncommitted_{zlib.crc32(diff):08x}.diff"
-    write_file(name, lambda file: file.write(diff))
-    return name
-
-
-def warn_of_other_code(earlier: bytes, start: State) -> None:
-    with suppress(ValueError, KeyError, TypeError):  # A damaged record stops no run.
-        for key in ("commit", "torch"):
-            if (was := json.loads(earlier)[key]) != start[key]:
-                now = f"and goes on under {start[key]}"
-                log.warning(f"WARNING: The run was under {key} {was}, {now}.")
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ LR_STEP_EPOCHS = [2]
 LR_WARMUP_ITERS = 5
 LR_WARMUP_RATIO = 0.1
 GRAD_MAX_NORM = 35
-GPUS = 2
+GPUS = 2  # changes no result
 LOG_EVERY_ITERS = 5  # changes no result
 
 SOURCE = Path(__file__).read_bytes()  # as it was when this run started
@@ -305,14 +305,11 @@ def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
     return sum(outputs) / len(outputs) if isinstance(first, (int, float)) else first
 
 
-class MeanParallel(nn.DataParallel[nn.Module]):
+class MeanParallel(nn.DataParallel):  # type: ignore[type-arg]
     """A DataParallel whose devices may return losses."""
 
     def gather(self, outputs: Any, output_device: Any) -> Any:
         return merge_outputs(outputs, torch.device(output_device))
-
-
-NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
 def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -394,6 +391,9 @@ class Apply(nn.Module):
 
     def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(self.model, *arguments)
+
+
+NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
 def in_deformable_conv(model: nn.Module, owner: str) -> bool:

@@ -62,7 +62,7 @@ LR_STEP_EPOCHS = [2]
 LR_WARMUP_ITERS = 5
 LR_WARMUP_RATIO = 0.1
 GRAD_MAX_NORM = 35
-GPUS = 2
+GPUS = 2  # changes no result
 LOSS_SCALE = 512
 EVAL_TOPK = [1]
 LOG_EVERY_ITERS = 5  # changes no result
@@ -355,6 +355,38 @@ def linear_warmup(iteration: int, length: int, ratio: float) -> float:
 # --- Losses, parameters and wrappers ---
 
 
+def buffers_of(model: nn.Module) -> dict[str, Tensor]:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
+    saved = model.state_dict()
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        k: v.clone() for k, v in named if k in saved and not nn.parameter.is_lazy(v)
+    }
+
+
+def set_buffers(model: nn.Module, values: dict[str, Tensor]) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
+
+
+@contextmanager
+def left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """Restores modes and buffers: a quantizer, for one, learns in eval mode too."""
+    modes = {module: module.training for module in model.modules()}
+    buffers = buffers_of(model)
+    try:
+        yield
+    finally:
+        model.train(modes[model])
+        for module, is_training in modes.items():
+            module.training = is_training
+        set_buffers(model, buffers)
+
+
 def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
     """Join the devices' outputs: scalars are averaged, and batches concatenated."""
     first = outputs[0]
@@ -374,14 +406,11 @@ def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
     return sum(outputs) / len(outputs) if isinstance(first, (int, float)) else first
 
 
-class MeanParallel(nn.DataParallel[nn.Module]):
+class MeanParallel(nn.DataParallel):  # type: ignore[type-arg]
     """A DataParallel whose devices may return losses."""
 
     def gather(self, outputs: Any, output_device: Any) -> Any:
         return merge_outputs(outputs, torch.device(output_device))
-
-
-NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
 def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -465,10 +494,7 @@ class Apply(nn.Module):
         return function(self.model, *arguments)
 
 
-def in_deformable_conv(model: nn.Module, owner: str) -> bool:
-    """mmcv's rules for biases leave the offset layer of these alone."""
-    parent = model.get_submodule(owner.rpartition(".")[0])
-    return bool(owner) and "DeformConv2d" in type(parent).__name__
+NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
 def split_batch(batch: Any) -> tuple[Any, Any]:
@@ -492,20 +518,10 @@ def require_one_each(predictions: Any, indices: Sized) -> None:
         )
 
 
-@contextmanager
-def left_as_it_was(model: nn.Module) -> Iterator[None]:
-    """Restores modes and buffers: a quantizer, for one, learns in eval mode too."""
-    modes = {module: module.training for module in model.modules()}
-    buffers = {module: dict(module.named_buffers(recurse=False)) for module in modes}
-    values = {b: b.clone() for b in model.buffers() if not nn.parameter.is_lazy(b)}
-    yield
-    model.train(modes[model])
-    for module, is_training in modes.items():
-        module.training = is_training
-        for name, buffer in buffers[module].items():
-            setattr(module, name, buffer)  # The module may have replaced it.
-    for buffer, value in values.items():
-        buffer.data = value
+def in_deformable_conv(model: nn.Module, owner: str) -> bool:
+    """mmcv's rules for biases leave the offset layer of these alone."""
+    parent = model.get_submodule(owner.rpartition(".")[0])
+    return bool(owner) and "DeformConv2d" in type(parent).__name__
 
 
 # --- Scorers ---

@@ -59,7 +59,7 @@ LR_STEP_EPOCHS = [2]
 LR_WARMUP_ITERS = 5
 LR_WARMUP_RATIO = 0.1
 GRAD_MAX_NORM = 35
-GPUS = 2
+GPUS = 2  # changes no result
 LOG_EVERY_ITERS = 5  # changes no result
 
 SOURCE = Path(__file__).read_bytes()  # as it was when this run started
@@ -281,7 +281,7 @@ def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
     return sum(outputs) / len(outputs) if isinstance(first, (int, float)) else first
 
 
-class MeanParallel(nn.DataParallel[nn.Module]):
+class MeanParallel(nn.DataParallel):  # type: ignore[type-arg]
     """A DataParallel whose devices may return losses."""
 
     def gather(self, outputs: Any, output_device: Any) -> Any:

@@ -265,8 +265,6 @@ def linear_warmup(iteration: int, length: int, ratio: float) -> float:
 
 # --- Losses, parameters and wrappers ---
 
-NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
-
 
 def trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
@@ -285,6 +283,9 @@ def apply_multipliers(optimizer: Optimizer) -> None:
         group["lr"] *= group.pop("lr_mult")
         if (decay_mult := group.pop("decay_mult")) != 1 and "weight_decay" in group:
             group["weight_decay"] *= decay_mult
+
+
+NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
 def in_deformable_conv(model: nn.Module, owner: str) -> bool:

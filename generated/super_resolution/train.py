@@ -367,6 +367,38 @@ def is_due(count: int, interval: int, start: int) -> bool:
 # --- Losses, parameters and wrappers ---
 
 
+def buffers_of(model: nn.Module) -> dict[str, Tensor]:
+    """A copy of those that a checkpoint holds, such as BatchNorm's statistics."""
+    saved = model.state_dict()
+    named = model.named_buffers(remove_duplicate=False)
+    return {
+        k: v.clone() for k, v in named if k in saved and not nn.parameter.is_lazy(v)
+    }
+
+
+def set_buffers(model: nn.Module, values: dict[str, Tensor]) -> None:
+    for name, value in values.items():
+        buffer = model.get_buffer(name)
+        if buffer.shape == value.shape:
+            buffer.detach().copy_(value)
+        else:  # such as a table that grows with the inputs
+            buffer.data = value.to(buffer.device, copy=True)
+
+
+@contextmanager
+def left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """Restores modes and buffers: a quantizer, for one, learns in eval mode too."""
+    modes = {module: module.training for module in model.modules()}
+    buffers = buffers_of(model)
+    try:
+        yield
+    finally:
+        model.train(modes[model])
+        for module, is_training in modes.items():
+            module.training = is_training
+        set_buffers(model, buffers)
+
+
 def split_batch(batch: Any) -> tuple[Any, Any]:
     """Inputs and targets. Unlabelled data has None for its targets."""
     if isinstance(batch, Mapping):
@@ -386,22 +418,6 @@ def require_one_each(predictions: Any, indices: Sized) -> None:
             f"Expected {len(indices)} predictions, one per sample, but got {found}: "
             "set `select.output` or `eval.predict`."
         )
-
-
-@contextmanager
-def left_as_it_was(model: nn.Module) -> Iterator[None]:
-    """Restores modes and buffers: a quantizer, for one, learns in eval mode too."""
-    modes = {module: module.training for module in model.modules()}
-    buffers = {module: dict(module.named_buffers(recurse=False)) for module in modes}
-    values = {b: b.clone() for b in model.buffers() if not nn.parameter.is_lazy(b)}
-    yield
-    model.train(modes[model])
-    for module, is_training in modes.items():
-        module.training = is_training
-        for name, buffer in buffers[module].items():
-            setattr(module, name, buffer)  # The module may have replaced it.
-    for buffer, value in values.items():
-        buffer.data = value
 
 
 # --- Scorers ---

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from lab import BASE, ROOT, VAL, changed
-from specgen.checks.sbatch import seconds_in
+from specgen.features.slurm import seconds_in
 
 TEST_ONLY = changed(
     BASE, {"epochs": None, "optimizer": None, "data": {"test": VAL}, "eval": "accuracy"}

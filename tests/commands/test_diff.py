@@ -6,7 +6,7 @@ import pytest
 
 import specgen
 from projects import SPEC, commit
-from specgen.tools import summaries
+from specgen.review import summaries
 
 OLD_BASE, BASE = "HEAD:specs/_base.yaml", "specs/_base.yaml"
 

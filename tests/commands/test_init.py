@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 import specgen
 from lab import Lab
 from specgen.cli.commands.init import missing_packages
-from specgen.tools.starters import KINDS
+from specgen.output.starters import KINDS
 
 HAS_LEARNT = {
     "classification": lambda metrics: metrics["top1"] > 0.95,

@@ -10,7 +10,7 @@ from PIL import Image
 
 import specgen
 from lab import ROOT, VAL
-from specgen.tools.logs import read_run
+from specgen.plots.logs import read_run
 
 MMCV_LOG = ROOT / "tests/data/mmcv/mmcv_sample.log.json"
 

@@ -9,7 +9,7 @@ from allpairspy import AllPairs
 from scoring_cases import COCO_FILES
 
 from lab import BASE, VAL, call, changed, ref
-from specgen.checks.metric_names import direction
+from specgen.basis.metric_names import direction
 from specgen.language.diagnostics import SpecError
 
 EVALUATED = changed(BASE, {"data__val": VAL})

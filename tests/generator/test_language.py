@@ -16,7 +16,7 @@ def built(lab, model, flags=(), monkeypatch=None, **changes):
     script = runpy.run_path(str(lab.script(model=model, **changes).path))
     if monkeypatch:
         monkeypatch.setattr(sys, "argv", ["train.py", *flags])
-        script["parser"].parse_args(namespace=script["args"])
+        script["make_parser"]().parse_args(namespace=script["args"])
     return script["build_model"]()
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from specgen.cli import main
-from specgen.tools.importer.projects import Choices
+from specgen.importer.projects import Choices
 
 TOYS = Choices(model="toys.models.Net", dataset="toys.data.Points")
 

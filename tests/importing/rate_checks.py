@@ -10,9 +10,9 @@ import numpy as np
 from import_support import TOYS
 
 from specgen.checks.experiment import load_experiment
+from specgen.importer.convert import convert
 from specgen.plan import make_plan
-from specgen.tools.curves import link_schedule
-from specgen.tools.importer.convert import convert
+from specgen.review.curves import link_schedule
 
 ITERS_PER_EPOCH = 5
 BASES = [0.02, 0.0003]

@@ -14,11 +14,11 @@ from rate_checks import assert_real_rates
 
 from specgen.checks.experiment import load_experiment
 from specgen.emit.rendering import render_files
+from specgen.importer.convert import convert, make_draft
+from specgen.importer.files import configs_below
+from specgen.importer.projects import Choices
+from specgen.importer.reading import read_config
 from specgen.language.diagnostics import SpecError
-from specgen.tools.importer.convert import convert, make_draft
-from specgen.tools.importer.files import configs_below
-from specgen.tools.importer.projects import Choices
-from specgen.tools.importer.reading import read_config
 
 pytestmark = pytest.mark.slow
 # With the least number of training configs, and the least share without a TODO.

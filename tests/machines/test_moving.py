@@ -13,8 +13,8 @@ from lab import call
 from parts.base.devices import to_device
 from parts.scoring.restoration import self_ensemble
 from parts.training.data_parallel import ListParallel, merge_outputs
-from runtime.run import history
-from runtime.scale import parallel
+from runtime.folder.history import History
+from runtime.step import parallel
 from toys.faults import read_trace
 from toys.machines import ActivatedNorm
 
@@ -72,7 +72,7 @@ def test_sync_bn_keeps_or_refuses_a_forward_of_the_layers_own(monkeypatch):
         parallel.synchronize_batch_norm(nn.Sequential(ActivatedNorm(2)))
 
 
-def test_what_a_replayed_graph_would_overwrite_is_copied(monkeypatch):
+def test_what_a_replayed_graph_would_overwrite_is_copied():
     output = torch.zeros(1, 2, 2)
 
     def replay(images):
@@ -80,11 +80,12 @@ def test_what_a_replayed_graph_would_overwrite_is_copied(monkeypatch):
 
     images = torch.arange(4.0).view(1, 2, 2)
     assert self_ensemble(replay, images).equal(images)
-    monkeypatch.setattr(history, "spec", Mock())
-    run = Mock(unlogged=[], progress=SimpleNamespace(iteration=0, share=1))
-    history.record_step(run, {"loss": replay(images)})
+    optimizer = torch.optim.SGD([nn.Parameter(images)], 1)
+    history = History(Mock(), optimizer, Mock(iteration=0))
+    history.bar = Mock()
+    history.record_step({"loss": replay(images)})
     replay(images + 1)
-    assert run.unlogged[0][-1]["loss"].equal(images)
+    assert history.unlogged[0][-1]["loss"].equal(images)
 
 
 def test_cuda_graphs_and_accumulation_are_refused_together(lab):

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 from lab import ROOT, environment
-from specgen.tools.importer.reading import read_config
+from specgen.importer.reading import read_config
 
 SIZE_KEYS = ("img_scale", "scale", "scales", "crop_size", "size", "image_size")
 

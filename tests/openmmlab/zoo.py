@@ -18,8 +18,8 @@ from real_projects import Project, config_text, dictionaries, shrink_pictures
 from toy_sets import write_coco, write_videos, write_voc
 
 from specgen import SpecError, render
-from specgen.tools.importer.convert import import_config
-from specgen.tools.importer.projects import Choices
+from specgen.importer.convert import import_config
+from specgen.importer.projects import Choices
 
 FAILS_THERE = "fails under the project's runner too"
 

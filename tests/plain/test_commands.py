@@ -8,7 +8,7 @@ import pytest
 import specgen
 from lab import BASE, ROOT, VAL, call, changed, environment
 from projects import SPEC as SPEC_TEXT
-from specgen.tools.logs import read_run
+from specgen.plots.logs import read_run
 
 SPEC = changed(
     BASE,
@@ -177,9 +177,9 @@ def test_a_sweep_of_tests(lab, sweep):
 
 
 def test_the_variants_and_all_examples_and_starters_that_can_be_are_plain():
+    from specgen.basis.traits import Traits
     from specgen.checks.experiment import load_experiment
     from specgen.checks.plain_keys import obstacles
-    from specgen.checks.traits import Traits
 
     folders = ("spec/variants", "spec/examples", "templates/starters/*")
     for path in (p for folder in folders for p in ROOT.glob(f"{folder}/[a-z]*.yaml")):

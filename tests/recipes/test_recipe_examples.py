@@ -33,7 +33,7 @@ def names_in(script, monkeypatch, *flags):
     monkeypatch.chdir(script.lab.folder)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     names = runpy.run_path(str(script.path))
-    names["parser"].parse_args(list(map(str, flags)), names["args"])
+    names["make_parser"]().parse_args(list(map(str, flags)), names["args"])
     return names
 
 

@@ -13,7 +13,7 @@ from sweep_support import SWEPT, lines_of
 import specgen
 from lab import PATIENCE, ROOT, Result, assert_same_run, call, environment, wait_until
 from projects import SPECGEN
-from specgen.tools.sweeping.processes import last_words
+from specgen.sweeps.processes import last_words
 
 pytestmark = pytest.mark.slow
 

@@ -16,7 +16,7 @@ from sweep_support import SWEPT, make_run
 import specgen
 from lab import ROOT
 from projects import shell
-from specgen.tools.bands import curves_of, runs_below
+from specgen.plots.bands import curves_of, runs_below
 
 TOP1 = {0.01: [0.5, 0.6, 0.85], 0.1: [0.7, 0.8, 0.9], 1.0: [0.1, 0.2, 1 / 3]}
 RELEASED = ROOT / "tests/data/format_1"

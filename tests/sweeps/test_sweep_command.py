@@ -16,7 +16,7 @@ from sweep_support import make_run
 import specgen
 from lab import PATIENCE, wait_until
 from projects import SPEC, SPECGEN, clean_environment
-from specgen.tools.sweeping.processes import last_words
+from specgen.sweeps.processes import last_words
 
 TAGGED = SPEC.replace("Net}", 'Net, tag: "${tag}"}') + "vars: {tag: a}\n"
 COMMAND = ["sweep", "exp.yaml", "--python", "./python"]

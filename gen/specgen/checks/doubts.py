@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from specgen.checks.reaches import reaches
-from specgen.checks.traits import Traits, is_on, looks_like_stream
+from specgen.basis.reaches import reaches
+from specgen.basis.traits import Traits, is_on
 from specgen.language.calls import keeps_order
 from specgen.language.diagnostics import Problem
 from specgen.language.nodes import Node
@@ -42,7 +42,7 @@ def odd_batches(spec: Node) -> Iterator[Problem]:
 
 def unseen_hooks(traits: Traits) -> Iterator[Problem]:
     spec = traits.spec
-    is_stream = spec["data.split"] or any(map(looks_like_stream, spec["data.train"]))
+    is_stream = spec["data.split"]
     wish = spec["data.persistent_workers"]
     wants_new_workers = not wish.value if wish else traits.user_hooks
     if (

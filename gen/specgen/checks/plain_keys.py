@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from specgen.checks.traits import Traits, is_on
+from specgen.basis.traits import Traits, is_on
 from specgen.language.nodes import Node
 from specgen.language.schema import section
 
@@ -32,7 +32,7 @@ SECTIONS = {
     """),
     "checkpoint": names("every keep meta"),
     "log": names("every to"),
-    "resume": names("optimizer"),
+    "resume": names("optimizer watch_code"),
 }
 # Where a key names something built in, these are the names that are taken.
 CHOICES = {
@@ -110,16 +110,12 @@ def other_updates(traits: Traits) -> Iterator[Obstacle]:
 
 def obstacles(traits: Traits) -> list[Obstacle]:
     """All that keeps this spec from being a plain script."""
-    found = [
+    return [
         *other_keys(traits.spec),
         *other_choices(traits.spec),
         *other_hooks(traits),
         *other_updates(traits),
     ]
-    if "fresh" in traits.spec.variables():
-        what = "a var named `fresh`, since `--fresh` is its own flag"
-        found.append(Obstacle(what, traits.spec["vars.fresh"]))
-    return found
 
 
 def plain_would_serve(spec: Node) -> bool:

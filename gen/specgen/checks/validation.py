@@ -190,8 +190,11 @@ class Validation:
             if key not in children and "default" in inner:
                 default = from_plain(inner["default"])
                 children[key] = self.check(default, inner, f"{path}.{key}".lstrip("."))
-            if "x-since" in inner and is_default(children.get(key, MISTAKE), inner):
-                children[key] = replace(children[key], changes_nothing=True)
+            if is_default(children.get(key, MISTAKE), inner):
+                is_new = "x-since" in inner
+                children[key] = replace(
+                    children[key], is_default=True, changes_nothing=is_new
+                )
         return node.holding(children)
 
     def names_its_kind(self, node: Node, rules: Schema, path: str) -> bool:

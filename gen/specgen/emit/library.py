@@ -3,17 +3,18 @@
 import ast
 import builtins
 import symtable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from graphlib import TopologicalSorter
 from itertools import chain
 from pathlib import Path
 
+from specgen.basis.torch_versions import Version, as_version
 from specgen.language.assets import asset_dir
 
 BUILTINS = frozenset(dir(builtins)) | {"__file__"}
-# In the order of a script. A folder imports from earlier ones only, but for the guards,
-# which stand last since few readers need them.
+# In the order of a script. A folder imports from earlier ones only.
 FOLDERS = (
     "parts/base",
     "runtime/core",
@@ -22,17 +23,20 @@ FOLDERS = (
     "runtime/data",
     "parts/training",
     "runtime/step",
-    "runtime/scale",
     "parts/files",
-    "runtime/storage",
+    "runtime/folder",
+    "runtime/checkpoints",
     "parts/scoring",
-    "runtime/run",
     "runtime/scoring",
-    "runtime/export",
-    "runtime/openmmlab",
-    "runtime/guards",
+    "runtime/features",
+    "runtime/features/streams",
+    "runtime/features/fsdp",
+    "runtime/features/mistakes",
+    "runtime/features/export",
+    "runtime/features/openmmlab",
 )
 SHARED_FOLDERS = tuple(name for name in FOLDERS if name.startswith("parts/"))
+OLD_TORCH = "parts/old_torch"
 
 
 @dataclass(frozen=True, order=True)
@@ -61,6 +65,8 @@ class Definition:
 
 @dataclass(frozen=True)
 class Module:
+    name: str
+    docstring: str
     definitions: list[Definition]
     imports: list[Import]
 
@@ -93,8 +99,10 @@ def free_names(source: str) -> frozenset[str]:
 
 def read_module(path: Path) -> Module:
     source = path.read_text("utf-8")
-    lines, module = source.split("\n"), Module([], [])
-    for node in ast.parse(source).body:
+    lines = source.split("\n")
+    tree = ast.parse(source)
+    module = Module(path.stem, ast.get_docstring(tree) or "", [], [])
+    for node in tree.body:
         if isinstance(node, ast.Import):
             module.imports.extend(
                 Import(n.name, "", n.asname or "") for n in node.names
@@ -114,34 +122,29 @@ def read_module(path: Path) -> Module:
     return module
 
 
-def read_folder(folder: Path) -> list[Module]:
+def read_folder(name: str) -> list[Module]:
     """By name, but each after those that it imports: a base class must come first."""
+    folder = asset_dir("templates") / name
     modules = {path.stem: read_module(path) for path in sorted(folder.glob("[!_]*.py"))}
-    prefix = f"{folder.parent.name}.{folder.name}."
-    needs = {
-        name: [
-            i.module.removeprefix(prefix)
-            for i in module.imports
-            if i.module.startswith(prefix)
-        ]
-        for name, module in modules.items()
-    }
-    return [modules[name] for name in TopologicalSorter(needs).static_order()]
+    prefix = f"{name.replace('/', '.')}."
+    needs = {}
+    for stem, module in modules.items():
+        imported = (item.module.removeprefix(prefix) for item in module.imports)
+        needs[stem] = [other for other in imported if other in modules]
+    return [modules[stem] for stem in TopologicalSorter(needs).static_order()]
 
 
 @cache
 def modules_in(name: str) -> list[tuple[str, Module]]:
-    """Each module with the heading that it stands under: its folder's docstring."""
-    folder = asset_dir("templates") / name
-    heading = (folder / "__init__.py").read_text("utf-8").strip('"\n')
-    return [(heading, module) for module in read_folder(folder)]
+    """Each with its heading in a script: the folder's docstring, or else its own."""
+    opening = asset_dir("templates") / name / "__init__.py"
+    heading = opening.read_text("utf-8").strip('"\n')
+    return [(heading or module.docstring, module) for module in read_folder(name)]
 
 
-@cache
-def definitions(folders: tuple[str, ...] = FOLDERS) -> dict[str, Definition]:
-    """All definitions by name, in the order in which a script holds them."""
+def by_name(modules: Iterable[tuple[str, Module]]) -> dict[str, Definition]:
     found: dict[str, Definition] = {}
-    for heading, module in chain(*map(modules_in, folders)):
+    for heading, module in modules:
         for definition in module.definitions:
             if definition.name in found:
                 raise LookupError(
@@ -152,9 +155,21 @@ def definitions(folders: tuple[str, ...] = FOLDERS) -> dict[str, Definition]:
 
 
 @cache
-def known_imports() -> dict[str, Import]:
+def definitions(folders: tuple[str, ...], torch: Version) -> dict[str, Definition]:
+    """All that a script for this torch may hold, by name, and in the script's order."""
+    older = by_name(
+        (heading, module)
+        for heading, module in modules_in(OLD_TORCH)
+        if torch < as_version(module.name.removeprefix("before_").replace("_", "."))
+    )
+    usual = by_name(chain(*map(modules_in, folders)))
+    return older | {name: each for name, each in usual.items() if name not in older}
+
+
+@cache
+def known_imports(folders: tuple[str, ...]) -> dict[str, Import]:
     """What each imported name means: the same in the support code and the templates."""
-    modules = [module for _, module in chain(*map(modules_in, FOLDERS))]
+    modules = [module for _, module in chain(*map(modules_in, [OLD_TORCH, *folders]))]
     modules.append(read_module(asset_dir("templates") / "imports.py.j2"))
     imports = [item for module in modules for item in module.imports]
     return {

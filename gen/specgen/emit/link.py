@@ -2,9 +2,11 @@
 
 import ast
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from specgen.basis.code import Constant
+from specgen.basis.torch_versions import Version
 from specgen.emit.library import (
     BUILTINS,
     Definition,
@@ -15,7 +17,6 @@ from specgen.emit.library import (
     top_level_names,
 )
 from specgen.language.calls import ImportPath
-from specgen.plan.code import Constant
 
 PLACEHOLDER = re.compile(r"\0(\d+)\0")
 PYCOCOTOOLS = {
@@ -41,7 +42,7 @@ class Sources:
     constants: list[Constant]
     imports: list[ImportPath]  # the spec's, by the number in their placeholder
     folders: tuple[str, ...]  # of support code
-    fitted: Callable[[str], str]  # from a definition's text to this script's
+    torch: Version  # the oldest that the script must run on
     uses_pycocotools: bool
 
 
@@ -50,11 +51,10 @@ def needs_of(source: str) -> frozenset[str]:
 
 
 def gather(needs: Iterable[str], sources: Sources, defined: frozenset[str]) -> Linked:
-    """Follow names through the runtime until nothing new appears."""
-    available = definitions(sources.folders)
-    importable = known_imports()
+    """Follow names through the support code until nothing new appears."""
+    available = definitions(sources.folders, sources.torch)
+    importable = known_imports(sources.folders)
     constants = {constant.name: constant for constant in sources.constants}
-    texts: dict[str, str] = {}
     found, pending = set(defined), list(needs)
     while pending:
         if (name := pending.pop()) in found:
@@ -63,18 +63,14 @@ def gather(needs: Iterable[str], sources: Sources, defined: frozenset[str]) -> L
         if name in constants:
             pending += needs_of(constants[name].expression)
         elif name in available:
-            texts[name] = sources.fitted(available[name].text)
-            pending += needs_of(texts[name])
+            pending += free_names(available[name].text)
         elif name not in importable:
             raise LookupError(f"specgen rendered a name that nothing defines: {name}")
+    found -= defined
     return Linked(
         [constant for name, constant in constants.items() if name in found],
-        [
-            replace(d, text=texts[name])
-            for name, d in available.items()
-            if name in texts
-        ],
-        {importable[n] for n in found - defined - texts.keys() - constants.keys()},
+        [definition for name, definition in available.items() if name in found],
+        {importable[name] for name in found - available.keys() - constants.keys()},
     )
 
 
@@ -142,7 +138,7 @@ def link(body: str, sources: Sources) -> tuple[str, Linked]:
     defined = top_level_names(blank)
     for_header = {"os", "sys", "torch"}
     linked = gather(free_names(blank) | for_header, sources, defined)
-    if twice := defined & definitions(sources.folders).keys():
+    if twice := defined & definitions(sources.folders, sources.torch).keys():
         raise LookupError(
             f"A template and the support code both define {sorted(twice)}."
         )
@@ -151,18 +147,9 @@ def link(body: str, sources: Sources) -> tuple[str, Linked]:
         imports = set(map(from_pycocotools, imports))
     taken = {*names_in(blank), *BUILTINS, *(item.binds for item in imports)}
     taken |= {d.name for d in linked.support} | {c.name for c in linked.constants}
-    for definition in linked.support:  # Its local names must not hide the user's.
-        if PLACEHOLDER.search(definition.text):
-            taken |= names_in(PLACEHOLDER.sub("print", definition.text))
-    text = body + join_definitions(linked.support)
-    used = [sources.imports[n] for n in set(map(int, PLACEHOLDER.findall(text)))]
+    used = [sources.imports[n] for n in set(map(int, PLACEHOLDER.findall(body)))]
     named = name_imports(used, imports, taken)
     imports |= {item for item in named.values() if not item.is_builtin}
 
-    def with_names(source: str) -> str:
-        return PLACEHOLDER.sub(
-            lambda m: named[sources.imports[int(m[1])]].binds, source
-        )
-
-    support = [replace(d, text=with_names(d.text)) for d in linked.support]
-    return with_names(body), Linked(linked.constants, support, imports)
+    text = PLACEHOLDER.sub(lambda m: named[sources.imports[int(m[1])]].binds, body)
+    return text, replace(linked, imports=imports)

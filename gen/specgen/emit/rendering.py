@@ -2,26 +2,24 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from specgen.basis.identity import HARMLESS_KEY
+from specgen.basis.traits import Traits
 from specgen.checks.experiment import Experiment
-from specgen.checks.torch_versions import respelled
-from specgen.checks.traits import Traits
 from specgen.emit import imports
 from specgen.emit.library import FOLDERS, SHARED_FOLDERS
 from specgen.emit.link import Linked, Sources, join_definitions, link
-from specgen.emit.settling import specialized
 from specgen.emit.templating import fill, fill_code, formatted
 from specgen.plan import Plan, make_plan
 from specgen.plan.plain import PlainPlan, make_plain_plan
-from specgen.plan.plain.identity import HARMLESS_KEY
 from specgen.plan.sweeps import plan_sweep, sweep_text
 
 ENDING = 'if __name__ == "__main__":\n    main()\n'
 # A plain script counts all above this line as its experiment, shared parts included.
 BOOKKEEPING = "\n# --- Flags"
+SUPPORT = "# Support code, from here to the end."
 
 
 def header_variables(
@@ -38,51 +36,35 @@ def header_variables(
     }
 
 
-def support_text(linked: Linked) -> str:
-    """It is the same in most scripts, so each definition is formatted once."""
-    return join_definitions(
-        [replace(d, text=formatted(d.text)) for d in linked.support]
-    )
-
-
-def full_sources(plan: Plan) -> Sources:
-    def fitted(text: str) -> str:
-        return respelled(specialized(text, plan.has, plan.spec), plan.has.torch)
-
+def sources_of(plan: Plan | PlainPlan, folders: tuple[str, ...]) -> Sources:
+    constants = plan.code.ordered_constants()
+    has = plan.has
     return Sources(
-        plan.constants, plan.imports, FOLDERS, fitted, plan.has.uses_pycocotools
+        constants, plan.code.imports, folders, has.torch, has.uses_pycocotools
     )
 
 
 def full_text(plan: Plan) -> str:
-    body = fill_code("full/script.py.j2", **vars(plan))
-    body, linked = link(body, full_sources(plan))
+    body = fill_code("full/script.py.j2", **vars(plan), value=plan.code.value)
+    if plan.has.trains:  # By now, the templates too have asked for all their values.
+        plan.code.guard_the_rest()
+        body += fill_code("full/experiment.py.j2", **vars(plan))
+    body += f"\n\n{SUPPORT}\n"
+    body, linked = link(body, sources_of(plan, FOLDERS))
     later = plan.export.libraries if plan.export else []
     header = fill(
         "full/header.py.j2",
         **vars(plan),
         **header_variables(linked, plan.launch.torch, later),
         library_imports=imports.library_imports(linked.imports - {imports.TORCH}),
+        is_harmless=HARMLESS_KEY.match,
     )
-    return f"{formatted(header + body)}{support_text(linked)}\n\n{ENDING}"
+    return f"{formatted(header + body)}{join_definitions(linked.support)}\n\n{ENDING}"
 
 
 def plain_text(plan: PlainPlan) -> str:
-    def fitted(text: str) -> str:
-        return respelled(text, plan.has.torch)
-
-    code = plan.code
-    body = fill_code(
-        "plain/script.py.j2", **vars(plan), value=code.value, respelled=fitted
-    )
-    sources = Sources(
-        code.ordered_constants(),
-        code.imports,
-        SHARED_FOLDERS,
-        fitted,
-        plan.has.uses_pycocotools,
-    )
-    body, linked = link(body, sources)
+    body = fill_code("plain/script.py.j2", **vars(plan), value=plan.code.value)
+    body, linked = link(body, sources_of(plan, SHARED_FOLDERS))
     header = fill(
         "plain/header.py.j2",
         **vars(plan),
@@ -91,7 +73,7 @@ def plain_text(plan: PlainPlan) -> str:
         is_harmless=HARMLESS_KEY.match,
     )
     experiment, heading, rest = formatted(header + body).rpartition(BOOKKEEPING)
-    experiment = f"{experiment.rstrip()}\n{support_text(linked)}"
+    experiment = f"{experiment.rstrip()}\n{join_definitions(linked.support)}"
     return f"{experiment}\n{heading}{rest}\n\n{ENDING}"
 
 

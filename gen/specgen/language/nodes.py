@@ -29,6 +29,7 @@ class Node:
     inherited: bool = False
     parts: tuple[str | Variable, ...] = ()
     rules: Any = field(default=None, compare=False)  # of the schema, where a var stands
+    is_default: bool = field(default=False, compare=False)  # written or not
     changes_nothing: bool = False  # the default of a key that older releases lacked
 
     def __getitem__(self, path: str) -> "Node":

@@ -14,6 +14,7 @@ BUILT_IN_FLAGS = frozenset(
         "device",
         "resume_from",
         "load_from",
+        "fresh",
         "smoke",
         "no_validate",
         "test",

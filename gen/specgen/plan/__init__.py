@@ -2,29 +2,38 @@
 
 from dataclasses import dataclass
 
+from specgen.basis.code import Code
+from specgen.basis.intervals import log_due
+from specgen.basis.switches import Switches
 from specgen.checks.experiment import Experiment
-from specgen.language.calls import ImportPath
+from specgen.features.data import Data, plan_data
+from specgen.features.devices import Devices, plan_devices
+from specgen.features.ema import Ema, plan_ema
+from specgen.features.evaluation.prediction import (
+    Predictor,
+    own_predict,
+    plan_predictor,
+)
+from specgen.features.evaluation.scoring import Evaluation, plan_evaluation
+from specgen.features.evaluation.validating import Validation, plan_validation
+from specgen.features.export import Export, plan_export
+from specgen.features.fsdp import room_for_whole_tensors
+from specgen.features.hooks import Hooks, plan_hooks
+from specgen.features.hub_detectors import checks_pixels
+from specgen.features.identity import Identity, plan_identity
+from specgen.features.model import Model, plan_model
+from specgen.features.optimizers import Optimizer, plan_optimizers
+from specgen.features.precise_bn import PreciseBn, plan_precise_bn
+from specgen.features.saving import Saving, plan_saving
+from specgen.features.schedules.limits import Limit, plan_limits
+from specgen.features.schedules.policies import Schedule
+from specgen.features.slurm import Job, plan_job
+from specgen.features.step import Step, plan_step
+from specgen.features.streams import Streams, plan_streams
 from specgen.language.nodes import NOTHING
-from specgen.plan.code import Builder, Code, Constant, Guarded
-from specgen.plan.data import Data, plan_data
-from specgen.plan.devices import Devices, plan_devices
-from specgen.plan.evaluation import Evaluation, plan_evaluation
-from specgen.plan.exporting import Export, plan_export
 from specgen.plan.flags import Flags, plan_flags
-from specgen.plan.hooks import Hooks, plan_hooks
-from specgen.plan.intervals import log_due
 from specgen.plan.launch import Launch, plan_launch
-from specgen.plan.model import Model, plan_model
-from specgen.plan.optimizers import Optimizer, plan_optimizers
-from specgen.plan.prediction import Predictor, own_predict, plan_predictor
-from specgen.plan.saving import Saving, plan_saving
-from specgen.plan.schedules import Schedule
-from specgen.plan.slots import Slots, plan_slots
-from specgen.plan.slurm import Job, plan_job
-from specgen.plan.step import Step, plan_step
-from specgen.plan.sweeps import SweepRun, plan_sweep
-from specgen.plan.switches import Switches
-from specgen.plan.validating import Validation, plan_validation
+from specgen.plan.sweeps import SweepRun, plan_sweep, sweep_text
 
 
 @dataclass(frozen=True)
@@ -49,12 +58,15 @@ class Plan:
     flags: Flags
     job: Job | None
     sweep: list[SweepRun]
-    spec: Slots
-    # What the expressions above need:
-    builders: list[Builder]
-    constants: list[Constant]
-    guarded: list[Guarded]
-    imports: list[ImportPath]
+    ema: Ema | None
+    precise_bn: PreciseBn | None
+    streams: Streams | None
+    limits: list[Limit]
+    identity: Identity
+    checks_pixels: bool
+    whole_tensors: str
+    # It gives a template the constant for a key, and keeps what expressions need.
+    code: Code
 
 
 def make_plan(experiment: Experiment) -> Plan:
@@ -62,16 +74,17 @@ def make_plan(experiment: Experiment) -> Plan:
     # Nothing that shapes the script gets to see the sweep.
     spec = experiment.spec.holding(experiment.spec.value | {"sweep": NOTHING})
     has, code = Switches(spec), Code(spec)
-    model, data = plan_model(has, code), plan_data(has, code)
+    model = plan_model(has, code)
+    streams = plan_streams(has)
+    data = plan_data(has, code, streams)
     optimizers = plan_optimizers(has, code, data.global_batch)
     schedules = [s for each in optimizers for s in (each.lr, each.momentum) if s]
-    schedulers = [each.scheduler.variable for each in optimizers if each.scheduler]
     evaluation = plan_evaluation(has, code) if has.tests else None
     predictor, export = evaluation.predictor if evaluation else None, None
     if has.exports:
         own = own_predict(has, code)
         predictor = plan_predictor(has, code, own)
-        export = plan_export(has, "predict" if predictor else own)
+        export = plan_export(has, code, data, "predict" if predictor else own)
     return Plan(
         has=has,
         launch=plan_launch(has, experiment.path.name),
@@ -86,14 +99,17 @@ def make_plan(experiment: Experiment) -> Plan:
         evaluation=evaluation,
         predictor=predictor,
         export=export,
-        saving=plan_saving(has, code, schedulers) if has.trains else None,
+        saving=plan_saving(has, code) if has.trains else None,
         log_due=log_due(has, code) if has.trains else "",
         flags=plan_flags(experiment.spec, code),
-        job=plan_job(has, sweep) if has.slurm else None,
+        job=plan_job(has, sweep_text(sweep)) if has.slurm else None,
         sweep=sweep,
-        spec=plan_slots(has, code, data),
-        builders=code.ordered_builders(),
-        constants=code.ordered_constants(),
-        guarded=code.ordered_guarded(),
-        imports=code.imports,
+        ema=plan_ema(has, code),
+        precise_bn=plan_precise_bn(has, code),
+        streams=streams,
+        limits=plan_limits(has, code),
+        identity=plan_identity(has),
+        checks_pixels=checks_pixels(has),
+        whole_tensors=room_for_whole_tensors(has),
+        code=code,
     )

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from specgen.basis.literals import literal
 from specgen.language.nodes import Node, Variable
 from specgen.language.schema import Schema, resolve
-from specgen.plan.literals import literal
 
 # Each keyword's comparison, and its words.
 LIMITS = {

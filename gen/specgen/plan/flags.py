@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from specgen.basis.code import Code
+from specgen.basis.literals import literal
 from specgen.language.nodes import Node
 from specgen.plan.bounds import Bound, plan_bounds
-from specgen.plan.code import Code
-from specgen.plan.literals import literal
 
 # The built-in flags that replace a value of the spec.
 KEYS = {
@@ -22,6 +22,7 @@ class Flag:
     name: str
     default: str
     reading: str = ""  # the arguments of `add_argument` that parse it
+    help: str = ', help="%(default)s"'
 
     @property
     def option(self) -> str:
@@ -49,6 +50,8 @@ def plan_flag(name: str, node: Node, code: Code) -> Flag:
     )
     if isinstance(node.value, bool):
         reading += ', nargs="?", const=True'
+    if name in code.secret or "@" in str(node.value):  # The default may be a secret.
+        return Flag(name, code.expression(node), reading, help="")
     return Flag(name, code.expression(node), reading)
 
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from specgen.checks.torch_versions import as_text
-from specgen.plan.literals import in_docstring, literal
-from specgen.plan.switches import Switches
+from specgen.basis.literals import in_docstring, literal
+from specgen.basis.switches import Switches
+from specgen.basis.torch_versions import as_text
 
 
 @dataclass(frozen=True)
@@ -17,13 +17,11 @@ class Launch:
     dash: str  # within the names of torchrun's flags
     python_path: list[str]
     weights_to_test: str  # where a script that only tests may be left without any
-    contexts: list[str]  # what `main` runs in
 
 
 def plan_launch(has: Switches, source: str) -> Launch:
     spec = has.spec
     name = in_docstring(str(spec["name"].value))
-    contexts = {"recording_failures()": True, "cleanup": has.cleans_up}
     has_weights = any(node["path"] for node in spec["load_from"])
     given = ["args.test", *["args.export"] * has.exports]
     given += ["args.load_from"] * has.loads_before_testing
@@ -38,5 +36,4 @@ def plan_launch(has: Switches, source: str) -> Launch:
         dash="-" if has.dashed_flags else "_",
         python_path=[literal(folder.value) for folder in spec["python_path"]],
         weights_to_test="" if is_sure else any_given,
-        contexts=[context for context, is_used in contexts.items() if is_used],
     )

@@ -4,8 +4,8 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ import wandb
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 from torch.utils.tensorboard import SummaryWriter
+
+from parts.base.warning import warn_once
 
 Tracker = Callable[[dict[str, Any]], None]
 
@@ -102,3 +104,28 @@ def wandb_tracker(folder: Path, _step: int, flags: dict[str, Any]) -> Iterator[T
     with wandb.init(id=run_id, name=folder.name, dir=folder, resume="allow") as run:
         run.config.update(as_parameters(flags), allow_val_change=True)
         yield lambda record: run.log(tagged(record), step=record["step"])
+
+
+class Trackers(ExitStack):
+    """Hands each record to the trackers. The failure of one must not cost a checkpoint."""
+
+    def __init__(
+        self, openers: Sequence[Any], folder: Path, step: int, flags: dict[str, Any]
+    ) -> None:
+        super().__init__()
+        self.trackers = [
+            self.enter_context(each(folder, step, flags)) for each in openers
+        ]
+
+    def track(self, record: dict[str, Any]) -> None:
+        for tracker in self.trackers:
+            try:
+                tracker(record)
+            except Exception as error:  # noqa: BLE001 - A service can raise anything.
+                warn_once(f"A tracker has failed: {error!r}")
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:  # noqa: PYI036
+        try:
+            super().__exit__(kind, error, traceback)
+        except Exception as failure:  # noqa: BLE001
+            warn_once(f"A tracker has failed: {failure!r}")

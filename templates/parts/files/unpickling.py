@@ -1,20 +1,22 @@
-"""Reading checkpoints where torch's `weights_only` is not up to it."""
+"""Reading checkpoints without running what they name."""
 
 import pickle
 import re
 from collections import OrderedDict
-from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.serialization import add_safe_globals, clear_safe_globals, get_safe_globals
 
-PLAIN_NAMES = (
-    r"collections\.(OrderedDict|Counter)|_codecs\.encode"
-    r"|(builtins|__builtin__)\.(set|complex|bytearray)"
-    r"|torch\.(Size|device|Tensor|\w+Storage|nn\.parameter\.Parameter)"
-    r"|torch\.(serialization\._get_layout|_tensor\._rebuild_from_type_v2)"
-    r"|torch\._utils\._rebuild_(tensor(_v\d)?|parameter|sparse_tensor)"
-)
+
+def load_safely(file: Any, device: Any = "cpu", mmap: bool = False) -> Any:
+    return torch.load(file, device, weights_only=True, mmap=mmap)
+
+
+def refused_name(error: BaseException) -> str:
+    """The class or function that a safe load would not call."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else ""
 
 
 class Ignored:
@@ -40,33 +42,21 @@ def stand_in(path: str) -> type:
     return type(name, (base,), {"__module__": module or "builtins"})
 
 
-def refused_name(error: BaseException) -> str:
-    """The class or function that a safe load would not call."""
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return found[1] if found else ""
-
-
-def load_plain(path: Any, passes_over_objects: bool = False, to: Any = "cpu") -> Any:
-    """Calls nothing that the file names, but for what makes tensors and containers."""
-
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            is_dtype = module == "torch" and isinstance(
-                vars(torch).get(name), torch.dtype
-            )
-            if is_dtype or re.fullmatch(PLAIN_NAMES, f"{module}.{name}"):
-                return super().find_class(module, name)
-            if passes_over_objects:
-                return stand_in(f"{module}.{name}")
-            raise pickle.UnpicklingError(f"Unsupported global: GLOBAL {module}.{name}")
-
-    def load(file: Any, **options: Any) -> Any:
-        return Unpickler(file, **options).load()
-
-    module = SimpleNamespace(__name__="pickle", Unpickler=Unpickler, load=load)
-    reader = torch.serialization  # In 1.13, `torch.load` ignores its `pickle_module`.
-    with reader._open_file_like(path, "rb") as file:
-        if not reader._is_zipfile(file):
-            return reader._legacy_load(file, to, module, encoding="utf-8")
-        with reader._open_zipfile_reader(file) as archive:
-            return reader._load(archive, to, module, encoding="utf-8")
+def load_beside_objects(file: Any, mmap: bool = False) -> Any:
+    """Each class that a safe load refuses gets a harmless stand-in, one per attempt."""
+    allowed = list(get_safe_globals())
+    replaced = set()
+    try:
+        while True:
+            try:
+                return load_safely(file, mmap=mmap)
+            except pickle.UnpicklingError as error:
+                name = refused_name(error)
+                if not name or name in replaced:
+                    break
+                replaced.add(name)
+                add_safe_globals([stand_in(name)])
+    finally:
+        clear_safe_globals()
+        add_safe_globals(allowed)
+    return load_safely(file)  # Its refusal names the first object.

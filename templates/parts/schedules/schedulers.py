@@ -44,17 +44,6 @@ class Scheduler:
                 self.inner.step()
             self.take_rates()
 
-    def state(self) -> dict[str, Any]:
-        groups: Any = [group | {"params": []} for group in self.optimizer.param_groups]
-        own = {"steps": self.steps, "rates": self.rates, "groups": groups}
-        return own | {"inner": self.inner.state_dict()}
-
-    def restore(self, saved: dict[str, Any]) -> None:
-        self.inner.load_state_dict(saved["inner"])
-        self.steps, self.rates = saved["steps"], saved["rates"]
-        for group, values in zip(self.optimizer.param_groups, saved["groups"]):
-            group.update(values, params=group["params"])
-
 
 @cache
 def plateau(base: float, scores: tuple[float, ...], **options: Any) -> float:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from hotcoco import mask as coco_masks
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from parts.base.warning import warn_once
@@ -63,11 +63,19 @@ def detection_records(
     return {row[0]: detection_record(*row) for row in rows}
 
 
-def refuse_background(records: Mapping[int, Record]) -> None:
-    for index, record in records.items():
-        if "labels" in record and record["labels"].min(initial=1) < 1:
-            rule = "labels start at 1. `eval.predict` can shift or drop them"
-            raise ValueError(f"The model gives sample {index} label 0; {rule}.")
+def scores_background(model: nn.Module) -> bool:
+    """torchvision's RetinaNet and FCOS score label 0 too, though they count from 1."""
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    homes = [f"torchvision.models.detection.{name}" for name in ("retinanet", "fcos")]
+    return any(kind.__module__ in homes for kind in kinds)
+
+
+def refuse_background(records: Mapping[int, Record], model: nn.Module) -> None:
+    labelled = {index: r["labels"] for index, r in records.items() if "labels" in r}
+    wrong = [index for index, labels in labelled.items() if labels.min(initial=1) < 1]
+    if wrong and not scores_background(model):
+        rule = "labels start at 1. `eval.predict` can shift or drop them"
+        raise ValueError(f"The model gives sample {wrong[0]} label 0; {rule}.")
 
 
 def encode_masks(masks: Any, scale: Sequence[float]) -> list[Record]:

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
+from torchvision.transforms.functional import pil_to_tensor
+from torchvision.utils import draw_bounding_boxes
 
 from parts.datasets.class_names import class_names
 from parts.scoring.detections import detection_record
@@ -54,6 +56,19 @@ def save_label_map(folder: Path, index: int, prediction: Tensor) -> str:
     return save_picture(picture, folder, f"{index:06}")
 
 
+def with_boxes(
+    picture: Image.Image, boxes: Any, texts: list[str], colours: list[Any]
+) -> Image.Image:
+    if not texts:
+        return picture
+    # torchvision refuses a box whose corners are the wrong way round.
+    corners = torch.as_tensor(boxes).view(-1, 2, 2).sort(1).values.flatten(1)
+    drawn = draw_bounding_boxes(
+        pil_to_tensor(picture), corners, texts, colours, width=2
+    )
+    return Image.fromarray(drawn.permute(1, 2, 0).numpy())
+
+
 def save_boxes(
     folder: Path,
     index: int,
@@ -62,18 +77,15 @@ def save_boxes(
     dataset: Any,
     min_score: float,
 ) -> None:
-    picture = in_view(image)
-    pen, colours = ImageDraw.Draw(picture), class_colours().tolist()
-    names = dict(enumerate(class_names(dataset), 1))
     record = detection_record(index, found, None)
-    columns = (record[key].tolist() for key in ("scores", "labels", "boxes"))
-    for score, label, box in sorted(zip(*columns, strict=True)):  # The best is on top.
-        if score >= min_score and box[2] >= box[0] and box[3] >= box[1]:
-            colour = tuple(colours[label % 256])
-            pen.rectangle(box, outline=colour, width=2)
-            text = f"{names.get(label, label)} {score:.2f}"
-            corner = (box[0] + 3, box[1] + 2)
-            pen.text(corner, text, "white", stroke_width=1, stroke_fill="black")
+    order = np.argsort(record["scores"])  # The best is drawn last, on top.
+    shown = order[record["scores"][order] >= min_score]
+    names = dict(enumerate(class_names(dataset), 1))
+    labels = record["labels"][shown]
+    rows = zip(labels.tolist(), record["scores"][shown], strict=True)
+    texts = [f"{names.get(label, label)} {score:.2f}" for label, score in rows]
+    colours = list(map(tuple, class_colours()[labels % 256].tolist()))
+    picture = with_boxes(in_view(image), record["boxes"][shown], texts, colours)
     is_named = hasattr(dataset, "picture_name")
     path = folder / (dataset.picture_name(index) if is_named else f"{index:06}")
     save_picture(picture, path.parent, path.name)

@@ -48,11 +48,15 @@ def merge_outputs(outputs: Sequence[Any], device: torch.device) -> Any:
     return sum(outputs) / len(outputs) if isinstance(first, (int, float)) else first
 
 
-class MeanParallel(nn.DataParallel[nn.Module]):
+class MeanParallel(nn.DataParallel):  # type: ignore[type-arg]
     """A DataParallel whose devices may return losses."""
 
     def gather(self, outputs: Any, output_device: Any) -> Any:
         return merge_outputs(outputs, torch.device(output_device))
+
+
+def autocast_in_bfloat16() -> None:
+    torch.set_autocast_dtype("cuda", torch.bfloat16)
 
 
 class InBfloat16(nn.Module):
@@ -63,7 +67,7 @@ class InBfloat16(nn.Module):
         self.model = model
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
-        torch.set_autocast_dtype("cuda", torch.bfloat16)
+        autocast_in_bfloat16()
         return self.model(*arguments, **options)
 
 

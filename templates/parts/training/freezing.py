@@ -7,6 +7,8 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from parts.training.members import parameters_by_name
+
 NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
@@ -16,7 +18,7 @@ def matches(name: str, *patterns: str) -> bool:
 
 
 def matching(model: nn.Module, patterns: Sequence[str], key: str) -> list[nn.Parameter]:
-    named = dict(model.named_parameters(remove_duplicate=False))
+    named = parameters_by_name(model)
     for pattern in patterns:
         if not any(matches(name, pattern) for name in named):
             modules = ", ".join(dict(model.named_children()))

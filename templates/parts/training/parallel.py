@@ -52,6 +52,10 @@ def average_used_gradients(parameters: Sequence[Tensor], users: Sequence[int]) -
             gradient.copy_(mean.view_as(gradient))
 
 
+def on_gradient(parameter: Tensor, action: Callable[[Tensor], None]) -> None:
+    parameter.register_post_accumulate_grad_hook(action)
+
+
 def after_each_backward(model: nn.Module, action: Callable[[Any], None]) -> None:
     """Call `action` with the model's parameters, once a backward pass has ended."""
     parameters = [
@@ -73,5 +77,5 @@ def after_each_backward(model: nn.Module, action: Callable[[Any], None]) -> None
     for parameter in parameters:
         trains = parameter.requires_grad
         parameter.requires_grad_()  # A frozen one takes no hook, but may train later.
-        parameter.register_post_accumulate_grad_hook(queue)
+        on_gradient(parameter, queue)
         parameter.requires_grad_(trains)

@@ -2,14 +2,17 @@
 
 import random
 import zlib
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 
 from runtime.core.world import world
-from runtime.slots import args, has
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
 def reseed(*position: int | str) -> None:
@@ -20,13 +23,5 @@ def reseed(*position: int | str) -> None:
     torch.default_generator.manual_seed(seed)  # far quicker than torch.manual_seed
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
-    if has.mps:
-        if world.device.type == "mps":
-            torch.mps.manual_seed(seed)
-
-
-def seeded(build: Callable[[], Any]) -> Any:
-    """Build the same thing on every rank, whatever was built before it."""
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(args.seed)
-    return build()
+    elif world.device.type == "mps":
+        torch.mps.manual_seed(seed)

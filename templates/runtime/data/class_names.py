@@ -1,38 +1,41 @@
 """The names of a dataset's classes."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from runtime.slots import has, spec
+from runtime.core.names import State
 
 
-def classes_of(dataset: Any) -> list[str]:
+def label_columns(dataset: Any, target_key: str) -> list[Any]:
+    """The class names in each label column of a Hugging Face dataset."""
+    columns = getattr(dataset, "features", None)
+    if not isinstance(columns, dict):
+        return []
+    chosen = [columns[target_key]] if target_key in columns else columns.values()
+    return [column.names for column in chosen if hasattr(column, "names")]
+
+
+def classes_of(dataset: Any, target_key: str = "") -> list[str]:
     """The class names of a dataset, or of the first one that it wraps."""
-    found = [getattr(dataset, name, None) for name in ("classes", "CLASSES")]
-    if has.mmengine_model:
-        found.append(getattr(dataset, "metainfo", {}).get("classes"))
-    if isinstance(columns := getattr(dataset, "features", None), dict):  # Hugging Face
-        if has.selects_targets:
-            if spec.target_key in columns:
-                columns = {spec.target_key: columns[spec.target_key]}
-        named = [
-            column.names for column in columns.values() if hasattr(column, "names")
-        ]
-        found += named if len(named) == 1 else []
+    found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
+    description = getattr(dataset, "metainfo", None)  # mmengine's
+    if isinstance(description, Mapping):
+        found.append(description.get("classes"))
+    columns = label_columns(dataset, target_key)
+    if len(columns) == 1:
+        found += columns
     for names in found:
         if isinstance(names, (list, tuple, np.ndarray)):
             return [str(name) for name in names]
-    parts = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
-    inner = parts[0] if isinstance(parts, list) and parts else None
-    return [] if inner is None else classes_of(inner)
+    wrapped = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    if isinstance(wrapped, list) and wrapped and wrapped[0] is not None:
+        return classes_of(wrapped[0], target_key)
+    return []
 
 
-def plain_facts(value: Any) -> Any:
-    """A dataset's description, without the objects that a checkpoint must not hold."""
-    value = value.tolist() if isinstance(value, (np.ndarray, np.generic)) else value
-    if isinstance(value, dict):
-        return {plain_facts(key): plain_facts(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return (list if isinstance(value, list) else tuple)(map(plain_facts, value))
-    return value if type(value) in (bool, int, float, type(None)) else str(value)
+def class_meta(dataset: Any, target_key: str = "") -> State:
+    """What a checkpoint's `meta` says of the classes."""
+    classes = classes_of(dataset, target_key)
+    return {"CLASSES": classes} if classes else {}

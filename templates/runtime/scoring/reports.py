@@ -3,21 +3,22 @@
 import math
 import shutil
 from collections.abc import Mapping
+from pathlib import Path
 
 from runtime.core.names import log
-from runtime.slots import args, has
 
 score_log = log.getChild("scores")
 
 
-def remove_earlier_outputs() -> None:
+def remove_earlier_outputs(folder: Path, are_numbered: bool = True) -> None:
     """The files of another test must not pass for this one's."""
+    (folder / "predictions.json").unlink(missing_ok=True)
     for name in ("images", "arrays"):
-        if has.names_files:
-            shutil.rmtree(args.work_dir / name, ignore_errors=True)
-        else:
-            for path in args.work_dir.glob(f"{name}/{'[0-9]' * 6}*"):
+        if are_numbered:
+            for path in folder.glob(f"{name}/{'[0-9]' * 6}*"):
                 path.unlink()
+        else:
+            shutil.rmtree(folder / name, ignore_errors=True)
 
 
 def log_table(convention: str, heading: str, metrics: Mapping[str, float]) -> None:

@@ -1,5 +1,6 @@
 """Metrics that the user supplies: torchmetrics objects, functions and datasets."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -7,9 +8,8 @@ from torch import Tensor
 from parts.base.devices import to_cpu
 from parts.scoring.user_metrics import FedMetric, flattened, without_ignored
 from runtime.core.world import gather_on_main, on_main
+from runtime.folder.text_logs import describe
 from runtime.scoring.reports import score_log
-from runtime.slots import spec
-from runtime.storage.log_files import describe
 
 
 def named_numbers(result: Any, name: str) -> dict[str, float]:
@@ -28,12 +28,13 @@ def each_on_cpu(predictions: Any) -> list[Any]:
 class UserMetric:
     """Feeds a metric on rank 0 in the dataset's order, whatever the process count."""
 
-    def __init__(self, metric: Any, name: str) -> None:
+    def __init__(self, metric: Any, name: str, ignored: int) -> None:
         self.metric = FedMetric(metric)
         self.name = name
+        self.ignored = ignored
 
-    def add(self, indices: range, predictions: Any, targets: Any) -> None:
-        own = without_ignored(predictions, targets, spec.ignored_label)
+    def add(self, indices: Sequence[int], predictions: Any, targets: Any) -> None:
+        own = without_ignored(predictions, targets, self.ignored)
         for batch in filter(None, gather_on_main(to_cpu(own) if indices else None)):
             self.metric.add(*batch)
 

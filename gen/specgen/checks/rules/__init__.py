@@ -2,22 +2,28 @@
 
 from contextlib import suppress
 
-from specgen.checks.rules import (  # noqa: F401  Importing a module registers its rules.
+from specgen.basis.rule import RULES
+from specgen.basis.traits import Traits
+
+# Importing a module registers its rules.
+from specgen.checks.rules import forms, structure, versions  # noqa: F401
+from specgen.features import (  # noqa: F401
+    data,
     devices,
-    evaluation,
-    forms,
-    handing_on,
+    ema,
+    export,
+    fsdp,
     hooks,
+    hub_detectors,
     openmmlab,
     optimizers,
-    schedules,
+    precise_bn,
     slurm,
     step,
-    structure,
-    versions,
+    streams,
 )
-from specgen.checks.rules.rule import RULES
-from specgen.checks.traits import Traits
+from specgen.features.evaluation import rules as evaluation_rules  # noqa: F401
+from specgen.features.schedules import rules as schedule_rules  # noqa: F401
 from specgen.language.diagnostics import Problem
 from specgen.language.nodes import Node, Unreliable
 

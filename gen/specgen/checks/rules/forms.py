@@ -1,8 +1,8 @@
 """Rules for the form of the script."""
 
+from specgen.basis.rule import Problems, rule
+from specgen.basis.traits import Traits
 from specgen.checks.plain_keys import obstacles
-from specgen.checks.rules.rule import Problems, rule
-from specgen.checks.traits import Traits
 from specgen.language.diagnostics import Problem
 from specgen.language.nodes import Node
 

@@ -1,7 +1,7 @@
 """Which keys a spec needs, and which make sense together at all."""
 
-from specgen.checks.rules.rule import Problems, exclusive, idle, rule
-from specgen.checks.traits import Traits
+from specgen.basis.rule import Problems, exclusive, idle, rule
+from specgen.basis.traits import Traits
 from specgen.language.diagnostics import Problem
 from specgen.language.nodes import Node
 
@@ -91,14 +91,6 @@ def one_order(spec: Node, _: Traits) -> Problems:
         yield from idle(spec, "data.shuffle", reason)
         if groups := spec["data.group_by"]:
             yield exclusive("sampler", "group_by", groups, sampler)
-
-
-@rule
-def streams_can_be_split(spec: Node, traits: Traits) -> Problems:
-    if not any(dataset.is_call for dataset in traits.datasets):
-        yield from idle(
-            spec, "data.split", "on built-in datasets, which are no streams"
-        )
 
 
 @rule

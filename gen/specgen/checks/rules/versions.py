@@ -1,8 +1,8 @@
 """Rules for the oldest torch that a script must run on."""
 
-from specgen.checks.rules.rule import Problems, conflict, rule
-from specgen.checks.torch_versions import OLDEST, as_text, needs, oldest_torch
-from specgen.checks.traits import Traits
+from specgen.basis.rule import Problems, conflict, rule
+from specgen.basis.torch_versions import OLDEST, as_text, needs, oldest_torch
+from specgen.basis.traits import Traits
 from specgen.language.diagnostics import Problem
 from specgen.language.nodes import Node
 

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from specgen.tools.summaries import as_markdown, as_text
+    from specgen.review.summaries import as_markdown, as_text
 
     comparison = specgen.diff(args.before, args.after)
     if args.format == "markdown":

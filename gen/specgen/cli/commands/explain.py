@@ -18,7 +18,7 @@ from specgen.cli.commands import count
 from specgen.cli.console import FAINT, show, warn
 
 if TYPE_CHECKING:
-    from specgen.tools.curves import Curve
+    from specgen.review.curves import Curve
 
 ORIGIN_COLUMN = 48
 RUNS_SHOWN = 20
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def spec_lines(explanation: "specgen.Explanation") -> Iterator[str]:
-    from specgen.tools.settings import as_yaml
+    from specgen.review.settings import as_yaml
 
     for line, setting in as_yaml(explanation.settings):
         if setting:
@@ -63,7 +63,7 @@ def batch_line(explanation: "specgen.Explanation") -> str:
 
 
 def sweep_lines(explanation: "specgen.Explanation") -> Iterator[str]:
-    from specgen.tools.summaries import counted
+    from specgen.review.summaries import counted
 
     runs = explanation.sweep
     yield f"Sweep: {counted(len(runs), 'run')}"
@@ -75,7 +75,7 @@ def sweep_lines(explanation: "specgen.Explanation") -> Iterator[str]:
 
 
 def draw_curves(curves: "list[Curve]", spec: str, output: Path) -> None:
-    from specgen.tools.figures import draw
+    from specgen.plots.figures import draw
 
     panels = {
         c.name: {spec: {i + 1: v for i, v in zip(c.iterations, c.values, strict=True)}}
@@ -89,7 +89,7 @@ def draw_curves(curves: "list[Curve]", spec: str, output: Path) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from specgen.tools.text_charts import chart
+    from specgen.review.text_charts import chart
 
     explanation = specgen.explain(
         args.spec, iters_per_epoch=args.iters_per_epoch, processes=args.processes

@@ -54,12 +54,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from specgen.importer.convert import NotForTraining, import_config
+    from specgen.importer.files import check_free, destinations
+    from specgen.importer.projects import Choices
+    from specgen.importer.reading import config_class
     from specgen.language.diagnostics import SpecError
     from specgen.output.transaction import change_files
-    from specgen.tools.importer.convert import NotForTraining, import_config
-    from specgen.tools.importer.files import check_free, destinations
-    from specgen.tools.importer.projects import Choices
-    from specgen.tools.importer.reading import config_class
 
     choices = Choices(
         args.project, args.model, args.dataset, args.keep_arguments, args.torch

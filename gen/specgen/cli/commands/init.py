@@ -14,7 +14,7 @@ from pathlib import Path
 
 import specgen
 from specgen.cli.console import show
-from specgen.tools.starters import KINDS
+from specgen.output.starters import KINDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from specgen.tools.summaries import some_of
+    from specgen.review.summaries import some_of
 
     plot = specgen.plot(args.runs, args.output, keys=args.keys)
     for path in plot.empty:

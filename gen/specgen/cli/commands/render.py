@@ -14,7 +14,7 @@ import specgen
 from specgen.cli.commands import count, show_warnings
 from specgen.cli.console import PATCHES, show, warn
 from specgen.language.diagnostics import listing
-from specgen.tools.cores import usable_cores
+from specgen.output.cores import usable_cores
 
 REMEDIES = {
     "missing": "`specgen render` writes missing and stale files",

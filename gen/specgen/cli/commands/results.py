@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from specgen.tools.tables.formats import caption
+    from specgen.tables.formats import caption
 
     table = specgen.results(
         args.folders,

@@ -64,8 +64,8 @@ class Progress:
 
 
 def summarize(reports: "list[specgen.RunReport]", total: int) -> None:
-    from specgen.tools.runs.folders import RUN_OUTPUT
-    from specgen.tools.summaries import counted
+    from specgen.review.summaries import counted
+    from specgen.runs.folders import RUN_OUTPUT
 
     states = Counter(report.state for report in reports)
     earlier = [r for r in reports if r.state == "finished" and r.seconds is None]
@@ -96,7 +96,7 @@ def interrupt(number: int, _: object) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from specgen.tools.sweeping.running import stop_signals
+    from specgen.sweeps.running import stop_signals
 
     progress = Progress(args)
     handlers = {number: signal.signal(number, interrupt) for number in stop_signals()}

@@ -2,17 +2,22 @@
 
 from dataclasses import dataclass
 
+from specgen.basis.code import Code
+from specgen.basis.identity import credentials, harmless_variables
+from specgen.basis.literals import literal
+from specgen.basis.words import PLAIN_WORDS
 from specgen.checks.experiment import Experiment
+from specgen.features.ema import Ema, plan_ema
+from specgen.features.evaluation.validating import best_watcher
+from specgen.features.hooks import Hooks, plan_hooks
+from specgen.features.identity import Identity, plan_identity
+from specgen.features.model import Load, Model, plan_load, plan_model
+from specgen.features.schedules.policies import Schedule
 from specgen.language.nodes import NOTHING
-from specgen.plan.code import Code
 from specgen.plan.flags import SEED, Flags, plan_flags
-from specgen.plan.hooks import Hooks, plan_hooks
 from specgen.plan.launch import Launch, plan_launch
-from specgen.plan.literals import literal
-from specgen.plan.model import Load, Model, plan_load, plan_model
 from specgen.plan.plain.data import Data, plan_data
 from specgen.plan.plain.evaluation import Evaluation, plan_evaluation
-from specgen.plan.plain.identity import credentials, harmless_variables
 from specgen.plan.plain.optimizers import (
     Optimizer,
     plan_optimizers,
@@ -21,9 +26,6 @@ from specgen.plan.plain.optimizers import (
 from specgen.plan.plain.shape import Shape
 from specgen.plan.plain.step import Step, plan_step
 from specgen.plan.plain.timing import Timing, inner_due, or_last_iteration, plan_timing
-from specgen.plan.schedules import Schedule
-from specgen.plan.validating import best_watcher
-from specgen.plan.words import PLAIN_WORDS
 
 OWN_FLAGS = ["work_dir", "device", "resume_from", "fresh", "smoke", "test"]
 
@@ -50,7 +52,8 @@ class PlainPlan:
     harmless_flags: str
     credentials: str
     trackers: list[str]
-    run_files: str  # patterns for what --fresh moves aside
+    identity: Identity
+    ema: Ema | None
 
 
 def plan_loads(has: Shape, code: Code) -> list[Load]:
@@ -60,15 +63,6 @@ def plan_loads(has: Shape, code: Code) -> list[Load]:
     numbered = enumerate(node, 1)
     listed = [plan_load(each, f"load_from.{n}", "", code) for n, each in numbered]
     return [*listed, Load("model", "args.load_from", True)]
-
-
-def run_files(has: Shape) -> str:
-    patterns = ["*.pth", "*.log*", "metrics.json", "test"]
-    if has.draws or has.visuals:
-        patterns.append("*visuals")
-    if has.trackers:
-        patterns += ["tensorboard", "*_run_id"]
-    return literal(patterns)
 
 
 def make_plain_plan(experiment: Experiment) -> PlainPlan:
@@ -103,6 +97,7 @@ def make_plain_plan(experiment: Experiment) -> PlainPlan:
         flags=flags,
         harmless_flags=literal(list(dict.fromkeys(harmless))),
         credentials=literal(secret) if secret else "",
-        run_files=run_files(has),
+        identity=plan_identity(has),
+        ema=plan_ema(has, code),
         trackers=sorted(spec["log.to"].plain() or ()),
     )

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from specgen.plan.code import Builder, Code
-from specgen.plan.data import (
+from specgen.basis.code import Builder, Code
+from specgen.features.data import (
     device_count,
     plan_collate,
     plan_dataset,

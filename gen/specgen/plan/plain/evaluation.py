@@ -2,14 +2,23 @@
 
 from dataclasses import dataclass
 
-from specgen.checks.metric_names import user_metric_names
-from specgen.plan.code import Code
-from specgen.plan.evaluation import Scorer, converted, labelled, options
-from specgen.plan.literals import literal
+from specgen.basis.code import Code
+from specgen.basis.literals import literal
+from specgen.basis.metric_names import user_metric_names
+from specgen.features.evaluation.prediction import (
+    Predictor,
+    own_predict,
+    plan_predictor,
+)
+from specgen.features.evaluation.records import (
+    Records,
+    drawn,
+    keeps_predictions,
+    plan_records,
+)
+from specgen.features.evaluation.scoring import Scorer, converted, labelled, options
+from specgen.features.step import ignored_label
 from specgen.plan.plain.shape import Shape
-from specgen.plan.prediction import Predictor, own_predict, plan_predictor
-from specgen.plan.records import Records, drawn, plan_records
-from specgen.plan.step import ignored_label
 
 PAIR = "predictions, targets"
 
@@ -83,7 +92,7 @@ def user_metrics(has: Shape, code: Code) -> list[UserMetric]:
     for number, (node, name) in enumerate(named, 1):
         stem = "metric" if number == 1 else f"metric_{number}"
         metrics.append(
-            UserMetric(stem, code.function("eval.type", stem, node), literal(name))
+            UserMetric(stem, code.function(f"eval.{stem}", stem, node), literal(name))
         )
     return metrics
 
@@ -103,7 +112,8 @@ def plan_evaluation(has: Shape, code: Code) -> Evaluation:
     users = user_metrics(has, code)
     has_targets = labelled(has)
     has_records = has.scores_boxes or has.writes_predictions or has.draws
-    records = plan_records(has, code) if kind and has_records else None
+    keeps = keeps_predictions(has, code)
+    records = plan_records(has, code, keeps) if kind and has_records else None
     reads_targets = bool(users or any(scorer.name != "means" for scorer in scorers))
     reads_targets |= bool(records) and kind in ("boxes", "any")
     reads_targets |= has.scores_loss and bool(has_targets)

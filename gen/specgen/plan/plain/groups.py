@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from specgen.basis.code import Code
+from specgen.basis.literals import identifier, literal
+from specgen.features.optimizers import Entry
 from specgen.language.nodes import Node
-from specgen.plan.code import Code
-from specgen.plan.literals import identifier, literal
-from specgen.plan.optimizers import Entry
 
 IS_BIAS = 'kind == "bias" and not in_deformable_conv(model, owner)'
 

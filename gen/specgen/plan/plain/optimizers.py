@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from specgen.checks.traits import is_scheduler, may_have_scales, unit_of
-from specgen.plan.code import Code
-from specgen.plan.literals import literal
-from specgen.plan.optimizers import (
+from specgen.basis.code import Code
+from specgen.basis.literals import literal
+from specgen.basis.traits import is_scheduler, may_have_scales, unit_of
+from specgen.features.optimizers import (
     Entry,
     Setup,
     has_multipliers,
@@ -16,10 +16,10 @@ from specgen.plan.optimizers import (
     plan_setup,
     schedule_of,
 )
+from specgen.features.schedules.policies import Schedule
+from specgen.features.schedules.schedulers import Scheduler, plan_scheduler
 from specgen.plan.plain.groups import Grouping, plan_grouping
 from specgen.plan.plain.shape import Shape
-from specgen.plan.schedulers import Scheduler, plan_scheduler
-from specgen.plan.schedules import Schedule
 
 POSITION = ("iteration", "iterations", "epoch", "epochs", "steps")
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from specgen.checks.traits import is_on
-from specgen.plan.switches import Switches
+from specgen.basis.switches import Switches
+from specgen.basis.traits import is_on
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,3 @@ class Shape(Switches):
         """Whether there may be metrics with a `/`, which are too many to print."""
         has_tables = self.scores_boxes or "miou" in self.kinds or self.user_metrics
         return self.evaluates and bool(has_tables)
-
-    @property
-    def loads_safetensors(self) -> bool:
-        paths = [str(node["path"].value) for node in self.spec["load_from"]]
-        return any(path.endswith(".safetensors") for path in paths)
-
-    @property
-    def takes_weights(self) -> bool:
-        return any(node["take"] for node in self.spec["load_from"])

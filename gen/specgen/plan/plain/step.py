@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from specgen.plan.code import Code
-from specgen.plan.plain.shape import Shape
-from specgen.plan.step import (
+from specgen.basis.code import Code
+from specgen.features.step import (
     forward_calls,
     held_out_weight,
     in_training,
@@ -12,6 +11,7 @@ from specgen.plan.step import (
     model_output,
     transformed_batch,
 )
+from specgen.plan.plain.shape import Shape
 
 
 @dataclass(frozen=True)

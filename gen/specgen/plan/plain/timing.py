@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from specgen.basis.code import Code, Interval
+from specgen.basis.intervals import section_interval
 from specgen.language.nodes import Node
-from specgen.plan.code import Code, Interval
-from specgen.plan.intervals import section_interval
 from specgen.plan.plain.shape import Shape
 
 

@@ -1,0 +1,1 @@
+"""What features are written with: questions to a spec, rules, and expressions."""

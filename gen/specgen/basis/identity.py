@@ -1,0 +1,86 @@
+"""Which keys and vars make an experiment, and which of them are secret."""
+
+import re
+from collections.abc import Iterator
+
+from specgen.basis.traits import Traits
+from specgen.language.nodes import Node
+
+# All other keys make the experiment, so a new one counts unless it is added here.
+HARMLESS_KEY = re.compile(
+    r"(name|script|work_dir|device|gpus|log|checkpoint|resume|export|slurm)\b"
+    r"|(extends|vars|sweep|python_path)\b"  # They count through what they bring in.
+    r"|data\.(persistent_)?workers|dist\.(nodes|backend|(wait_)?timeout)"
+    r"|hooks\.(checkpoint|visual|profiler|empty_cache)"
+    r"|eval\.(save_images|save_predictions)"
+)
+HARMLESS_HOOKS = ("checkpoint", "visual", "profiler", "empty_cache")
+BY_FLAG = (
+    "seed",
+    "load_from.path",
+)  # A checkpoint records the flags that replace them.
+CREDENTIAL = re.compile(
+    r"(^|_)(password|passwd|secret|credentials?|(api|access|private)_?key|token)$"
+)
+TOKENIZER_WORD = re.compile(
+    r"(^|_)(pad|bos|eos|unk|sep|cls|mask|start|end|stop)_token$"
+)
+
+
+def credentials(spec: Node) -> list[str]:
+    """The vars whose values must not be written anywhere."""
+    return [
+        name
+        for name in sorted(spec.variables())
+        if isinstance(spec["vars"][name].value, (str, type(None)))
+        and CREDENTIAL.search(name.lower())
+        and not TOKENIZER_WORD.search(name.lower())
+    ]
+
+
+def deciding_variables(node: Node, key: str) -> set[str]:
+    if HARMLESS_KEY.match(key):
+        return set()
+    if key in ("data", "dist", "eval"):
+        inner = (deciding_variables(child, f"{key}.{k}") for k, child in node.items())
+        return set[str]().union(*inner)
+    return node.variables()
+
+
+def deciding_hooks(spec: Node) -> list[Node]:
+    hooks = spec["hooks"]
+    return [h for h in hooks if h.is_call or h["type"].value not in HARMLESS_HOOKS]
+
+
+def harmless_variables(traits: Traits) -> list[str]:
+    """Those that only settings without an effect on the result use."""
+    deciding: set[str] = set()
+    for key, node in traits.spec.items():
+        if key != "hooks":
+            deciding |= deciding_variables(node, key)
+    for hook in deciding_hooks(traits.spec):
+        deciding |= hook.variables()
+    if traits.mode == "dp":  # There, the count of GPUs multiplies the batch.
+        deciding |= traits.spec["gpus"].variables()
+    return sorted(traits.spec.variables() - deciding)
+
+
+def deciding_flags(traits: Traits) -> list[str]:
+    """The vars that make the experiment, and that a checkpoint records."""
+    others = {*harmless_variables(traits), *credentials(traits.spec)}
+    return sorted(traits.spec.variables() - others)
+
+
+def leaves_below(node: Node, key: str) -> Iterator[tuple[str, Node]]:
+    """Each single value or flat list that counts, and that a file has set."""
+    if HARMLESS_KEY.match(key) or key in BY_FLAG:
+        return
+    items = deciding_hooks(Node({key: node})) if key == "hooks" else list(node)
+    if isinstance(node.value, dict):
+        for name, child in node.items():
+            yield from leaves_below(child, f"{key}.{name}".lstrip("."))
+    elif any(isinstance(item.value, dict) for item in node) or key == "hooks":
+        for number, item in enumerate(items, 1):
+            yield from leaves_below(item, f"{key}.{number}")
+    elif node.written and not node.is_default:
+        yield key, node

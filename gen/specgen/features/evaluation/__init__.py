@@ -1,0 +1,1 @@
+"""Evaluations and tests: what they predict, score and keep, and when."""

@@ -1,0 +1,39 @@
+"""What a script compares with its checkpoint, and what it keeps secret."""
+
+from dataclasses import dataclass
+
+from specgen.basis.identity import credentials, deciding_flags
+from specgen.basis.literals import call, literal, only_if
+from specgen.basis.switches import Switches
+
+
+@dataclass(frozen=True)
+class Identity:
+    flags: list[str]  # those that make the experiment
+    secrets: str
+    modules: str
+    loss_keys: str  # a further argument of `LossState`
+    old_files: str  # patterns for what a plain script's --fresh moves aside
+
+
+def old_files(has: Switches) -> list[str]:
+    patterns = ["*.pth", "*.log*", "metrics.json", "test"]
+    if has.draws or has.visuals:
+        patterns.append("*visuals")
+    if has.trackers:
+        patterns += ["tensorboard", "*_run_id"]
+    return patterns
+
+
+def plan_identity(has: Switches) -> Identity:
+    spec = has.spec
+    secret = credentials(spec)
+    folders = [".", *(folder.value for folder in spec["python_path"])]
+    loss_keys = [f"vars.{name}" for name in sorted(spec["loss"].variables())]
+    return Identity(
+        flags=["seed", *deciding_flags(has)],
+        secrets=call("Secrets", "vars(args)", only_if(secret, literal(secret))),
+        modules=f"Modules({literal(folders if spec['resume.watch_code'].value else [])})",
+        loss_keys=only_if(loss_keys, f", {literal(loss_keys)}"),
+        old_files=literal(old_files(has)),
+    )

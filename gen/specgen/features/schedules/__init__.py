@@ -1,0 +1,1 @@
+"""Schedules of the learning rate and the momentum."""

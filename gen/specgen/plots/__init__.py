@@ -1,0 +1,1 @@
+"""`specgen plot`: from logs to curves."""

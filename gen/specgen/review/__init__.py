@@ -1,0 +1,1 @@
+"""Looking at specs without training: `explain`, `diff` and `validate --imports`."""

@@ -1,0 +1,72 @@
+"""Words for groups of runs: what tells them apart, and what is doubtful in one."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from specgen.runs.grouping import Group, as_key, differing
+from specgen.runs.settings import CODE_KEYS, settings_of, vars_of
+
+
+def value_text(value: Any) -> str:
+    """Text is quoted only where it could not be read otherwise."""
+    is_text = isinstance(value, str)
+    if is_text and value and value.isprintable() and value == value.strip():
+        return str(value)
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def labels_of(groups: Sequence[Group]) -> list[str]:
+    """For each group, what tells it from the others."""
+    names, has_several = differing(groups), len({g.name for g in groups}) > 1
+    return [
+        ", ".join(
+            [value_text(group.name)] * has_several
+            + [f"{n}={value_text(group.values[n])}" for n in names if n in group.values]
+        )
+        or value_text(group.name)
+        for group in groups
+    ]
+
+
+def doubts_about(group: Group, label: str) -> Iterator[str]:
+    """What speaks against reading the group as one setting with several seeds."""
+    changed = [
+        words
+        for key, words in CODE_KEYS.items()
+        if len({run.code(key) for run in group.runs}) > 1
+    ]
+    if changed:
+        yield f"the runs of `{label}` differ in code: {', '.join(changed)}"
+    for run in group.runs if not changed else ():
+        if changed := [w for key, w in CODE_KEYS.items() if len(run.code(key)) > 1]:
+            yield f"the code changed between the starts of `{label}`: {', '.join(changed)}"
+            break
+    tests = (s for run in group.runs if run.tested for s in run.job.starts[-1:])
+    if len({as_key(vars_of(start)) for start in tests}) > 1:
+        yield f"the runs of `{label}` were tested with different flags"
+    for run in (run for run in group.runs if len(run.starts) > 1):
+        earlier = [settings_of(start) for start in run.starts[:-1]]
+        for name, value in settings_of(run.starts[-1]).items():
+            if others := [
+                own[name] for own in earlier if own.get(name, value) != value
+            ]:
+                was, now = value_text(others[-1]), value_text(value)
+                yield f"`{run.path}` was started with {name}={was}, and later with {now}"
+
+
+def doubts_about_tests(groups: Sequence[Group]) -> Iterator[str]:
+    """What speaks against comparing the groups' tests."""
+    runs = [run for group in groups for run in group.runs if run.tested]
+    for run in runs:
+        if run.folder.has_trained_since_its_test:
+            yield f"`{run.path}` has trained on since it was tested"
+    columns, seen = differing(groups), dict[tuple[str, str], set[str]]()
+    for group in groups:
+        for start in group.runs[0].job.starts[-1:] if runs else ():
+            for name, value in vars_of(start).items():
+                seen.setdefault((group.name, name), set()).add(json.dumps(value))
+    unequal = {name for (_, name), values in seen.items() if len(values) > 1}
+    for name in sorted(unequal.difference(columns)):
+        yield f"the rows were tested with different values of `{name}`"

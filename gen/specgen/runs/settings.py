@@ -1,0 +1,99 @@
+"""What a run was: its script, its seed, its settings and its code."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePath
+from typing import Any
+
+from specgen.runs.folders import Start, WorkFolder
+
+# Flags that say where or what a start runs. Those that name a file are settled apart.
+NO_SETTINGS = frozenset(
+    {"work_dir", "seed", "device", "smoke", "no_validate", "export"}
+    | {"resume_from", "load_from", "test"}
+)
+PROCESSES = "world_size"
+# What no var of the user's stands for, and what a run without it has.
+BUILT_IN = {"load_from": None, "resume_from": None, "test": None, PROCESSES: 1}
+CODE_KEYS = {"script": "script", "commit": "commit", "diff": "uncommitted changes"}
+
+
+def vars_of(start: Start) -> dict[str, Any]:
+    return {k: v for k, v in start["flags"].items() if k not in NO_SETTINGS}
+
+
+def settings_of(start: Start) -> dict[str, Any]:
+    """What stays the same from the first start of an ordinary run to its last."""
+    own = {"seed": start["flags"].get("seed"), PROCESSES: start.get(PROCESSES, 1)}
+    return vars_of(start) | own
+
+
+def is_own_file(start: Start, flag: str) -> bool:
+    """Whether the flag names a checkpoint in the run's work folder."""
+    home = os.path.normpath(str(start["flags"].get("work_dir")))
+    parent = os.path.normpath(os.path.dirname(str(start["flags"][flag])))
+    ends = [f"/{path}" for path in (parent, home, home.removesuffix("/test"))]
+    return any(ends[0].endswith(end) or end.endswith(ends[0]) for end in ends[1:])
+
+
+@dataclass(frozen=True)
+class Run:
+    """A work folder, as its training tells of it and, with `tested`, its test."""
+
+    folder: WorkFolder
+    tested: bool = False
+
+    @property
+    def path(self) -> Path:
+        return self.folder.path
+
+    @property
+    def job(self) -> WorkFolder:
+        return self.folder.test if self.tested else self.folder
+
+    @cached_property
+    def starts(self) -> list[Start]:
+        """A test of a trained run need not have been given the run's flags."""
+        return (self.folder if self.folder.has_trained else self.job).starts
+
+    @property
+    def seed(self) -> Any:
+        return self.starts[-1]["flags"].get("seed") if self.starts else None
+
+    @cached_property
+    def script(self) -> PurePath:
+        command = self.starts[-1].get("command") or [""]
+        return PurePath(os.path.normpath(command[0]))
+
+    @property
+    def experiment(self) -> str:
+        """The name that `render` gave the script's folder."""
+        is_rendered = self.script.name == "train.py"
+        name = self.script.parent.name if is_rendered else self.script.stem
+        return name.strip(".") or str(self.path.parent)
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        if not self.starts:
+            return {}
+        last = self.starts[-1]
+        values = BUILT_IN | {PROCESSES: last.get(PROCESSES, 1)}
+        for start in self.starts:  # Where the weights came from holds from then on.
+            flags = start["flags"]
+            if flags.get("load_from"):
+                values["load_from"] = flags["load_from"]
+            if flags.get("resume_from") and not is_own_file(start, "resume_from"):
+                values["resume_from"] = flags["resume_from"]
+        for start in self.job.starts[-1:] if self.tested else ():
+            if file := start["flags"].get("test"):
+                is_own = is_own_file(start, "test")
+                values["test"] = os.path.basename(file) if is_own else file
+        return values | vars_of(last)
+
+    def code(self, key: str) -> frozenset[str]:
+        """What its starts had for one of `CODE_KEYS`. Not every start has a diff."""
+        return frozenset(
+            str(start.get(key) or (key == "diff" and bool(start.get("dirty"))))
+            for start in self.starts
+        )

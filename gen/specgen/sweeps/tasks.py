@@ -1,0 +1,103 @@
+"""The runs that specs ask for, and what their work folders say of them."""
+
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from specgen.basis.traits import Traits
+from specgen.checks.experiment import Experiment
+from specgen.checks.sweeps import completed, refilled
+from specgen.language.diagnostics import Problem, SpecError
+from specgen.language.schema import Spec
+from specgen.plan.sweeps import SweepRun, own_work_dir, plan_sweep
+from specgen.runs.folders import WorkFolder
+from specgen.runs.labels import value_text
+
+
+@dataclass(frozen=True)
+class Task:
+    script: Path
+    checksum: str  # of the script, as runs.jsonl has it
+    run: SweepRun
+    values: dict[str, Any]  # what the script will have for each var, and `seed`
+    trains: bool
+    is_plain: bool
+    processes: int
+    gpus: int | list[int]  # how many, or which of the visible ones
+
+    @property
+    def work_dir(self) -> Path:
+        return Path(os.path.expanduser(self.run.work_dir))
+
+    def record(self) -> WorkFolder:
+        """Read anew at each call."""
+        folder = WorkFolder(self.work_dir)
+        return folder if self.trains else folder.test
+
+
+def checksum_of(script: Path) -> str:
+    return f"{zlib.crc32(script.read_bytes()):08x}"
+
+
+def tasks_of(experiment: Experiment, output: Path) -> Iterator[Task]:
+    """A spec without `sweep` is one run, in its own work folder."""
+    spec, script = experiment.spec, output / experiment.name / "train.py"
+    checksum, used = checksum_of(script), spec.variables() | {"seed"}
+    runs = plan_sweep(experiment) or [SweepRun({}, own_work_dir(spec, {}))]
+    for run, swept in zip(runs, experiment.sweep or [{}], strict=True):
+        values = completed(spec, swept)
+        placing = {key: refilled(spec[key], values) for key in ("gpus", "device")}
+        own = Traits(Spec(spec.value | placing))
+        wants_gpus = own.spec["device"].value in ("auto", "cuda")
+        yield Task(
+            script,
+            checksum,
+            run,
+            {name: node.plain() for name, node in values.items() if name in used},
+            own.trains,
+            own.plain,
+            own.gpus_per_node if own.distributed else 1,
+            (own.spec["gpus"].plain() or 1) if wants_gpus else 0,
+        )
+
+
+def refuse_several_nodes(experiments: Sequence[Experiment]) -> None:
+    problems = [
+        Problem(
+            "`specgen sweep` runs on one machine, and this spec needs several",
+            each.spec["dist.nodes"].place,
+            "add `slurm`, render it, and submit its `train.sbatch`",
+        )
+        for each in experiments
+        if Traits(each.spec).multi_node
+    ]
+    if problems:
+        raise SpecError(*problems)
+
+
+def refuse_shared_folders(tasks: Sequence[Task]) -> None:
+    owners: dict[str, Task] = {}
+    for task in tasks:
+        first = owners.setdefault(os.path.realpath(task.work_dir), task)
+        if first is not task:
+            message = (
+                f"`{first.script}` and `{task.script}` would share `{task.work_dir}`"
+            )
+            raise SpecError(Problem(message, help="give one spec another `work_dir`"))
+
+
+def other_values(task: Task, record: WorkFolder) -> str:
+    """How the folder's run differs from the one that is asked for, if it does."""
+    flags = record.starts[-1]["flags"] if record.starts else {}
+    return "; ".join(
+        f"{name}={value_text(flags[name])}, not {value_text(value)}"
+        for name, value in task.values.items()
+        if flags.get(name, value) != value
+    )
+
+
+def had_other_script(task: Task, record: WorkFolder) -> bool:
+    return bool(record.starts) and record.starts[-1].get("script") != task.checksum

@@ -1,1 +1,0 @@
-"""What the commands besides `render` do: explain, diff, plot, init and import."""

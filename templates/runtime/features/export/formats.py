@@ -1,0 +1,142 @@
+"""Each format: writing it into a folder, reading it back, and how far that is off.
+
+Their libraries are imported where they are used, since training does not need them.
+"""
+
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runtime.core.names import State, log
+from runtime.core.world import world
+from runtime.features.export.example import Example, largest_gap, named_tensors
+
+# Those of other weights, and records that could tell more than the model.
+EARLIER_FILES = (
+    *("model[.-]*", "adapter_*", "config.json"),
+    *("runs.jsonl", "uncommitted_*.diff", "export.log", "status.json"),
+)
+
+
+def export_safetensors(example: Example, folder: Path) -> float:
+    from safetensors.torch import load_file, save_file
+
+    path = folder / "model.safetensors"
+    if path.exists():  # `save_pretrained` has written it, and it has been checked.
+        return 0.0
+    # The format knows no shared tensors, so each name gets a copy.
+    state = {
+        k: v.cpu().contiguous().clone() for k, v in example.model.state_dict().items()
+    }
+    save_file(state, path, {"format": "pt"})
+    model = example.rebuild()
+    model.load_state_dict(load_file(path))
+    return largest_gap(example.predictions_of(model), example.expected)
+
+
+def export_pretrained(example: Example, folder: Path) -> float:
+    model: Any = example.model
+    if not hasattr(model, "save_pretrained"):
+        raise ValueError(f"{type(model).__name__} has no `save_pretrained`")
+    model.save_pretrained(str(folder))
+    if (folder / "adapter_config.json").exists():  # peft's, without the model under it
+        loaded = type(model).from_pretrained(example.rebuild().unload(), str(folder))
+        hint = ". A new head must be among the adapter's `modules_to_save`"
+    else:
+        loaded, hint = type(model).from_pretrained(str(folder)), ""
+    found = example.predictions_of(loaded.to(world.device))
+    try:
+        return largest_gap(found, example.expected)
+    except ValueError as error:
+        raise ValueError(f"{error}{hint}") from error
+
+
+def traced(example: Example) -> Any:
+    """A graph for any batch size."""
+    example.record_call()
+    if not example.inputs:
+        raise ValueError("a graph takes tensors, and the model is not called with any")
+    inputs = tuple(example.inputs.values())
+    shapes = tuple({0: torch.export.Dim.DYNAMIC} if t.dim() else None for t in inputs)
+    return torch.export.export(example.eval(), inputs, dynamic_shapes=(shapes,))
+
+
+def gap_at_any_size(example: Example, run: Callable[[list[Tensor]], Any]) -> float:
+    """On the whole batch, on its first sample, and on the batch twice over."""
+    gaps = []
+    for rows in ([0, 1, 2], [0], [0, 1, 2] * 2):
+        inputs = [t[rows] if t.dim() else t for t in example.inputs.values()]
+        with torch.no_grad():
+            found, expected = run(inputs), example(*inputs)
+        gaps.append(largest_gap(named_tensors(found), named_tensors(expected)))
+    return max(gaps)
+
+
+def export_torch(example: Example, folder: Path) -> float:
+    torch.export.save(traced(example), folder / "model.pt2")
+    loaded = torch.export.load(folder / "model.pt2").module()
+    return gap_at_any_size(example, lambda inputs: loaded(*inputs))
+
+
+def export_onnx(example: Example, folder: Path) -> float:
+    from onnxruntime import InferenceSession
+
+    program, path = traced(example), folder / "model.onnx"
+    names = [k if isinstance(k, str) else f"input{k or ''}" for k in example.inputs]
+    outputs = list(named_tensors(example(*example.inputs.values())))
+    axes = tuple({0: "batch"} if t.dim() else None for t in example.inputs.values())
+    converted: Any = torch.onnx.export(
+        program,
+        input_names=names,
+        output_names=outputs,
+        dynamic_shapes=(axes,),
+        verbose=False,
+    )
+    converted.save(path)
+    session = InferenceSession(path, providers=["CPUExecutionProvider"])
+
+    def run(inputs: list[Tensor]) -> State:
+        given = {name: t.cpu().numpy() for name, t in zip(names, inputs, strict=True)}
+        taken = {entry.name: given[entry.name] for entry in session.get_inputs()}
+        return dict(zip(outputs, map(torch.tensor, session.run(None, taken))))
+
+    return gap_at_any_size(example, run)
+
+
+def write_export(
+    example: Example, formats: dict[str, Any], folder: Path
+) -> dict[str, float]:
+    """No file takes its place before all formats have passed their checks."""
+    gaps = {}
+    folder.mkdir(exist_ok=True)
+    with TemporaryDirectory(prefix=".unfinished", dir=folder) as scratch:
+        for name, write in formats.items():
+            try:
+                gaps[name] = write(example, Path(scratch))
+            except Exception as error:  # noqa: BLE001 - a tracer can raise anything
+                cause = "\n".join(str(error).strip().splitlines()[:30])
+                sys.exit(f"Cannot export `{name}`: {type(error).__name__}: {cause}")
+            log.info(f"Exported `{name}`. Its outputs are within {gaps[name]:.1e}.")
+        for earlier in EARLIER_FILES:
+            for path in folder.glob(earlier):
+                path.unlink()
+        for path in sorted(Path(scratch).iterdir()):
+            if path.is_dir():
+                shutil.rmtree(folder / path.name, ignore_errors=True)
+            path.replace(folder / path.name)
+    return gaps
+
+
+def name_labels(model: nn.Module, classes: list[str]) -> None:
+    """In a config of Hugging Face that has only numbers for them."""
+    config: Any = getattr(model, "config", None)
+    numbered = [f"LABEL_{label}" for label in range(len(classes))]
+    if classes and list((getattr(config, "id2label", None) or {}).values()) == numbered:
+        config.id2label = dict(enumerate(classes))
+        config.label2id = {name: label for label, name in enumerate(classes)}

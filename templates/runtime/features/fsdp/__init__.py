@@ -1,0 +1,1 @@
+"""Sharding with FSDP"""

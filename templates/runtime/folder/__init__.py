@@ -1,0 +1,1 @@
+"""The work folder and its logs"""
