@@ -54,7 +54,9 @@ test-gpu:
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/black --check --quiet .
+	$(BIN)/python lint/packed_code.py gen templates generated
 	$(BIN)/mypy
+	$(BIN)/mypy --config-file lint/scripts.ini
 	PYTHONPATH=templates $(BIN)/lint-imports --no-cache --no-logo
 
 goldens: $(VENV)/.dev

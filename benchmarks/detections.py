@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-CLASSES, DETECTIONS, LIMITS = 80, 100, [100, 300, 1000]
+CLASSES = 80
+DETECTIONS = 100
+LIMITS = [100, 300, 1000]
 Image = tuple[dict[str, Any], dict[str, Any]]  # a prediction and its target
 
 

@@ -13,7 +13,9 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks.workload import BATCH, Mlp, Samples
 
-NAME, OPTIMIZER, SAMPLES = sys.argv[1], sys.argv[2], int(sys.argv[3])
+NAME = sys.argv[1]
+OPTIMIZER = sys.argv[2]
+SAMPLES = int(sys.argv[3])
 
 
 def make_optimizer(model: Any, **options: Any) -> torch.optim.Optimizer:
@@ -38,7 +40,8 @@ def textbook() -> None:
 
 
 def bare() -> None:
-    model, loader = Mlp(), make_loader()
+    model = Mlp()
+    loader = make_loader()
     if "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(model)
@@ -79,7 +82,8 @@ def mmengine() -> None:
 def accelerate() -> None:
     from accelerate import Accelerator
 
-    accelerator, model = Accelerator(), Mlp()
+    accelerator = Accelerator()
+    model = Mlp()
     model, optimizer, loader = accelerator.prepare(
         model, make_optimizer(model), make_loader()
     )

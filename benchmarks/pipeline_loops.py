@@ -40,7 +40,9 @@ def train_on(model: Any, optimizer: Any, batches: Any) -> None:
 
 
 def tuned() -> None:
-    model, train, val = Timed(WORK), make_loader("train"), make_loader("val")
+    model = Timed(WORK)
+    train = make_loader("train")
+    val = make_loader("val")
     optimizer = make_optimizer(model)
     for epoch in range(LENGTH):
         train_on(model.train(), optimizer, train)

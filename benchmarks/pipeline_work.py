@@ -52,7 +52,8 @@ class Timed(nn.Module):
 
 class Waiting(Dataset[tuple[Tensor, int]]):
     def __init__(self, size: int, wait: float = 0.001) -> None:
-        self.size, self.wait = size, wait
+        self.size = size
+        self.wait = wait
 
     def __len__(self) -> int:
         return self.size
@@ -64,10 +65,12 @@ class Waiting(Dataset[tuple[Tensor, int]]):
 
 class WaitingStream(IterableDataset[tuple[Tensor, int]]):
     def __iter__(self) -> Iterator[tuple[Tensor, int]]:
-        samples, worker = Waiting(10**6), get_worker_info()
+        samples = Waiting(10**6)
+        worker = get_worker_info()
         own = range(len(samples))[int(os.getenv("RANK", "0")) :]
         own = own[:: int(os.getenv("WORLD_SIZE", "1"))]
-        own = own[worker.id :: worker.num_workers] if worker else own
+        if worker:
+            own = own[worker.id :: worker.num_workers]
         return (samples[index] for index in own)
 
 

@@ -52,7 +52,8 @@ def load_mmdet(folder: Path) -> tuple[Any, Any]:
         starmap=lambda function, rows: list(itertools.starmap(function, rows)),
         close=lambda: None,
     )
-    vars(voc)["Pool"], vars(recall)["np"] = lambda _: in_process, ArraysOfArrays()
+    vars(voc)["Pool"] = lambda _: in_process
+    vars(recall)["np"] = ArraysOfArrays()
     return voc, recall
 
 
@@ -97,7 +98,9 @@ def pycocotools_map(images: list[Image], truth: Any) -> float:
 def mmdet_scorers(images: list[Image], folder: Path) -> tuple[Scorer, Scorer]:
     """VOC mAP and AR@100, on inputs that are in mmdet's form already."""
     voc, recall = load_mmdet(folder)
-    proposals, by_class, truth = [], [], []
+    proposals = []
+    by_class = []
+    truth = []
     for prediction, target in images:
         found = torch.column_stack([prediction["boxes"], prediction["scores"]]).numpy()
         labels = prediction["labels"].numpy() - 1
@@ -105,7 +108,8 @@ def mmdet_scorers(images: list[Image], folder: Path) -> tuple[Scorer, Scorer]:
         by_class.append([found[labels == label] for label in range(CLASSES)])
         true_labels = target["labels"].numpy() - 1
         truth.append({"bboxes": target["boxes"].numpy(), "labels": true_labels})
-    boxes, ious = [entry["bboxes"] for entry in truth], np.linspace(0.5, 0.95, 10)
+    boxes = [entry["bboxes"] for entry in truth]
+    ious = np.linspace(0.5, 0.95, 10)
     return (
         lambda: voc.eval_map(by_class, truth, nproc=1, logger="silent")[0],
         lambda: recall.eval_recalls(boxes, proposals, LIMITS, ious)[0].mean(),

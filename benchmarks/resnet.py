@@ -46,7 +46,8 @@ class ResNet50(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         stem = [normed_conv(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
-        self.layers, channels = nn.Sequential(*stem), 64
+        self.layers = nn.Sequential(*stem)
+        channels = 64
         for width, depth in ((64, 3), (128, 4), (256, 6), (512, 3)):
             for block in range(depth):
                 stride = 2 if block == 0 and width > 64 else 1

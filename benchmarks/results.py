@@ -14,7 +14,9 @@ from pathlib import Path
 from benchmarks.rendering import TOOLS, seconds
 from benchmarks.tables import CONTROL, in_rounds, print_table
 
-SEEDS, EPOCHS, LINES_PER_EPOCH = 5, 20, 10
+SEEDS = 5
+EPOCHS = 20
+LINES_PER_EPOCH = 10
 BARE = """
 import json, pathlib, sys
 [json.loads(p.read_text()) for p in pathlib.Path(sys.argv[1]).glob("*/metrics.json")]

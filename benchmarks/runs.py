@@ -59,7 +59,8 @@ def resumption(scratch: Path, iteration: int) -> Callable[[], float]:
 
 
 def compare_resumptions(scratch: Path, rounds: int) -> None:
-    early, late = resumption(scratch, 10), resumption(scratch, 10**6)
+    early = resumption(scratch, 10)
+    late = resumption(scratch, 10**6)
     contestants = {"Iteration 10": early, CONTROL: early, "Iteration 1,000,000": late}
     print_table("Resuming", "Seconds", in_rounds(contestants, rounds))
 

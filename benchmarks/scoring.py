@@ -72,7 +72,8 @@ def measure(score: Scorer) -> Measurement:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
     def child() -> None:
-        memory, start = peak(), time.perf_counter()
+        memory = peak()
+        start = time.perf_counter()
         figure = float(score())
         sender.send(Measurement(figure, time.perf_counter() - start, peak() - memory))
 

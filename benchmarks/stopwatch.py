@@ -20,7 +20,8 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.turn = int(os.getenv("TURN", "0"))
-        self.steps, self.started = 0, time.perf_counter()
+        self.steps = 0
+        self.started = time.perf_counter()
         if self.turn:
             self.referee = socket.socket(socket.AF_UNIX)
             self.referee.connect(os.environ["REFEREE"])

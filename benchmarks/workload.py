@@ -14,7 +14,8 @@ class Samples(Dataset[tuple[Tensor, int]]):
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.inputs, self.labels = torch.randn(1024, 64), [i % 10 for i in range(1024)]
+        self.inputs = torch.randn(1024, 64)
+        self.labels = [i % 10 for i in range(1024)]
 
     def __len__(self) -> int:
         return self.size

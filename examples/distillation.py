@@ -13,7 +13,8 @@ class Pair(nn.Module):
 
     def __init__(self, teacher: nn.Module, student: nn.Module) -> None:
         super().__init__()
-        self.teacher, self.student = teacher, student
+        self.teacher = teacher
+        self.student = student
 
     def forward(self, images: Tensor) -> Tensor:
         scores: Tensor = self.student(images)

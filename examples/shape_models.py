@@ -61,7 +61,8 @@ class Restorer(nn.Module):
     ) -> dict[str, Any]:
         blurred, sharp = batch
         output = self(blurred)
-        real, fake = self.discriminator(sharp), self.discriminator(output.detach())
+        real = self.discriminator(sharp)
+        fake = self.discriminator(output.detach())
         loss_d = (softplus(-real) + softplus(fake)).mean()
         descend(optimizers["discriminator"], loss_d)
         fooled = softplus(-self.discriminator(output)).mean()

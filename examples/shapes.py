@@ -15,7 +15,9 @@ class Shapes(Dataset[Any]):
     classes = ("red", "green", "blue")
 
     def __init__(self, count: int, seed: int = 0, size: int = 16) -> None:
-        self.count, self.seed, self.size = count, seed, size
+        self.count = count
+        self.seed = seed
+        self.size = size
         self.noise = 0.3
 
     def __len__(self) -> int:
@@ -25,7 +27,8 @@ class Shapes(Dataset[Any]):
         """An image, its rectangle's corners and its class."""
         generator = torch.Generator().manual_seed(self.seed * 1_000_000 + index)
         image = self.noise * torch.rand(3, self.size, width, generator=generator)
-        half, label = self.size // 2, index % len(self.classes)
+        half = self.size // 2
+        label = index % len(self.classes)
         left, top = torch.randint(half, (2,), generator=generator).tolist()
         image[label, top : top + half, left : left + half] += 0.7
         return image, [left, top, left + half, top + half], label

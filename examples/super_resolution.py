@@ -44,7 +44,8 @@ class Patches(Photographs):
 
     def __init__(self, names: Sequence[str], size: int, per_photograph: int) -> None:
         super().__init__(names)
-        self.size, self.per_photograph = size, per_photograph
+        self.size = size
+        self.per_photograph = per_photograph
 
     def __len__(self) -> int:
         return len(self.pairs) * self.per_photograph
@@ -56,7 +57,8 @@ class Patches(Photographs):
             small = small.narrow(axis, start, self.size)
             large = large.narrow(axis, SCALE * start, SCALE * self.size)
         flips = [axis for axis in (1, 2) if torch.rand(()) < 0.5]
-        small, large = small.flip(flips), large.flip(flips)
+        small = small.flip(flips)
+        large = large.flip(flips)
         return (small.mT, large.mT) if torch.rand(()) < 0.5 else (small, large)
 
 

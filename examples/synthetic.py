@@ -9,7 +9,8 @@ class NoisyColours(Dataset[tuple[Tensor, int]]):
     """The class of an image is its brightest channel. Each reading has new noise."""
 
     def __init__(self, size: int, side: int = 16) -> None:
-        self.size, self.side = size, side
+        self.size = size
+        self.side = side
 
     def __len__(self) -> int:
         return self.size
@@ -28,8 +29,10 @@ class ProbeNet(nn.Module):
 
     def __init__(self, width: int = 16) -> None:
         super().__init__()
-        self.conv, self.norm = nn.Conv2d(3, width, 3), nn.BatchNorm2d(width)
-        self.dropout, self.head = nn.Dropout(0.1), nn.Linear(width, 3)
+        self.conv = nn.Conv2d(3, width, 3)
+        self.norm = nn.BatchNorm2d(width)
+        self.dropout = nn.Dropout(0.1)
+        self.head = nn.Linear(width, 3)
         self.register_buffer("epsilon", torch.zeros(()))
         self.register_buffer("compiled", torch.zeros(()))
 

@@ -31,20 +31,15 @@ FORMS = {
 
 
 def accepts(schema: Schema) -> str:
-    as_text, as_block = resolve(schema, Node("")), resolve(schema, Node({}))
+    as_text = resolve(schema, Node(""))
+    as_block = resolve(schema, Node({}))
     as_call = resolve(schema, from_plain({"_ref_": ""}))
     if "x-kind" in as_block:
         return f"a `{as_block['x-kind']}` from below, or a call"
     if as_call.get("x-call"):
-        return (
-            f"{expected(as_text)}, or a call"
-            if "enum" in as_text
-            else (
-                "a mapping or a call"
-                if "_ref_" not in as_block["properties"]
-                else "a call"
-            )
-        )
+        if "enum" in as_text:
+            return f"{expected(as_text)}, or a call"
+        return "a call" if "_ref_" in as_block["properties"] else "a mapping or a call"
     if "x-short" in as_block:
         return f"a mapping, or its `{as_block['x-short']}` alone"
     item = resolve(as_text.get("items", {}), Node(""))
@@ -57,7 +52,7 @@ def rows(properties: Schema, prefix: str = "") -> Iterator[str]:
         if "description" not in rules or key == "paramwise_cfg":
             continue
         is_scalar = not {"object", "array"} & set(value_types(rules))
-        mark = "*" * (is_scalar and not rules.get("x-value"))
+        mark = "*" if is_scalar and not rules.get("x-value") else ""
         default = (
             f"`{json.dumps(rules['default']).strip(chr(34))}`"
             if rules.get("default", {}) != {}
@@ -116,7 +111,7 @@ def block(name: str) -> Iterator[str]:
         own_words = found.get("description") != schema.get("description")
         text = f"{found['description'] if own_words else ''} {needs}".strip()
         yield from [f"### `{kind}`\n", text and f"{text}\n", table(own)]
-    yield " " * (name == "optimizer")
+    yield " " if name == "optimizer" else ""
 
 
 def reference() -> str:

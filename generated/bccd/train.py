@@ -526,8 +526,11 @@ class BoxDataset(Dataset[Any]):
         training: bool,
         exif: bool,
     ) -> None:
-        self.images, self.transforms, self.training = images, transforms, training
-        self.exif, self.warned = exif, set[str]()
+        self.images = images
+        self.transforms = transforms
+        self.training = training
+        self.exif = exif
+        self.warned = set[str]()
         self.flag = np.array([image.size[0] > image.size[1] for image in images])
         self.use_classes(classes)
         for image in images:
@@ -651,7 +654,8 @@ def list_voc_images(root: Path, split: Path) -> list[AnnotatedImage]:
 
 
 def read_voc_boxes(image: AnnotatedImage) -> None:
-    root, image.boxes = ElementTree.parse(image.source).getroot(), []
+    root = ElementTree.parse(image.source).getroot()
+    image.boxes = []
     width, height = (
         float(root.findtext(f"size/{side}") or 0) for side in ("width", "height")
     )
@@ -962,7 +966,8 @@ class Means:
     """Weighted means by name. Not every batch or rank needs to give every name."""
 
     def __init__(self) -> None:
-        self.totals, self.counts = Counter[str](), Counter[str]()
+        self.totals = Counter[str]()
+        self.counts = Counter[str]()
 
     def add(self, values: Mapping[str, Any], weight: Any) -> None:
         weight = weight and float(values.get("num_samples", weight))
@@ -1115,11 +1120,13 @@ def score_coco(
 def judge_detections(record: Record, iou: float, plus_one: bool) -> tuple[Any, ...]:
     """Labels, scores and verdicts: 1 is right, 0 is wrong, and -1 does not count."""
     order = np.argsort(-record["scores"], kind="stable")
-    labels, verdicts = record["labels"][order], np.zeros(len(order), np.int8)
+    labels = record["labels"][order]
+    verdicts = np.zeros(len(order), np.int8)
     if len(record["true_boxes"]):
         # Where two boxes overlap a detection equally, the one that counts wins.
         truths = np.argsort(record["ignored"], kind="stable")
-        boxes, true_boxes = record["boxes"][order], record["true_boxes"][truths]
+        boxes = record["boxes"][order]
+        true_boxes = record["true_boxes"][truths]
         overlaps = box_iou(boxes.T[:, :, None], true_boxes.T[:, None], plus_one)
         overlaps[labels[:, None] != record["true_labels"][truths]] = -1
         close = np.flatnonzero(overlaps.max(1) >= iou)
@@ -1131,7 +1138,8 @@ def judge_detections(record: Record, iou: float, plus_one: bool) -> tuple[Any, .
 
 def average_precision(verdicts: Any, truths: int, mode: str) -> float:
     found = np.cumsum(verdicts[verdicts >= 0])
-    recall, precision = found / truths, found / np.arange(1, len(found) + 1)
+    recall = found / truths
+    precision = found / np.arange(1, len(found) + 1)
     envelope = np.maximum.accumulate(precision[::-1])[::-1]
     if mode == "area":
         return float(np.diff(recall, prepend=0) @ envelope)
@@ -1171,7 +1179,8 @@ def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Imag
 
 def in_view(image: Tensor) -> Image.Image:
     """A normalised image is stretched back between black and white."""
-    black, white = min(float(image.min()), 0), max(float(image.max()), 1)
+    black = min(float(image.min()), 0)
+    white = max(float(image.max()), 1)
     return as_picture(image, black, white).convert("RGB")
 
 

@@ -475,7 +475,8 @@ def to_device(value: Any, device: torch.device) -> Any:
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
     if callable(getattr(type(value), "to", None)):  # such as a PackedSequence
-        moved = (value := copy.copy(value)).to(device)
+        value = copy.copy(value)
+        moved = value.to(device)
         return value if moved is None else moved
     if is_dataclass(type(value)):
         value = copy.copy(value)
@@ -1037,7 +1038,9 @@ class PictureFolder:
     def __init__(
         self, root: str, transform: Callable[..., Any] | None = None, exif: bool = True
     ) -> None:
-        self.root, self.transform, self.exif = Path(root).expanduser(), transform, exif
+        self.root = Path(root).expanduser()
+        self.transform = transform
+        self.exif = exif
         self.paths = find_pictures(self.root)
         self.classes: list[str] = []  # The checkpoint may know them.
 
@@ -1125,8 +1128,11 @@ class BoxDataset(Dataset[Any]):
         training: bool,
         exif: bool,
     ) -> None:
-        self.images, self.transforms, self.training = images, transforms, training
-        self.exif, self.warned = exif, set[str]()
+        self.images = images
+        self.transforms = transforms
+        self.training = training
+        self.exif = exif
+        self.warned = set[str]()
         self.flag = np.array([image.size[0] > image.size[1] for image in images])
         self.use_classes(classes)
         for image in images:
@@ -1250,7 +1256,8 @@ def list_voc_images(root: Path, split: Path) -> list[AnnotatedImage]:
 
 
 def read_voc_boxes(image: AnnotatedImage) -> None:
-    root, image.boxes = ElementTree.parse(image.source).getroot(), []
+    root = ElementTree.parse(image.source).getroot()
+    image.boxes = []
     width, height = (
         float(root.findtext(f"size/{side}") or 0) for side in ("width", "height")
     )
@@ -1884,7 +1891,8 @@ def load_beside_objects(file: Any, mmap: bool = False) -> Any:
 def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
     """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
     own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
+    found = checkpoint.get("state_dict", checkpoint.get("model"))
+    weights = {}
     for name, value in (found if isinstance(found, dict) else checkpoint).items():
         name = name.replace("_orig_mod.", "")
         while name not in own and name.startswith(("module.", "model.")):
@@ -3398,11 +3406,13 @@ def score_coco(
 def judge_detections(record: Record, iou: float, plus_one: bool) -> tuple[Any, ...]:
     """Labels, scores and verdicts: 1 is right, 0 is wrong, and -1 does not count."""
     order = np.argsort(-record["scores"], kind="stable")
-    labels, verdicts = record["labels"][order], np.zeros(len(order), np.int8)
+    labels = record["labels"][order]
+    verdicts = np.zeros(len(order), np.int8)
     if len(record["true_boxes"]):
         # Where two boxes overlap a detection equally, the one that counts wins.
         truths = np.argsort(record["ignored"], kind="stable")
-        boxes, true_boxes = record["boxes"][order], record["true_boxes"][truths]
+        boxes = record["boxes"][order]
+        true_boxes = record["true_boxes"][truths]
         overlaps = box_iou(boxes.T[:, :, None], true_boxes.T[:, None], plus_one)
         overlaps[labels[:, None] != record["true_labels"][truths]] = -1
         close = np.flatnonzero(overlaps.max(1) >= iou)
@@ -3414,7 +3424,8 @@ def judge_detections(record: Record, iou: float, plus_one: bool) -> tuple[Any, .
 
 def average_precision(verdicts: Any, truths: int, mode: str) -> float:
     found = np.cumsum(verdicts[verdicts >= 0])
-    recall, precision = found / truths, found / np.arange(1, len(found) + 1)
+    recall = found / truths
+    precision = found / np.arange(1, len(found) + 1)
     envelope = np.maximum.accumulate(precision[::-1])[::-1]
     if mode == "area":
         return float(np.diff(recall, prepend=0) @ envelope)
@@ -3454,7 +3465,8 @@ def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Imag
 
 def in_view(image: Tensor) -> Image.Image:
     """A normalised image is stretched back between black and white."""
-    black, white = min(float(image.min()), 0), max(float(image.max()), 1)
+    black = min(float(image.min()), 0)
+    white = max(float(image.max()), 1)
     return as_picture(image, black, white).convert("RGB")
 
 

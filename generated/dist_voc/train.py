@@ -643,11 +643,13 @@ def with_values(metrics: Mapping[str, float]) -> dict[str, float]:
 def judge_detections(record: Record, iou: float, plus_one: bool) -> tuple[Any, ...]:
     """Labels, scores and verdicts: 1 is right, 0 is wrong, and -1 does not count."""
     order = np.argsort(-record["scores"], kind="stable")
-    labels, verdicts = record["labels"][order], np.zeros(len(order), np.int8)
+    labels = record["labels"][order]
+    verdicts = np.zeros(len(order), np.int8)
     if len(record["true_boxes"]):
         # Where two boxes overlap a detection equally, the one that counts wins.
         truths = np.argsort(record["ignored"], kind="stable")
-        boxes, true_boxes = record["boxes"][order], record["true_boxes"][truths]
+        boxes = record["boxes"][order]
+        true_boxes = record["true_boxes"][truths]
         overlaps = box_iou(boxes.T[:, :, None], true_boxes.T[:, None], plus_one)
         overlaps[labels[:, None] != record["true_labels"][truths]] = -1
         close = np.flatnonzero(overlaps.max(1) >= iou)
@@ -659,7 +661,8 @@ def judge_detections(record: Record, iou: float, plus_one: bool) -> tuple[Any, .
 
 def average_precision(verdicts: Any, truths: int, mode: str) -> float:
     found = np.cumsum(verdicts[verdicts >= 0])
-    recall, precision = found / truths, found / np.arange(1, len(found) + 1)
+    recall = found / truths
+    precision = found / np.arange(1, len(found) + 1)
     envelope = np.maximum.accumulate(precision[::-1])[::-1]
     if mode == "area":
         return float(np.diff(recall, prepend=0) @ envelope)

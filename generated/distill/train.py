@@ -506,7 +506,8 @@ def require_one_each(predictions: Any, indices: Sized) -> None:
 def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
     """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
     own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
+    found = checkpoint.get("state_dict", checkpoint.get("model"))
+    weights = {}
     for name, value in (found if isinstance(found, dict) else checkpoint).items():
         name = name.replace("_orig_mod.", "")
         while name not in own and name.startswith(("module.", "model.")):

@@ -364,7 +364,8 @@ def to_device(value: Any, device: torch.device) -> Any:
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
     if callable(getattr(type(value), "to", None)):  # such as a PackedSequence
-        moved = (value := copy.copy(value)).to(device)
+        value = copy.copy(value)
+        moved = value.to(device)
         return value if moved is None else moved
     if is_dataclass(type(value)):
         value = copy.copy(value)
@@ -1234,7 +1235,8 @@ def load_beside_objects(file: Any, mmap: bool = False) -> Any:
 def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
     """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
     own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
+    found = checkpoint.get("state_dict", checkpoint.get("model"))
+    weights = {}
     for name, value in (found if isinstance(found, dict) else checkpoint).items():
         name = name.replace("_orig_mod.", "")
         while name not in own and name.startswith(("module.", "model.")):

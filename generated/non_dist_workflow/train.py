@@ -486,7 +486,8 @@ class Means:
     """Weighted means by name. Not every batch or rank needs to give every name."""
 
     def __init__(self) -> None:
-        self.totals, self.counts = Counter[str](), Counter[str]()
+        self.totals = Counter[str]()
+        self.counts = Counter[str]()
 
     def add(self, values: Mapping[str, Any], weight: Any) -> None:
         weight = weight and float(values.get("num_samples", weight))

@@ -460,7 +460,8 @@ class Pixels:
         if self.channel == "y" and pixels.shape[1] == 3:
             red, green, blue = pixels.split(1, dim=1)
             pixels = 16 + (65.481 * red + 128.553 * green + 24.966 * blue) / 255
-        border, (height, width) = self.crop_border, pixels.shape[-2:]
+        border = self.crop_border
+        height, width = pixels.shape[-2:]
         if 2 * border >= min(height, width):
             raise ValueError(f"`eval.crop_border` leaves nothing of {image.shape}.")
         return pixels[..., border : height - border, border : width - border]
@@ -499,11 +500,14 @@ def ssim(output: Tensor, target: Tensor) -> float:
         columns = conv2d(image.flatten(0, 1)[:, None], window.view(1, 1, 11, 1))
         return conv2d(columns, window.view(1, 1, 1, 11))
 
-    output_mean, target_mean = blur(output), blur(target)
-    product, squares = output_mean * target_mean, output_mean**2 + target_mean**2
+    output_mean = blur(output)
+    target_mean = blur(target)
+    product = output_mean * target_mean
+    squares = output_mean**2 + target_mean**2
     covariance = blur(output * target) - product
     variances = blur(output**2 + target**2) - squares
-    c1, c2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2
+    c1 = (0.01 * 255) ** 2
+    c2 = (0.03 * 255) ** 2
     luminance = (2 * product + c1) / (squares + c1)
     structure = (2 * covariance + c2) / (variances + c2)
     return float((luminance * structure).mean())
@@ -513,7 +517,8 @@ class Means:
     """Weighted means by name. Not every batch or rank needs to give every name."""
 
     def __init__(self) -> None:
-        self.totals, self.counts = Counter[str](), Counter[str]()
+        self.totals = Counter[str]()
+        self.counts = Counter[str]()
 
     def add(self, values: Mapping[str, Any], weight: Any) -> None:
         weight = weight and float(values.get("num_samples", weight))

@@ -497,7 +497,8 @@ def to_device(value: Any, device: torch.device) -> Any:
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
     if callable(getattr(type(value), "to", None)):  # such as a PackedSequence
-        moved = (value := copy.copy(value)).to(device)
+        value = copy.copy(value)
+        moved = value.to(device)
         return value if moved is None else moved
     if is_dataclass(type(value)):
         value = copy.copy(value)
@@ -973,7 +974,8 @@ class Scheduler:
         if "Plateau" in type(self.inner).__name__:
             sys.exit("This scheduler needs a metric: use `policy: plateau` instead.")
         self.is_timms = hasattr(self.inner, "step_update")
-        self.optimizer, self.steps = optimizer, 0
+        self.optimizer = optimizer
+        self.steps = 0
         # After a resume, torch has not seen the update that came before.
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
         self.take_rates()
@@ -1477,7 +1479,8 @@ def load_beside_objects(file: Any, mmap: bool = False) -> Any:
 def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
     """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
     own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
-    found, weights = checkpoint.get("state_dict", checkpoint.get("model")), {}
+    found = checkpoint.get("state_dict", checkpoint.get("model"))
+    weights = {}
     for name, value in (found if isinstance(found, dict) else checkpoint).items():
         name = name.replace("_orig_mod.", "")
         while name not in own and name.startswith(("module.", "model.")):
@@ -2794,7 +2797,8 @@ def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Imag
 
 def in_view(image: Tensor) -> Image.Image:
     """A normalised image is stretched back between black and white."""
-    black, white = min(float(image.min()), 0), max(float(image.max()), 1)
+    black = min(float(image.min()), 0)
+    white = max(float(image.max()), 1)
     return as_picture(image, black, white).convert("RGB")
 
 
@@ -3150,9 +3154,10 @@ def draw_matrix(matrix: Any, names: Sequence[str]) -> Image.Image:
     shown = names if len(names) <= 40 else []
     side = max(48, 9 * len(str(matrix.max()))) if shown else math.ceil(800 / len(names))
     depths = np.sqrt(matrix / matrix.sum(1, keepdims=True).clip(1))
-    colours = (255 - depths[..., None] * [245, 190, 110]).astype(np.uint8)
+    colours = (255 - depths[..., None] * np.array([245, 190, 110])).astype(np.uint8)
     cells = Image.fromarray(colours.repeat(side, 0).repeat(side, 1))
-    pen, font = ImageDraw.Draw(cells), ImageFont.load_default(13)
+    pen = ImageDraw.Draw(cells)
+    font = ImageFont.load_default(13)
     numbered: Any = np.argwhere(matrix) if shown else []
     for row, column in numbered:
         ink = "white" if depths[row, column] > 0.6 else "black"
@@ -3170,7 +3175,8 @@ def draw_matrix(matrix: Any, names: Sequence[str]) -> Image.Image:
 
 def write_matrix(matrix: Any, names: Sequence[str], folder: Path) -> None:
     rows = [[name, *map(str, row)] for name, row in zip(names, matrix, strict=True)]
-    rows, table = [["true/predicted", *names], *rows], io.StringIO()
+    rows = [["true/predicted", *names], *rows]
+    table = io.StringIO()
     csv.writer(table).writerows(rows)
     write_bytes(folder / "confusion.csv", table.getvalue().encode())
     picture = draw_matrix(matrix, names)
@@ -3198,7 +3204,9 @@ def score_confusion(
     for cell, samples in pairs.items():
         matrix[cell] = samples
     write_matrix(matrix, names, folder)
-    right, true, predicted = matrix.diagonal(), matrix.sum(1), matrix.sum(0)
+    right = matrix.diagonal()
+    true = matrix.sum(1)
+    predicted = matrix.sum(0)
     present = np.flatnonzero(true + predicted)
     figures = {
         "precision": right / predicted.clip(1),
@@ -3221,12 +3229,12 @@ Verdict = tuple[float, Callable[[], Image.Image]]  # the errors, and how to draw
 
 def side_by_side(panels: dict[str, Image.Image]) -> Image.Image:
     """Each under its title. Small ones are enlarged."""
-    font, height = ImageFont.load_default(14), max(
-        224, *(p.height for p in panels.values())
-    )
+    font = ImageFont.load_default(14)
+    height = max(224, *(p.height for p in panels.values()))
     sizes = [(round(p.width * height / p.height), height) for p in panels.values()]
     widths = [max(w, int(font.getlength(t))) + 8 for t, (w, _) in zip(panels, sizes)]
-    sheet, left = Image.new("RGB", (sum(widths), height + 28), "white"), 4
+    sheet = Image.new("RGB", (sum(widths), height + 28), "white")
+    left = 4
     for (title, panel), size, width in zip(panels.items(), sizes, widths, strict=True):
         ImageDraw.Draw(sheet).text((left, 4), title, "black", font)
         sheet.paste(panel.resize(size, Image.Resampling.NEAREST), (left, 24))
@@ -3270,11 +3278,14 @@ class Worst:
     """The pictures of the worst samples so far. Of two that tie, the earlier stays."""
 
     def __init__(self, count: int, judge: Callable[..., Verdict], dataset: Any) -> None:
-        self.count, self.judge, self.dataset = count, judge, dataset
+        self.count = count
+        self.judge = judge
+        self.dataset = dataset
         self.drawn: dict[tuple[float, int], Any] = {}  # by errors and minus the index
 
     def add(self, indices: Any, images: Any, predictions: Any, targets: Any) -> None:
-        targets = [None] * len(indices) if targets is None else targets
+        if targets is None:
+            targets = [None] * len(indices)
         for index, *sample in zip(indices, images, predictions, targets, strict=True):
             errors, draw = self.judge(*sample, self.dataset)
             rank = (math.inf if math.isnan(errors) else errors, -index)
@@ -3291,7 +3302,8 @@ class Worst:
         shutil.rmtree(folder, ignore_errors=True)
         listed = []
         for rank in sorted(drawn, reverse=True)[: self.count]:
-            errors, index = rank[0], -rank[1]
+            errors = rank[0]
+            index = -rank[1]
             source = file_of(self.dataset, index)
             name = source.stem if source else f"sample_{index}"
             while (folder / f"{name}.png").exists():
@@ -3431,7 +3443,8 @@ def gap_at_any_size(example: Example, run: Callable[[list[Tensor]], Any]) -> flo
     for rows in ([0, 1, 2], [0], [0, 1, 2] * 2):
         inputs = [t[rows] if t.dim() else t for t in example.inputs.values()]
         with torch.no_grad():
-            found, expected = run(inputs), example(*inputs)
+            found = run(inputs)
+            expected = example(*inputs)
         gaps.append(largest_gap(named_tensors(found), named_tensors(expected)))
     return max(gaps)
 
@@ -3439,7 +3452,8 @@ def gap_at_any_size(example: Example, run: Callable[[list[Tensor]], Any]) -> flo
 def export_onnx(example: Example, folder: Path) -> float:
     from onnxruntime import InferenceSession
 
-    program, path = traced(example), folder / "model.onnx"
+    program = traced(example)
+    path = folder / "model.onnx"
     names = [k if isinstance(k, str) else f"input{k or ''}" for k in example.inputs]
     outputs = list(named_tensors(example(*example.inputs.values())))
     axes = tuple({0: "batch"} if t.dim() else None for t in example.inputs.values())

@@ -608,7 +608,8 @@ def cyclic(
     """A factor that goes from 1 to `ratios[0]` and on to `ratios[1]` in each cycle."""
     period = max(length // cycles, 1)
     cycle, position = divmod(position, period)
-    rise, fade = int(rise_share * period), gamma**cycle
+    rise = int(rise_share * period)
+    fade = gamma**cycle
     peak = linear(1, ratios[0], fade)
     if position < rise:
         return curve(1, peak, position / rise)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from specgen.basis.identity import HARMLESS_KEY, credentials, leaves_below
-from specgen.basis.literals import interpolated, literal
+from specgen.basis.literals import interpolated, literal, only_if
 from specgen.basis.traits import unit_of
 from specgen.basis.words import FULL_WORDS, Words
 from specgen.language.calls import (
@@ -105,12 +105,14 @@ class Code:
             return self.call(node)
         if len(node.items()) == 1 and isinstance(node["_tuple_"].value, list):
             items = list(node["_tuple_"])
-            return f"({self.sequence(items).rstrip(',')}{',' * (len(items) == 1)})"
+            comma = only_if(len(items) == 1, ",")
+            return f"({self.sequence(items).rstrip(',')}{comma})"
         if isinstance(node.value, dict):
             entries = sorted(
                 node.items(), key=lambda entry: (type(entry[0]).__name__, entry[0])
             )
-            entries = node.items() if in_order else entries
+            if in_order:
+                entries = node.items()
             text = ", ".join(f"{literal(k)}: {self.expression(v)}" for k, v in entries)
             return (
                 f"{{{text}}}" if is_short([v for _, v in entries]) else f"{{{text},}}"
@@ -122,10 +124,8 @@ class Code:
     def sequence(self, items: list[Node], in_order: bool = False) -> str:
         """A trailing comma gives each call or mapping a line of its own."""
         is_nested = any(isinstance(item.value, dict) for item in items)
-        return (
-            ", ".join(self.expression(item, in_order) for item in items)
-            + "," * is_nested
-        )
+        text = ", ".join(self.expression(item, in_order) for item in items)
+        return f"{text}," if is_nested else text
 
     def keywords(self, entries: Sequence[tuple[str, Node]]) -> str:
         plain = [
@@ -147,13 +147,15 @@ class Code:
                     "_target_": node["_target_"],
                 }
             )
-        positional = [first] * bool(first)
+        positional = [first] if first else []
         if node["_partial_"].value and not first:
-            callee, positional = "partial", [callee]
+            positional = [callee]
+            callee = "partial"
         positional += filter(
             None, [self.sequence(list(node["_args_"]), keeps_order(node))]
         )
-        text, named = ", ".join(positional), self.keywords(arguments(node, own_keys))
+        text = ", ".join(positional)
+        named = self.keywords(arguments(node, own_keys))
         if is_short([value for _, value in arguments(node, own_keys)]):
             named = named.removesuffix(", ")
         return f"{callee}({text.rstrip(',') + ', ' if text and named else text}{named})"
@@ -193,7 +195,8 @@ class Code:
 
     def note(self, key: str, node: Node | None = None) -> None:
         """Guard a choice that shapes the script, and so has no constant."""
-        node = self.spec[key] if node is None else node
+        if node is None:
+            node = self.spec[key]
         if node and not node.is_call:
             self.guard(key, self.expression(node), node)
 
@@ -245,7 +248,8 @@ class Code:
 
     def function(self, key: str, stem: str, node: Node | None = None) -> str:
         """The user's function: `_ref_` is it, and a `_target_` is called once for it."""
-        node = self.spec[key] if node is None else node
+        if node is None:
+            node = self.spec[key]
         if node["_ref_"]:
             self.guard(key, literal(node["_ref_"].value), node["_ref_"])
             return self.call(node)

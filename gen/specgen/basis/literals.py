@@ -28,10 +28,8 @@ def interpolated(parts: tuple[str | Variable, ...]) -> str:
 
 def in_docstring(text: str) -> str:
     """Text that can neither end a docstring nor start a new line."""
-    return "".join(
-        r"\"" if c == '"' else c if c.isprintable() and c != "\\" else ascii(c)[1:-1]
-        for c in text
-    )
+    escaped = (c if c.isprintable() and c != "\\" else ascii(c)[1:-1] for c in text)
+    return "".join(escaped).replace('"', r"\"")
 
 
 def identifier(text: str) -> str:

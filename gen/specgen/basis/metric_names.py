@@ -38,9 +38,10 @@ def names_of(kind: str, options: Node) -> list[str]:
         names += [f"AR@{cap.value}" for cap in options["max_dets"]]
         return [f"{iou.value}_{name}" for iou in options["iou_types"] for name in names]
     if kind == "confusion":
-        prefix = "box_" * any(
+        of_boxes = any(
             k.value in DETECTION_KINDS for k in options["type"] if not k.is_call
         )
+        prefix = "box_" if of_boxes else ""
         figures = [f"{prefix}{name}" for name in ("f1", "precision", "recall")]
         return [*(f"macro_{name}" for name in figures), *(f"{n}/" for n in figures)]
     fixed = {
@@ -63,18 +64,19 @@ def listed_classes(traits: Traits) -> list[str]:
 
 def known_names(traits: Traits) -> list[str]:
     classes = listed_classes(traits) or [""]
-    return [
-        name + ending
-        for kind in traits.kinds
-        for name in names_of(kind, traits.spec["eval"])
-        for ending in (classes if name.endswith("/") else [""])
-    ]
+    names = []
+    for kind in traits.kinds:
+        for name in names_of(kind, traits.spec["eval"]):
+            endings = classes if name.endswith("/") else [""]
+            names += [name + ending for ending in endings]
+    return names
 
 
 def user_metric_names(traits: Traits) -> list[str]:
     """The names under which the user's metrics are logged, if each gives one number."""
     paths = [node.callee.value for node in traits.user_metrics]
-    taken, names = [*traits.kinds], []
+    taken = [*traits.kinds]
+    names = []
     for stem in (re.split(r"[.:]", path)[-1] for path in paths):
         names.append(f"{stem}_{taken.count(stem) + 1}" if stem in taken else stem)
         taken.append(stem)
@@ -123,7 +125,8 @@ def plateau_metric(traits: Traits, schedule: Node) -> str | None:
 
 def plateau_mode(traits: Traits, schedule: Node) -> str | None:
     """`eval.rule` holds where the schedule watches what `save_best` does."""
-    metric, options = plateau_metric(traits, schedule), traits.spec["eval"]
+    metric = plateau_metric(traits, schedule)
+    options = traits.spec["eval"]
     is_best = metric == watched_metric(traits, options["save_best"])
     rule = (is_best and options["rule"].value) or direction(metric or "")
     return {"greater": "max", "less": "min"}.get(rule or "")

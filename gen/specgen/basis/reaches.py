@@ -39,14 +39,19 @@ def reaches(traits: Traits) -> Iterator[Reach]:
             count = until.holding(int(re.split(r"\D", str(until.value))[0]))
             unit = unit_of(until)
             yield Reach(f"freeze.{number}.until", count, unit, traits.spec[unit])
-    for key, node in schedules_in_use(traits) if traits.trains else ():
+    if not traits.trains:
+        return
+    for key, node in schedules_in_use(traits):
         if node.is_call or not node["policy"]:
             continue
         if node["warmup"]:
             unit = "epochs" if node["warmup_by_epoch"].value else "iters"
             if unit == "iters" or traits.by_epoch:
                 yield Reach(
-                    f"{key}.warmup_iters", node["warmup_iters"], unit, traits.spec[unit]
+                    f"{key}.warmup_iters",
+                    node["warmup_iters"],
+                    unit,
+                    traits.spec[unit],
                 )
         if node["policy"].value == "step":
             by_epoch = traits.by_epoch and node["by_epoch"].value is not False

@@ -72,7 +72,9 @@ class Switches(Traits):
     @property
     def exported_role(self) -> str:
         """The dataset on which an export is checked."""
-        return "val" if self.validates else "test" if self.tests else "train"
+        if self.validates:
+            return "val"
+        return "test" if self.tests else "train"
 
     # Devices
 
@@ -227,9 +229,11 @@ class Switches(Traits):
     def collate_name(self) -> str:
         """Empty for a function of the user's."""
         node = self.spec["data.collate"]
-        is_open = self.may_find_boxes and not self.trains
-        default = "list" if self.detects else "pictures" if is_open else "stack"
-        return "" if node.is_call else node.value or default
+        if node:
+            return "" if node.is_call else str(node.value)
+        if self.detects:
+            return "list"
+        return "pictures" if self.may_find_boxes and not self.trains else "stack"
 
     @property
     def may_find_boxes(self) -> bool:

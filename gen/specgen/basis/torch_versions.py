@@ -6,7 +6,9 @@ from specgen.basis.traits import Traits, is_on
 from specgen.language.nodes import Node
 
 Version = tuple[int, int]
-OLDEST, DEFAULT, NEWEST = (1, 13), (2, 4), (2, 14)
+OLDEST = (1, 13)
+DEFAULT = (2, 4)
+NEWEST = (2, 14)
 
 # What the plan asks for, and the first version that has it.
 SINCE: dict[str, Version] = {
@@ -65,12 +67,15 @@ def as_version(text: str) -> Version:
 
 def needs(traits: Traits) -> list[Need]:
     spec = traits.spec
-    device, asked = spec["device"], list[tuple[str, Node]]()
-    asked += [("`compile`", spec["compile"])] * is_on(spec["compile"])
+    device = spec["device"]
+    asked = list[tuple[str, Node]]()
+    if is_on(spec["compile"]):
+        asked.append(("`compile`", spec["compile"]))
     asked += [(f"`dist: {traits.mode}`", spec["dist.mode"])]
     asked += [(f"`export: {node.value}`", node) for node in spec["export"]]
     asked += [(f"`device: {device.value}`", device)]
-    asked += [("`fp16` on a CPU", device)] * (traits.fp16 and device.value == "cpu")
+    if traits.fp16 and device.value == "cpu":
+        asked.append(("`fp16` on a CPU", device))
     for node in spec.walk():
         if str(node.callee.value).startswith("torchvision.transforms.v2"):
             asked.append(("`torchvision.transforms.v2`", node.callee))
@@ -79,9 +84,8 @@ def needs(traits: Traits) -> list[Need]:
         name = str(source.value).removeprefix("torch.optim.")
         asked.append((name, source))
         asked += [(f"{name}'s `{k}`", v) for k, v in node.items() if v.written]
-        asked += [("`fused`", node["fused"])] * (
-            is_on(node["fused"]) and "." not in name
-        )
+        if is_on(node["fused"]) and "." not in name:
+            asked.append(("`fused`", node["fused"]))
     return [Need(what, node) for what, node in asked if what in NEEDS]
 
 

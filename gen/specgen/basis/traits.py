@@ -13,7 +13,9 @@ IMAGE_KINDS = frozenset({"psnr", "ssim"})
 def unit_of(interval: Node) -> str:
     """`epochs`, `iters` or `minutes`."""
     text = str(interval.value)
-    return "epochs" if "epoch" in text else "minutes" if "minute" in text else "iters"
+    if "epoch" in text:
+        return "epochs"
+    return "minutes" if "minute" in text else "iters"
 
 
 def is_on(node: Node) -> bool:
@@ -112,7 +114,9 @@ class Traits:
     @property
     def half_type(self) -> str | None:
         bf16 = self.trains and self.spec["bf16"].value
-        return "torch.float16" if self.fp16 else "torch.bfloat16" if bf16 else None
+        if self.fp16:
+            return "torch.float16"
+        return "torch.bfloat16" if bf16 else None
 
     # The step
 
@@ -127,7 +131,8 @@ class Traits:
         """Whether the model is a detector of Hugging Face, bare or with peft's adapters."""
         model = self.spec["model"]
         is_adapted = str(model.callee.value).startswith(("peft.", "peft:"))
-        names = [str(n.callee.value) for n in (model.walk() if is_adapted else [model])]
+        calls = model.walk() if is_adapted else [model]
+        names = [str(node.callee.value) for node in calls]
         is_named = any(
             re.match(r"transformers\b.*ForObjectDetection", n) for n in names
         )
@@ -171,7 +176,8 @@ class Traits:
     @property
     def lr_schedules(self) -> list[Node]:
         """The one of each optimizer, which may be empty."""
-        shared, named = self.spec["lr_schedule"], self.spec["optimizers"].items()
+        shared = self.spec["lr_schedule"]
+        named = self.spec["optimizers"].items()
         own = [node["lr_schedule"] or shared for _, node in named] or [shared]
         return own if self.trains else []
 

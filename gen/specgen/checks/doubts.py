@@ -28,7 +28,9 @@ def reordered(node: Node, is_argument: bool = False) -> Iterator[Problem]:
     if keeps_order(node):  # Its own mapping stays as written.
         children = [c for key, c in node.items() if key != "_args_"]
         children += [c for mapping in node["_args_"] for _, c in mapping.items()]
-    for child in node.value if isinstance(node.value, list) else children:
+    if isinstance(node.value, list):
+        children = node.value
+    for child in children:
         yield from reordered(child, is_argument or node.is_call)
 
 

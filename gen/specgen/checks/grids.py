@@ -64,11 +64,12 @@ def typed(name: str, node: Node, default: Node) -> Node:
         hint = f"write a list of lists, such as `{name}: [[1, 2], [3]]`"
         raise Unfit(Problem(message, node.place, hint))
     items = [scalar(name, item, kind) for item in node]
-    for item in items if len(items) > 1 else ():
-        # srun takes a lone `:` for the start of another command.
-        if re.fullmatch(r"-.*|:" if kind is str else "-inf", str(item.value)):
-            message = f"a flag cannot carry `{as_yaml(item.value)}` within a list"
-            raise Unfit(Problem(message, item.place))
+    if len(items) > 1:
+        for item in items:
+            # srun takes a lone `:` for the start of another command.
+            if re.fullmatch(r"-.*|:" if kind is str else "-inf", str(item.value)):
+                message = f"a flag cannot carry `{as_yaml(item.value)}` within a list"
+                raise Unfit(Problem(message, item.place))
     return node.holding(items)
 
 
@@ -96,7 +97,8 @@ def axes(grid: Node, spec: Node, problems: list[Problem]) -> Iterator[tuple[str,
         if node.value == []:
             problems.append(Problem(f"`sweep` has no value for `{name}`", node.place))
         values = []
-        for value in [node] if node.parts else node:
+        written = [node] if node.parts else list(node)
+        for value in written:
             try:
                 values.append(typed(name, value, defaults[name]))
             except Unfit as error:
@@ -106,7 +108,8 @@ def axes(grid: Node, spec: Node, problems: list[Problem]) -> Iterator[tuple[str,
 
 def read_grids(spec: Node, problems: list[Problem]) -> list[Grid]:
     """Names are sorted, with `seed` last, so that their written order changes nothing."""
-    sweep, grids = spec["sweep"], []
+    sweep = spec["sweep"]
+    grids = []
     if not sweep.value:
         problems.append(Problem("`sweep` must not be empty", sweep.place, "remove it"))
     for grid in sweep:

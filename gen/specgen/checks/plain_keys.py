@@ -75,11 +75,12 @@ def other_choices(spec: Node) -> Iterator[Obstacle]:
 
 def other_hooks(traits: Traits) -> Iterator[Obstacle]:
     spec = traits.spec
-    for hook in spec["hooks"] if traits.trains else ():
-        if not hook.is_call and hook["type"].value not in HOOKS:
-            yield Obstacle(f"`{hook['type'].value}` in `hooks`", hook)
-        if traits.is_mmcv_hook(hook):
-            yield Obstacle("OpenMMLab's own `hooks`", hook)
+    if traits.trains:
+        for hook in spec["hooks"]:
+            if not hook.is_call and hook["type"].value not in HOOKS:
+                yield Obstacle(f"`{hook['type'].value}` in `hooks`", hook)
+            if traits.is_mmcv_hook(hook):
+                yield Obstacle("OpenMMLab's own `hooks`", hook)
     extras = [hook["every"] for hook in traits.hooks("checkpoint")]
     for every in [spec["checkpoint.every"], *extras]:
         if "minute" in str(every.value):
@@ -93,7 +94,9 @@ def other_updates(traits: Traits) -> Iterator[Obstacle]:
     spec = traits.spec
     if traits.forward == "transformers" and not spec["forward"].written:
         yield Obstacle("a detector of Hugging Face as its `model`", spec["model"])
-    for node in traits.optimizers if traits.trains else ():
+    if not traits.trains:
+        return
+    for node in traits.optimizers:
         if node["include_loss"].value:
             yield Obstacle("`include_loss`", node["include_loss"])
         if not node.is_call and node["type"].value == "LBFGS":

@@ -90,7 +90,8 @@ def doubled(spec: Node, grids: list[Grid]) -> Iterator[Problem]:
             first_grid, first = seen.setdefault(key, (grid, run))
             if first is run:
                 continue
-            places, hint = (grid.place, first_grid.place), None
+            places = (grid.place, first_grid.place)
+            hint = None
             if first_grid is grid:
                 name = next(name for name in run if run[name] is not first[name])
                 places = (run[name].place, first[name].place)
@@ -120,7 +121,9 @@ def out_of_bounds(spec: Node, runs: list[Values]) -> list[Problem]:
 
 
 def beyond_the_allocation(spec: Node, grids: list[Grid]) -> Iterator[Problem]:
-    for key in ("gpus", "dist.nodes") if spec["slurm"] else ():
+    if not spec["slurm"]:
+        return
+    for key in ("gpus", "dist.nodes"):
         for axis in (grid[name] for grid in grids for name in spec[key].variables()):
             if axis:
                 message = f"under `slurm`, a sweep cannot change `{key}`"
@@ -132,7 +135,8 @@ def against_the_rules(spec: Node, runs: list[Values]) -> Iterator[Problem]:
     """Rules between keys, once for each choice of the vars that a rule can see."""
     names = sorted({name for site in sites_in(spec) for name in names_in(site.node)})
     sections = {key: node for key, node in spec.items() if node.variables()}
-    seen, reported = {identity(completed(spec, {}), names)}, set()
+    seen = {identity(completed(spec, {}), names)}
+    reported = set()
     for run in runs:
         values = completed(spec, run)
         if identity(values, names) in seen:

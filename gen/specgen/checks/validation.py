@@ -20,7 +20,7 @@ from specgen.language.calls import (
     is_misspelt_call_key,
 )
 from specgen.language.diagnostics import Place, Problem, did_you_mean, listing
-from specgen.language.nodes import MISTAKE, Node, from_plain
+from specgen.language.nodes import MISTAKE, Node, Unreliable, from_plain
 from specgen.language.schema import (
     VARIABLE_PATTERN,
     Schema,
@@ -55,11 +55,10 @@ def failed_keywords(node: Node, rules: Schema) -> list[str]:
 
 
 def is_default(node: Node, rules: Schema) -> bool:
-    return (
-        node is not MISTAKE
-        and not node.variables()
-        and node.plain() == rules.get("default")
-    )
+    try:
+        return not node.variables() and node.plain() == rules.get("default")
+    except Unreliable:
+        return False
 
 
 class Validation:
@@ -146,9 +145,11 @@ class Validation:
             for key in rules.get("properties", {})
             if key not in rules.get("x-aliases", {})
         ]
-        children, meant = {}, set()
+        children = {}
+        meant = set()
         for key, child in node.items():
-            inner, inner_path = child_schema(rules, key), f"{path}.{key}".lstrip(".")
+            inner = child_schema(rules, key)
+            inner_path = f"{path}.{key}".lstrip(".")
             if key in rules.get("x-aliases", {}):
                 self.report(
                     f"`{key}` is another name of `{rules['x-aliases'][key]}`, which is set too",

@@ -50,7 +50,8 @@ MMCV_KEYS = {
 def value_types(rules: Schema) -> list[str]:
     """The types of a value once vars are put in; the schema also admits `${name}`."""
     types = rules.get("type", [])
-    types = [types] if isinstance(types, str) else types
+    if isinstance(types, str):
+        types = [types]
     only_for_vars = ("string",) if rules.get("pattern") == VARIABLE_PATTERN else ()
     return [name for name in types if name not in ("null", *only_for_vars)]
 
@@ -156,7 +157,8 @@ def key_hint(key: str, known: list[str]) -> str:
         for name, rules in top.items()
         if key in resolve(rules, Node({})).get("properties", {})
     ]
-    homes += ["optimizer"] * (key in ("lr", "weight_decay"))
+    if key in ("lr", "weight_decay"):
+        homes.append("optimizer")
     meant = intended_key(key, known)
     if (key in top or homes) and not (
         meant and (key in MMCV_KEYS or abs(len(meant) - len(key)) < 2)

@@ -5,7 +5,12 @@ import re
 import sys
 from typing import TextIO
 
-BOLD, FAINT, RED, GREEN, YELLOW, CYAN = "1", "2", "31", "32", "33", "36"
+BOLD = "1"
+FAINT = "2"
+RED = "31"
+GREEN = "32"
+YELLOW = "33"
+CYAN = "36"
 Styles = dict[str, str]  # the colour of what each pattern finds in a line
 
 MESSAGES = {

@@ -44,7 +44,9 @@ def natural(text: str) -> list[str]:
 def member_order(item: Import) -> tuple[int, list[str], str, str]:
     """Constants, then classes, then the rest."""
     is_constant = item.name.isupper() and len(item.name) > 1
-    rank = 0 if is_constant else 1 if item.name[:1].isupper() else 2
+    rank = 1 if item.name[:1].isupper() else 2
+    if is_constant:
+        rank = 0
     return rank, natural(item.name.lower()), item.name, item.alias
 
 

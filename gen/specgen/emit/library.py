@@ -82,7 +82,8 @@ def top_level_names(source: str) -> frozenset[str]:
 def free_names(source: str) -> frozenset[str]:
     """The global names that `source` reads and does not define."""
     top = symtable.symtable(source, "train.py", "exec")
-    names, tables = set(), [top]
+    names = set()
+    tables = [top]
     while tables:
         table = tables.pop()
         tables += table.get_children()

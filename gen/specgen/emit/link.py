@@ -55,7 +55,8 @@ def gather(needs: Iterable[str], sources: Sources, defined: frozenset[str]) -> L
     available = definitions(sources.folders, sources.torch)
     importable = known_imports(sources.folders)
     constants = {constant.name: constant for constant in sources.constants}
-    found, pending = set(defined), list(needs)
+    found = set(defined)
+    pending = list(needs)
     while pending:
         if (name := pending.pop()) in found:
             continue
@@ -95,14 +96,16 @@ def name_imports(
     for path in sorted(wanted):
         item = Import(path.module, path.name)
         if item not in own and not item.is_builtin:
-            name, prefixes = path.name, path.module.split(".")
+            name = path.name
+            prefixes = path.module.split(".")
             while name in taken or name.startswith("__"):
                 if prefixes:
                     name = f"{prefixes.pop().strip('_') or 'own'}_{name}"
                 else:
                     name += "_"
             taken.add(name)
-            item = replace(item, alias=name) if name != path.name else item
+            if name != path.name:
+                item = replace(item, alias=name)
         named[path] = item
     return named
 
@@ -120,15 +123,16 @@ def is_block(text: str) -> bool:
 
 def join_definitions(found: Sequence[Definition]) -> str:
     """With the gaps that black would leave."""
-    text, before = "", Definition("", "")
+    text = ""
+    before = Definition("", "")
     for definition in found:
         if definition.heading != before.heading:
-            text += f"\n\n# --- {definition.heading} ---\n\n" + "\n" * is_block(
-                definition.text
-            )
+            gap = "\n\n\n" if is_block(definition.text) else "\n\n"
+            text += f"\n\n# --- {definition.heading} ---{gap}"
         elif is_block(definition.text) or is_block(before.text):
             text += "\n\n"
-        text, before = f"{text}{definition.text.rstrip()}\n", definition
+        text = f"{text}{definition.text.rstrip()}\n"
+        before = definition
     return text
 
 

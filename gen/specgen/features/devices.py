@@ -121,7 +121,8 @@ def options_fit_the_mode(spec: Node, traits: Traits) -> Problems:
 
 @rule
 def devices_fit_the_mode(spec: Node, traits: Traits) -> Problems:
-    gpus, count = spec["gpus"], traits.gpus_per_node
+    gpus = spec["gpus"]
+    count = traits.gpus_per_node
     if traits.mode == "none" and count > 1:
         yield conflict(
             "`dist: none` uses one device, but `gpus` names several",

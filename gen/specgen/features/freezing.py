@@ -20,7 +20,8 @@ class Freezing:
 
 
 def plan_freezing(has: Switches, code: Code) -> Freezing:
-    node, freezing = has.spec["freeze"], Freezing()
+    node = has.spec["freeze"]
+    freezing = Freezing()
     if not has.freeze:
         return freezing
     if not has.freeze_rules:
@@ -28,7 +29,8 @@ def plan_freezing(has: Switches, code: Code) -> Freezing:
     if plain := [item for item in node if not item.items()]:
         freezing.lasting.append(Lasting(code.value("freeze", node=Node(plain))))
     for number, rule in enumerate(has.freeze_rules, 1):
-        key, in_eval = f"freeze.{number}", rule["eval"].value
+        key = f"freeze.{number}"
+        in_eval = rule["eval"].value
         stem = "FROZEN" if number == 1 else f"FROZEN_{number}"
         patterns = code.value(f"{key}.names", stem, rule["names"])
         code.note(f"{key}.eval", rule["eval"])
@@ -38,6 +40,6 @@ def plan_freezing(has: Switches, code: Code) -> Freezing:
         until = code.interval(f"{key}.until", f"{stem}_UNTIL", rule["until"])
         code.note(f"{key}.unit", Node(until.unit))
         counter = '"epoch"' if until.unit == "epochs" else '"iteration"'
-        mode = ", in_eval=True" * in_eval
+        mode = ", in_eval=True" if in_eval else ""
         freezing.passing.append(f"Frozen({patterns}, {counter}, {until.count}{mode})")
     return freezing

@@ -17,7 +17,9 @@ UNSHARDABLE_WHEN_FUSED = ("Adagrad", "SGD")
 
 @rule
 def optimizers_can_be_sharded(spec: Node, traits: Traits) -> Problems:
-    for node in traits.optimizers if traits.sharded and traits.trains else ():
+    if not (traits.sharded and traits.trains):
+        return
+    for node in traits.optimizers:
         source = node["_target_"] if node.is_call else node["type"]
         name = re.sub(r"^torch\.optim(\.\w+)?[.:]", "", str(source.value))
         if name in UNSHARDABLE:

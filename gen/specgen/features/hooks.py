@@ -110,7 +110,8 @@ def plan_stage(stage: str, ranked: list[Node], traits: Traits) -> list[Hook]:
         for h in ranked
         if (calls_users if h.is_call else built_in_kind(h, stage, traits))
     ]
-    lines, called = [], 0
+    lines = []
+    called = 0
     for is_users, group in groupby(active, key=lambda hook: hook.is_call):
         hooks = list(group)
         if is_users:
@@ -153,7 +154,8 @@ def users_calls(hooks: list[Node]) -> Node:
 
 def plan_hooks(traits: Traits, code: Code, when: Condition = due) -> Hooks:
     ranked = in_order_of_priority(traits)
-    stalling, patience = None, ""
+    stalling = None
+    patience = ""
     for hook in traits.hooks("early_stopping"):
         choices = [hook["metric"], traits.spec["eval.save_best"]]
         watched = watcher("hooks.stopping", "STOPPING", hook, choices, traits, code)

@@ -60,7 +60,8 @@ def plan_load(node: Node, key: str, path: str, code: Code) -> Load:
 
 
 def plan_loads(has: Switches, code: Code) -> list[Load]:
-    node, flag = has.spec["load_from"], Load("model", "args.load_from", True)
+    node = has.spec["load_from"]
+    flag = Load("model", "args.load_from", True)
     if not isinstance(node.value, list):
         return [plan_load(node, "load_from", flag.path, code)]
     numbered = enumerate(node, 1)
@@ -69,7 +70,8 @@ def plan_loads(has: Switches, code: Code) -> list[Load]:
 
 def plan_model(has: Switches, code: Code) -> Model:
     spec = has.spec
-    model, loss = spec["model"], spec["loss"]
+    model = spec["model"]
+    loss = spec["loss"]
     code.builder(Builder("build_model", "model", code.call(model), "nn.Module"), model)
     if has.uses_forward:
         code.note("forward")

@@ -98,7 +98,8 @@ class Entry:
 
 def layer_groups(entry: Entry, groups: str, code: Code) -> list[str]:
     """The lines that leave `groups` split by layer."""
-    node, key = entry.node["paramwise.layer_decay"], entry.key("paramwise.layer_decay")
+    node = entry.node["paramwise.layer_decay"]
+    key = entry.key("paramwise.layer_decay")
     if not node or entry.node["paramwise"].is_call:
         return []
     depths = "timm_layers(model)"
@@ -112,7 +113,8 @@ def layer_groups(entry: Entry, groups: str, code: Code) -> list[str]:
 
 
 def parameters(entry: Entry, has: Switches, code: Code) -> str:
-    rules, key = entry.node["paramwise"], entry.key("paramwise")
+    rules = entry.node["paramwise"]
+    key = entry.key("paramwise")
     if rules.is_call:
         return f"{code.function(key, entry.named('parameter_groups'), rules)}(model)"
     if has_multipliers(entry.node):
@@ -139,8 +141,9 @@ def has_multipliers(node: Node) -> bool:
 
 
 def is_fused(node: Node, has: Switches) -> bool:
-    offered = (FUSED_WHEN_SHARDED if has.sharded else FUSED) if has.fuses else ()
-    if node["fused"] or node.is_call or node["type"].value not in offered:
+    offered = FUSED_WHEN_SHARDED if has.sharded else FUSED
+    is_offered = has.fuses and node["type"].value in offered
+    if node["fused"] or node.is_call or not is_offered:
         return is_on(node["fused"]) and not node.is_call
     return not (node["foreach"] or node["differentiable"] or is_on(node["dampening"]))
 
@@ -209,13 +212,18 @@ def scheduler(entry: Entry, turn: Turn, has: Switches, code: Code) -> Scheduler 
 
 
 def clipping(entry: Entry, spec: Node, code: Code) -> str:
-    node, key, stem = spec["grad_clip"], "grad_clip", "GRAD"
+    node = spec["grad_clip"]
+    key = "grad_clip"
+    stem = "GRAD"
     if own := entry.own("grad_clip"):
-        node, key, stem = own, entry.key("grad_clip"), entry.named("grad").upper()
+        node = own
+        key = entry.key("grad_clip")
+        stem = entry.named("grad").upper()
     if not node:
         return ""
     order = node["norm_type"]
-    order = Node(math.inf, order.place) if order.value == "inf" else order
+    if order.value == "inf":
+        order = Node(math.inf, order.place)
     limit = code.value(f"{key}.max_norm", f"{stem}_MAX_NORM", node["max_norm"])
     norm = code.setting(f"{key}.norm_type", f"{stem}_NORM_TYPE", order)
     passed = [limit, norm] if order.written else [limit]
@@ -223,7 +231,9 @@ def clipping(entry: Entry, spec: Node, code: Code) -> str:
 
 
 def plan_turn(entry: Entry, loss: str, has: Switches, code: Code) -> Turn:
-    every, turns, updates = "", "window", "updates"
+    every = ""
+    turns = "window"
+    updates = "updates"
     if node := entry.own("every"):
         every = code.interval(
             entry.key("every"), entry.named("every").upper(), node
@@ -363,7 +373,9 @@ def has_momentum_for(schedule: Node, node: Node) -> Problems:
 
 @rule
 def built_in_optimizers_can_be_made(spec: Node, traits: Traits) -> Problems:
-    for node in traits.optimizers if traits.trains else ():
+    if not traits.trains:
+        return
+    for node in traits.optimizers:
         if not node.is_call:
             yield from arguments_agree(node)
             if schedule := node["momentum_schedule"] or spec["momentum_schedule"]:

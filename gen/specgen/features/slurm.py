@@ -33,7 +33,8 @@ def requeues(traits: Traits) -> bool:
 
 
 def sbatch_options(traits: Traits, runs: int) -> list[str]:
-    spec, slurm = traits.spec, traits.spec["slurm"]
+    spec = traits.spec
+    slurm = traits.spec["slurm"]
     further = {key: node.value for key, node in further_options(spec).items()}
     asks_for_gpus = any(re.match("gpus|gres$", key) for key in further)
     needs_gpus = spec["gpus"] and spec["device"].value != "cpu" and not asks_for_gpus
@@ -145,7 +146,8 @@ def the_warning_leaves_time_to_train(spec: Node, traits: Traits) -> Problems:
     if not traits.trains:
         yield from idle(slurm, "warn_seconds", "in a spec that only tests", "slurm.")
     elif slurm["time"]:
-        limit, warning = seconds_in(str(slurm["time"].value)), slurm["warn_seconds"]
+        limit = seconds_in(str(slurm["time"].value))
+        warning = slurm["warn_seconds"]
         if 0 < limit <= warning.value + EARLY_WARNING:
             yield conflict(
                 f"a job of {limit} seconds would be told to stop as soon as it starts",

@@ -55,7 +55,7 @@ def inputs_and_targets(has: Switches, code: Code, may_lack_targets: bool) -> str
 def model_output(
     has: Switches, code: Code, inputs: str = "inputs", model: str = "model"
 ) -> str:
-    call = f"{model}({'**' * has.named_inputs}{inputs})"
+    call = f"{model}(**{inputs})" if has.named_inputs else f"{model}({inputs})"
     return (
         f"{call}[{code.value('select.output')}]" if has.spec["select.output"] else call
     )
@@ -162,7 +162,9 @@ def transformed_batch(has: Switches, code: Code, is_unpacked: bool) -> str:
 def step_kind(has: Switches) -> str:
     if has.steps_itself:
         return "by_itself"
-    return "closure" if has.needs_closure else "turns" if has.takes_turns else "plain"
+    if has.needs_closure:
+        return "closure"
+    return "turns" if has.takes_turns else "plain"
 
 
 def plan_step(has: Switches, code: Code) -> Step:

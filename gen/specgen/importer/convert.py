@@ -53,7 +53,8 @@ class Imported:
 
 
 def carry_mmcv(config: Section, project: Project, draft: Draft) -> None:
-    original, runner = dict(config.rest), config.section("runner")
+    original = dict(config.rest)
+    runner = config.section("runner")
     running.carry_length(runner, config, draft)
     draft.finish(draft.unit, runner, "meta")
     carry_model(config, project, draft)
@@ -81,7 +82,8 @@ def carry_mmcv(config: Section, project: Project, draft: Draft) -> None:
 
 
 def carry_engine(config: Section, project: Project, draft: Draft) -> None:
-    model, loop = config.rest["model"], config.section("train_cfg")
+    model = config.rest["model"]
+    loop = config.section("train_cfg")
     running.carry_length(loop, config, draft)
     carry_model(config, project, draft)
     loaders.carry_engine_data(config, project, draft)
@@ -99,7 +101,8 @@ def carry_engine(config: Section, project: Project, draft: Draft) -> None:
         hooks.carry_tracker(backend, draft)
     for name in [name for name, hook in defaults.rest.items() if hook]:
         hooks.carry_hook(defaults.section(name), project, draft)
-    environment, randomness = config.section("env_cfg"), config.section("randomness")
+    environment = config.section("env_cfg")
+    randomness = config.section("randomness")
     running.carry_devices(config, environment.section("dist_cfg"), draft)
     running.carry_strategy(config, draft)
     running.carry_randomness(randomness, environment, draft)
@@ -132,7 +135,8 @@ def name_the_rest(config: Section, original: Mapping[str, Any], draft: Draft) ->
         if SOUNDS_LIKE_TRAINING.search(name):
             draft.todo("hooks", f"`{name} = {brief(value)}` has no counterpart")
         elif isinstance(value, Mapping):  # It may have been spread with `**`.
-            unread += [name] * all(value.keys() - part.keys() for part in keyed)
+            if all(value.keys() - part.keys() for part in keyed):
+                unread.append(name)
         elif not (isinstance(value, str) and any(value in text for text in inside)):
             unread.append(name)
     if unread:
@@ -157,7 +161,8 @@ def make_draft(config: Mapping[str, Any], choices: Choices) -> Draft:
         raise NotForTraining(
             Problem(f"the config trains nothing: it has no {' and no '.join(missing)}")
         )
-    rest, draft = Section("", config), Draft()
+    rest = Section("", config)
+    draft = Draft()
     project = tell_project(config, is_engine, choices)
     name_the_guess(config, project, draft)
     if tests:
@@ -205,5 +210,5 @@ def import_config(config: Path, spec: Path, choices: Choices) -> Imported:
     except Unfilled as error:
         is_shared = config.stem == "default"  # The files below it may define the name.
         raise (NotForTraining if is_shared else SpecError)(*error.problems) from None
-    under = f", over the defaults of {defaults} of its folders" * bool(defaults)
+    under = f", over the defaults of {defaults} of its folders" if defaults else ""
     return convert(entries, config.name + under, spec, choices)

@@ -40,7 +40,8 @@ class Section:
             raise SpecError(
                 Problem(f"`{name}` should be a dictionary, but is {brief(entries)}")
             )
-        self.name, self.rest = name, dict(entries or {})
+        self.name = name
+        self.rest = dict(entries or {})
 
     def path(self, key: object) -> str:
         return f"{self.name}.{key}".lstrip(".")

@@ -28,7 +28,8 @@ FILE_KEY = re.compile(
 
 
 def engine_detection_block(metric: Section, model: Any, project: Project) -> Block:
-    kind, names = metric.take_type(), listed(metric.take("metric"))
+    kind = metric.take_type()
+    names = listed(metric.take("metric"))
     if kind not in ("CocoMetric", "VOCMetric") or metric.rest.get("format_only"):
         return {}
     block: Block
@@ -155,7 +156,8 @@ def carry_engine_evaluation(
         every = timing.take("val_interval", 1 if draft.unit == "epochs" else 1000)
         # mmengine skips the multiples of the interval that come before `val_begin`.
         start = -(-timing.take("val_begin", 1) // every) * every
-        start = start if start > every else None
+        if start <= every:
+            start = None
         # It picks the interval after it has counted the epoch or the iteration.
         changes = [(max(n - 1, 0), k) for n, k in timing.take("dynamic_intervals", [])]
         if start and any(first < start or start % k for first, k in changes):

@@ -11,7 +11,8 @@ CONFIG_SUFFIXES = (".py", ".yaml", ".yml", ".json")
 
 def configs_below(folder: Path, output: Path) -> list[Path]:
     """Fragments such as `_base_/` are left out, and so are earlier results."""
-    home, results = folder.resolve(), output.resolve()
+    home = folder.resolve()
+    results = output.resolve()
 
     def is_result(path: Path) -> bool:
         if not (results.is_relative_to(home) and results in path.resolve().parents):
@@ -46,7 +47,8 @@ def destinations(sources: list[Path], output: str) -> dict[Path, Path]:
     pairs: dict[Path, Path] = {}
     for source in sources:
         is_folder = source.is_dir()
-        for config in configs_below(source, target) if is_folder else [source]:
+        configs = configs_below(source, target) if is_folder else [source]
+        for config in configs:
             inner = config.relative_to(source if is_folder else source.parent)
             spec = target / inner.with_suffix(".yaml")
             if pairs.setdefault(spec, config).resolve() != config.resolve():

@@ -43,7 +43,9 @@ class Names(dict[str, Any]):
     """The config's top-level values, each filled in when it is first asked for."""
 
     def __init__(self, config: Mapping[str, Any], path: Path) -> None:
-        self.config, self.path, self.open = config, path, list[str]()
+        self.config = config
+        self.path = path
+        self.open = list[str]()
 
     def __missing__(self, name: str) -> Any:
         if name in self.open:

@@ -28,7 +28,8 @@ def carry_checkpoints(hook: Section, by_epoch: bool, draft: Draft) -> None:
     """`by_epoch` is the runner's default for the hook."""
     if (kind := hook.take_type("CheckpointHook")) != "CheckpointHook":
         draft.todo("checkpoint", f"the hook `{kind}` has no counterpart")
-    interval, keep = hook.take("interval", -1), hook.take("max_keep_ckpts", -1)
+    interval = hook.take("interval", -1)
+    keep = hook.take("max_keep_ckpts", -1)
     unit = "epochs" if hook.take("by_epoch", by_epoch) else "iters"
     if unit == "epochs" and draft.unit == "iters":
         draft.note(
@@ -78,7 +79,8 @@ def carry_log(config: Section, interval: int | None, draft: Draft) -> None:
 def carry_profiler(hook: Section, draft: Draft) -> None:
     schedule = hook.section("schedule")
     count = hook.first("profile_times", "profile_iters")
-    by_epoch, skipped = hook.take("by_epoch", True), schedule.take("skip_first", 0)
+    by_epoch = hook.take("by_epoch", True)
+    skipped = schedule.take("skip_first", 0)
     if window := schedule.take_all(["wait", "warmup", "active"]):
         window["wait"] = window.get("wait", 0) + skipped
     elif by_epoch:
@@ -93,7 +95,9 @@ def carry_profiler(hook: Section, draft: Draft) -> None:
 
 
 def carry_hook(hook: Section, project: Project, draft: Draft) -> None:
-    entries, kind, is_engine = dict(hook.rest), hook.take_type(), project.is_engine
+    entries = dict(hook.rest)
+    kind = hook.take_type()
+    is_engine = project.is_engine
     if kind in (AVERAGING_HOOKS[:1] if is_engine else AVERAGING_HOOKS):
         (carry_engine_ema if is_engine else carry_mmcv_ema)(kind, hook, draft)
     elif kind == "PreciseBNHook" and draft.unit == "epochs":

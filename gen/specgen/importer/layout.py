@@ -77,13 +77,16 @@ def comment(text: str) -> str:
 def spec_text(draft: Draft, source: str) -> str:
     """Keys come in the schema's order, each remark above the key that it is about."""
     yaml = YAML()
-    yaml.Representer, yaml.width = Representer, 2**20
+    yaml.Representer = Representer
+    yaml.width = 2**20
     yaml.indent(mapping=2, sequence=4, offset=2)
     paragraphs = [comment(f"Imported from {source}.")]
     for key in ("", *root_schema()["properties"]):
-        paragraphs += [""] * (key in PARAGRAPHS)
+        if key in PARAGRAPHS:
+            paragraphs.append("")
         for remark in dict.fromkeys(r for r in draft.remarks if r.key == key):
-            paragraphs[-1] += comment("TODO: " * remark.is_todo + remark.text)
+            text = f"TODO: {remark.text}" if remark.is_todo else remark.text
+            paragraphs[-1] += comment(text)
         if key in draft.spec:
             stream = io.StringIO()
             yaml.dump({key: styled(draft.spec[key], 0)}, stream)

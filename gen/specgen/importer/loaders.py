@@ -50,17 +50,17 @@ def carry_mmcv_sampler(
     config: Section, train: Section, project: Project, draft: Draft
 ) -> None:
     """The script shares out the epoch, so a sampler gives all of it."""
-    sampler, whole = config.section("sampler"), {"num_replicas": 1, "rank": 0}
-    original, kind = brief(sampler.rest), sampler.take_type()
+    sampler = config.section("sampler")
+    whole = {"num_replicas": 1, "rank": 0}
+    original = brief(sampler.rest)
+    kind = sampler.take_type()
     if kind == "RepeatAugSampler" and project.family == "mmcls":
         path = "datasets.samplers.RepeatAugSampler"
     elif (
         project.family == "mmdet" and train.rest.get("class_aware_sampler") is not None
     ):
-        sampler, path = (
-            train.section("class_aware_sampler"),
-            "datasets.samplers.ClassAwareSampler",
-        )
+        sampler = train.section("class_aware_sampler")
+        path = "datasets.samplers.ClassAwareSampler"
     else:
         path = ""
     if path and not project.is_plain:
@@ -91,16 +91,19 @@ def carry_mmcv_data(config: Section, project: Project, draft: Draft) -> None:
     data = config.section("data")
     datasets = {role: data.take(role) for role in ("train", "val", "test")}
     datasets["val"] = datasets["val"] or data.take("eval")
-    val, test = data.section("val_dataloader"), data.section("test_dataloader")
+    val = data.section("val_dataloader")
+    test = data.section("test_dataloader")
     val_batch = val.first(*BATCH_NAMES) or data.first(
         "val_samples_per_gpu", "eval_samples_per_gpu"
     )
     for role in ("val", "test"):
         if isinstance(datasets[role], Mapping):
             inner = Section(f"data.{role}", datasets[role])
-            size, datasets[role] = inner.first(*BATCH_NAMES), inner.rest
+            size = inner.first(*BATCH_NAMES)
+            datasets[role] = inner.rest
             val_batch = val_batch or (size if role == "val" else None)
-    train, shared_batch = data.section("train_dataloader"), data.first(*BATCH_NAMES)
+    train = data.section("train_dataloader")
+    shared_batch = data.first(*BATCH_NAMES)
     batch = train.first(*BATCH_NAMES) or shared_batch
     shared = data.take_all(
         ["workers_per_gpu", "persistent_workers", "drop_last", "shuffle"]
@@ -134,7 +137,8 @@ def carry_mmcv_data(config: Section, project: Project, draft: Draft) -> None:
 
 
 def carry_order(train: Section, project: Project, draft: Draft) -> None:
-    sampler, batches = train.section("sampler"), train.section("batch_sampler")
+    sampler = train.section("sampler")
+    batches = train.section("batch_sampler")
     original = brief(sampler.rest)
     if (kind := sampler.take_type("DefaultSampler")) in (
         "DefaultSampler",
@@ -168,7 +172,8 @@ def carry_engine_data(config: Section, project: Project, draft: Draft) -> None:
     loaders = {
         role: config.section(f"{role}_dataloader") for role in ("train", "val", "test")
     }
-    train, val = loaders["train"], loaders["val"]
+    train = loaders["train"]
+    val = loaders["val"]
     datasets = {role: loader.take("dataset") for role, loader in loaders.items()}
     if "val_cfg" in config.rest and config.rest["val_cfg"] is None:
         datasets["val"] = None

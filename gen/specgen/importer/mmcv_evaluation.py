@@ -47,7 +47,8 @@ def detection_block(
     if has_parts(dataset) and not project.is_plain:
         return {}
     dataset = innermost(dataset)
-    name, metrics = str(dataset.get("type")), listed(options.rest.get("metric"))
+    name = str(dataset.get("type"))
+    metrics = listed(options.rest.get("metric"))
     unknown = [metric for metric in metrics if metric not in BOX_METRICS]
     has_protocol = any(word in name for word in OWN_PROTOCOLS)
     if (unknown or has_protocol) and not project.is_plain:
@@ -55,7 +56,8 @@ def detection_block(
     name_unscored(unknown, draft)
     if has_protocol:
         draft.todo("eval", f"`{name}` has a protocol of its own, which is not built in")
-    metrics += ["segm"] * ("cityscapes" in metrics)  # Its protocol scores masks.
+    if "cityscapes" in metrics:  # Its protocol scores masks.
+        metrics.append("segm")
     options.take("metric")
     caps = options.take("proposal_nums", USUAL_CAPS)
     if model.get("type") == "RPN" or asks_only_recall(metrics):
@@ -82,7 +84,8 @@ def built_in_block(
     draft: Draft,
 ) -> Block:
     """Empty where no built-in kind scores as the project does."""
-    data, model = original["data"], original["model"]
+    data = original["data"]
+    model = original["model"]
     if project.family == "mmdet":
         dataset = data.get("val") or data.get("test")
         return detection_block(options, model, dataset, project, draft)
@@ -125,7 +128,8 @@ def carry_interval(timing: Section, project: Project, draft: Draft) -> None:
     if project.family in FOLLOW_THE_RUN:
         unit = draft.unit
     every = timing.take("interval", 1 if unit == "epochs" else None)
-    start, changes = timing.take("start"), timing.take("dynamic_intervals")
+    start = timing.take("start")
+    changes = timing.take("dynamic_intervals")
     carry_timing(every, start, changes, unit, draft)
 
 

@@ -56,13 +56,14 @@ def constructed_block(
     entries = owner.take_all(["constructor", "paramwise_cfg"])
     own = settings.take_all(settings.rest)
     if project.is_engine:
-        builder, entries = "mmengine.optim.build_optim_wrapper", entries | {
-            "optimizer": own
-        }
+        builder = "mmengine.optim.build_optim_wrapper"
+        entries = entries | {"optimizer": own}
     elif project.family in ("mmdet", "mmseg"):  # They have a registry of their own.
-        builder, entries = f"{project.package}.core.build_optimizer", own | entries
+        builder = f"{project.package}.core.build_optimizer"
+        entries = own | entries
     else:
-        builder, entries = "mmcv.runner.build_optimizer", own | entries
+        builder = "mmcv.runner.build_optimizer"
+        entries = own | entries
     return {"_target_": builder, "cfg": as_data(entries, key, draft)}
 
 
@@ -72,7 +73,8 @@ def optimizer_block(
     """`owner` holds the parameter rules: the optimizer in mmcv, the wrapper later."""
     if not (is_default(owner.rest.get("constructor")) or project.choices.model):
         return constructed_block(settings, owner, key, project, draft)
-    name, constructor = settings.take_type(), owner.take("constructor")
+    name = settings.take_type()
+    constructor = owner.take("constructor")
     rules = Section(
         owner.path("paramwise_cfg"), owner.first("paramwise_cfg", "paramwise_options")
     )
@@ -92,7 +94,8 @@ def optimizer_block(
             draft.todo(
                 key, f"`{name}` is not in torch.optim; correct the path in `_target_`"
             )
-        name = name if name.isidentifier() else "Optimizer"
+        if not name.isidentifier():
+            name = "Optimizer"
         guess = f"{project.package or 'your_project'}.optimizers.{name}"
         block = {"_target_": target or guess} | settings.take_all(settings.rest)
     draft.finish(key, settings)
@@ -109,7 +112,8 @@ def carry_clipping(clip: Section, draft: Draft) -> None:
         return
     if (limit := clip.take("max_norm")) is not None:
         order = clip.take("norm_type", 2)
-        order = "inf" if order == float("inf") else order
+        if order == float("inf"):
+            order = "inf"
         draft.set(
             "grad_clip",
             limit if order == 2 else {"max_norm": limit, "norm_type": order},
@@ -133,7 +137,8 @@ def carry_step_hook(config: Section, draft: Draft) -> None:
     has_fp16 = config.rest.get("fp16") not in (None, False)
     if config.rest.get("fp16") in (True, False):
         config.take("fp16")
-    hook, fp16 = config.section("optimizer_config"), config.section("fp16")
+    hook = config.section("optimizer_config")
+    fp16 = config.section("fp16")
     if (kind := hook.take_type("OptimizerHook")) not in STEP_HOOKS:
         draft.todo("optimizer", f"the optimizer hook `{kind}` has no counterpart")
     carry_clipping(hook.section("grad_clip"), draft)
@@ -188,7 +193,8 @@ def carry_wrapper(config: Section, project: Project, draft: Draft) -> None:
     if "optimizer" not in wrapper.rest:
         carry_several_wrappers(wrapper, project, draft)
         return
-    kind, settings = wrapper.take_type("OptimWrapper"), wrapper.section("optimizer")
+    kind = wrapper.take_type("OptimWrapper")
+    settings = wrapper.section("optimizer")
     draft.set(
         "optimizer", optimizer_block(settings, wrapper, "optimizer", project, draft)
     )

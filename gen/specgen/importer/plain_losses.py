@@ -27,7 +27,8 @@ def torch_loss(loss: Section) -> Block:
         return {}
     loss.take("num_classes")
     share = loss.take("label_smooth_val", 0)
-    share = share if mode == "original" else share / (1 + share)
+    if mode != "original":
+        share = share / (1 + share)
     return {"_target_": "torch.nn.CrossEntropyLoss", "label_smoothing": share}
 
 
@@ -79,7 +80,8 @@ def carry_training(config: Mapping[str, Any], project: Project, draft: Draft) ->
     """What the project's model did in a training step, and who does it now."""
     if not project.choices.model:
         return
-    model, forward = config["model"], draft.spec.get("forward")
+    model = config["model"]
+    forward = draft.spec.get("forward")
     if forward == "train_step" and "optimizers" in draft.spec:
         parts = ", ".join(f"`{name}`" for name in draft.spec["optimizers"])
         draft.note(

@@ -30,7 +30,8 @@ def name_unscored(names: list[Any], draft: Draft) -> None:
 def segmentation_block(head: Section, options: Section, draft: Draft) -> Block:
     kind = options.take_type("IoUMetric")
     names = listed(options.first("metric", "metrics", "iou_metrics"))
-    names = names if kind == "IoUMetric" else [kind]
+    if kind != "IoUMetric":
+        names = [kind]
     name_unscored([name for name in names if name != "mIoU"], draft)
     block = {"type": "miou", "num_classes": head.take("num_classes")}
     ignored = options.take("ignore_index", head.take("ignore_index", IGNORED_LABEL))

@@ -96,7 +96,8 @@ class Project:
 
 
 def tell_family(config: Mapping[str, Any]) -> str:
-    model, data = config.get("model"), config.get("data")
+    model = config.get("model")
+    data = config.get("data")
     model, data = (part if isinstance(part, Mapping) else {} for part in (model, data))
     kind = str(model.get("type"))
     signs = {

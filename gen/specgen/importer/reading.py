@@ -30,7 +30,9 @@ def open_skipping_mark(file: Any, mode: str = "r", **options: Any) -> Any:
 
 
 def failure(path: Path, error: BaseException) -> Problem:
-    message, hint, place = f"{type(error).__name__}: {error}", None, Place(str(path))
+    message = f"{type(error).__name__}: {error}"
+    hint = None
+    place = Place(str(path))
     frames = traceback.extract_tb(error.__traceback__)
     if own := [frame for frame in frames if frame.name == "<module>"][:1]:
         place = Place(own[0].filename, own[0].lineno or 1)

@@ -24,7 +24,8 @@ REPLICATING = (
 
 
 def carry_length(loop: Section, config: Section, draft: Draft) -> None:
-    kind, by_epoch = loop.take_type(), loop.take("by_epoch")
+    kind = loop.take_type()
+    by_epoch = loop.take("by_epoch")
     older = {
         "epochs": config.first("total_epochs", "max_epochs"),
         "iters": config.first("total_iters", "max_iters"),
@@ -68,7 +69,8 @@ def carry_workflow(config: Section, draft: Draft) -> None:
 
 def carry_devices(config: Section, distribution: Section, draft: Draft) -> None:
     gpus = config.first("gpu_ids", "gpus")
-    gpus = gpus.get("train") if isinstance(gpus, Mapping) else gpus
+    if isinstance(gpus, Mapping):
+        gpus = gpus.get("train")
     if isinstance(gpus, (list, tuple, range)):
         gpus = len(gpus) if list(gpus) == list(range(len(gpus))) else list(gpus)
     draft.set("gpus", gpus or None)
@@ -88,7 +90,8 @@ def carry_devices(config: Section, distribution: Section, draft: Draft) -> None:
 
 def carry_parallelism(settings: Section, draft: Draft) -> None:
     """A strategy, or the wrapper around the model."""
-    original, kind = brief(settings.rest), settings.take_type()
+    original = brief(settings.rest)
+    kind = settings.take_type()
     if kind in SHARDING:
         draft.set("dist.mode", "fsdp")
         draft.note("dist", "Name your model's repeated blocks in `dist.shard`.")
@@ -154,7 +157,8 @@ def last_checkpoint(folder: Any, draft: Draft) -> str | None:
 
 
 def carry_start(config: Section, is_engine: bool, draft: Draft) -> None:
-    weights, saved = config.take("load_from") or None, config.take("resume_from")
+    weights = config.take("load_from") or None
+    saved = config.take("resume_from")
     config.take("auto_resume")  # A spec's default.
     folder = config.take("work_dir") or None
     if is_engine and config.take("resume"):

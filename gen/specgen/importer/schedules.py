@@ -33,7 +33,8 @@ PHASES: dict[str, tuple[str, dict[str, str]]] = {
 
 
 def carry_policy(settings: Section, kind: str, draft: Draft) -> None:
-    key, original = f"{kind}_schedule", brief(settings.rest)
+    key = f"{kind}_schedule"
+    original = brief(settings.rest)
     if not settings.rest:
         return
     name = str(settings.first("policy", "type"))
@@ -92,7 +93,8 @@ def carry_policy(settings: Section, kind: str, draft: Draft) -> None:
 
 def carry_yolox(settings: Section, original: str, draft: Draft) -> None:
     """Whatever shape `warmup` names, this policy's rise is quadratic."""
-    rises, by_epoch = settings.take("warmup"), settings.take("by_epoch", True)
+    rises = settings.take("warmup")
+    by_epoch = settings.take("by_epoch", True)
     if by_epoch or (settings.rest.get("warmup_iters") and not rises):
         cause = "by epoch" if by_epoch else "without `warmup`"
         draft.todo("lr_schedule", f"`YOLOX` {cause} has no counterpart: {original}")
@@ -112,7 +114,8 @@ def milestones(steps: Any, key: str, draft: Draft) -> list[Any]:
 
 
 def phase_block(settings: Section, draft: Draft) -> tuple[str, dict[str, Any] | None]:
-    original, name = brief(settings.rest), settings.take_type()
+    original = brief(settings.rest)
+    name = settings.take_type()
     kind = "momentum" if name.endswith("Momentum") else "lr"
     stem = name.removesuffix("Momentum").removesuffix("LR")
     if name.endswith("ParamScheduler") and settings.take("param_name") == "lr":

@@ -24,14 +24,16 @@ def only_tests(config: Mapping[str, Any], is_engine: bool) -> bool:
 
 
 def carry_engine_test(config: Section, project: Project, draft: Draft) -> None:
-    loader, model = config.section("test_dataloader"), config.rest["model"]
+    loader = config.section("test_dataloader")
+    model = config.rest["model"]
     carry_model(config, project, draft)
     loaders.carry_datasets({"test": loader.take("dataset")}, project, draft)
     draft.set("data.val_batch_size", loader.take("batch_size", 1))
     draft.set("data.workers", loader.take("num_workers") or None)
     loaders.carry_collate(loader, project, draft)
     loaders.carry_held_out_loaders([loader], draft)
-    config.rest["val_cfg"], nothing = config.take("test_cfg"), Section("", None)
+    config.rest["val_cfg"] = config.take("test_cfg")
+    nothing = Section("", None)
     if config.rest["val_cfg"].get("type") == "TestLoop":
         config.take("val_cfg")
     if config.rest.get("test_evaluator"):
@@ -41,12 +43,15 @@ def carry_engine_test(config: Section, project: Project, draft: Draft) -> None:
 
 
 def carry_mmcv_test(config: Section, project: Project, draft: Draft) -> None:
-    original, data = dict(config.rest), config.section("data")
-    dataset, loader = data.take("test"), data.section("test_dataloader")
+    original = dict(config.rest)
+    data = config.section("data")
+    dataset = data.take("test")
+    loader = data.section("test_dataloader")
     size = loader.first(*loaders.BATCH_NAMES) or data.take("test_samples_per_gpu")
     if isinstance(dataset, Mapping):
         inner = Section("data.test", dataset)
-        size, dataset = inner.first(*loaders.BATCH_NAMES) or size, inner.rest
+        size = inner.first(*loaders.BATCH_NAMES) or size
+        dataset = inner.rest
     carry_model(config, project, draft)
     loaders.carry_datasets({"test": dataset}, project, draft)
     draft.set("data.val_batch_size", size or 1)

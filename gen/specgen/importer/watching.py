@@ -51,7 +51,8 @@ def own_name(name: str, draft: Draft) -> str:
 
 def stated_rule(name: str, owner: Section) -> str | None:
     """As in mmcv: `rule`, else a key that is the name, else one that is part of it."""
-    rules, name = listed(owner.take("rule")), name.lower()
+    rules = listed(owner.take("rule"))
+    name = name.lower()
     keys = [
         (key.lower(), rule)
         for rule in ("greater", "less")
@@ -92,7 +93,8 @@ def carry_best(owner: Section, draft: Draft) -> None:
 
 
 def carry_early_stopping(hook: Section, draft: Draft) -> None:
-    original, theirs = brief(hook.rest), str(hook.take("monitor", ""))
+    original = brief(hook.rest)
+    theirs = str(hook.take("monitor", ""))
     evaluates = "eval" in draft.spec and "val" in draft.spec["data"]
     if not (name := evaluates and own_name(theirs, draft)):
         draft.todo(

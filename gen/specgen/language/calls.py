@@ -128,7 +128,8 @@ def check_data(node: Node) -> Iterator[Problem]:
             node.place,
             "write a list, `[a, b]`, or `{_tuple_: [a, b]}`, or quote the text",
         )
-    for key, child in [] if node.is_call else node.items():
+    entries = [] if node.is_call else node.items()
+    for key, child in entries:
         if key in ("_args_", "_partial_"):
             yield Problem(f"`{key}` needs a `_target_` beside it", child.where)
         elif key == "_tuple_" and (

@@ -24,7 +24,7 @@ class Place:
             return f"{gutter}--> {self}"
         skipped = max(self.column - 81, 0)  # A very long line is shown around the mark.
         shown = "".join(
-            c if c.isprintable() else " " for c in self.source[skipped:][:160]
+            c if c.isprintable() else " " for c in self.source[skipped : skipped + 160]
         )
         indent = self.column - 1 - skipped
         marker = " " * indent + "^" * max(min(self.length, len(shown) - indent), 1)
@@ -43,7 +43,9 @@ class Problem:
     def __str__(self) -> str:
         lines = [f"error: {self.message}"]
         lines += [place.excerpt() for place in (self.place, self.other) if place]
-        return "\n".join(lines + [f"help: {self.help}"] * bool(self.help))
+        if self.help:
+            lines.append(f"help: {self.help}")
+        return "\n".join(lines)
 
 
 class SpecError(Exception):

@@ -123,7 +123,8 @@ def inherit(
     path: Path, problems: list[Problem], read: ReadText = read_text
 ) -> tuple[Node, list[Path]]:
     """The merged spec, and the files that went into it."""
-    layers, merged = read_layers(path, problems, read), Node()
+    layers = read_layers(path, problems, read)
+    merged = Node()
     for layer in layers.values():
         merged = merge(merged, expand(layer, root_schema()), root_schema(), problems)
     return merged, list(layers)

@@ -23,7 +23,9 @@ class Reader:
     def __init__(
         self, text: str, file: str, inherited: bool, problems: list[Problem]
     ) -> None:
-        self.file, self.inherited, self.problems = file, inherited, problems
+        self.file = file
+        self.inherited = inherited
+        self.problems = problems
         self.lines = text.split("\n")
         self.events = YAML(typ="safe", pure=True).parse(text)
         self.anchors: dict[str, tuple[Node, int, int]] = {}  # node, size, depth
@@ -44,7 +46,8 @@ class Reader:
                 raise SpecError(
                     Problem(message, self.place(event.start_mark, event.end_mark))
                 )
-            root = node if node.exists else root
+            if node.exists:
+                root = node
         return root
 
     def count(self, size: int, depth: int, place: Place) -> None:
@@ -74,7 +77,9 @@ class Reader:
         if event.tag not in (None, "tag:yaml.org,2002:str"):
             hint = "name Python objects with `_target_` or `_ref_`"
             self.problems.append(Problem("YAML tags are not supported", place, hint))
-        size_before, deepest_before, self.deepest = self.size, self.deepest, 0
+        size_before = self.size
+        deepest_before = self.deepest
+        self.deepest = 0
         node = Node(None, place, inherited=self.inherited)
         if isinstance(event, events.ScalarEvent):
             # Long text counts as many values, since an alias can multiply it too.
@@ -117,7 +122,8 @@ class Reader:
                 for source in value:
                     merged = dict(source.items()) | merged
             elif key.value in own:
-                message, hint = f"duplicate key `{key.value}`", "keep one of the two"
+                message = f"duplicate key `{key.value}`"
+                hint = "keep one of the two"
                 first = own[key.value].key_place
                 self.problems.append(Problem(message, key.place, hint, first))
             else:

@@ -119,7 +119,8 @@ class Mistake(Node):
         return super().__getattribute__(name)
 
 
-NOTHING, MISTAKE = Node(), Mistake()
+NOTHING = Node()
+MISTAKE = Mistake()
 
 
 def from_plain(value: Any) -> Node:

@@ -16,7 +16,8 @@ def expand(node: Node, schema: Schema) -> Node:
         node = node.holding({rules["x-short"]: node})
     elif rules.get("x-bare-item") and not isinstance(node.value, list):
         may_be_a_list = rules.get("x-value") and str(node.value).startswith("${")
-        node = node if may_be_a_list else node.holding([replace(node, key_place=None)])
+        if not may_be_a_list:
+            node = node.holding([replace(node, key_place=None)])
     if rules.get("x-any-case"):
         node = with_known_case(node, rules)
     rules = resolve(schema, node)

@@ -28,9 +28,11 @@ REFERENCE = re.compile(r"\$\$\{|\$\{([^{}]*)\}|\$\{")
 def split_text(text: str) -> list[str | Variable]:
     """The literal stretches and the vars of a string. An unclosed `${` has no name."""
     parts: list[str | Variable] = []
-    literal, end = "", 0
+    literal = ""
+    end = 0
     for match in REFERENCE.finditer(text):
-        literal, end = literal + text[end : match.start()], match.end()
+        literal += text[end : match.start()]
+        end = match.end()
         if match[0] == "$${":
             literal += "${"
         else:
@@ -123,7 +125,8 @@ def substitute(node: Node, values: dict[str, Node], problems: list[Problem]) -> 
 
 
 def apply_variables(spec: Node, problems: list[Problem]) -> Node:
-    values, names = {}, [str(name) for name, _ in spec["vars"].items()]
+    values = {}
+    names = [str(name) for name, _ in spec["vars"].items()]
     for name, node in spec["vars"].items():
         if problem := check_variable(name, node, names):
             problems.append(problem)

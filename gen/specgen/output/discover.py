@@ -64,7 +64,8 @@ def attempt(work: Callable[[Path], T], file: Path) -> T | SpecError:
 
 def all_or_errors(results: Iterable[T | SpecError]) -> list[T]:
     """Raises the mistakes of all specs at once."""
-    done, problems = [], []
+    done = []
+    problems = []
     for result in results:
         if isinstance(result, SpecError):
             problems += result.problems

@@ -76,11 +76,13 @@ def leftovers(folder: Path, hashes: dict[str, str], reason: str) -> Iterator[Dri
 
 def drift_of(rendered: Rendered, folder: Path) -> Iterator[Drift]:
     record = read_manifest(folder)
-    hashes, owner = record.hashes if record else {}, rival(record, rendered)
+    hashes = record.hashes if record else {}
+    owner = rival(record, rendered)
     for name, fresh in rendered.files.items():
         found = content_of(folder / name)
         if found is None:
-            state, reason = State.MISSING, f"`{rendered.spec}` is not rendered yet"
+            state = State.MISSING
+            reason = f"`{rendered.spec}` is not rendered yet"
         elif digest(found) == digest(fresh.encode()):
             continue
         elif owner:
@@ -89,11 +91,14 @@ def drift_of(rendered: Rendered, folder: Path) -> Iterator[Drift]:
                 f"it comes from `{owner}`, which has the same name as `{rendered.spec}`"
             )
         elif digest(found) == hashes.get(name):
-            state, reason = State.STALE, f"`{rendered.spec}` renders differently now"
+            state = State.STALE
+            reason = f"`{rendered.spec}` renders differently now"
         elif name in hashes:
-            state, reason = State.EDITED, "it was changed by hand"
+            state = State.EDITED
+            reason = "it was changed by hand"
         else:
-            state, reason = State.EDITED, f"{MANIFEST} has no record of it"
+            state = State.EDITED
+            reason = f"{MANIFEST} has no record of it"
         is_ours = state in (State.MISSING, State.STALE)
         yield Drift(folder / name, state, reason, is_ours, found, fresh)
     dropped = {name: hashes[name] for name in hashes if name not in rendered.files}

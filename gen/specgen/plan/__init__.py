@@ -73,14 +73,16 @@ def make_plan(experiment: Experiment) -> Plan:
     sweep = plan_sweep(experiment)
     # Nothing that shapes the script gets to see the sweep.
     spec = experiment.spec.holding(experiment.spec.value | {"sweep": NOTHING})
-    has, code = Switches(spec), Code(spec)
+    has = Switches(spec)
+    code = Code(spec)
     model = plan_model(has, code)
     streams = plan_streams(has)
     data = plan_data(has, code, streams)
     optimizers = plan_optimizers(has, code, data.global_batch)
     schedules = [s for each in optimizers for s in (each.lr, each.momentum) if s]
     evaluation = plan_evaluation(has, code) if has.tests else None
-    predictor, export = evaluation.predictor if evaluation else None, None
+    predictor = evaluation.predictor if evaluation else None
+    export = None
     if has.exports:
         own = own_predict(has, code)
         predictor = plan_predictor(has, code, own)

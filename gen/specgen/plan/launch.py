@@ -23,8 +23,9 @@ def plan_launch(has: Switches, source: str) -> Launch:
     spec = has.spec
     name = in_docstring(str(spec["name"].value))
     has_weights = any(node["path"] for node in spec["load_from"])
-    given = ["args.test", *["args.export"] * has.exports]
-    given += ["args.load_from"] * has.loads_before_testing
+    given = ["args.test", "args.export"] if has.exports else ["args.test"]
+    if has.loads_before_testing:
+        given.append("args.load_from")
     is_sure = has.trains or isinstance(spec["load_from"].value, list)
     any_given = f"({' or '.join(given)})" if given[1:] else given[0]
     return Launch(

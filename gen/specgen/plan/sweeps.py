@@ -15,7 +15,9 @@ from specgen.checks.experiment import Experiment
 from specgen.checks.sweeps import Values, refilled
 from specgen.language.nodes import Node
 
-LONGEST_VALUE, LONGEST_NAME = 48, 160  # in a folder's name, which may have 255 bytes
+# In a folder's name, which may have 255 bytes.
+LONGEST_VALUE = 48
+LONGEST_NAME = 160
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ def curves_of(folders: list[WorkFolder]) -> Curves:
             for run, later in group.repeats
         ]
         has_failed = runs[0].folder.state == "failed"
-        label += f" (n={len(runs)}{', failed' * has_failed})"
+        label += f" (n={len(runs)}, failed)" if has_failed else f" (n={len(runs)})"
         curves.means[label], curves.spreads[label] = averaged(
             [logs[run.path] for run in runs]
         )

@@ -37,7 +37,9 @@ def draw(
 
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
-    picture, lines, first = io.BytesIO(), {}, None
+    picture = io.BytesIO()
+    lines = {}
+    first = None
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
         size = (
             max(4.4 * columns, 6),

@@ -75,28 +75,31 @@ def plot(runs: Paths, output: AnyPath, *, keys: Sequence[str] = ()) -> Plot:
     paths = as_paths(runs)
     sweeps = {path: runs_below(path) for path in paths}
     singles = [path for path in paths if not sweeps[path]]
-    logs, labels = [read_run(path) for path in singles], labels_of(singles)
+    logs = [read_run(path) for path in singles]
+    labels = labels_of(singles)
     empty = [path for path, log in zip(singles, logs, strict=True) if not log]
     folders = {os.path.realpath(f.path): f for found in sweeps.values() for f in found}
     curves = curves_of(list(folders.values()))
-    logs, labels = [*logs, *curves.means.values()], [*labels, *curves.means]
+    logs = [*logs, *curves.means.values()]
+    labels = [*labels, *curves.means]
     panels: dict[Key, dict[str, Series]] = {}
     for label, log in zip(labels, logs, strict=True):
         for (mode, name), points in log.items():
             if mode == "train" or name.split(".")[0] not in NOT_METRICS:
                 panels.setdefault((mode, name), {})[label] = points
     chosen = [] if keys else usual(list(panels), logs)
-    for pattern in keys if panels else ():
-        found = [
-            k
-            for k in panels
-            if pattern in (k[1], title(k)) or fnmatchcase(k[1], pattern)
-        ]
-        if not found:
-            names = dict.fromkeys(name for _, name in panels)
-            hint = did_you_mean(pattern, names) or f"they hold {listing(names)}"
-            raise SpecError(Problem(f"the logs hold no `{pattern}`", help=hint))
-        chosen += found
+    if panels:
+        for pattern in keys:
+            found = [
+                k
+                for k in panels
+                if pattern in (k[1], title(k)) or fnmatchcase(k[1], pattern)
+            ]
+            if not found:
+                names = dict.fromkeys(name for _, name in panels)
+                hint = did_you_mean(pattern, names) or f"they hold {listing(names)}"
+                raise SpecError(Problem(f"the logs hold no `{pattern}`", help=hint))
+            chosen += found
     if not chosen:
         raise SpecError(
             Problem(f"no loss, rate or metric is logged in {listing(paths)} yet")

@@ -70,7 +70,8 @@ class Sides:
     """Two trees, and the experiments compared between them so far."""
 
     def __init__(self, old: Tree, new: Tree) -> None:
-        self.old, self.new = old, new
+        self.old = old
+        self.new = new
         self.changes: dict[tuple[Path | None, Path | None], Change] = {}
 
     def compare(self, first: Path | None, second: Path | None) -> Change:
@@ -79,7 +80,8 @@ class Sides:
         present = [(t, p) for t, p in ((self.old, first), (self.new, second)) if p]
         loaded = all_or_errors(attempt(tree.load, path) for tree, path in present)
         labels = [tree.label(path) for tree, path in present]
-        settings, patches = [], {}
+        settings = []
+        patches = {}
         if first and second:
             settings = setting_changes(*loaded)
             old, new = map(render_files, loaded)
@@ -93,7 +95,8 @@ class Sides:
                 for name in old | new
                 if old.get(name) != new.get(name)
             }
-        before, after = labels[0] if first else None, labels[-1] if second else None
+        before = labels[0] if first else None
+        after = labels[-1] if second else None
         change = Change(loaded[-1].name, before, after, settings, patches)
         return self.changes.setdefault((first, second), change)
 

@@ -83,7 +83,8 @@ def base_value(kind: str, optimizer: Node, schedule: Node) -> float | None:
 
 
 def curves_of(plan: Plan, iters_per_epoch: int, global_batch: int) -> list[Curve]:
-    spec, curves = plan.has.spec, []
+    spec = plan.has.spec
+    curves = []
     planned = {optimizer.name: optimizer for optimizer in plan.optimizers}
     scaled_from = spec["auto_scale_lr.base_batch_size"].value
     for owner, node in spec["optimizers"].items() or [

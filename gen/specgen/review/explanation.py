@@ -43,7 +43,8 @@ def explain(
 ) -> Explanation:
     """`processes` is the launcher's count, on all nodes. No code of the user's is run."""
     experiment = load_experiment(spec)
-    plan, values = make_plan(experiment), experiment.spec
+    plan = make_plan(experiment)
+    values = experiment.spec
     if min(n for n in (iters_per_epoch, processes, 1) if n is not None) < 1:
         raise ValueError("`iters_per_epoch` and `processes` must be at least 1")
     if processes not in (None, 1) and not plan.has.distributed:
@@ -52,7 +53,8 @@ def explain(
     if not plan.has.trains:
         return Explanation(settings_of(values), [], [], sweep=plan.sweep)
 
-    devices, assumptions = planned_devices(plan.has), []
+    devices = planned_devices(plan.has)
+    assumptions = []
     if plan.has.distributed and processes:
         devices = processes
     elif plan.has.distributed and not values["gpus"]:

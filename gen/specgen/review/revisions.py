@@ -93,7 +93,8 @@ class Revision(Tree):
     """The files as a commit holds them. Those outside the repository come from the disk."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.root = name, repository_root()
+        self.name = name
+        self.root = repository_root()
         try:
             found = git("rev-parse", "--verify", "--end-of-options", f"{name}^{{tree}}")
         except SpecError:

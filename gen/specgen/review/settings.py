@@ -93,7 +93,8 @@ def as_yaml(settings: list[Setting]) -> Iterator[tuple[str, Setting | None]]:
     """Lines of YAML, each with the setting that it holds, if any."""
     previous: tuple[str, ...] = ()
     for setting in settings:
-        keys, line = setting.keys, ""
+        keys = setting.keys
+        line = ""
         shared = next(
             (n for n in range(len(keys)) if keys[: n + 1] != previous[: n + 1]), 0
         )

@@ -23,7 +23,8 @@ def words_behind(callee: Any, depth: int = 4) -> set[str]:
     """The names that `callee` takes or mentions, and those it passes `**kwargs` on to."""
     is_class = inspect.isclass(callee)
     words = set()
-    for function in [c.__init__ for c in callee.__mro__] if is_class else [callee]:
+    functions = [c.__init__ for c in callee.__mro__] if is_class else [callee]
+    for function in functions:
         try:
             function = inspect.unwrap(function)
             tree = ast.parse(textwrap.dedent(inspect.getsource(function)))

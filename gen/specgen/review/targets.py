@@ -21,7 +21,8 @@ from specgen.review.signatures import check_arguments
 @contextmanager
 def importing_from(folders: list[str]) -> Iterator[None]:
     """Search as the script will. Afterwards, forget what was found in `folders`."""
-    path, known = sys.path[:], set(sys.modules)
+    path = sys.path[:]
+    known = set(sys.modules)
     sys.path[:0] = folders
     invalidate_caches()
     try:
@@ -89,7 +90,8 @@ def find(target: ImportPath, node: Node) -> Any:
         if not hasattr(found, name):
             hint = did_you_mean(name, members(found))
             raise SpecError(Problem(f"`{trail}` has no `{name}`", node.place, hint))
-        found, trail = getattr(found, name), f"{trail}.{name}"
+        found = getattr(found, name)
+        trail = f"{trail}.{name}"
     return found
 
 

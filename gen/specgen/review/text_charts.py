@@ -5,13 +5,16 @@ from collections.abc import Iterator
 
 from specgen.review.curves import Curve
 
-WIDTH, HEIGHT = 64, 10
+WIDTH = 64
+HEIGHT = 10
 
 
 def chart(curve: Curve) -> Iterator[str]:
     """Each column shows all values of its stretch, so a short warm-up stays visible."""
-    values, length = curve.values, curve.iterations[-1] + 1
-    low, high = min(values), max(values)
+    values = curve.values
+    length = curve.iterations[-1] + 1
+    low = min(values)
+    high = max(values)
     peak = curve.iterations[values.index(high)]
     yield (
         f"{', '.join(filter(None, [curve.name, curve.remark]))}: first {values[0]:.6g},"

@@ -19,15 +19,16 @@ def value_text(value: Any) -> str:
 
 def labels_of(groups: Sequence[Group]) -> list[str]:
     """For each group, what tells it from the others."""
-    names, has_several = differing(groups), len({g.name for g in groups}) > 1
-    return [
-        ", ".join(
-            [value_text(group.name)] * has_several
-            + [f"{n}={value_text(group.values[n])}" for n in names if n in group.values]
-        )
-        or value_text(group.name)
-        for group in groups
-    ]
+    names = differing(groups)
+    has_several = len({g.name for g in groups}) > 1
+    labels = []
+    for group in groups:
+        words = [value_text(group.name)] if has_several else []
+        words += [
+            f"{n}={value_text(group.values[n])}" for n in names if n in group.values
+        ]
+        labels.append(", ".join(words) or value_text(group.name))
+    return labels
 
 
 def doubts_about(group: Group, label: str) -> Iterator[str]:
@@ -39,10 +40,11 @@ def doubts_about(group: Group, label: str) -> Iterator[str]:
     ]
     if changed:
         yield f"the runs of `{label}` differ in code: {', '.join(changed)}"
-    for run in group.runs if not changed else ():
-        if changed := [w for key, w in CODE_KEYS.items() if len(run.code(key)) > 1]:
-            yield f"the code changed between the starts of `{label}`: {', '.join(changed)}"
-            break
+    if not changed:
+        for run in group.runs:
+            if changed := [w for key, w in CODE_KEYS.items() if len(run.code(key)) > 1]:
+                yield f"the code changed between the starts of `{label}`: {', '.join(changed)}"
+                break
     tests = (s for run in group.runs if run.tested for s in run.job.starts[-1:])
     if len({as_key(vars_of(start)) for start in tests}) > 1:
         yield f"the runs of `{label}` were tested with different flags"
@@ -52,7 +54,8 @@ def doubts_about(group: Group, label: str) -> Iterator[str]:
             if others := [
                 own[name] for own in earlier if own.get(name, value) != value
             ]:
-                was, now = value_text(others[-1]), value_text(value)
+                was = value_text(others[-1])
+                now = value_text(value)
                 yield f"`{run.path}` was started with {name}={was}, and later with {now}"
 
 
@@ -62,11 +65,13 @@ def doubts_about_tests(groups: Sequence[Group]) -> Iterator[str]:
     for run in runs:
         if run.folder.has_trained_since_its_test:
             yield f"`{run.path}` has trained on since it was tested"
-    columns, seen = differing(groups), dict[tuple[str, str], set[str]]()
+    columns = differing(groups)
+    seen = dict[tuple[str, str], set[str]]()
     for group in groups:
-        for start in group.runs[0].job.starts[-1:] if runs else ():
-            for name, value in vars_of(start).items():
-                seen.setdefault((group.name, name), set()).add(json.dumps(value))
+        if runs:
+            for start in group.runs[0].job.starts[-1:]:
+                for name, value in vars_of(start).items():
+                    seen.setdefault((group.name, name), set()).add(json.dumps(value))
     unequal = {name for (_, name), values in seen.items() if len(values) > 1}
     for name in sorted(unequal.difference(columns)):
         yield f"the rows were tested with different values of `{name}`"

@@ -85,10 +85,11 @@ class Run:
                 values["load_from"] = flags["load_from"]
             if flags.get("resume_from") and not is_own_file(start, "resume_from"):
                 values["resume_from"] = flags["resume_from"]
-        for start in self.job.starts[-1:] if self.tested else ():
-            if file := start["flags"].get("test"):
-                is_own = is_own_file(start, "test")
-                values["test"] = os.path.basename(file) if is_own else file
+        if self.tested:
+            for start in self.job.starts[-1:]:
+                if file := start["flags"].get("test"):
+                    is_own = is_own_file(start, "test")
+                    values["test"] = os.path.basename(file) if is_own else file
         return values | vars_of(last)
 
     def code(self, key: str) -> frozenset[str]:

@@ -70,7 +70,8 @@ def last_words(output: str) -> str:
     """The last exception, or else the message that the script has left with."""
     torchrun = TORCHRUN.search(output)
     own = PREFIX.sub("", output[: torchrun.start()] if torchrun else output) + "\n"
-    *_, last = None, *PROGRESS.finditer(own)
+    matches = list(PROGRESS.finditer(own))
+    last = matches[-1] if matches else None
     lines = (line.strip() for line in own[last.end() if last else 0 :].splitlines())
     text = " ".join(dict.fromkeys(filter(None, lines)))  # Each rank may say the same.
     if not text and torchrun:
@@ -91,7 +92,7 @@ def last_words(output: str) -> str:
 def ending(code: int) -> str:
     if code >= 0:
         return f"it exited with status {code}"
-    hint = ", as when memory runs out" * (code == -signal.SIGKILL)
+    hint = ", as when memory runs out" if code == -signal.SIGKILL else ""
     return f"it was ended by signal {-code} ({signal.strsignal(-code)}){hint}"
 
 
@@ -123,7 +124,8 @@ class Process:
         return None if self.status_stamp() == self.stamp else self.task.record().state
 
     def start(self, python: str, environment: dict[str, str]) -> None:
-        self.offset, self.stamp = self.output.seek(0, os.SEEK_END), self.status_stamp()
+        self.offset = self.output.seek(0, os.SEEK_END)
+        self.stamp = self.status_stamp()
         if self.task.is_plain and not self.task.trains:
             self.record_start()
         # In a session of its own, it gets a Ctrl-C once, from here. A second signal
@@ -155,7 +157,8 @@ class Process:
                 os.killpg(self.child.pid, number)
 
     def reason(self) -> str:
-        code, text = self.child.returncode, b""
+        code = self.child.returncode
+        text = b""
         if code == 0:
             return "it ended without saying that it had finished"
         with suppress(OSError), open(self.task.work_dir / RUN_OUTPUT, "rb") as file:

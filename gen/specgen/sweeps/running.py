@@ -58,9 +58,10 @@ def noting_signals() -> Iterator[list[tuple[int, float]]]:
     """Holds signals back, each with its time, and passes the first on at the end."""
     noted: list[tuple[int, float]] = []
     is_main = threading.current_thread() is threading.main_thread()
+    numbers = stop_signals() if is_main else []
     before = {
         number: signal.signal(number, lambda n, _: noted.append((n, time.monotonic())))
-        for number in (stop_signals() if is_main else ())
+        for number in numbers
     }
     try:
         yield noted
@@ -75,12 +76,14 @@ class Sweep:
     def __init__(
         self, todo: list[Task], python: str, jobs: int | None, listener: Listener
     ) -> None:
-        self.python, self.listener = python, listener
+        self.python = python
+        self.listener = listener
         self.reports = {t.work_dir: self.report(t, "pending") for t in todo}
         self.queue = deque(todo)
         self.held: list[Task] = []  # by another command, or by what is left of one
         self.running: list[Process] = []
-        self.gpus, self.jobs = Gpus([]), jobs
+        self.gpus = Gpus([])
+        self.jobs = jobs
         self.signals: list[tuple[int, float]] = []
 
     @staticmethod
@@ -153,9 +156,11 @@ class Sweep:
             self.tell(task, "failed", f"It cannot start: {where}{error.strerror}")
             return True
         self.running.append(process)
-        remarks = [f"on GPU {','.join(gpus)}"] * bool(gpus)
-        remarks += [f"its last start had {others}"] * bool(others)
-        remarks += ["without a lock, so start no second sweep"] * (not is_locked)
+        remarks = [f"on GPU {','.join(gpus)}"] if gpus else []
+        if others:
+            remarks.append(f"its last start had {others}")
+        if not is_locked:
+            remarks.append("without a lock, so start no second sweep")
         self.tell(task, "started", ", ".join(remarks))
         return True
 
@@ -177,7 +182,8 @@ class Sweep:
                 self.tell(task, "waiting", "another process has it")
 
     def collect(self, process: Process) -> None:
-        task, seconds = process.task, time.monotonic() - process.started
+        task = process.task
+        seconds = time.monotonic() - process.started
         with process.output:
             # torchrun exits with 1 after a signal, so the status file is what counts.
             state = process.state()
@@ -201,8 +207,9 @@ class Sweep:
         asked = time.monotonic()
         for process in self.running:
             process.signal(signal.SIGTERM)
-        for process in self.running if self.signals else ():
-            self.tell(process.task, "saving", "Ctrl-C would kill it")
+        if self.signals:
+            for process in self.running:
+                self.tell(process.task, "saving", "Ctrl-C would kill it")
         while any(process.child.poll() is None for process in self.running):
             if any(n == signal.SIGINT and at > asked + 1 for n, at in self.signals):
                 for process in self.running:
@@ -255,8 +262,10 @@ def sweep(
         raise ValueError("`jobs` must be at least 1")
     if os.name != "posix":
         raise SpecError(Problem("`specgen sweep` needs Linux or macOS"))
-    folder, files = Path(output), find_specs(specs, Path(output))
-    rendered, program = render_all(files), interpreter(python)
+    folder = Path(output)
+    files = find_specs(specs, Path(output))
+    rendered = render_all(files)
+    program = interpreter(python)
     experiments = list(map(load_experiment, files))
     tasks.refuse_several_nodes(experiments)
     update_output(rendered, folder, force=False, prune=False)

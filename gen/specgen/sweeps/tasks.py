@@ -44,8 +44,10 @@ def checksum_of(script: Path) -> str:
 
 def tasks_of(experiment: Experiment, output: Path) -> Iterator[Task]:
     """A spec without `sweep` is one run, in its own work folder."""
-    spec, script = experiment.spec, output / experiment.name / "train.py"
-    checksum, used = checksum_of(script), spec.variables() | {"seed"}
+    spec = experiment.spec
+    script = output / experiment.name / "train.py"
+    checksum = checksum_of(script)
+    used = spec.variables() | {"seed"}
     runs = plan_sweep(experiment) or [SweepRun({}, own_work_dir(spec, {}))]
     for run, swept in zip(runs, experiment.sweep or [{}], strict=True):
         values = completed(spec, swept)

@@ -135,7 +135,9 @@ def row_of(
 def rank(row: Row, metric: str, rule: str | None) -> float:
     """The better, the lower. A row without a finite score comes last."""
     mean = row.scores[metric].mean if metric in row.scores else math.nan
-    return (mean if rule == "less" else -mean) if math.isfinite(mean) else math.inf
+    if not math.isfinite(mean):
+        return math.inf
+    return mean if rule == "less" else -mean
 
 
 def with_best_marked(rows: list[Row], metric: str, rule: str) -> list[Row]:
@@ -200,7 +202,8 @@ def results(
             reasons[path] = f"has no `{names[0]}`" if names else "has no scores"
 
     groups = group_runs([run for run in runs if run.path not in reasons])
-    columns, warnings = differing(groups), list(doubts_about_tests(groups))
+    columns = differing(groups)
+    warnings = list(doubts_about_tests(groups))
     rows = [row_of(group, scores, columns, names) for group in groups]
     for group, row, label in zip(groups, rows, labels_of(groups), strict=True):
         reasons |= {a.path: f"the same run as `{b.path}`" for a, b in group.repeats}

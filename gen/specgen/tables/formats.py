@@ -56,7 +56,7 @@ def names_experiments(table: "Results") -> bool:
 
 def label_heads(table: "Results", others: list[str]) -> list[str]:
     """A var with the name of another column gets a prefix."""
-    first = ["experiment"] * names_experiments(table)
+    first = ["experiment"] if names_experiments(table) else []
     taken = {*first, *others}
     return first + [f"vars.{name}" if name in taken else name for name in table.columns]
 
@@ -64,7 +64,7 @@ def label_heads(table: "Results", others: list[str]) -> list[str]:
 def labels(
     table: "Results", row: "Row", show: Callable[[Any], Any], gap: Any
 ) -> list[Any]:
-    first = [show(row.experiment)] * names_experiments(table)
+    first = [show(row.experiment)] if names_experiments(table) else []
     return first + [
         show(row.values[n]) if n in row.values else gap for n in table.columns
     ]
@@ -142,8 +142,8 @@ def in_latex(text: str) -> str:
 def as_latex(table: "Results") -> str:
     """A `tabular` that needs no package."""
     lines = grid(table, in_latex, r" $\pm$ ", r"\textbf{%s}")
-    numbers = len(table.metrics) + 1
-    columns = "l" * (len(lines[0]) - numbers) + "r" * numbers
+    number_count = len(table.metrics) + 1
+    columns = "l" * (len(lines[0]) - number_count) + "r" * number_count
     heads, *rows = (rf"{line} \\" for line in aligned(lines, " & "))
     mark = f" Bold is {best_is(table)}." if has_best(table) else ""
     return "\n".join(

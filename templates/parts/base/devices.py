@@ -17,7 +17,8 @@ def to_device(value: Any, device: torch.device) -> Any:
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
     if callable(getattr(type(value), "to", None)):  # such as a PackedSequence
-        moved = (value := copy.copy(value)).to(device)
+        value = copy.copy(value)
+        moved = value.to(device)
         return value if moved is None else moved
     if is_dataclass(type(value)):
         value = copy.copy(value)

@@ -72,8 +72,11 @@ class BoxDataset(Dataset[Any]):
         training: bool,
         exif: bool,
     ) -> None:
-        self.images, self.transforms, self.training = images, transforms, training
-        self.exif, self.warned = exif, set[str]()
+        self.images = images
+        self.transforms = transforms
+        self.training = training
+        self.exif = exif
+        self.warned = set[str]()
         self.flag = np.array([image.size[0] > image.size[1] for image in images])
         self.use_classes(classes)
         for image in images:

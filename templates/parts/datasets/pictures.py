@@ -72,7 +72,9 @@ class PictureFolder:
     def __init__(
         self, root: str, transform: Callable[..., Any] | None = None, exif: bool = True
     ) -> None:
-        self.root, self.transform, self.exif = Path(root).expanduser(), transform, exif
+        self.root = Path(root).expanduser()
+        self.transform = transform
+        self.exif = exif
         self.paths = find_pictures(self.root)
         self.classes: list[str] = []  # The checkpoint may know them.
 

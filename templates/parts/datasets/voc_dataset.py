@@ -32,7 +32,8 @@ def list_voc_images(root: Path, split: Path) -> list[AnnotatedImage]:
 
 
 def read_voc_boxes(image: AnnotatedImage) -> None:
-    root, image.boxes = ElementTree.parse(image.source).getroot(), []
+    root = ElementTree.parse(image.source).getroot()
+    image.boxes = []
     width, height = (
         float(root.findtext(f"size/{side}") or 0) for side in ("width", "height")
     )

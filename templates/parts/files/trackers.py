@@ -84,7 +84,8 @@ def mlflow_tracker(
     }
 
     def track(record: dict[str, Any]) -> None:
-        step, now = record["step"], int(1000 * time.time())
+        step = record["step"]
+        now = int(1000 * time.time())
         if step > sent[record["mode"]]:
             values = tagged(record) | {f"{record['mode']}/step": step}
             allowed = {re.sub(r"[^\w./ -]", "_", tag): v for tag, v in values.items()}

@@ -34,10 +34,12 @@ def chain_phases(base: float, position: int, *phases: Phase) -> float:
     key = repr((base, phases))
     reached, value = PHASES_REACHED.get(key, (-1, base))
     if reached > position:
-        reached, value = -1, base
+        reached = -1
+        value = base
     epochs_last = sorted(phases, key=lambda phase: phase.stride)
     for passed in range(reached + 1, position + 1):
-        for phase in epochs_last if passed else phases:
+        in_order = epochs_last if passed else phases
+        for phase in in_order:
             value = phase.after(value, base, passed)
     PHASES_REACHED[key] = position, value
     return value

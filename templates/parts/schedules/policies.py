@@ -63,7 +63,8 @@ def cosine_restart(
         sys.exit(f"`periods` add up to {sum(periods)}, but the run has {length}.")
     index = 0
     while position >= periods[index]:
-        position, index = position - periods[index], index + 1
+        position -= periods[index]
+        index += 1
     return end + weights[index] * cosine(start - end, 0, position / periods[index])
 
 
@@ -79,7 +80,8 @@ def cyclic(
     """A factor that goes from 1 to `ratios[0]` and on to `ratios[1]` in each cycle."""
     period = max(length // cycles, 1)
     cycle, position = divmod(position, period)
-    rise, fade = int(rise_share * period), gamma**cycle
+    rise = int(rise_share * period)
+    fade = gamma**cycle
     peak = linear(1, ratios[0], fade)
     if position < rise:
         return curve(1, peak, position / rise)

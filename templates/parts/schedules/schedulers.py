@@ -20,7 +20,8 @@ class Scheduler:
         if "Plateau" in type(self.inner).__name__:
             sys.exit("This scheduler needs a metric: use `policy: plateau` instead.")
         self.is_timms = hasattr(self.inner, "step_update")
-        self.optimizer, self.steps = optimizer, 0
+        self.optimizer = optimizer
+        self.steps = 0
         # After a resume, torch has not seen the update that came before.
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
         self.take_rates()

@@ -25,7 +25,8 @@ def as_picture(image: Tensor, low: float = 0.0, high: float = 1.0) -> Image.Imag
 
 def in_view(image: Tensor) -> Image.Image:
     """A normalised image is stretched back between black and white."""
-    black, white = min(float(image.min()), 0), max(float(image.max()), 1)
+    black = min(float(image.min()), 0)
+    white = max(float(image.max()), 1)
     return as_picture(image, black, white).convert("RGB")
 
 

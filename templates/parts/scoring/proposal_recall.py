@@ -21,9 +21,11 @@ def best_proposals(records: Sequence[Record], limit: int) -> Any:
 
 def close_pairs(records: Sequence[Record], limit: int, plus_one: bool) -> Any:
     """Overlaps from 0.5 up, highest first, with each one's box, proposal and rank."""
-    proposals, counted = best_proposals(records, limit), ~joined(records, "ignored")
+    proposals = best_proposals(records, limit)
+    counted = ~joined(records, "ignored")
     images = np.arange(len(records)).repeat([len(r["ignored"]) for r in records])
-    images, true = images[counted], joined(records, "true_boxes")[counted]
+    images = images[counted]
+    true = joined(records, "true_boxes")[counted]
     width = proposals.shape[1]
     touching = np.ones((len(true), width), bool)  # Most pairs need no IoU.
     for low, high in ((0, 2), (1, 3)):
@@ -51,7 +53,9 @@ def matched_overlaps(overlaps: Any, boxes: Any, proposals: Any) -> Any:
         wins = (leaders[0] == places) & (leaders[1] == places)
         matched.append(overlaps[wins])
         free = ~(wins[leaders[0]] | wins[leaders[1]])
-        overlaps, boxes, proposals = overlaps[free], boxes[free], proposals[free]
+        overlaps = overlaps[free]
+        boxes = boxes[free]
+        proposals = proposals[free]
     return np.concatenate(matched)
 
 
@@ -67,7 +71,8 @@ def score_recall(
         for counts, limit in zip(found, limits, strict=True):
             overlaps = matched_overlaps(*(column[ranks < limit] for column in pairs))
             counts += (overlaps >= ious[:, None]).sum(1)
-    truths, metrics = int((~joined(records, "ignored")).sum()) or math.nan, {}
+    truths = int((~joined(records, "ignored")).sum()) or math.nan
+    metrics = {}
     for limit, recalls in zip(limits, found / truths, strict=True):
         metrics[f"AR@{limit}"] = float(recalls.mean())
         for iou, recall in zip(ious, recalls.tolist(), strict=True):

@@ -50,8 +50,11 @@ class PixelCounts:
         if not counts.any():
             return {}
         counts = counts.view(self.classes, self.classes)
-        right, true, predicted = counts.diagonal(), counts.sum(1), counts.sum(0)
-        iou, accuracy = right / (true + predicted - right), right / true
+        right = counts.diagonal()
+        true = counts.sum(1)
+        predicted = counts.sum(0)
+        iou = right / (true + predicted - right)
+        accuracy = right / true
         metrics = {
             "mIoU": iou.nanmean(),
             "mAcc": accuracy.nanmean(),

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 def flattened(result: Any, name: str) -> dict[str, float]:
     """Flatten a metric's result. Entries that are not numbers are left out."""
-    result = result.tolist() if hasattr(result, "tolist") else result
+    if hasattr(result, "tolist"):
+        result = result.tolist()
     if isinstance(result, (list, tuple)):
         suffixes = [f"/{i}" for i in range(len(result))] if len(result) != 1 else [""]
         result = {name + end: item for end, item in zip(suffixes, result, strict=True)}

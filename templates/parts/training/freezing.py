@@ -58,7 +58,8 @@ class Freezer:
     """Holds parameters still for a while. The optimizer has them from the start."""
 
     def __init__(self, model: nn.Module, rules: Sequence[Frozen]) -> None:
-        self.model, self.rules = model, rules
+        self.model = model
+        self.rules = rules
         self.held: list[nn.Parameter] = []
         self.hold(list(rules))
 
@@ -67,7 +68,8 @@ class Freezer:
             parameter.requires_grad_(True)
         patterns = [pattern for rule in active for pattern in rule.patterns]
         found = matching(self.model, patterns, "freeze")
-        self.active, self.held = active, [p for p in found if p.requires_grad]
+        self.active = active
+        self.held = [p for p in found if p.requires_grad]
         for parameter in self.held:
             parameter.requires_grad_(False)
         if not any(parameter.requires_grad for parameter in self.model.parameters()):

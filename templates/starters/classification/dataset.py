@@ -11,7 +11,8 @@ class Shapes(Dataset[tuple[Tensor, int]]):
     classes = ("square", "ring", "cross")
 
     def __init__(self, size: int, seed: int) -> None:
-        self.size, self.seed = size, seed
+        self.size = size
+        self.seed = seed
 
     def __len__(self) -> int:
         return self.size

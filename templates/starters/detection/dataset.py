@@ -13,7 +13,8 @@ class Rectangles(Dataset[tuple[Tensor, dict[str, Any]]]):
     classes = ("red", "green")  # the names of labels 1 and 2
 
     def __init__(self, size: int, seed: int) -> None:
-        self.size, self.seed = size, seed
+        self.size = size
+        self.seed = seed
 
     def __len__(self) -> int:
         return self.size

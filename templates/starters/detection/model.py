@@ -34,7 +34,8 @@ class CenterDetector(nn.Module):
         self, images: list[Tensor], targets: list[dict[str, Any]] | None = None
     ) -> Any:
         maps = self.layers(torch.stack(images)).float().unflatten(1, (-1, 5))
-        logits, offsets = maps[:, :, 0] - 4, maps[:, :, 1:]  # Most cells are empty.
+        logits = maps[:, :, 0] - 4  # Most cells are empty.
+        offsets = maps[:, :, 1:]
         if targets is None:
             return [detect(*each) for each in zip(logits, offsets, strict=True)]
         return losses(logits, offsets, targets)

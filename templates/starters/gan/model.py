@@ -32,7 +32,8 @@ class Gan(nn.Module):
 
 
 def discriminator_loss(model: Gan, real: Tensor) -> Tensor:
-    judge, fake = model.discriminator, model(real).detach()
+    judge = model.discriminator
+    fake = model(real).detach()
     return softplus(-judge(real)).mean() + softplus(judge(fake)).mean()
 
 

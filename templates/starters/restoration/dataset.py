@@ -9,7 +9,9 @@ SIDE = 24
 
 class NoisyWaves(Dataset[tuple[Tensor, Tensor]]):
     def __init__(self, size: int, noise: float, seed: int) -> None:
-        self.size, self.noise, self.seed = size, noise, seed
+        self.size = size
+        self.noise = noise
+        self.seed = seed
 
     def __len__(self) -> int:
         return self.size

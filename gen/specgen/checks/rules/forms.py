@@ -9,7 +9,9 @@ from specgen.language.nodes import Node
 
 @rule
 def plain_has_what_is_asked(spec: Node, traits: Traits) -> Problems:
-    for obstacle in obstacles(traits) if traits.plain else ():
+    if not traits.plain:
+        return
+    for obstacle in obstacles(traits):
         yield Problem(
             f"a plain script cannot have {obstacle.what}",
             obstacle.node.where or spec["script"].place,

@@ -55,7 +55,8 @@ def spec_lines(explanation: "specgen.Explanation") -> Iterator[str]:
 
 
 def batch_line(explanation: "specgen.Explanation") -> str:
-    batch, devices = explanation.global_batch or 0, explanation.devices
+    batch = explanation.global_batch or 0
+    devices = explanation.devices
     line = f"Global batch: {batch} ({explanation.batch_size} per device x {devices})"
     if (window := explanation.accumulate) > 1:
         line += f"; {batch * window} per update, which takes {window} iterations"

@@ -83,7 +83,9 @@ def run(args: argparse.Namespace) -> int:
         for todo in imported.todos:
             warn(f"{spec}: TODO: {todo}")
         show(f"wrote {spec}")
-        written, unfinished = written + 1, unfinished + bool(imported.todos)
+        written += 1
+        if imported.todos:
+            unfinished += 1
     if len(pairs) > 1:
         show(f"{written} written, {unfinished} of them with a TODO; {failed} failed")
     return int(bool(failed or not written or (args.strict and unfinished)))

@@ -43,7 +43,8 @@ class Progress:
     """A line for each piece of news, except of runs that had finished before."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        self.args, self.total = args, 0
+        self.args = args
+        self.total = 0
         self.ended: list[specgen.RunReport] = []
 
     def start(self, total: int) -> None:

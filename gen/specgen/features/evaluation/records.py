@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from specgen.basis.code import Code
+from specgen.basis.literals import only_if
 from specgen.basis.switches import Switches
 
 
@@ -19,7 +20,7 @@ class Records:
 
 def keeps_predictions(has: Switches, code: Code) -> str:
     wish = code.value("eval.save_predictions") if has.optional_predictions else ""
-    return " and ".join(filter(None, ["args.test" * has.trains, wish]))
+    return " and ".join(filter(None, [only_if(has.trains, "args.test"), wish]))
 
 
 def image_count(has: Switches, code: Code) -> str:
@@ -29,7 +30,7 @@ def image_count(has: Switches, code: Code) -> str:
 
 def inputs_in_batch(has: Switches, code: Code) -> str:
     key = code.value("select.inputs") if has.spec["select.inputs"] else "0"
-    return f"batch[{key}{'[0]' * has.named_inputs}]"
+    return f"batch[{key}[0]]" if has.named_inputs else f"batch[{key}]"
 
 
 def min_score(code: Code) -> str:

@@ -92,8 +92,10 @@ def options_fit_the_kinds(spec: Node, traits: Traits) -> Problems:
             "where only the loss is computed",
             "eval.",
         )
-    start, every = options["start"], options["every"]
-    unit = unit_of(every) if every else "epochs" if traits.by_epoch else "iters"
+    start = options["start"]
+    every = options["every"]
+    run_unit = "epochs" if traits.by_epoch else "iters"
+    unit = unit_of(every) if every else run_unit
     if isinstance(start.value, str) and unit_of(start) != unit:
         yield conflict(
             f"`eval.start` must count {unit}, as `eval.every` does", start, every
@@ -114,14 +116,15 @@ def kinds_can_share_a_pass(spec: Node, traits: Traits) -> Problems:
             spec["eval.type"].where,
             "keep one, or combine them in a metric of your own",
         )
-    for role in ("val", "test") if "dataset" in traits.kinds else ():
-        parts = list(spec[f"data.{role}"])
-        if len(parts) > 1 or not all(part.is_call for part in parts):
-            yield conflict(
-                f"`eval: dataset` needs `data.{role}` to be one dataset of your own",
-                spec[f"data.{role}"],
-                spec["eval.type"],
-            )
+    if "dataset" in traits.kinds:
+        for role in ("val", "test"):
+            parts = list(spec[f"data.{role}"])
+            if len(parts) > 1 or not all(part.is_call for part in parts):
+                yield conflict(
+                    f"`eval: dataset` needs `data.{role}` to be one dataset of your own",
+                    spec[f"data.{role}"],
+                    spec["eval.type"],
+                )
 
 
 def is_given(traits: Traits, owner: Node, *choices: Node) -> Problems:

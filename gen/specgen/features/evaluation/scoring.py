@@ -71,7 +71,9 @@ def options(names: str, code: Code) -> str:
 
 
 def batch_scorers(has: Switches, code: Code) -> list[Scorer]:
-    scorers, kinds, pair = [], has.kinds, "predictions, targets"
+    scorers = []
+    kinds = has.kinds
+    pair = "predictions, targets"
     if has.scores_images or "loss" in kinds:
         scorers.append(Scorer("means", "Means()", result="means.result(world.gather)"))
     if has.counts_top1:
@@ -184,8 +186,9 @@ def loading(has: Switches, code: Code) -> str:
 def outputs(has: Switches, code: Code) -> list[Scorer]:
     """Where the predictions go."""
     kind = has.prediction_kind if has.predicts else ""
-    scorers = [Scorer("kept", "{}")] * has.scores_boxes
-    scorers += [Scorer("outputs", "{}")] * has.scores_whole_set
+    scorers = [Scorer("kept", "{}")] if has.scores_boxes else []
+    if has.scores_whole_set:
+        scorers.append(Scorer("outputs", "{}"))
     if has.picks_worst:
         start = f"Worst({image_count(has, code)}, {judge(has, code)}, dataset)"
         scorers.append(Scorer("worst", start))
@@ -210,8 +213,10 @@ def converter(has: Switches) -> str:
 
 
 def plan_evaluation(has: Switches, code: Code) -> Evaluation:
-    kind, has_loss = has.prediction_kind if has.predicts else "", "loss" in has.kinds
-    scorers, users = batch_scorers(has, code), user_scorers(has, code)
+    kind = has.prediction_kind if has.predicts else ""
+    has_loss = "loss" in has.kinds
+    scorers = batch_scorers(has, code)
+    users = user_scorers(has, code)
     scores_predictions = any(scorer.name != "means" for scorer in scorers)
     has_targets = labelled(has)
     reads_targets = bool(scores_predictions or users or (has_loss and has_targets))
@@ -221,9 +226,8 @@ def plan_evaluation(has: Switches, code: Code) -> Evaluation:
 
     own = own_predict(has, code)
     predictor = plan_predictor(has, code, own)
-    batch, prediction = "batch", (
-        "predictions, targets" if reads_targets else "predictions, _"
-    )
+    batch = "batch"
+    prediction = "predictions, targets" if reads_targets else "predictions, _"
     predict = in_evaluation(has, "predict" if predictor else own, "batch")
     is_plain = predictor == Predictor("", False, "batch", "model(inputs)")
     if (
@@ -233,7 +237,9 @@ def plan_evaluation(has: Switches, code: Code) -> Evaluation:
         and kind != "boxes"
         and not (has.picks_worst or has.exports)
     ):
-        predictor, prediction, predict = None, "predictions", "model(inputs)"
+        predictor = None
+        prediction = "predictions"
+        predict = "model(inputs)"
         batch = "(inputs, targets)" if reads_targets else "(inputs, _)"
 
     losses = plan_step(has, code).held_out_call if has_loss else ""
@@ -252,8 +258,9 @@ def plan_evaluation(has: Switches, code: Code) -> Evaluation:
         worst=inputs_in_batch(has, code) if has.picks_worst else "",
         confused=confused(has),
         predictor=predictor,
-        optimizer_parameter=", optimizer: Any = None"
-        * (has_loss and has.passes_optimizer),
+        optimizer_parameter=only_if(
+            has_loss and has.passes_optimizer, ", optimizer: Any = None"
+        ),
         scorers=scorers + users + outputs(has, code),
         contexts=held_out_contexts(has, has_loss),
         batch=batch,

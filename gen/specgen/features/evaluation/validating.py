@@ -25,7 +25,8 @@ class Validation:
 
 
 def evaluation_due(has: Switches, code: Code) -> str:
-    every, start = section_interval("eval", has, code), has.spec["eval.start"]
+    every = section_interval("eval", has, code)
+    start = has.spec["eval.start"]
     if has.spec["eval.dynamic_intervals"]:
         count = "progress.epoch" if every.unit == "epochs" else "progress.iteration"
         changes = code.value("eval.dynamic_intervals")
@@ -37,8 +38,10 @@ def evaluation_due(has: Switches, code: Code) -> str:
 
 
 def held_out_contexts(has: Switches, computes_loss: bool) -> list[str]:
-    has_criterion = has.own_loss and computes_loss
-    return ["evaluation_mode(model)"] + ["loss_in_eval(build_loss())"] * has_criterion
+    contexts = ["evaluation_mode(model)"]
+    if has.own_loss and computes_loss:
+        contexts.append("loss_in_eval(build_loss())")
+    return contexts
 
 
 def best_watcher(has: Switches, code: Code) -> str:

@@ -30,7 +30,8 @@ def phase_options(t: Terms, unit: str) -> list[str]:
 
 
 def phase(t: Terms) -> str:
-    policy, smooth = t.node["policy"].value, t.node["smooth"].value
+    policy = t.node["policy"].value
+    smooth = t.node["smooth"].value
     for option in ("policy", "unit", "smooth", "anneal_strategy", "three_phase"):
         t.code.note(f"{t.key}.{option}", t.node[option])
     epoch = t.words.steps
@@ -47,7 +48,8 @@ def phase(t: Terms) -> str:
         epoch if steps_by_epoch else "1",
     ]
     if options := phase_options(t, epoch if t.by_epoch and smooth else "1"):
-        parts.append(f"({', '.join(options)}{',' * (len(options) == 1)})")
+        comma = "," if len(options) == 1 else ""
+        parts.append(f"({', '.join(options)}{comma})")
     return f"Phase({', '.join(parts)})"
 
 

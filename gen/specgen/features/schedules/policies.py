@@ -50,7 +50,8 @@ def annealed_cosine(t: Terms) -> str:
 
 
 def cyclic(t: Terms) -> str:
-    ratios, given = t["target_ratio"], t.node["target_ratio"].value
+    ratios = t["target_ratio"]
+    given = t.node["target_ratio"].value
     if not isinstance(given, list) or len(given) == 1:
         turn = f"{ratios}[0]" if isinstance(given, list) else ratios
         ratios = f"({turn}, {turn} / 1e5)"
@@ -65,7 +66,9 @@ def one_cycle(t: Terms) -> str:
 
 def yolox(t: Terms) -> str:
     epoch = f" * {t.words.steps}"
-    rise = t["warmup_iters"] + epoch * bool(t.node["warmup_by_epoch"].value)
+    rise = t["warmup_iters"]
+    if t.node["warmup_by_epoch"].value:
+        rise += epoch
     flat = t["num_last_epochs"] + epoch
     return f"yolox(base, {t.end}, {t.place}, {rise}, {t['warmup_ratio']}, {flat},)"
 
@@ -131,7 +134,8 @@ def plan_schedule(
         code.note(f"{key}.{option}", node[option])
     code.note(f"{key}.by_epoch", Node(by_epoch))
     terms = Terms(node, key, stem, kind, by_epoch, code)
-    formula, peak = POLICIES[policy](terms), terms["max_lr"] if node["max_lr"] else ""
+    formula = POLICIES[policy](terms)
+    peak = terms["max_lr"] if node["max_lr"] else ""
     warmed = (
         f"{'*' if kind == 'lr' else '/'} {warm_up(terms)}" if node["warmup"] else ""
     )
@@ -139,4 +143,6 @@ def plan_schedule(
         return Schedule(name, kind, f"base {warmed}") if warmed else None
     metric = plateau_metric(terms) if policy == "plateau" else ""
     stretches = policy in ("poly", "CosineAnnealing", "LinearAnnealing")
-    return Schedule(name, kind, formula, terms.share * stretches, warmed, metric, peak)
+    return Schedule(
+        name, kind, formula, terms.share if stretches else "", warmed, metric, peak
+    )

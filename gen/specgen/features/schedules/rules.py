@@ -9,13 +9,15 @@ SCHEDULERS = ("torch.optim.lr_scheduler", "timm.scheduler")
 
 
 def has_one_floor(kind: str, node: Node) -> Problems:
-    floor, ratio = f"min_{kind}", f"min_{kind}_ratio"
+    floor = f"min_{kind}"
+    ratio = f"min_{kind}_ratio"
     if node[floor] and node[ratio]:
         yield exclusive(floor, ratio, node[ratio], node[floor])
 
 
 def counts_what_the_run_has(node: Node, traits: Traits) -> Problems:
-    policy, by_epoch = node["policy"].value, node["by_epoch"]
+    policy = node["policy"].value
+    by_epoch = node["by_epoch"]
     if policy == "plateau":
         yield from idle(node, "by_epoch", "on `plateau`, which counts evaluations")
     elif by_epoch.value and policy in ("cyclic", "OneCycle"):
@@ -46,7 +48,8 @@ def options_agree(node: Node, iters: Node) -> Problems:
 
 
 def periods_cover_the_run(spec: Node, node: Node) -> Problems:
-    periods, weights = node["periods"], node["restart_weights"]
+    periods = node["periods"]
+    weights = node["restart_weights"]
     if len(periods.value) != len(weights.value):
         message = "`restart_weights` needs one weight for each of the `periods`"
         yield conflict(message, weights, periods)
@@ -59,7 +62,9 @@ def periods_cover_the_run(spec: Node, node: Node) -> Problems:
 
 @rule
 def policies_can_apply(spec: Node, traits: Traits) -> Problems:
-    for kind, node in traits.schedules if traits.trains else ():
+    if not traits.trains:
+        return
+    for kind, node in traits.schedules:
         if not (node.is_call or is_scheduler(node)):
             yield from counts_what_the_run_has(node, traits)
             yield from has_one_floor(kind, node)
@@ -70,14 +75,16 @@ def policies_can_apply(spec: Node, traits: Traits) -> Problems:
 
 def phase_can_apply(phase: Node, traits: Traits) -> Problems:
     run_unit = "epochs" if traits.by_epoch else "iters"
-    unit, smooth = phase["unit"].value or run_unit, phase["smooth"].value
+    unit = phase["unit"].value or run_unit
+    smooth = phase["smooth"].value
     if unit == "iters":
         yield from idle(phase, "smooth", "in a phase that counts iterations")
     elif not traits.by_epoch and not smooth:
         message = "a phase by epoch would never apply in an `iters` run"
         hint = "count in iterations, or add `smooth: true`"
         yield conflict(message, phase["unit"], traits.spec["iters"], hint)
-    begin, end = phase["begin"], phase["end"]
+    begin = phase["begin"]
+    end = phase["end"]
     for edge in (begin, end):
         if edge and edge.value % 1 and not (smooth and unit == "epochs"):
             yield Problem("only a `smooth` phase takes parts of epochs", edge.where)
@@ -90,18 +97,22 @@ def phase_can_apply(phase: Node, traits: Traits) -> Problems:
 
 @rule
 def phases_can_apply(_: Node, traits: Traits) -> Problems:
-    for kind, node in traits.schedules if traits.trains else ():
-        for phase in node if isinstance(node.value, list) else ():
-            if phase.is_call:
-                message = "a function is a whole schedule, and cannot be a phase"
-                yield Problem(message, phase.where)
-            else:
-                yield from phase_can_apply(phase, traits)
-                yield from has_one_floor(kind, phase)
+    if not traits.trains:
+        return
+    for kind, node in traits.schedules:
+        if isinstance(node.value, list):
+            for phase in node:
+                if phase.is_call:
+                    message = "a function is a whole schedule, and cannot be a phase"
+                    yield Problem(message, phase.where)
+                else:
+                    yield from phase_can_apply(phase, traits)
+                    yield from has_one_floor(kind, phase)
 
 
 def scheduler_fits(node: Node) -> Problems:
-    call, every = node["scheduler"], node["every"]
+    call = node["scheduler"]
+    every = node["every"]
     counts_epochs = unit_of(every) == "epochs"
     if call["t_in_epochs"] and call["t_in_epochs"].value != counts_epochs:
         message = "`t_in_epochs` and `every` name different units"
@@ -132,7 +143,8 @@ def rates_are_kept(schedule: Node, optimizer: Node, spec: Node) -> Problems:
 def schedulers_can_be_stepped(spec: Node, traits: Traits) -> Problems:
     for kind, node in traits.schedules:
         call = node["scheduler"] if is_scheduler(node) else node
-        path, place = str(call.callee.value), call.callee.place
+        path = str(call.callee.value)
+        place = call.callee.place
         is_known = kind == "lr" and path.startswith(SCHEDULERS)
         if is_known and "Plateau" in path:
             hint = "write `policy: plateau`, with the same options and a `metric`"

@@ -20,7 +20,8 @@ def scheduler_call(node: Node, code: Code) -> str:
         return code.call(node, first="optimizer")
     joined = f"[{', '.join(scheduler_call(each, code) for each in inner)},]"
     is_chain = str(node.callee.value).endswith("ChainedScheduler")
-    return code.call(node, ("schedulers",), "optimizer, " * (not is_chain) + joined)
+    first = joined if is_chain else f"optimizer, {joined}"
+    return code.call(node, ("schedulers",), first)
 
 
 def updates_made(accumulate: str, turn: str) -> str:
@@ -35,7 +36,8 @@ def plan_scheduler(
     node: Node, key: str, variable: str, updates: str, code: Code
 ) -> Scheduler:
     name = "build_scheduler" if key == "lr_schedule" else f"build_{variable}"
-    call, unit = scheduler_call(node["scheduler"], code), unit_of(node["every"])
+    call = scheduler_call(node["scheduler"], code)
+    unit = unit_of(node["every"])
     code.builder(Builder(name, key, call, "Any", "optimizer: Optimizer"), node)
     code.note(f"{key}.every", Node(unit))
     return Scheduler(variable, name, "progress.epoch" if unit == "epochs" else updates)

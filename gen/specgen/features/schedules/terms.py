@@ -63,9 +63,12 @@ class Terms:
     def cycle_levels(self, peak: str) -> list[str]:
         """What `OneCycle` passes through. A momentum goes the other way round."""
         if self.kind == "lr":
-            start, turn = f"{peak} / {self['div_factor']}", peak
+            start = f"{peak} / {self['div_factor']}"
+            turn = peak
             end = f"{start} / {self['final_div_factor']}"
         else:
             start = end = self["max_momentum"]
             turn = self["base_momentum"]
-        return [start, turn, *[start] * self.node["three_phase"].value, end]
+        if self.node["three_phase"].value:
+            return [start, turn, start, end]
+        return [start, turn, end]

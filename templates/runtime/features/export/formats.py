@@ -49,7 +49,8 @@ def export_pretrained(example: Example, folder: Path) -> float:
         loaded = type(model).from_pretrained(example.rebuild().unload(), str(folder))
         hint = ". A new head must be among the adapter's `modules_to_save`"
     else:
-        loaded, hint = type(model).from_pretrained(str(folder)), ""
+        loaded = type(model).from_pretrained(str(folder))
+        hint = ""
     found = example.predictions_of(loaded.to(world.device))
     try:
         return largest_gap(found, example.expected)
@@ -73,7 +74,8 @@ def gap_at_any_size(example: Example, run: Callable[[list[Tensor]], Any]) -> flo
     for rows in ([0, 1, 2], [0], [0, 1, 2] * 2):
         inputs = [t[rows] if t.dim() else t for t in example.inputs.values()]
         with torch.no_grad():
-            found, expected = run(inputs), example(*inputs)
+            found = run(inputs)
+            expected = example(*inputs)
         gaps.append(largest_gap(named_tensors(found), named_tensors(expected)))
     return max(gaps)
 
@@ -87,7 +89,8 @@ def export_torch(example: Example, folder: Path) -> float:
 def export_onnx(example: Example, folder: Path) -> float:
     from onnxruntime import InferenceSession
 
-    program, path = traced(example), folder / "model.onnx"
+    program = traced(example)
+    path = folder / "model.onnx"
     names = [k if isinstance(k, str) else f"input{k or ''}" for k in example.inputs]
     outputs = list(named_tensors(example(*example.inputs.values())))
     axes = tuple({0: "batch"} if t.dim() else None for t in example.inputs.values())

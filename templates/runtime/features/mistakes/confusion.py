@@ -72,9 +72,10 @@ def draw_matrix(matrix: Any, names: Sequence[str]) -> Image.Image:
     shown = names if len(names) <= 40 else []
     side = max(48, 9 * len(str(matrix.max()))) if shown else math.ceil(800 / len(names))
     depths = np.sqrt(matrix / matrix.sum(1, keepdims=True).clip(1))
-    colours = (255 - depths[..., None] * [245, 190, 110]).astype(np.uint8)
+    colours = (255 - depths[..., None] * np.array([245, 190, 110])).astype(np.uint8)
     cells = Image.fromarray(colours.repeat(side, 0).repeat(side, 1))
-    pen, font = ImageDraw.Draw(cells), ImageFont.load_default(13)
+    pen = ImageDraw.Draw(cells)
+    font = ImageFont.load_default(13)
     numbered: Any = np.argwhere(matrix) if shown else []
     for row, column in numbered:
         ink = "white" if depths[row, column] > 0.6 else "black"
@@ -92,7 +93,8 @@ def draw_matrix(matrix: Any, names: Sequence[str]) -> Image.Image:
 
 def write_matrix(matrix: Any, names: Sequence[str], folder: Path) -> None:
     rows = [[name, *map(str, row)] for name, row in zip(names, matrix, strict=True)]
-    rows, table = [["true/predicted", *names], *rows], io.StringIO()
+    rows = [["true/predicted", *names], *rows]
+    table = io.StringIO()
     csv.writer(table).writerows(rows)
     write_bytes(folder / "confusion.csv", table.getvalue().encode())
     picture = draw_matrix(matrix, names)
@@ -120,7 +122,9 @@ def score_confusion(
     for cell, samples in pairs.items():
         matrix[cell] = samples
     write_matrix(matrix, names, folder)
-    right, true, predicted = matrix.diagonal(), matrix.sum(1), matrix.sum(0)
+    right = matrix.diagonal()
+    true = matrix.sum(1)
+    predicted = matrix.sum(0)
     present = np.flatnonzero(true + predicted)
     figures = {
         "precision": right / predicted.clip(1),

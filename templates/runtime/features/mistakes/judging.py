@@ -21,12 +21,12 @@ Verdict = tuple[float, Callable[[], Image.Image]]  # the errors, and how to draw
 
 def side_by_side(panels: dict[str, Image.Image]) -> Image.Image:
     """Each under its title. Small ones are enlarged."""
-    font, height = ImageFont.load_default(14), max(
-        224, *(p.height for p in panels.values())
-    )
+    font = ImageFont.load_default(14)
+    height = max(224, *(p.height for p in panels.values()))
     sizes = [(round(p.width * height / p.height), height) for p in panels.values()]
     widths = [max(w, int(font.getlength(t))) + 8 for t, (w, _) in zip(panels, sizes)]
-    sheet, left = Image.new("RGB", (sum(widths), height + 28), "white"), 4
+    sheet = Image.new("RGB", (sum(widths), height + 28), "white")
+    left = 4
     for (title, panel), size, width in zip(panels.items(), sizes, widths, strict=True):
         ImageDraw.Draw(sheet).text((left, 4), title, "black", font)
         sheet.paste(panel.resize(size, Image.Resampling.NEAREST), (left, 24))
@@ -75,7 +75,8 @@ def judge_label_map(
     counted = ~torch.isin(true.long(), torch.tensor(ignored))
 
     def draw() -> Image.Image:
-        colours, shown = class_colours(), counted[..., None].numpy()
+        colours = class_colours()
+        shown = counted[..., None].numpy()
         panels = {"input": shown_input(image)}
         if target is not None:  # What does not count is black.
             panels["truth"] = Image.fromarray(
@@ -139,7 +140,8 @@ def judge_boxes(
     wrong = [p for p in pairs if has_truth and len({*paired_labels(record, p)}) > 1]
 
     def draw() -> Image.Image:
-        names, panels = dict(enumerate(class_names(dataset), 1)), {}
+        names = dict(enumerate(class_names(dataset), 1))
+        panels = {}
         colours = {pair: "red" if pair in wrong else "green" for pair in pairs}
         if has_truth:
             texts = [str(names.get(label, label)) for label in record["true_labels"]]

@@ -17,9 +17,11 @@ def paired_boxes(
     """
     order = np.argsort(-record["scores"], kind="stable")
     left = [int(place) for place in order if record["scores"][place] >= min_score]
-    truths, ignored = record["true_boxes"], record["ignored"]
+    truths = record["true_boxes"]
+    ignored = record["ignored"]
     overlaps = box_iou(record["boxes"].T[:, :, None], truths.T[:, None], False)
-    is_close, is_free = overlaps >= least_overlap, ~ignored
+    is_close = overlaps >= least_overlap
+    is_free = ~ignored
     pairs: list[tuple[Any, Any]] = []
     for allowed in (record["labels"][:, None] == record["true_labels"], True):
         for found in left.copy():

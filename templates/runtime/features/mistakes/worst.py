@@ -17,11 +17,14 @@ class Worst:
     """The pictures of the worst samples so far. Of two that tie, the earlier stays."""
 
     def __init__(self, count: int, judge: Callable[..., Verdict], dataset: Any) -> None:
-        self.count, self.judge, self.dataset = count, judge, dataset
+        self.count = count
+        self.judge = judge
+        self.dataset = dataset
         self.drawn: dict[tuple[float, int], Any] = {}  # by errors and minus the index
 
     def add(self, indices: Any, images: Any, predictions: Any, targets: Any) -> None:
-        targets = [None] * len(indices) if targets is None else targets
+        if targets is None:
+            targets = [None] * len(indices)
         for index, *sample in zip(indices, images, predictions, targets, strict=True):
             errors, draw = self.judge(*sample, self.dataset)
             rank = (math.inf if math.isnan(errors) else errors, -index)
@@ -38,7 +41,8 @@ class Worst:
         shutil.rmtree(folder, ignore_errors=True)
         listed = []
         for rank in sorted(drawn, reverse=True)[: self.count]:
-            errors, index = rank[0], -rank[1]
+            errors = rank[0]
+            index = -rank[1]
             source = file_of(self.dataset, index)
             name = source.stem if source else f"sample_{index}"
             while (folder / f"{name}.png").exists():

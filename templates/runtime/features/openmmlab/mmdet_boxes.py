@@ -17,8 +17,10 @@ def adopt_classes(dataset: Any, names: Sequence[str] | None) -> None:
 def mmdet_detections(result: Any) -> dict[str, Any]:
     """mmdet gives rows of a box and its score for each class, or one array from an RPN."""
     rows, masks = result if isinstance(result, tuple) else (result, [])
-    rows = rows if isinstance(rows, list) else [rows]
-    masks = masks[0] if isinstance(masks, tuple) else masks  # Its scores are left out.
+    if not isinstance(rows, list):
+        rows = [rows]
+    if isinstance(masks, tuple):  # Its scores are left out.
+        masks = masks[0]
     labels = np.repeat(np.arange(len(rows)) + 1, [len(own) for own in rows])
     found = np.concatenate(rows)
     return {
@@ -91,7 +93,8 @@ def detect_mmengine(
 ) -> tuple[Any, Any]:
     """An mmdet 3 detector's output and its dataset's truth, in torchvision's form."""
     adopt_classes(dataset, getattr(dataset, "metainfo", {}).get("classes"))
-    predictions, truths = [], []
+    predictions = []
+    truths = []
     for sample in model.val_step(batch):
         found = sample.pred_instances
         own = {
@@ -106,7 +109,8 @@ def detect_mmengine(
             coco = annotation_file(dataset.COCOAPI, dataset.ann_file)
             truths.append(annotated_truth(dataset, coco, info["img_id"], with_masks))
             continue
-        objects, size = info["instances"], (info.get("height"), info.get("width"))
+        objects = info["instances"]
+        size = (info.get("height"), info.get("width"))
         truth = {
             "image_id": info.get("img_id", index),
             "boxes": [o["bbox"] for o in objects],

@@ -39,7 +39,8 @@ def collate_containers(samples: Sequence[Any]) -> Any:
     if first.cpu_only or not first.stack:
         return values
     for axis in range(1, (first.pad_dims or 0) + 1):
-        size, later_axes = max(v.shape[-axis] for v in values), [0, 0] * (axis - 1)
+        size = max(v.shape[-axis] for v in values)
+        later_axes = [0, 0] * (axis - 1)
         values = [
             pad(v, [*later_axes, 0, size - v.shape[-axis]], value=first.padding_value)
             for v in values
