@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from specgen.output.starters import init
     from specgen.output.write import Outcome
     from specgen.plots.plotting import Plot, plot
-    from specgen.review.comparison import Comparison, diff
+    from specgen.review.changes import Comparison
+    from specgen.review.comparison import diff
     from specgen.review.explanation import Explanation, explain
     from specgen.sweeps.running import RunReport, sweep
     from specgen.tables.collecting import Results, results
@@ -58,7 +59,8 @@ _HOMES = {
         "validate",
         "warnings_for",
     ),
-    "review.comparison": ("Comparison", "diff"),
+    "review.changes": ("Comparison",),
+    "review.comparison": ("diff",),
     "language.diagnostics": ("Problem", "SpecError"),
     "output.drift": ("Drift", "State"),
     "review.explanation": ("Explanation", "explain"),

@@ -472,33 +472,22 @@ def to_cpu(value: Any) -> Any:
 
 def imported_files() -> list[Path]:
     """The sources of the modules that are imported, but for installed ones."""
-    names = [
-        getattr(m, "__dict__", {}).get("__file__") for m in list(sys.modules.values())
-    ]
-    return [
-        Path(os.path.abspath(name))
-        for name in map(str, names)
-        if name.endswith(".py")
-        and not re.search(r"(site|dist)-packages|/lib/python3", name)
-    ]
+    modules = list(sys.modules.values())
+    names = [str(getattr(each, "__dict__", {}).get("__file__")) for each in modules]
+    library = re.compile(r"(site|dist)-packages|/lib/python3")
+    own = [name for name in names if name.endswith(".py") and not library.search(name)]
+    return [Path(os.path.abspath(name)) for name in own]
 
 
-def without_docstrings(tree: ast.Module) -> ast.Module:
+def bare_code(source: bytes | str) -> ast.Module:
+    """Without comments, docstrings and layout."""
+    tree = ast.parse(source)
     for node in ast.walk(tree):
-        is_block = isinstance(node, (ast.Module, ast.ClassDef, ast.FunctionDef))
         block: Any = node
+        is_block = isinstance(node, (ast.Module, ast.ClassDef, ast.FunctionDef))
         if is_block and ast.get_docstring(block) is not None:
             del block.body[0]
     return tree
-
-
-def checksums_of(source: bytes) -> list[int]:
-    """Of the bytes, and of the code without its comments and layout."""
-    try:
-        code = ast.unparse(without_docstrings(ast.parse(source))).encode()
-    except SyntaxError:
-        code = source
-    return [zlib.crc32(source), zlib.crc32(code)]
 
 
 class Modules:
@@ -506,47 +495,37 @@ class Modules:
 
     def __init__(self, folders: Sequence[str]) -> None:
         self.folders = [Path(os.path.abspath(folder)) for folder in folders]
-        self.checksums: dict[str, list[int]] = {}
-        self.sources: dict[str, bytes] = {}  # Parsing them all would slow the start.
+        self.sources: dict[str, bytes] = {}  # as this process has first seen them
+        self.of_code: dict[int, int] = {}  # by that of the bytes, since parsing is slow
         self.notice_imports()
 
     def notice_imports(self) -> None:
         for path in set(imported_files()) - {Path(os.path.abspath(__file__))}:
-            for folder in filter(path.is_relative_to, self.folders):
-                name = path.relative_to(folder).as_posix()
-                if name not in self.checksums and path.is_file():
-                    self.sources.setdefault(name, path.read_bytes())
-                break
+            if folder := next(filter(path.is_relative_to, self.folders), None):
+                self.watch(path.relative_to(folder).as_posix())
 
-    def changed_since(self, saved: dict[str, list[int]]) -> list[str]:
-        changed = []
-        for name, (of_bytes, of_code) in saved.items():
-            paths = [
-                folder / name for folder in self.folders if (folder / name).is_file()
-            ]
-            source = self.sources.get(name) or b"".join(map(Path.read_bytes, paths[:1]))
-            if zlib.crc32(source) != of_bytes and checksums_of(source)[1] != of_code:
-                changed.append(name)
-        return sorted(changed) if self.folders else []
+    def watch(self, name: str) -> None:
+        for path in (folder / name for folder in self.folders):
+            if name not in self.sources and path.is_file():
+                self.sources[name] = path.read_bytes()
+
+    def checksums(self, name: str) -> list[int]:
+        source = self.sources.get(name, b"")
+        of_bytes = zlib.crc32(source)
+        if of_bytes not in self.of_code:
+            self.of_code[of_bytes] = zlib.crc32(ast.unparse(bare_code(source)).encode())
+        return [of_bytes, self.of_code[of_bytes]]
+
+    def changed_since(self, saved: dict[str, Any]) -> list[str]:
+        self.of_code.update(saved.values())
+        for name in saved:  # The run may import some of them only later.
+            self.watch(name)
+        changed = [name for name in saved if self.checksums(name)[1] != saved[name][1]]
+        return changed if self.folders else []
 
     def state_dict(self) -> dict[str, list[int]]:
         self.notice_imports()
-        self.checksums |= {
-            name: checksums_of(text) for name, text in self.sources.items()
-        }
-        self.sources.clear()
-        return dict(sorted(self.checksums.items()))
-
-    def load_state_dict(self, saved: dict[str, list[int]]) -> None:
-        """The run may import some of them only later."""
-        for name, checksums in saved.items():
-            if name not in self.sources:
-                paths = [folder / name for folder in self.folders]
-                for path in filter(Path.is_file, reversed(paths)):
-                    self.sources[name] = path.read_bytes()
-            if zlib.crc32(self.sources.get(name, b"-")) == checksums[0]:
-                self.checksums[name] = checksums
-                del self.sources[name]
+        return {name: self.checksums(name) for name in sorted(self.sources)}
 
 
 HIDDEN = "***"
@@ -555,7 +534,13 @@ URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)([^/\s'\"]+)@")
 
 def without_passwords(value: Any) -> Any:
     """In any nesting of lists and dicts, the password of each URL is hidden."""
-    return Secrets({}).hidden(value)
+    if isinstance(value, dict):
+        return {key: without_passwords(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(without_passwords, value))
+    if isinstance(value, (str, os.PathLike)):
+        return URL_PASSWORD.sub(rf"\1{HIDDEN}@", str(value))
+    return value
 
 
 class Secrets:
@@ -587,7 +572,7 @@ class Secrets:
             return text.encode(errors="surrogateescape")
         if not isinstance(value, (str, os.PathLike)):
             return value
-        text = URL_PASSWORD.sub(rf"\1{HIDDEN}@", str(value))
+        text = without_passwords(value)
         for secret in self.values:
             if len(secret) >= 6:
                 text = text.replace(secret, HIDDEN)
@@ -1368,7 +1353,10 @@ def load_beside_objects(file: Any, mmap: bool = False) -> Any:
     try:
         while True:
             try:
-                return load_safely(file, mmap=mmap)
+                content = load_safely(file, mmap=mmap)
+                if not isinstance(content, Ignored):
+                    return content
+                break  # The file is one object, such as a whole model.
             except pickle.UnpicklingError as error:
                 name = refused_name(error)
                 if not name or name in replaced:
@@ -1851,7 +1839,7 @@ def keep_source(folder: WorkFolder, iteration: int) -> None:
 
 @cache
 def parsed_script() -> ast.Module:
-    return without_docstrings(ast.parse(SOURCE))
+    return bare_code(SOURCE)
 
 
 def call_in(builder: Callable[..., Any]) -> str:
@@ -2015,7 +2003,8 @@ class Experiment:
     def go_on_from(self, checkpoint: State) -> None:
         """Keep watching what the run has met, and this start has not yet."""
         self.datasets = checkpoint["run"].get("datasets", {}) | self.datasets
-        self.modules.load_state_dict(checkpoint["run"].get("modules", {}))
+        for name in checkpoint["run"].get("modules", {}):
+            self.modules.watch(name)
 
 
 def explain_unreadable(path: str | Path, error: Exception) -> str:
@@ -2203,6 +2192,8 @@ def record_run(
 ) -> None:
     """From the settings, `specgen results` tells in what runs differ."""
     details["settings"] = experiment.settings | experiment.options | experiment.datasets
+    if not experiment.script["is_as_rendered"]:
+        details["settings"]["train.py"] = f"{experiment.script['checksum']:08x}"
     position = (progress.iteration, progress.finished)
     on_main(lambda: record_start(folder, flags, *position, **details))
 
@@ -2463,7 +2454,7 @@ class Checkpoints:
         checkpoint = {name: part.state_dict() for name, part in self.state.items()}
         checkpoint["rank_buffers"] = differing_buffers(self.model)
         position = {"epoch": self.progress.epoch, "iter": self.progress.iteration}
-        checkpoint["meta"] = self.meta | position
+        checkpoint["meta"] = without_passwords(self.meta) | position
         checkpoint["flags"] = self.experiment.flags
         checkpoint["run"] = self.experiment.state_dict() | {
             "format": 1,
@@ -2627,17 +2618,14 @@ class Checkpoints:
         is_here = self.is_here(start)
         keep = [*self.names, start.resolve().name] if is_here else []
         on_main(lambda: self.files.set_aside(keep, self.progress.iteration))
-        if (
-            self.progress.is_complete and not is_here
-        ):  # No step is left that would save.
+        if self.progress.is_complete and not is_here:  # No step is left to save.
             self.save()
             self.files.finish()
 
     def forget_outdated(self, saved: State, changed: list[str]) -> None:
         for name, part in self.state.items():
-            if hasattr(part, "is_outdated_by") and any(
-                map(part.is_outdated_by, changed)
-            ):
+            is_outdated_by = getattr(part, "is_outdated_by", None)
+            if is_outdated_by and any(map(is_outdated_by, changed)):
                 saved.pop(name, None)
         if changed:  # The new learning rate wins.
             for optimizer in each_optimizer(saved["optimizer"]):
@@ -2688,9 +2676,7 @@ def class_record(index: int, scores: Any) -> dict[str, Any]:
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
     """No gradients in the block. After it, modes and buffers are as they were."""
     with left_as_it_was(model), torch.no_grad():
-        if (
-            world.size > 1
-        ):  # What is scored is what a checkpoint holds: those of rank 0.
+        if world.size > 1:  # A checkpoint holds those of rank 0.
             set_buffers(model, from_main(to_cpu(buffers_of(model))))
         model.eval()
         yield

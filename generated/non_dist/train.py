@@ -127,7 +127,7 @@ def train(model: nn.Module) -> None:
     state = {"state_dict": model, "optimizer": optimizer}
     checkpoints = Checkpoints(state, steps, train_set)
     done = checkpoints.resume()
-    log = Log(done, EPOCHS * steps, steps)
+    log = Log(done, EPOCHS * steps, steps, checkpoints.run)
 
     history = []  # since the last line of the log
     for epoch in range(done // steps, EPOCHS):
@@ -154,7 +154,7 @@ def train(model: nn.Module) -> None:
         checkpoints.save(iteration)
         if args.smoke:
             break
-    log.write("finished", log.reached)
+    log.write("finished", log.reached, modules=checkpoints.modules.state_dict())
 
 
 def main() -> None:
@@ -267,6 +267,64 @@ def train_batches(dataset: Any, epoch: int, steps: int) -> Iterator[Any]:
 
 
 # --- Small helpers ---
+
+
+def imported_files() -> list[Path]:
+    """The sources of the modules that are imported, but for installed ones."""
+    modules = list(sys.modules.values())
+    names = [str(getattr(each, "__dict__", {}).get("__file__")) for each in modules]
+    library = re.compile(r"(site|dist)-packages|/lib/python3")
+    own = [name for name in names if name.endswith(".py") and not library.search(name)]
+    return [Path(os.path.abspath(name)) for name in own]
+
+
+def bare_code(source: bytes | str) -> ast.Module:
+    """Without comments, docstrings and layout."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        block: Any = node
+        is_block = isinstance(node, (ast.Module, ast.ClassDef, ast.FunctionDef))
+        if is_block and ast.get_docstring(block) is not None:
+            del block.body[0]
+    return tree
+
+
+class Modules:
+    """Checksums of the modules below `folders` that the run has imported, by path."""
+
+    def __init__(self, folders: Sequence[str]) -> None:
+        self.folders = [Path(os.path.abspath(folder)) for folder in folders]
+        self.sources: dict[str, bytes] = {}  # as this process has first seen them
+        self.of_code: dict[int, int] = {}  # by that of the bytes, since parsing is slow
+        self.notice_imports()
+
+    def notice_imports(self) -> None:
+        for path in set(imported_files()) - {Path(os.path.abspath(__file__))}:
+            if folder := next(filter(path.is_relative_to, self.folders), None):
+                self.watch(path.relative_to(folder).as_posix())
+
+    def watch(self, name: str) -> None:
+        for path in (folder / name for folder in self.folders):
+            if name not in self.sources and path.is_file():
+                self.sources[name] = path.read_bytes()
+
+    def checksums(self, name: str) -> list[int]:
+        source = self.sources.get(name, b"")
+        of_bytes = zlib.crc32(source)
+        if of_bytes not in self.of_code:
+            self.of_code[of_bytes] = zlib.crc32(ast.unparse(bare_code(source)).encode())
+        return [of_bytes, self.of_code[of_bytes]]
+
+    def changed_since(self, saved: dict[str, Any]) -> list[str]:
+        self.of_code.update(saved.values())
+        for name in saved:  # The run may import some of them only later.
+            self.watch(name)
+        changed = [name for name in saved if self.checksums(name)[1] != saved[name][1]]
+        return changed if self.folders else []
+
+    def state_dict(self) -> dict[str, list[int]]:
+        self.notice_imports()
+        return {name: self.checksums(name) for name in sorted(self.sources)}
 
 
 @cache
@@ -439,13 +497,14 @@ def mean_losses(history: list[dict[str, Any]]) -> dict[str, float]:
 class Log:
     """Prints lines, and adds them to train.log.json. After a kill, steps repeat."""
 
-    def __init__(self, done: int, last: int, steps: int) -> None:
+    def __init__(self, done: int, last: int, steps: int, run: dict[str, Any]) -> None:
         self.done = done
         self.last = last
         self.steps = steps
         self.started = time.monotonic()
+        flags = vars(args)
         script = [__file__, zlib.crc32(SOURCE)]
-        self.write("start", done, script=script, flags=vars(args))
+        self.write("start", done, script=script, flags=flags, **run)
 
     def write(self, mode: str, step: int, /, **values: Any) -> None:
         self.reached = step
@@ -467,19 +526,19 @@ def read_checkpoint(path: Path) -> Any:
         sys.exit(f"Cannot read {path}: {error!r}")
 
 
-def describe_code() -> list[str]:
-    """This script and the user's modules, without their comments and layout."""
+def describe_run(datasets: Sequence[Any]) -> dict[str, Any]:
+    """A run resumes by itself only while this, its flags and its modules are the same."""
     code = SOURCE.decode("utf-8-sig").partition("\n# --- Flags")[0]
     code = re.sub(r"(?m)^\w+ = .*# changes no result", "", code)
-    lines = ast.unparse(ast.parse(code).body[1:]).splitlines()  # after the docstring
-    for name, module in sorted(sys.modules.items()):
-        path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-        is_library = re.search(r"(site|dist)-packages|/lib/python3", str(path))
-        is_own = path.is_relative_to(Path.cwd()) and not is_library
-        if is_own and path.suffix == ".py" and not path.samefile(__file__):
-            code = ast.unparse(ast.parse(path.read_bytes()))
-            lines.append(f"{name} has the checksum {zlib.crc32(code.encode())}")
-    return lines
+    facts = []
+    for key, dataset in zip(["data.train", "data.val"], datasets, strict=False):
+        classes = getattr(dataset, "classes", None)
+        if not isinstance(classes, (list, tuple, dict, np.ndarray)):
+            classes = None  # A set, for one, prints differently at each start.
+        facts.append(f"samples in {key}: {len(dataset)}")
+        facts.append(f"classes of {key}: {classes}")
+    lines = ast.unparse(bare_code(code)).splitlines()
+    return {"code": lines, "datasets": facts}
 
 
 def claim_work_dir() -> None:
@@ -491,7 +550,8 @@ def claim_work_dir() -> None:
     except (AttributeError, OSError):
         print(f"WARNING: {args.work_dir} has no locks. Start no second job in it.")
     os.write(lock, f"process {os.getpid()} on {platform.node()}".ljust(99).encode())
-    if args.fresh:
+    # A launcher that restarts the job repeats its flags, and --fresh with them.
+    if args.fresh and os.getenv("SLURM_RESTART_COUNT", "0") == "0":
         aside = args.work_dir / f"replaced_{time.time_ns()}"
         aside.mkdir()
         for pattern in ["*.pth", "*.log*", "metrics.json", "test"]:
@@ -508,19 +568,23 @@ class Checkpoints:
         self.steps = steps
         self.latest = args.work_dir / "latest.pth"
         harmless = ["work_dir", "device", "resume_from", "fresh", "smoke", "test"]
-        self.flags = {k: v for k, v in vars(args).items() if k not in harmless}
-        # A run resumes by itself only while these lines are the same.
-        self.experiment = [*describe_code(), f"flags {self.flags}"]
-        for key, dataset in zip(["data.train", "data.val"], datasets, strict=False):
-            classes = getattr(dataset, "classes", None)
-            if not isinstance(classes, (list, tuple, dict, np.ndarray)):
-                classes = None  # A set, for one, prints differently at each start.
-            self.experiment.append(f"{key}: {len(dataset)} samples, classes {classes}")
+        flags = vars(args)
+        self.flags = {k: v for k, v in flags.items() if k not in harmless}
+        self.run = describe_run(datasets)
+        self.experiment = [*self.run["code"], *self.run["datasets"]]
+        self.experiment += [f"flags {self.flags}"]
+        self.modules = Modules(["."])
         names = {p: name for name, p in state["state_dict"].named_parameters()}
         self.layout = [type(state["optimizer"]).__name__]  # what its state fits
         for group in state["optimizer"].param_groups:
             own = [(names.get(p), p.data.stride()) for p in group["params"]]
             self.layout.append(own)
+        modules = nn.ModuleList(p for p in state.values() if isinstance(p, nn.Module))
+        trained = {p for g in state["optimizer"].param_groups for p in g["params"]}
+        if not trained <= set(modules.parameters()):
+            sys.exit(
+                "A resume would reset a trained parameter. Add its module to `state`."
+            )
         claim_work_dir()
 
     def save(self, iteration: int) -> None:
@@ -530,6 +594,7 @@ class Checkpoints:
         checkpoint = {name: part.state_dict() for name, part in self.state.items()}
         checkpoint["meta"] = {"epoch": iteration // self.steps, "iter": iteration}
         checkpoint["experiment"] = self.experiment
+        checkpoint["modules"] = self.modules.state_dict()
         checkpoint["layout"] = self.layout
         checkpoint["flags"] = self.flags
         checkpoint["resumed_from"] = str(args.resume_from)
@@ -556,9 +621,13 @@ class Checkpoints:
             sys.exit(f"That would overwrite {path}. Give another --work-dir.")
         lines = unified_diff(checkpoint["experiment"], self.experiment, n=0)
         changes = "".join(f"{line}\n" for line in list(lines)[2:] if line[0] != "@")
+        for name in self.modules.changed_since(checkpoint["modules"]):
+            changes += f"{name} has changed\n"
         if changes and not is_named:
             remedy += f", or --resume-from {path} to go on"
             sys.exit(f"The experiment has changed:\n{changes}{remedy}.")
+        if changes:
+            print(f"Going on after these changes:\n{changes}")
         if checkpoint["layout"] != self.layout:
             sys.exit("Another optimizer, or other parameters, need `script: full`.")
         if changes:  # The new learning rate wins.

@@ -106,14 +106,17 @@ def test_workers_stay(lab, options, training, evaluating):
     lab.script(EVALUATED, data__workers=2, epochs=3, **options).run(env=TRACED)
     for role, expected in (("train", training), ("val", evaluating)):
         loads = read_trace(lab.folder / "trace", f"load {role}")
-        assert len(loads) == 72 and len({pid for pid, _ in loads}) == expected
+        assert len({pid for pid, _ in loads}) == expected
+        # Workers that stay begin on one more evaluation, with two batches each.
+        loads_ahead = role == "val" and expected == 2
+        assert 72 <= len(loads) <= (88 if loads_ahead else 72)
 
 
 @pytest.mark.parametrize(
     ("options", "kind"),
     [
         ({}, "load train"),
-        ({"data__train": call("toys.streams.Whole")}, "read"),
+        ({"data__train": call("toys.streams.Whole"), "data__split": "script"}, "read"),
         ({"data__train": call("toys.streams.Parts"), "data__split": "dataset"}, "read"),
     ],
 )
@@ -127,7 +130,7 @@ def test_the_next_epoch_loads_during_the_evaluation(lab, options, kind):
 
 
 def sampled(monkeypatch, indices, length):
-    from runtime.data import ordering
+    from runtime.features import samplers
 
     class Sampler:
         def __len__(self):
@@ -136,9 +139,8 @@ def sampled(monkeypatch, indices, length):
         def __iter__(self):
             return iter(indices)
 
-    monkeypatch.setattr(ordering, "reseed", lambda *_: None)
-    monkeypatch.setattr(ordering, "args", type("Flags", (), {"seed": 0}))
-    return ordering.SampledOrder(Sampler())(0)
+    monkeypatch.setattr(samplers, "reseed", lambda *_: None)
+    return samplers.SampledOrder(Sampler(), seed=0)(0)
 
 
 def test_a_samplers_order_takes_8_bytes_a_sample(monkeypatch):

@@ -113,11 +113,12 @@ def test_another_split_is_refused_or_begins_a_pass(lab):
     assert sorted(seen(lab)[:23]) == list(range(23))
 
 
-def test_ranks_whose_streams_differ_stop_unless_the_spec_accepts_it(lab):
+def test_a_stream_needs_split_and_ranks_whose_streams_differ_are_told(lab):
     options = ITERS | {"data__train": stream("Parts")}
-    failed = lab.script(WITNESSED, **options).fail(ranks=2)
-    assert "data.split: dataset" in failed.output and not failed.checkpoints
-    lab.script(WITNESSED, **options, data__split="script").run(ranks=2)
+    failed = lab.script(WITNESSED, **options, data__split=None).fail(ranks=2)
+    assert "`data.split`" in failed.output and not failed.checkpoints
+    warned = lab.script(WITNESSED, **options, data__split="script").run(ranks=2)
+    assert "data.split: dataset" in warned.output
 
 
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 2), (2, 0)])
@@ -183,7 +184,7 @@ def test_a_stream_that_the_spec_does_not_tell_is_named(lab):
 @pytest.mark.parametrize(
     ("split", "name", "ranks", "size"),
     [
-        (None, "Whole", 2, 23),
+        ("script", "Whole", 2, 23),
         ("dataset", "Parts", 2, 23),
         pytest.param("dataset", "Parts", 3, 7, marks=slow),
         pytest.param("script", "Whole", 3, 7, marks=slow),
@@ -226,6 +227,7 @@ def test_held_out_streams_that_are_split_otherwise_are_refused(lab, split, name)
 
 def test_val_phases_take_a_stream_by_the_epoch_only(lab):
     options = {"data__val": stream("Whole"), "workflow": [["train", 1], ["val", 1]]}
+    options["data__split"] = "script"
     lab.script(WITNESSED, **options).run(ranks=2, env={"TRACE": "trace"})
     assert sorted(seen(lab, kind="scored")) == sorted([*range(23)] * 2)
     script = lab.script(WITNESSED, **options, **ITERS)

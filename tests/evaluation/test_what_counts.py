@@ -54,7 +54,7 @@ def test_a_detector_that_gives_label_0_is_refused(lab):
     found = {"boxes": torch.tensor([[1, 2, 4, 8]]), "scores": [0.5], "labels": [0]}
     store(lab, [(found, {"image_id": 17})])
     assert "label 0" in refusal(lab.script(IDENTITY, data__collate="list"))
-    model = call("toys.awkward.RetinaNet")
+    model = call("toys.awkward.HoldsRetinaNet")
     assert score(lab.script(IDENTITY, data__collate="list", model=model)).codes == [0]
 
 

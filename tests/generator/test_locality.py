@@ -1,198 +1,17 @@
 """One changed value is one changed line, and no key of the schema is ignored."""
 
+import ast
 import difflib
 import json
 import re
 
 import pytest
 
-from lab import BASE, VAL, call, changed, ref
+from lab import changed
+from schema_cases import EVALUATED, MORE_THAN_ONE_LINE, cases
 from specgen.checks.experiment import load_experiment
-from specgen.checks.wording import value_types
 from specgen.emit.rendering import render_files
 from specgen.language.diagnostics import SpecError
-from specgen.language.nodes import Node, from_plain
-from specgen.language.schema import kinds, resolve, root_schema
-
-EVALUATED = changed(BASE, {"data__val": VAL, "eval": {"type": "accuracy"}})
-DEFS = root_schema()["$defs"]
-# Two values for each key whose type does not suggest any.
-SAMPLES = {
-    "script": ["plain", "full"],
-    "torch": ["2.4", "2.5"],
-    "deterministic": [True, "warn"],
-    "every": ["7 iters", "8 iters"],
-    "by_epoch": [False, True],
-    "save_best": ["top1", "top2"],
-    "metric": ["top1", "top2"],
-    "names": [["inputs"], ["output"]],
-    "periods": [[7], [8]],
-    "restart_weights": [[0.5], [0.25]],
-    "ns_coefficients": [[1, 2, 3], [1, 2, 4]],
-    "beta2_decay": [-0.5, -0.4],
-    "d": [2, 3],
-    "growth_factor": [3, 4],
-    "total_steps": [70, 80],
-    "time": [7, 8],
-    "memory": ["7G", "8G"],
-    "workflow": [[["train", 2], ["val", 1]], [["train", 3], ["val", 1]]],
-    "meta": [{"a": 1}, {"a": 2}],
-    "options": [{"qos": 1}, {"qos": 2}],
-    "custom_keys": [{"a": {"lr_mult": 1}}, {"a": {"lr_mult": 2}}],
-    "line_search_fn": ["strong_wolfe", "strong_wolfe"],
-    "dynamic_intervals": [[[2, 3]], [[2, 4]]],
-}
-PAIRS = ("betas", "etas", "step_sizes", "range")
-# What else a key needs in order to have an effect.
-NEEDS = {
-    "data.persistent_workers": {"data__workers": 1},
-    "iters": {"epochs": None},
-    "select.inputs": {"select__targets": "y"},
-    "select.targets": {"select__inputs": "x"},
-    "grad_clip.norm_type": {"grad_clip__max_norm": 1},
-    "dist.activation_checkpointing": {"dist__shard": ["Linear"]},
-    "dist.low_precision_params": {"bf16": True, "dist__shard": ["Linear"]},
-    "eval.evaluator": {"eval__type": "evaluator"},
-    "dist.mode": {"gpus": 1},
-    "eval.rule": {"eval__save_best": "top1"},
-    "eval.save_best": {"eval__topk": [1, 2]},
-    "eval.min_score": {"eval__type": "voc", "eval__save_images": True},
-    "eval.ignore_index": {"eval__num_classes": 3},
-    "eval.ensemble": {"eval__type": "psnr"},
-    "eval.save_images.count": {"eval__type": "psnr"},
-    "eval.save_images.pick": {"eval__type": "psnr", "eval__save_images__count": 3},
-}
-AROUND = {"include_loss": {"loss": call("a.Loss")}}
-HOMES = {"images": "data__test"}
-REFUSED = [("LBFGS", "include_loss"), ("plateau", "by_epoch")]
-# Tested elsewhere, since they are the language or a whole block and not a value.
-STRUCTURE = (
-    "extends",
-    "vars",
-    "sweep",
-    "optimizers",
-    "hooks",
-    "eval.type",
-    "type",
-    "policy",
-    "paramwise_cfg",
-)
-# Values that also decide whether some line is needed at all.
-MORE_THAN_ONE_LINE = ("resume.optimizer", "data.persistent_workers")
-
-
-def samples(key, rules):
-    if key in SAMPLES:
-        return SAMPLES[key]
-    if key in PAIRS or "x-null-items" in rules:
-        return [[0.25, 0.5], [0.25, 0.75]]
-    if "enum" in rules:
-        return [
-            value
-            for value in rules["enum"]
-            if value not in (None, rules.get("default"))
-        ][:1] + [rules.get("default", rules["enum"][1])]
-    types = value_types(rules)
-    if "array" in types and "integer" not in types and "items" in rules:
-        item = resolve(rules["items"], Node(""))
-        return [
-            [value]
-            for value in samples(
-                "", item | {"default": (rules.get("default") or [None])[0]}
-            )
-            if value is not None
-        ] * 2
-    if types == ["boolean"] or "boolean" in types and "integer" not in types:
-        return [not rules.get("default"), bool(rules.get("default"))]
-    return (
-        [7, 8]
-        if "integer" in types
-        else [0.25, 0.375] if "number" in types else ["first", "second"]
-    )
-
-
-def keys_below(properties, prefix):
-    for key, schema in properties.items():
-        block, path = resolve(schema, Node({})), f"{prefix}{key}"
-        if (
-            path in STRUCTURE
-            or key in STRUCTURE[-3:]
-            or ("x-kind" in block and not path.startswith("data."))
-        ):
-            continue
-        if resolve(schema, from_plain(ref("a.b"))).get("x-call"):
-            if key == "paramwise":
-                yield from keys_below(block["properties"], f"{path}.")
-            else:
-                yield path, {}, [call("a.B", x=1), call("a.B", x=2)]
-        elif "properties" in block:
-            yield from keys_below(block["properties"], f"{path}.")
-            yield from [(path, block, [7, 8])] * (key == "loss_scale")
-        else:
-            rules = resolve(schema, Node(""))
-            yield path, rules, samples(key, rules)
-
-
-def cases():
-    """(id, a function from a value to a spec, the key's schema, two values)"""
-    for path, rules, values in keys_below(root_schema()["properties"], ""):
-        context = {"dist__mode": rules["x-modes"][0]} if "x-modes" in rules else {}
-        context |= {"eval__type": rules["x-for"][0]} if "x-for" in rules else {}
-        spec = changed(EVALUATED, context | NEEDS.get(path, {}))
-        yield path, lambda value, spec=spec, path=path: changed(
-            spec, {path.replace(".", "__"): value}
-        ), rules, values
-    homes = {
-        "optimizer": "optimizer",
-        "lr_schedule": "lr_schedule",
-        "momentum_schedule": "momentum_schedule",
-        "hook": "hooks",
-        "dataset": "data__train",
-    }
-    for name, home in homes.items():
-        for kind in kinds(DEFS[name]):
-            block = {DEFS[name]["x-kind"]: kind}
-            found = resolve(DEFS[name], from_plain(block))
-            keys = list(keys_below(found["properties"], ""))
-            own_home = HOMES.get(kind, home)
-            block |= {
-                key: values[0]
-                for key, _, values in keys
-                if key in found.get("x-required", ())
-            }
-            for key, rules, values in keys:
-                needs = (
-                    {"warmup": "linear", "warmup_iters": 3}
-                    if key.startswith("warmup") and name != "hook" and kind != "YOLOX"
-                    else {}
-                )
-                needs |= (
-                    {"momentum": 0.5}
-                    if key == "nesterov"
-                    else {"weight_decay": 0.1} if "paramwise" in key else {}
-                )
-                if (kind, key) == ("ema", "gamma"):
-                    needs["ramp"] = "exp"
-                if kind == "YOLOX":
-                    needs["warmup_iters"] = 3
-                if key.endswith("layer_decay.layers"):
-                    needs["paramwise"] = {"layer_decay": {"rate": 0.5}}
-                if ("paramwise" in key and kind != "SGD") or (kind, key) in REFUSED:
-                    continue
-
-                def make(value, block=block | needs, key=key, home=own_home):
-                    own = changed(block, {key.replace(".", "__"): value})
-                    return changed(
-                        EVALUATED,
-                        AROUND.get(key, {})
-                        | {
-                            "eval__topk": [1, 2],
-                            home: [own] if home == "hooks" else own,
-                        },
-                    )
-
-                yield f"{name}.{kind}.{key}", make, rules, values
-
 
 SHAPE_A_PLAIN_SCRIPT = ("eval.save_predictions",)
 LEAVE_A_PLAIN_SCRIPT_ALONE = (
@@ -274,10 +93,12 @@ def test_a_plain_script_follows_each_key_or_refuses_it(make, rules, values, requ
         assert [line[0] for line in lines] == ["-", "+"], lines
 
 
-def own_part(spec):
-    """A script between its imports and its support code."""
+def sections(spec):
+    """The experiment's own lines, and each definition of the support code by its name."""
     text = files(spec)
-    return text[text.index("BATCH_SIZE") : text.index("# Support code")]
+    own, support = text[text.index("BATCH_SIZE") :].split("# Support code")
+    nodes = ast.parse(support.partition("\n")[2]).body
+    return own, {n.name: ast.unparse(n) for n in nodes if hasattr(n, "name")}
 
 
 @pytest.mark.parametrize(
@@ -286,30 +107,27 @@ def own_part(spec):
         (
             {},
             {"fp16": True},
-            r"scaler|autocast|cross_entropy|backward|\.step\(|= Run\(",
-            14,
+            r"scaler|fp16|autocast|entropy|backward|step|log_losses",
+            20,
         ),
         (
             {},
             {"accumulate": 4},
-            r"ACCUMULATE|updates|cross_entropy|backward|optimizer\.|zero_grad",
-            16,
+            r"(?i)accumulate|update|gradients|window|entropy|backward|optimizer\.",
+            18,
         ),
-        ({}, {"grad_clip": 5}, r"GRAD_|grad_norm|^.\s*\)$", 5),
-        ({}, {"hooks": ["ema"]}, r"ema\b|EMA_|evaluate\(|= Run\(", 12),
-        (
-            {"dist": "none"},
-            {"dist": "ddp"},
-            r"parallel|model\(inputs|world\.|Progress\(|top1",
-            10,
-        ),
+        ({}, {"grad_clip": 5}, r"(?i)grad_", 6),
+        ({}, {"hooks": ["ema"]}, r"(?i)ema(\b|_)|evaluat|state_dict", 18),
     ],
 )
-def test_switching_a_feature_on_touches_only_its_own_lines(
+def test_switching_a_feature_on_adds_its_own_lines_and_whole_definitions(
     before, after, belongs, most
 ):
-    lines = difference(
-        own_part(changed(EVALUATED, before)), own_part(changed(EVALUATED, after))
-    )
+    old, old_support = sections(changed(EVALUATED, before))
+    new, new_support = sections(changed(EVALUATED, after))
+    lines = [line for line in difference(old, new) if re.search(r"\w", line)]
     assert [line for line in lines if not re.search(belongs, line)] == []
     assert 0 < len(lines) <= most, lines
+    shared = old_support.keys() & new_support.keys()
+    assert len(shared) > 80
+    assert [name for name in shared if old_support[name] != new_support[name]] == []

@@ -75,13 +75,8 @@ def render(spec, file="exp.yaml"):
 
 def run_part(text, *names):
     """Execute a script's flags and some of its definitions, without its imports."""
-    starts = (
-        "parser = ",
-        "add = ",
-        "add(",
-        "args = ",
-        *(f"{name} = " for name in names),
-    )
+    names = ("make_parser", *names)
+    starts = ("args = ", *(f"{name} = " for name in names))
     nodes = [
         n
         for n in ast.parse(text).body

@@ -98,7 +98,9 @@ def test_no_name_of_the_users_steers_what_a_script_holds(lab, length):
             eval=["coco", "loss"],
             **length,
         )
-        return [getattr(node, "name", "") for node in ast.parse(text).body], text
+        return [
+            node.name for node in ast.parse(text).body if hasattr(node, "name")
+        ], text
 
     usual, text = held("Usual", "option")
     assert "class Cursor" not in text

@@ -57,17 +57,17 @@ def tool(name, *arguments):
 def recorded(path):
     """Runs a script, and notes its first weights, its batches and its losses."""
     script, batches, losses = load_script(path), [], watch_losses()
-    load_samples, resume = script.load_samples, script.resume
+    usual_load, resume = script.Reader.load, script.Checkpoints.resume
 
-    def load(dataset, seed, indices):
+    def load(reader, seed, indices):
         batches.extend([(seed, indices)] * (" load " in seed))
-        return load_samples(dataset, seed, indices)
+        return usual_load(reader, seed, indices)
 
-    def start(run):
-        torch.save({"state_dict": run.model.state_dict()}, "start.pth")
-        resume(run)
+    def start(checkpoints, *arguments, **options):
+        torch.save({"state_dict": checkpoints.model.state_dict()}, "start.pth")
+        return resume(checkpoints, *arguments, **options)
 
-    script.load_samples, script.resume = load, start
+    script.Reader.load, script.Checkpoints.resume = load, start
     sys.argv = [path, "--work-dir", "ours"]
     script.main()
     Path("ours.json").write_text(json.dumps({"batches": batches, "losses": losses}))

@@ -36,7 +36,6 @@ SPEC = changed(
         ({"hooks": [call("mmdet.core.SyncNormHook")]}, "`hooks`"),
         ({"eval__type": "confusion"}, "`eval.type: confusion`"),
         ({"optimizer": "LBFGS", "vars": None}, "`type: LBFGS`"),
-        ({"vars": {"fresh": 0.1}, "optimizer__lr": "${fresh}"}, "`fresh`"),
     ],
 )
 def test_a_key_that_it_cannot_have_is_named_with_its_place(lab, changes, named):

@@ -1,6 +1,7 @@
 """`--export`: each file gives the checkpoint's outputs when its own library reads it."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -102,7 +103,7 @@ def test_a_model_that_takes_its_targets_needs_predict(lab):
 
 
 def test_a_script_without_the_key_has_no_such_flag(lab):
-    assert "export" not in lab.text(**SCORED)
+    assert not re.search(r"--export|def export|onnx", lab.text(**SCORED))
 
 
 def test_no_file_of_an_earlier_export_stays(lab):

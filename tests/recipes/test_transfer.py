@@ -182,7 +182,7 @@ def test_a_script_without_the_key_does_not_take_a_small_checkpoint_for_whole(lab
     other = lab.script(**SMALL, load_from=part).fail().output
     assert "other frozen weights" in other
     output = script.fail("--resume-from", "small/latest.pth").output
-    assert "body.0.weight" in output
+    assert "lacks body.0.bias: set `checkpoint.trainable_only`" in output
 
 
 def test_frozen_weights_that_change_stay_in_the_checkpoint(lab):

@@ -99,7 +99,8 @@ def test_restored_state_takes_its_parameters_layout(lab, layouts):
         for layout in layouts
     )
     first.run(env={"TRIP": "step 3 SIGTERM"})
-    assert_same(second.run().weights, second.run(work="whole").weights, 1e-3)
+    resumed = second.run("--resume-from", "work/latest.pth")
+    assert_same(resumed.weights, second.run(work="whole").weights, 1e-3)
 
 
 class Settings(dict):

@@ -97,12 +97,10 @@ QUICK += [(name, 1) for name in list(FEATURES)[3:-1]]
 
 
 def text_records(result):
+    """train.log is only added to, so lines repeat in it after a kill."""
     lines = (result.folder / "train.log").read_text().splitlines()
-    return [
-        re.sub(r"  time .*", "", line[20:])
-        for line in lines
-        if line[20:].startswith(("train ", "val "))
-    ]
+    records = [line[20:] for line in lines if line[20:].startswith(("train ", "val "))]
+    return list(dict.fromkeys(re.sub(r"  time .*", "", line) for line in records))
 
 
 @pytest.mark.mostly_slow
@@ -154,7 +152,9 @@ def test_the_worker_count_may_change(lab):
     ("dataset", "loaded"), [("Points", 10), ("StatefulStream", 16)]
 )
 def test_only_a_streams_last_batch_is_loaded_again(lab, dataset, loaded):
-    script = lab.script(data__train=call(f"toys.data.{dataset}"), epochs=None, iters=12)
+    data = {"data__train": call(f"toys.data.{dataset}")}
+    data["data__split"] = "script" if "Stream" in dataset else None
+    script = lab.script(**data, epochs=None, iters=12)
     script.run(env={"TRIP": "step 9 SIGTERM"})
     script.run(env={"TRACE": "trace"})
     assert len(read_trace(lab.folder / "trace", "load 0")) == loaded
@@ -208,18 +208,17 @@ def test_a_worse_score_after_a_resume_is_not_the_best(lab):
         vars={"scores": [0.2, 0.9]}, data__val=VAL, eval=metric, epochs=3
     )
     script.run(env={"TRIP": "step 13 SIGTERM"})
-    assert script.run("--scores", 0.5).checkpoint("best.pth")["meta"]["epoch"] == 2
+    resumed = script.run("--scores", 0.5, "--resume-from", "work/latest.pth")
+    assert resumed.checkpoint("best.pth")["meta"]["epoch"] == 2
 
 
-def test_a_change_of_precision_is_explained(lab):
+def test_a_change_of_precision_goes_on_only_when_it_is_accepted(lab):
     lab.script().run(env={"TRIP": "step 2 SIGTERM"})
-    assert (
-        "not trained in fp16"
-        in lab.script(fp16=True).run(env={"TRIP": "step 2 SIGTERM"}).output
-    )
-    result = lab.script().run()
-    assert "script has changed" in result.output
-    assert result.status == "finished"
+    half = lab.script(fp16=True)
+    assert "fp16.enabled: None -> True" in half.fail().output
+    accepted = half.run("--resume-from", "work/latest.pth")
+    assert "`scaler` is not taken from the checkpoint" in accepted.output
+    assert "script has changed" in accepted.output and accepted.status == "finished"
 
 
 def test_regrouping_keeps_each_parameters_state(lab):

@@ -5,7 +5,7 @@ import subprocess
 
 import torch
 
-from lab import VAL
+from lab import VAL, call
 
 STOP = {"TRIP": "step 3 SIGTERM"}
 
@@ -55,18 +55,24 @@ def test_each_start_adds_one_line_and_no_variable_of_the_environment(lab):
 
 
 def test_the_commit_and_what_is_not_committed(lab):
-    script, commits = lab.script(), [commit(lab, "first\n")]
+    lab.write("mine.py", "from toys.models import Net\n")
+    script = lab.script(model=call("mine.Net"))
+    git(lab, "init", "--quiet")
+    git(lab, "add", "mine.py")
+    commits = [commit(lab, "first\n")]
     assert "WARNING" not in script.run(env=STOP).output
     commits.append(commit(lab, "second\n"))
-    notes = lab.write("notes.txt", b"third \xff\0\n")
+    lab.write("notes.txt", "No run reads this.\n")
+    edited = lab.write("mine.py", "from toys.models import Net  # a remark\n")
     result = script.run()
     found = starts(result.folder)
     assert [(s["commit"], s["dirty"]) for s in found] == list(zip(commits, [0, 1]))
     warning = "The run was under commit {}, and goes on under {}."
     assert warning.format(*commits) in result.output
-    git(lab, "checkout", "notes.txt")
+    assert "notes.txt" not in (result.folder / found[1]["diff"]).read_text()
+    git(lab, "checkout", "mine.py")
     git(lab, "apply", result.folder / found[1]["diff"])
-    assert notes.read_bytes() == b"third \xff\0\n"
+    assert "a remark" in edited.read_text()
 
 
 def test_another_torch_is_warned_of(lab):

@@ -1,5 +1,6 @@
 """A run that a release left unfinished ends where that release would have ended it."""
 
+import json
 import shutil
 
 import pytest
@@ -33,14 +34,19 @@ def outcome(result):
         {name: value for name, value in record.items() if "time" not in name}
         for record in result.records(None)
     ]
-    return {k: v for k, v in state.items() if k not in ("run", "history")}, records
+    notes = ("run", "history", "flags")
+    return {k: v for k, v in state.items() if k not in notes}, records
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_recorded_folder_resumes(lab, case):
     ranks, iteration = CASES[case]
     shutil.copytree(RECORDED / case / "work", lab.folder / "work", symlinks=True)
-    resumed = lab.render(RECORDED / case / "exp.yaml").run(ranks=ranks)
+    spec = RECORDED / case / "exp.yaml"
+    if case == "stream":  # the changelog's upgrade step
+        upgraded = {"extends": str(spec), "data": {"split": "script"}}
+        spec = lab.write("exp.yaml", json.dumps(upgraded))
+    resumed = lab.render(spec).run(ranks=ranks)
     assert f"at iteration {iteration}." in resumed.output
     assert resumed.status == "finished"
     released = Result([], "", RECORDED / case / "unbroken")

@@ -143,11 +143,12 @@ def test_a_missing_file_is_no_fresh_start(lab, flag):
 
 
 def test_a_checkpoint_to_resume_outranks_initial_weights(lab):
-    lab.script().run(env=STOP)
-    assert_same(
-        lab.script(load_from="absent.pth").run().weights,
-        lab.script().run(work="unbroken").weights,
-    )
+    torch.save({"head.bias": torch.ones(3)}, lab.folder / "start.pth")
+    script = lab.script(load_from="start.pth")
+    unbroken = script.run(work="unbroken")
+    script.run(env=STOP)
+    (lab.folder / "start.pth").unlink()
+    assert_same(script.run().weights, unbroken.weights)
 
 
 def test_initial_weights_in_their_usual_forms(lab):

@@ -11,17 +11,17 @@ from lab import VAL, call
 STOP = {"TRIP": "step 3 SIGTERM"}
 
 
-def test_other_flags_are_named_and_a_finished_run_refuses_them(lab):
+def test_other_flags_are_named_and_refused(lab):
     hooks = [call("toys.awkward.Setting", value="${strength}")]
     script = lab.script(vars={"strength": 1}, hooks=hooks)
     script.run(env=STOP)
-    assert "--strength was 1 for" in script.run("--strength", 2).output
+    assert "vars.strength: 1 -> 2" in script.fail("--strength", 2).output
+    script.run("--strength", 2, "--resume-from", "work/latest.pth")
     assert "WARNING" not in script.run("--strength", 2).output
     for flags in ([], ["--strength", 2, "--load-from", "work/epoch_1.pth"]):
         refused = script.fail(*flags)
-        assert (
-            "That run has finished" in refused.output and refused.status == "finished"
-        )
+        assert "The experiment has changed" in refused.output
+        assert refused.status == "finished"
 
 
 def test_a_fresh_start_keeps_the_logs_that_were_there(lab):
@@ -102,7 +102,7 @@ def test_every_line_of_an_edited_builder_is_guarded(lab):
     script.path.write_text(text)
     script.run(env=STOP)
     script.path.write_text(text.replace("Points(seed=0)", "Points(seed=1)"))
-    assert "These settings differ" in script.fail().output
+    assert "+    return Points(seed=1)" in script.fail().output
 
 
 def test_a_file_without_weights_is_no_start(lab):

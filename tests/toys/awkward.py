@@ -196,8 +196,17 @@ class Composed(nn.Module):
         return self.head(hidden * (1 + 0.01 * (self.count + self.calls)))
 
 
-class RetinaNet(nn.Identity):
-    """Named as the detector whose first class score stands for the background."""
+class HoldsRetinaNet(nn.Identity):
+    """Has a part of the detector whose first class score stands for the background."""
+
+    def __init__(self):
+        from torchvision.models.detection.retinanet import RetinaNetHead
+
+        super().__init__()
+        self.head = RetinaNetHead(1, 1, 2).requires_grad_(False)
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        state.update(self.state_dict(prefix=prefix))
 
 
 def poisoned_points(index):

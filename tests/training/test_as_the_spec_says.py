@@ -79,7 +79,7 @@ def test_no_example_or_variant_gets_a_warning():
         ),
         (
             {"epochs": None, "iters": 3, "data__shuffle": True}
-            | {"data__train": call("toys.data.Stream")},
+            | {"data__train": call("toys.data.Stream"), "data__split": "script"},
             "`data.shuffle` has no effect",
         ),
     ],

@@ -121,6 +121,7 @@ def test_an_iters_run_goes_round_the_data(lab):
 
 def test_ranks_share_out_an_iterable_dataset(lab):
     common = {"epochs": None, "iters": 9, "data__train": call("toys.data.Stream")}
+    common["data__split"] = "script"
     one = lab.script(**common, data__batch_size=8).run()
     assert_same(
         one.weights,

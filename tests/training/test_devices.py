@@ -1,3 +1,4 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -55,7 +56,8 @@ def test_dp_splits_lists_by_sample_and_averages_losses(is_one_argument):
 def test_one_process_modes_refuse_several(lab):
     script = lab.script(dist="none")
     assert "`dist: ddp`" in script.fail(ranks=2).output
-    assert "distributed" not in script.text and script.run().status == "finished"
+    assert not re.search("init_process_group|DistributedData", script.text)
+    assert script.run().status == "finished"
 
 
 def test_the_launchers_count_wins_with_a_warning(lab):

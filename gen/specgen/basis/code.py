@@ -83,6 +83,7 @@ class Code:
         self.covered: set[Place | None] = set()  # the values that those stand for
         self.late: set[str] = set()  # the keys of `guard_the_rest`
         self.secret = credentials(spec)
+        self.environment = spec.environment()
 
     def imported(self, path: str) -> str:
         """A placeholder, which gets its name once all the script's own names are known."""
@@ -170,6 +171,8 @@ class Code:
     def without_secrets(self, expression: str) -> str:
         for name in self.secret:
             expression = re.sub(rf"\bargs\.{name}\b", "HIDDEN", expression)
+        for name in self.environment:
+            expression = expression.replace(f"os.environ[{name!r}]", "HIDDEN")
         return expression
 
     def cover(self, node: Node) -> None:
@@ -211,7 +214,7 @@ class Code:
         """A constant at the top of the script or, where it uses vars, their flags."""
         node = (self.spec[key] if node is None else node) or from_plain(default)
         expression = self.expression(node)
-        if not node.variables() and not any(inner.is_call for inner in node.walk()):
+        if not any(inner.parts or inner.is_call for inner in node.walk()):
             name = name or key.removeprefix("data.").replace(".", "_").upper()
             expression = self.constant(name, key, expression)
         return self.guard(key, expression, node)

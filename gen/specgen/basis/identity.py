@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from specgen.basis.traits import Traits
 from specgen.language.nodes import Node
@@ -15,10 +16,9 @@ HARMLESS_KEY = re.compile(
     r"|eval\.(save_images|save_predictions)"
 )
 HARMLESS_HOOKS = ("checkpoint", "visual", "profiler", "empty_cache")
-BY_FLAG = (
-    "seed",
-    "load_from.path",
-)  # A checkpoint records the flags that replace them.
+# A checkpoint records the flags that replace these.
+BY_FLAG = ("seed", "load_from.path")
+URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^/\s'\"]+@")
 CREDENTIAL = re.compile(
     r"(^|_)(password|passwd|secret|credentials?|(api|access|private)_?key|token)$"
 )
@@ -36,6 +36,19 @@ def credentials(spec: Node) -> list[str]:
         and CREDENTIAL.search(name.lower())
         and not TOKENIZER_WORD.search(name.lower())
     ]
+
+
+def has_password(node: Node) -> bool:
+    """Whether one is written out. A reference to a var or the environment is none."""
+    pieces = (piece for each in node.walk() for piece in each.parts or [each.value])
+    return any(isinstance(p, str) and URL_PASSWORD.search(p) for p in pieces)
+
+
+def without_passwords(value: Any) -> Any:
+    """A flag's value, as a script records it."""
+    if isinstance(value, list):
+        return [without_passwords(item) for item in value]
+    return URL_PASSWORD.sub(r"\1***@", value) if isinstance(value, str) else value
 
 
 def deciding_variables(node: Node, key: str) -> set[str]:
@@ -75,6 +88,8 @@ def leaves_below(node: Node, key: str) -> Iterator[tuple[str, Node]]:
     """Each single value or flat list that counts, and that a file has set."""
     if HARMLESS_KEY.match(key) or key in BY_FLAG:
         return
+    if key == "fp16" and not node["enabled"].value:
+        return
     items = deciding_hooks(Node({key: node})) if key == "hooks" else list(node)
     if isinstance(node.value, dict):
         for name, child in node.items():
@@ -82,5 +97,5 @@ def leaves_below(node: Node, key: str) -> Iterator[tuple[str, Node]]:
     elif any(isinstance(item.value, dict) for item in node) or key == "hooks":
         for number, item in enumerate(items, 1):
             yield from leaves_below(item, f"{key}.{number}")
-    elif node.written and not node.is_default:
+    elif node.written and (key == "fp16.enabled" or not node.is_default):
         yield key, node

@@ -2,9 +2,11 @@
 
 import math
 import re
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
-from specgen.language.nodes import Variable
+from specgen.language.nodes import EnvironmentVariable, Part, Variable
 
 
 def literal(value: Any) -> str:
@@ -13,8 +15,22 @@ def literal(value: Any) -> str:
     return repr(value)
 
 
-def interpolated(parts: tuple[str | Variable, ...]) -> str:
-    """An f-string. Braces in the literal parts stay braces."""
+def interpolated(parts: Sequence[Part]) -> str:
+    """Text with vars and environment variables in it."""
+    terms = []
+    for is_read, run in groupby(parts, lambda p: isinstance(p, EnvironmentVariable)):
+        stretch: list[Any] = list(run)
+        if is_read:
+            terms += [f"os.environ[{part.name!r}]" for part in stretch]
+        else:
+            terms.append(f_string(stretch))
+    return " + ".join(terms)
+
+
+def f_string(parts: Sequence[str | Variable]) -> str:
+    """Braces in the literal parts stay braces."""
+    if all(isinstance(part, str) for part in parts):
+        return repr("".join(map(str, parts)))
     pieces = [
         (
             f"{{args.{part.name}}}"

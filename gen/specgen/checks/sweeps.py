@@ -48,7 +48,7 @@ def refilled(node: Node, values: Values) -> Node:
         return node.holding(values[names_in(node)[0]].value)
     if node.parts:
         texts = (
-            part if isinstance(part, str) else str(values[part.name].plain())
+            str(values[part.name].plain() if isinstance(part, Variable) else part)
             for part in node.parts
         )
         return node.holding("".join(texts))

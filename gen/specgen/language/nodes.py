@@ -13,6 +13,22 @@ class Variable:
 
     name: str
 
+    def __str__(self) -> str:
+        return f"${{{self.name}}}"
+
+
+@dataclass(frozen=True)
+class EnvironmentVariable:
+    """An `${env:NAME}` in a string. Only the running script knows its value."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return f"${{env:{self.name}}}"
+
+
+Part = str | Variable | EnvironmentVariable
+
 
 @dataclass(frozen=True)
 class Node:
@@ -27,7 +43,7 @@ class Node:
     key_place: Place | None = None
     quoted: bool = False
     inherited: bool = False
-    parts: tuple[str | Variable, ...] = ()
+    parts: tuple[Part, ...] = ()
     rules: Any = field(default=None, compare=False)  # of the schema, where a var stands
     is_default: bool = field(default=False, compare=False)  # written or not
     changes_nothing: bool = False  # the default of a key that older releases lacked
@@ -97,6 +113,10 @@ class Node:
             for p in node.parts
             if isinstance(p, Variable)
         }
+
+    def environment(self) -> set[str]:
+        parts = (part for node in self.walk() for part in node.parts)
+        return {part.name for part in parts if isinstance(part, EnvironmentVariable)}
 
     def plain(self) -> Any:
         if isinstance(self.value, dict):

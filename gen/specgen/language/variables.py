@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 from specgen.language.diagnostics import Problem, did_you_mean
-from specgen.language.nodes import Node, Variable
+from specgen.language.nodes import EnvironmentVariable, Node, Part, Variable
 
 BUILT_IN_FLAGS = frozenset(
     [
@@ -25,9 +25,15 @@ LONGEST_TEXT = 100_000
 REFERENCE = re.compile(r"\$\$\{|\$\{([^{}]*)\}|\$\{")
 
 
-def split_text(text: str) -> list[str | Variable]:
+def reference_to(name: str) -> Part:
+    if found := re.fullmatch(r"env:([A-Za-z_][A-Za-z0-9_]*)", name):
+        return EnvironmentVariable(found[1])
+    return Variable(name)
+
+
+def split_text(text: str) -> list[Part]:
     """The literal stretches and the vars of a string. An unclosed `${` has no name."""
-    parts: list[str | Variable] = []
+    parts: list[Part] = []
     literal = ""
     end = 0
     for match in REFERENCE.finditer(text):
@@ -36,7 +42,7 @@ def split_text(text: str) -> list[str | Variable]:
         if match[0] == "$${":
             literal += "${"
         else:
-            parts += [literal, Variable(match[1] or "")]
+            parts += [literal, reference_to(match[1] or "")]
             literal = ""
     return [part for part in [*parts, literal + text[end:]] if part]
 
@@ -67,12 +73,12 @@ def check_variable(name: object, node: Node, names: list[str]) -> Problem | None
             f"the var `{name}` must be one value, or a list of values of one type",
             node.place,
         )
-    if any(
-        isinstance(p, Variable)
-        for item in node
-        if isinstance(item.value, str)
-        for p in split_text(item.value)
-    ):
+    texts = [item.value for item in node if isinstance(item.value, str)]
+    parts = [part for text in texts for part in split_text(text)]
+    if any(isinstance(part, EnvironmentVariable) for part in parts):
+        hint = "write `${env:NAME}` where the value is used"
+        return Problem("a var cannot use the environment", node.place, hint)
+    if any(isinstance(part, Variable) for part in parts):
         return Problem(
             "a var cannot use another var",
             node.place,
@@ -102,6 +108,8 @@ def substitute(node: Node, values: dict[str, Node], problems: list[Problem]) -> 
             did_you_mean(unknown[0], values)
             or "declare it under `vars`, or write `$${` for a literal `${`"
         )
+        if re.match(r"(oc\.)?env\b", unknown[0], re.IGNORECASE):
+            hint = "`${env:NAME}` reads an environment variable, and takes no default"
         if unknown[0] in BUILT_IN_FLAGS:
             hint = f"declare a var of another name, and set `{unknown[0]}` to that too"
         message = (
@@ -114,14 +122,15 @@ def substitute(node: Node, values: dict[str, Node], problems: list[Problem]) -> 
     if len(parts) == len(names) == 1:
         return replace(node, value=values[names[0]].value, parts=tuple(parts))
     spelt = {name: str(values[name].plain()) for name in set(names)}
-    texts = [part if isinstance(part, str) else spelt[part.name] for part in parts]
+    texts = [spelt[p.name] if isinstance(p, Variable) else str(p) for p in parts]
     if sum(map(len, texts)) > LONGEST_TEXT:
         message = (
             f"with its vars put in, this text has over {LONGEST_TEXT:,} characters"
         )
         problems.append(Problem(message, node.place))
         return node
-    return replace(node, value="".join(texts), parts=tuple(parts) if names else ())
+    is_literal = all(isinstance(part, str) for part in parts)
+    return replace(node, value="".join(texts), parts=() if is_literal else tuple(parts))
 
 
 def apply_variables(spec: Node, problems: list[Problem]) -> Node:

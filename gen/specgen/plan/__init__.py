@@ -27,6 +27,7 @@ from specgen.features.precise_bn import PreciseBn, plan_precise_bn
 from specgen.features.saving import Saving, plan_saving
 from specgen.features.schedules.limits import Limit, plan_limits
 from specgen.features.schedules.policies import Schedule
+from specgen.features.secrets import Secrets, plan_secrets
 from specgen.features.slurm import Job, plan_job
 from specgen.features.step import Step, plan_step
 from specgen.features.streams import Streams, plan_streams
@@ -63,6 +64,7 @@ class Plan:
     streams: Streams | None
     limits: list[Limit]
     identity: Identity
+    secrets: Secrets
     checks_pixels: bool
     whole_tensors: str
     # It gives a template the constant for a key, and keeps what expressions need.
@@ -111,6 +113,7 @@ def make_plan(experiment: Experiment) -> Plan:
         streams=streams,
         limits=plan_limits(has, code),
         identity=plan_identity(has),
+        secrets=plan_secrets(has),
         checks_pixels=checks_pixels(has),
         whole_tensors=room_for_whole_tensors(has),
         code=code,

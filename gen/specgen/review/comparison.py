@@ -1,7 +1,6 @@
 """What differs between two specs, two folders of specs, or two revisions of either."""
 
 import os
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -10,47 +9,10 @@ from specgen.emit.rendering import render_files
 from specgen.language.diagnostics import Problem, SpecError
 from specgen.output.discover import AnyPath, all_or_errors, attempt
 from specgen.output.patches import unified_diff
+from specgen.review.changes import Change, Comparison, Reach, SettingChange
 from specgen.review.revisions import Revision, Tree, from_here, locate
 from specgen.review.settings import settings_of
-
-
-@dataclass(frozen=True)
-class SettingChange:
-    """The values are YAML, or None on a side that lacks the key."""
-
-    key: str
-    before: str | None
-    after: str | None
-
-
-@dataclass(frozen=True)
-class Change:
-    """One experiment on both sides. A side without it has no label."""
-
-    name: str
-    before: str | None
-    after: str | None
-    settings: list[SettingChange]
-    patches: dict[str, str]  # unified diffs, by file name
-
-    @property
-    def differs(self) -> bool:
-        return bool(self.settings or self.patches)
-
-
-@dataclass(frozen=True)
-class Reach:
-    """A base spec that changed, what extends it, and which of those scripts change."""
-
-    base: Path
-    extended_by: list[str]
-    touched: list[str]
-
-
-@dataclass(frozen=True)
-class Comparison:
-    experiments: list[Change]
-    bases: list[Reach]
+from specgen.review.work_folders import compare_runs, is_work_folder
 
 
 def setting_changes(before: Experiment, after: Experiment) -> list[SettingChange]:
@@ -155,10 +117,17 @@ def compare_folders(sides: Sides, first: Path, second: Path) -> list[Change]:
 
 
 def diff(before: AnyPath, after: AnyPath) -> Comparison:
-    """Each side is a spec, a folder of specs, or `REV:path` of either in git.
+    """Each side is a spec, a folder of specs, `REV:path` of either, or a work folder.
 
     Two revisions of a base spec also stand for the specs that extend it.
     """
+    are_runs = [is_work_folder(Path(side)) for side in (before, after)]
+    if all(are_runs):
+        return Comparison([compare_runs(Path(before), Path(after))], [])
+    if any(are_runs):
+        raise SpecError(
+            Problem(f"only one of `{before}` and `{after}` is a work folder")
+        )
     (old, first), (new, second) = (locate(os.fspath(side)) for side in (before, after))
     sides = Sides(old, new)
     in_git = isinstance(old, Revision) or isinstance(new, Revision)

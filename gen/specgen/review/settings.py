@@ -9,7 +9,7 @@ from typing import Any
 
 from specgen.basis.traits import Traits
 from specgen.language.diagnostics import Place
-from specgen.language.nodes import Node, Variable
+from specgen.language.nodes import Node
 from specgen.language.scalars import scalar_value
 from specgen.language.schema import Schema, child_schema, resolve, root_schema
 
@@ -47,7 +47,7 @@ def scalar_text(value: Any) -> str:
 def value_text(node: Node) -> str:
     if node.parts or isinstance(node.value, str):
         pieces = [
-            f"${{{p.name}}}" if isinstance(p, Variable) else p.replace("${", "$${")
+            p.replace("${", "$${") if isinstance(p, str) else str(p)
             for p in node.parts or [node.value]
         ]
         return scalar_text("".join(pieces))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from specgen.output.patches import count_changes
-from specgen.review.comparison import Change, Comparison, Reach, SettingChange
+from specgen.review.changes import Change, Comparison, Reach, SettingChange
 
 UNSET = "(not set)"
 CODE_BUDGET = 40_000  # characters; GitHub takes 65,536 in a comment

@@ -16,11 +16,8 @@ RUN_OUTPUT = "sweep.out"  # what a run has printed under `specgen sweep`
 LOG = "train.log.json"
 OF_TRAINING = frozenset({"train.log", LOG})
 MARKS = OF_TRAINING | {RUN_OUTPUT, "runs.jsonl", "status.json", "metrics.json"}
-OTHER_JOBS = (
-    "test",
-    "export",
-    "export_logs",
-)  # Each has a folder of this name in the work folder.
+# Each has a folder of this name in the work folder.
+OTHER_JOBS = ("test", "export", "export_logs")
 Start = dict[str, Any]  # a line of runs.jsonl
 
 
@@ -75,6 +72,13 @@ class WorkFolder:
                 begin = start.get("iteration", 0)
                 starts = [s for s in starts if s.get("iteration", 0) < begin] + [start]
         return starts
+
+    @cached_property
+    def modules(self) -> dict[str, list[int]]:
+        """For each of the user's modules, a checksum of its bytes and one of its code."""
+        if self.plain_ending:
+            return dict(self.plain_ending.get("modules", {}))
+        return mapping_in(self.read("modules.json"))
 
     @cached_property
     def state(self) -> str | None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from specgen.runs.differences import with_differences
 from specgen.runs.settings import BUILT_IN, CODE_KEYS, Run
 
 T = TypeVar("T")
@@ -97,6 +98,7 @@ def told_apart(groups: list[Group]) -> list[Group]:
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:
     """In the order of their names and values. A run without a record stays alone."""
+    runs = with_differences(runs)
     groups = [Group(str(run.path), [run]) for run in runs if not run.starts]
     recorded = (run for run in runs if run.starts)
     for setting in split(recorded, lambda run: as_key(run.values)):

@@ -4,8 +4,11 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from specgen.language.diagnostics import listing
+from specgen.runs.differences import between_experiments, varies
 from specgen.runs.grouping import Group, as_key, differing
 from specgen.runs.settings import CODE_KEYS, settings_of, vars_of
+from specgen.runs.spec_settings import is_of_data
 
 
 def value_text(value: Any) -> str:
@@ -45,6 +48,9 @@ def doubts_about(group: Group, label: str) -> Iterator[str]:
             if changed := [w for key, w in CODE_KEYS.items() if len(run.code(key)) > 1]:
                 yield f"the code changed between the starts of `{label}`: {', '.join(changed)}"
                 break
+    for name in filter(is_of_data, group.runs[0].spec_settings):
+        if varies([run.spec_settings.get(name) for run in group.runs]):
+            yield f"the runs of `{label}` differ in the {name}"
     tests = (s for run in group.runs if run.tested for s in run.job.starts[-1:])
     if len({as_key(vars_of(start)) for start in tests}) > 1:
         yield f"the runs of `{label}` were tested with different flags"
@@ -57,6 +63,14 @@ def doubts_about(group: Group, label: str) -> Iterator[str]:
                 was = value_text(others[-1])
                 now = value_text(value)
                 yield f"`{run.path}` was started with {name}={was}, and later with {now}"
+
+
+def unshown_differences(groups: Sequence[Group]) -> Iterator[str]:
+    names = between_experiments([run for group in groups for run in group.runs])
+    shown = differing(groups)
+    if names := [name for name in names if name not in shown]:
+        hint = "`specgen diff` of two work folders has the values"
+        yield f"the experiments also differ in {listing(names)}; {hint}"
 
 
 def doubts_about_tests(groups: Sequence[Group]) -> Iterator[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 START = b'{"mode": "start"'
-LONGEST_LINE = 2**18
+LONGEST_LINE = 2**20
 
 Record = dict[str, Any]
 
@@ -58,6 +58,8 @@ def plain_starts(log: bytes, changed: float) -> Iterator[Record]:
             "iteration": start["step"],
             "finished": lines.startswith(b'{"mode": "finished"'),
             "best": start.get("best"),
+            "code": start.get("code"),
+            "datasets": start.get("datasets"),
         }
 
 

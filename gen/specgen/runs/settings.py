@@ -1,16 +1,17 @@
 """What a run was: its script, its seed, its settings and its code."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any
 
 from specgen.runs.folders import Start, WorkFolder
+from specgen.runs.spec_settings import Settings, spec_settings
 
 # Flags that say where or what a start runs. Those that name a file are settled apart.
 NO_SETTINGS = frozenset(
-    {"work_dir", "seed", "device", "smoke", "no_validate", "export"}
+    {"work_dir", "seed", "device", "smoke", "no_validate", "export", "fresh"}
     | {"resume_from", "load_from", "test"}
 )
 PROCESSES = "world_size"
@@ -43,6 +44,7 @@ class Run:
 
     folder: WorkFolder
     tested: bool = False
+    differences: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def path(self) -> Path:
@@ -90,7 +92,15 @@ class Run:
                 if file := start["flags"].get("test"):
                     is_own = is_own_file(start, "test")
                     values["test"] = os.path.basename(file) if is_own else file
-        return values | vars_of(last)
+        return self.differences | values | vars_of(last)
+
+    @property
+    def is_plain(self) -> bool:
+        return bool(self.folder.plain_ending)
+
+    @cached_property
+    def spec_settings(self) -> Settings:
+        return spec_settings(self.starts[-1]) if self.starts else {}
 
     def code(self, key: str) -> frozenset[str]:
         """What its starts had for one of `CODE_KEYS`. Not every start has a diff."""

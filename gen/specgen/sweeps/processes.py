@@ -33,6 +33,16 @@ PROGRESS = re.compile(
 )
 
 
+def is_in_use(task: Task) -> bool:
+    """Whether a script holds the folder's lock, as one that was launched by hand may."""
+    try:
+        with open(task.record().path / ".lock", "rb") as lock:
+            os.lockf(lock.fileno(), os.F_TEST, 0)
+    except OSError as error:
+        return error.errno in (errno.EACCES, errno.EAGAIN) and not error.filename
+    return False
+
+
 def claim(task: Task) -> tuple[BinaryIO, bool] | None:
     """The run's output file and whether it is locked, or None while another holds it.
 
@@ -41,6 +51,8 @@ def claim(task: Task) -> tuple[BinaryIO, bool] | None:
     """
     import fcntl
 
+    if is_in_use(task):
+        return None
     task.work_dir.mkdir(parents=True, exist_ok=True)
     output = open(task.work_dir / RUN_OUTPUT, "ab", buffering=0)  # noqa: SIM115
     try:
@@ -55,7 +67,7 @@ def claim(task: Task) -> tuple[BinaryIO, bool] | None:
     return output, True
 
 
-def command_of(task: Task, python: str, port: int) -> list[str]:
+def command_of(task: Task, python: str, port: int, fresh: bool) -> list[str]:
     launcher = []
     if task.processes > 1:
         # Every version of torch knows these spellings. Without `--`, torchrun takes a
@@ -63,7 +75,8 @@ def command_of(task: Task, python: str, port: int) -> list[str]:
         launcher = ["-m", "torch.distributed.run", f"--nproc_per_node={task.processes}"]
         launcher += ["--master_addr=127.0.0.1", f"--master_port={port}", "--"]
     script = re.sub("^-", "./-", str(task.script))
-    return [python, *launcher, script, *task.run.flags]
+    flags = [*task.run.flags, "--fresh"] if fresh and task.trains else task.run.flags
+    return [python, *launcher, script, *flags]
 
 
 def last_words(output: str) -> str:
@@ -123,7 +136,7 @@ class Process:
         """What this start has written, and not an earlier one."""
         return None if self.status_stamp() == self.stamp else self.task.record().state
 
-    def start(self, python: str, environment: dict[str, str]) -> None:
+    def start(self, python: str, environment: dict[str, str], fresh: bool) -> None:
         self.offset = self.output.seek(0, os.SEEK_END)
         self.stamp = self.status_stamp()
         if self.task.is_plain and not self.task.trains:
@@ -131,7 +144,7 @@ class Process:
         # In a session of its own, it gets a Ctrl-C once, from here. A second signal
         # would break into torchrun's wait for the save.
         self.child = subprocess.Popen(
-            command_of(self.task, python, self.port),
+            command_of(self.task, python, self.port, fresh),
             stdin=subprocess.DEVNULL,
             stdout=self.output,
             stderr=self.output,

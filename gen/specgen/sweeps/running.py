@@ -21,7 +21,7 @@ from specgen.output.transaction import change_files
 from specgen.output.write import update_output
 from specgen.sweeps import tasks
 from specgen.sweeps.devices import Gpus, free_port, visible_gpus
-from specgen.sweeps.processes import Process, claim
+from specgen.sweeps.processes import Process, claim, is_in_use
 from specgen.sweeps.tasks import Task
 
 PAUSE = 0.05  # seconds between two looks at the runs
@@ -74,8 +74,14 @@ def noting_signals() -> Iterator[list[tuple[int, float]]]:
 
 class Sweep:
     def __init__(
-        self, todo: list[Task], python: str, jobs: int | None, listener: Listener
+        self,
+        todo: list[Task],
+        python: str,
+        jobs: int | None,
+        fresh: bool,
+        listener: Listener,
     ) -> None:
+        self.fresh = fresh
         self.python = python
         self.listener = listener
         self.reports = {t.work_dir: self.report(t, "pending") for t in todo}
@@ -99,17 +105,17 @@ class Sweep:
     def is_settled(self, task: Task) -> bool:
         """Whether its folder holds a finished run, be it this one or another."""
         record = task.record()
-        if record.state != "finished":
+        if self.fresh or record.state != "finished":
             return False
         if others := tasks.other_values(task, record):
-            remedy = "Move it away, or set another `work_dir`."
+            remedy = "Give --fresh, or set another `work_dir`."
             self.tell(
                 task, "failed", f"It holds a finished run with {others}. {remedy}"
             )
-        elif tasks.had_other_script(task, record):
-            self.tell(task, "finished", f"under another version of {task.script}")
-        else:
-            self.tell(task, "finished")
+            return True
+        if tasks.may_have_changed(task, record):
+            return False
+        self.tell(task, "finished")
         return True
 
     def is_outdated(self, task: Task) -> bool:
@@ -144,11 +150,11 @@ class Sweep:
             if self.is_settled(task) or self.is_outdated(task):
                 output.close()
                 return True
-            others = tasks.other_values(task, task.record())
+            others = "" if self.fresh else tasks.other_values(task, task.record())
             taken = [process.port for process in self.running]
             port = free_port(taken) if task.processes > 1 else 0
             process = Process(task, output, gpus, port)
-            process.start(self.python, self.environment(task, gpus))
+            process.start(self.python, self.environment(task, gpus), self.fresh)
         except OSError as error:
             if output:
                 output.close()
@@ -192,7 +198,8 @@ class Sweep:
             elif state == "stopped" or (self.signals and state != "failed"):
                 self.tell(task, "stopped", "", seconds)
             else:
-                if state == "running" or not task.record().state:
+                is_unsaid = state == "running" or not task.record().state
+                if is_unsaid and not is_in_use(task):
                     with suppress(SpecError):  # It could not say so itself.
                         change_files({process.status: b'{"state": "failed"}\n'})
                 self.tell(task, "failed", process.reason(), seconds)
@@ -249,12 +256,14 @@ def sweep(
     *,
     jobs: int | None = None,
     python: AnyPath | None = None,
+    fresh: bool = False,
     on_start: Callable[[int], object] = lambda count: None,
     on_change: Listener = lambda report: None,
 ) -> list[RunReport]:
     """Render, then run what is not finished. Returns how each run stands.
 
     `jobs` is the most runs at once: by default what the GPUs have room for, or one.
+    With `fresh`, each run moves what its folder holds aside, and starts anew.
     `on_start` gets the number of runs, and `on_change` each piece of news. A signal has
     its usual effect once every run has saved, so Ctrl-C raises KeyboardInterrupt.
     """
@@ -272,6 +281,6 @@ def sweep(
     todo = [task for each in experiments for task in tasks.tasks_of(each, folder)]
     tasks.refuse_shared_folders(todo)
     on_start(len(todo))
-    whole = Sweep(todo, program, jobs, on_change)
+    whole = Sweep(todo, program, jobs, fresh, on_change)
     whole.run()
     return list(whole.reports.values())

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from specgen.basis.identity import credentials, without_passwords
 from specgen.basis.traits import Traits
 from specgen.checks.experiment import Experiment
 from specgen.checks.sweeps import completed, refilled
 from specgen.language.diagnostics import Problem, SpecError
 from specgen.language.schema import Spec
 from specgen.plan.sweeps import SweepRun, own_work_dir, plan_sweep
-from specgen.runs.folders import WorkFolder
+from specgen.runs.folders import WorkFolder, content
 from specgen.runs.labels import value_text
 
 
@@ -27,6 +28,7 @@ class Task:
     is_plain: bool
     processes: int
     gpus: int | list[int]  # how many, or which of the visible ones
+    module_folders: list[str]
 
     @property
     def work_dir(self) -> Path:
@@ -47,7 +49,8 @@ def tasks_of(experiment: Experiment, output: Path) -> Iterator[Task]:
     spec = experiment.spec
     script = output / experiment.name / "train.py"
     checksum = checksum_of(script)
-    used = spec.variables() | {"seed"}
+    used = spec.variables().difference(credentials(spec)) | {"seed"}
+    folders = [".", *(folder.value for folder in spec["python_path"])]
     runs = plan_sweep(experiment) or [SweepRun({}, own_work_dir(spec, {}))]
     for run, swept in zip(runs, experiment.sweep or [{}], strict=True):
         values = completed(spec, swept)
@@ -58,11 +61,12 @@ def tasks_of(experiment: Experiment, output: Path) -> Iterator[Task]:
             script,
             checksum,
             run,
-            {name: node.plain() for name, node in values.items() if name in used},
+            {k: without_passwords(v.plain()) for k, v in values.items() if k in used},
             own.trains,
             own.plain,
             own.gpus_per_node if own.distributed else 1,
             (own.spec["gpus"].plain() or 1) if wants_gpus else 0,
+            folders,
         )
 
 
@@ -101,5 +105,18 @@ def other_values(task: Task, record: WorkFolder) -> str:
     )
 
 
-def had_other_script(task: Task, record: WorkFolder) -> bool:
-    return bool(record.starts) and record.starts[-1].get("script") != task.checksum
+def may_have_changed(task: Task, record: WorkFolder) -> bool:
+    """Whether the script or a module has other bytes than at the run's last start.
+
+    Only the script can tell whether that makes it another experiment.
+    """
+    starts = list(record.all_starts())
+    if starts and starts[-1].get("script") != task.checksum:
+        return True
+    for name, (of_bytes, _) in record.modules.items():
+        sources = (
+            content(os.path.join(folder, name)) for folder in task.module_folders
+        )
+        if zlib.crc32(next(filter(None, sources), b"")) != of_bytes:
+            return True
+    return False

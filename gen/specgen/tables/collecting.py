@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 from specgen.basis.metric_names import direction
 from specgen.language.diagnostics import Problem, SpecError, did_you_mean, listing
 from specgen.output.discover import Paths, as_paths
 from specgen.runs.folders import find_work_folders
 from specgen.runs.grouping import Group, differing, group_runs, sort_key
-from specgen.runs.labels import doubts_about, doubts_about_tests, labels_of
+from specgen.runs.labels import (
+    doubts_about,
+    doubts_about_tests,
+    labels_of,
+    unshown_differences,
+)
 from specgen.runs.settings import Run
 from specgen.tables.evaluations import (
     Scores,
@@ -21,6 +25,8 @@ from specgen.tables.evaluations import (
     logged_scores,
     watched_metric,
 )
+from specgen.tables.formats import FORMATS
+from specgen.tables.table import LeftOut, Row, Score, Table
 
 EVALUATIONS = ("last", "best", "test")
 RULES = ("greater", "less")
@@ -28,52 +34,9 @@ STATES = {"running": "running, or killed", None: "has not begun, or was killed e
 RULE_HINT = "give `--rule greater` or `--rule less`, or name another metric first"
 
 
-@dataclass(frozen=True)
-class Score:
-    """`std` is the sample standard deviation, which one run does not have."""
-
-    mean: float
-    std: float | None
-
-
-@dataclass(frozen=True)
-class Row:
-    """`values` has those of the table's `columns` that its script has."""
-
-    experiment: str
-    values: dict[str, Any]
-    scores: dict[str, Score]
-    runs: list[Path]
-    seeds: list[int | None]
-    is_best: bool = False
-
-    @property
-    def n(self) -> int:
-        return len(self.runs)
-
-
-@dataclass(frozen=True)
-class LeftOut:
-    path: Path
-    reason: str
-
-
-@dataclass(frozen=True)
-class Results:
-    """The first of `metrics` picks the best row and evaluation, by `rule`."""
-
-    rows: list[Row]
-    columns: list[str]  # the vars that differ
-    metrics: list[str]
-    evaluation: str
-    rule: str | None
-    left_out: list[LeftOut]
-    warnings: list[str]
-
+class Results(Table):
     def text(self, format: str = "table") -> str:
         """As `table`, `markdown`, `csv`, `latex` or `json`."""
-        from specgen.tables.formats import FORMATS
-
         if format not in FORMATS:
             raise ValueError(f"`format` must be one of {listing(FORMATS)}")
         return FORMATS[format](self)
@@ -203,7 +166,7 @@ def results(
 
     groups = group_runs([run for run in runs if run.path not in reasons])
     columns = differing(groups)
-    warnings = list(doubts_about_tests(groups))
+    warnings = [*unshown_differences(groups), *doubts_about_tests(groups)]
     rows = [row_of(group, scores, columns, names) for group in groups]
     for group, row, label in zip(groups, rows, labels_of(groups), strict=True):
         reasons |= {a.path: f"the same run as `{b.path}`" for a, b in group.repeats}

@@ -22,9 +22,12 @@ def last_scores(folder: WorkFolder) -> Scores:
 
 def watched_metric(folder: WorkFolder) -> tuple[str, str] | None:
     """The one that picks `best.pth`, and its rule."""
-    if folder.plain_ending:
-        best = folder.starts[-1]["best"] if folder.starts else None
-        return (best[0], best[1]) if best else None
+    start = folder.starts[-1] if folder.starts else {}
+    if best := start.get("best"):
+        return best[0], best[1]
+    if "settings" in start or folder.plain_ending:
+        return None
+    # The runs of earlier releases have it in their log alone.
     pattern = rb"val best (.+) so far: \S+ \((greater|less) is better\)"
     found = re.findall(pattern, folder.read("train.log"))
     return (

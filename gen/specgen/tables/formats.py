@@ -7,12 +7,10 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from specgen.runs.labels import value_text
-
-if TYPE_CHECKING:
-    from specgen.tables.collecting import Results, Row, Score
+from specgen.tables.table import Row, Score, Table
 
 DIGITS = 4  # significant ones, of a mean
 LATEX = {character: f"\\{character}" for character in "{}$&#_%"} | {
@@ -31,7 +29,7 @@ LATEX = {character: f"\\{character}" for character in "{}$&#_%"} | {
 }
 
 
-def caption(table: "Results") -> str:
+def caption(table: Table) -> str:
     if table.evaluation == "best":
         shown = f"Each run's evaluation with the best {value_text(table.metrics[0])}"
     else:
@@ -41,36 +39,34 @@ def caption(table: "Results") -> str:
     return f"{shown}: mean ± sample standard deviation over n seeds."
 
 
-def best_is(table: "Results") -> str:
+def best_is(table: Table) -> str:
     extreme = "highest" if table.rule == "greater" else "lowest"
     return f"the {extreme} {value_text(table.metrics[0])}"
 
 
-def has_best(table: "Results") -> bool:
+def has_best(table: Table) -> bool:
     return any(row.is_best for row in table.rows)
 
 
-def names_experiments(table: "Results") -> bool:
+def names_experiments(table: Table) -> bool:
     return len({row.experiment for row in table.rows}) > 1 or not table.columns
 
 
-def label_heads(table: "Results", others: list[str]) -> list[str]:
+def label_heads(table: Table, others: list[str]) -> list[str]:
     """A var with the name of another column gets a prefix."""
     first = ["experiment"] if names_experiments(table) else []
     taken = {*first, *others}
     return first + [f"vars.{name}" if name in taken else name for name in table.columns]
 
 
-def labels(
-    table: "Results", row: "Row", show: Callable[[Any], Any], gap: Any
-) -> list[Any]:
+def labels(table: Table, row: Row, show: Callable[[Any], Any], gap: Any) -> list[Any]:
     first = [show(row.experiment)] if names_experiments(table) else []
     return first + [
         show(row.values[n]) if n in row.values else gap for n in table.columns
     ]
 
 
-def rounded(score: "Score") -> list[str]:
+def rounded(score: Score) -> list[str]:
     """The mean and any deviation, to the same decimal place."""
     numbers = [score.mean] + ([] if score.std is None else [score.std])
     size = abs(score.mean) or score.std or 1
@@ -81,7 +77,7 @@ def rounded(score: "Score") -> list[str]:
 
 
 def grid(
-    table: "Results", escape: Callable[[str], str], sign: str, best: str
+    table: Table, escape: Callable[[str], str], sign: str, best: str
 ) -> list[list[str]]:
     """The heads, then each row. `best` is a pattern for the best row's first score."""
     ends = [*table.metrics, "n"]
@@ -116,7 +112,7 @@ def aligned(lines: list[list[str]], between: str) -> list[str]:
     ]
 
 
-def as_table(table: "Results") -> str:
+def as_table(table: Table) -> str:
     lines = [line.rstrip() for line in aligned(grid(table, str, " ± ", "%s *"), "  ")]
     mark = f" * marks {best_is(table)}." if has_best(table) else ""
     return "\n".join([*lines, "", caption(table) + mark, ""])
@@ -127,7 +123,7 @@ def in_markdown(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
 
 
-def as_markdown(table: "Results") -> str:
+def as_markdown(table: Table) -> str:
     heads, *rows = grid(table, in_markdown, " ± ", "**%s**")
     lines = [f"| {' | '.join(line)} |" for line in [heads, ["---"] * len(heads), *rows]]
     mark = f" Bold is {best_is(table)}." if has_best(table) else ""
@@ -139,7 +135,7 @@ def in_latex(text: str) -> str:
     return re.sub(r"([-,])(?=\1)", r"\1{}", escaped)  # A pair would become one sign.
 
 
-def as_latex(table: "Results") -> str:
+def as_latex(table: Table) -> str:
     """A `tabular` that needs no package."""
     lines = grid(table, in_latex, r" $\pm$ ", r"\textbf{%s}")
     number_count = len(table.metrics) + 1
@@ -152,7 +148,7 @@ def as_latex(table: "Results") -> str:
     )
 
 
-def statistics(table: "Results", row: "Row") -> dict[str, float | None]:
+def statistics(table: Table, row: Row) -> dict[str, float | None]:
     return {
         f"{name}_{part}": getattr(row.scores.get(name), part, None)
         for name in table.metrics
@@ -167,7 +163,7 @@ def in_csv(value: Any) -> str:
     return f"'{value}" if value.startswith(tuple("=+-@\t\r")) else value
 
 
-def as_csv(table: "Results") -> str:
+def as_csv(table: Table) -> str:
     lines: list[list[Any]] = []
     for row in table.rows:
         numbers = statistics(table, row)
@@ -188,7 +184,7 @@ def in_json(value: Any) -> Any:
     )
 
 
-def as_json(table: "Results") -> str:
+def as_json(table: Table) -> str:
     records = []
     for row in table.rows:
         rest = {name: in_json(value) for name, value in statistics(table, row).items()}

@@ -12,33 +12,22 @@ from typing import Any
 
 def imported_files() -> list[Path]:
     """The sources of the modules that are imported, but for installed ones."""
-    names = [
-        getattr(m, "__dict__", {}).get("__file__") for m in list(sys.modules.values())
-    ]
-    return [
-        Path(os.path.abspath(name))
-        for name in map(str, names)
-        if name.endswith(".py")
-        and not re.search(r"(site|dist)-packages|/lib/python3", name)
-    ]
+    modules = list(sys.modules.values())
+    names = [str(getattr(each, "__dict__", {}).get("__file__")) for each in modules]
+    library = re.compile(r"(site|dist)-packages|/lib/python3")
+    own = [name for name in names if name.endswith(".py") and not library.search(name)]
+    return [Path(os.path.abspath(name)) for name in own]
 
 
-def without_docstrings(tree: ast.Module) -> ast.Module:
+def bare_code(source: bytes | str) -> ast.Module:
+    """Without comments, docstrings and layout."""
+    tree = ast.parse(source)
     for node in ast.walk(tree):
-        is_block = isinstance(node, (ast.Module, ast.ClassDef, ast.FunctionDef))
         block: Any = node
+        is_block = isinstance(node, (ast.Module, ast.ClassDef, ast.FunctionDef))
         if is_block and ast.get_docstring(block) is not None:
             del block.body[0]
     return tree
-
-
-def checksums_of(source: bytes) -> list[int]:
-    """Of the bytes, and of the code without its comments and layout."""
-    try:
-        code = ast.unparse(without_docstrings(ast.parse(source))).encode()
-    except SyntaxError:
-        code = source
-    return [zlib.crc32(source), zlib.crc32(code)]
 
 
 class Modules:
@@ -46,44 +35,34 @@ class Modules:
 
     def __init__(self, folders: Sequence[str]) -> None:
         self.folders = [Path(os.path.abspath(folder)) for folder in folders]
-        self.checksums: dict[str, list[int]] = {}
-        self.sources: dict[str, bytes] = {}  # Parsing them all would slow the start.
+        self.sources: dict[str, bytes] = {}  # as this process has first seen them
+        self.of_code: dict[int, int] = {}  # by that of the bytes, since parsing is slow
         self.notice_imports()
 
     def notice_imports(self) -> None:
         for path in set(imported_files()) - {Path(os.path.abspath(__file__))}:
-            for folder in filter(path.is_relative_to, self.folders):
-                name = path.relative_to(folder).as_posix()
-                if name not in self.checksums and path.is_file():
-                    self.sources.setdefault(name, path.read_bytes())
-                break
+            if folder := next(filter(path.is_relative_to, self.folders), None):
+                self.watch(path.relative_to(folder).as_posix())
 
-    def changed_since(self, saved: dict[str, list[int]]) -> list[str]:
-        changed = []
-        for name, (of_bytes, of_code) in saved.items():
-            paths = [
-                folder / name for folder in self.folders if (folder / name).is_file()
-            ]
-            source = self.sources.get(name) or b"".join(map(Path.read_bytes, paths[:1]))
-            if zlib.crc32(source) != of_bytes and checksums_of(source)[1] != of_code:
-                changed.append(name)
-        return sorted(changed) if self.folders else []
+    def watch(self, name: str) -> None:
+        for path in (folder / name for folder in self.folders):
+            if name not in self.sources and path.is_file():
+                self.sources[name] = path.read_bytes()
+
+    def checksums(self, name: str) -> list[int]:
+        source = self.sources.get(name, b"")
+        of_bytes = zlib.crc32(source)
+        if of_bytes not in self.of_code:
+            self.of_code[of_bytes] = zlib.crc32(ast.unparse(bare_code(source)).encode())
+        return [of_bytes, self.of_code[of_bytes]]
+
+    def changed_since(self, saved: dict[str, Any]) -> list[str]:
+        self.of_code.update(saved.values())
+        for name in saved:  # The run may import some of them only later.
+            self.watch(name)
+        changed = [name for name in saved if self.checksums(name)[1] != saved[name][1]]
+        return changed if self.folders else []
 
     def state_dict(self) -> dict[str, list[int]]:
         self.notice_imports()
-        self.checksums |= {
-            name: checksums_of(text) for name, text in self.sources.items()
-        }
-        self.sources.clear()
-        return dict(sorted(self.checksums.items()))
-
-    def load_state_dict(self, saved: dict[str, list[int]]) -> None:
-        """The run may import some of them only later."""
-        for name, checksums in saved.items():
-            if name not in self.sources:
-                paths = [folder / name for folder in self.folders]
-                for path in filter(Path.is_file, reversed(paths)):
-                    self.sources[name] = path.read_bytes()
-            if zlib.crc32(self.sources.get(name, b"-")) == checksums[0]:
-                self.checksums[name] = checksums
-                del self.sources[name]
+        return {name: self.checksums(name) for name in sorted(self.sources)}

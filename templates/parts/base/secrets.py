@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,13 @@ URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)([^/\s'\"]+)@")
 
 def without_passwords(value: Any) -> Any:
     """In any nesting of lists and dicts, the password of each URL is hidden."""
-    return Secrets({}).hidden(value)
+    if isinstance(value, dict):
+        return {key: without_passwords(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(without_passwords, value))
+    if isinstance(value, (str, os.PathLike)):
+        return URL_PASSWORD.sub(rf"\1{HIDDEN}@", str(value))
+    return value
 
 
 class Secrets:
@@ -43,10 +50,36 @@ class Secrets:
             return text.encode(errors="surrogateescape")
         if not isinstance(value, (str, os.PathLike)):
             return value
-        text = URL_PASSWORD.sub(rf"\1{HIDDEN}@", str(value))
+        text = without_passwords(value)
         for secret in self.values:
             if len(secret) >= 6:
                 text = text.replace(secret, HIDDEN)
             else:  # Within other text, one so short would be there by chance.
                 text = re.sub(rf"(^|=){re.escape(secret)}$", rf"\1{HIDDEN}", text)
         return text
+
+
+class DiscreetStream:
+    """Stands in for stdout or stderr, so that no print or traceback shows a secret."""
+
+    def __init__(self, stream: Any, secrets: Secrets) -> None:
+        self.stream = stream
+        self.secrets = secrets
+
+    def write(self, text: str) -> Any:
+        return self.stream.write(self.secrets.hidden(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+def hide_in_output(secrets: Secrets) -> None:
+    sys.stdout = DiscreetStream(sys.stdout, secrets)
+    sys.stderr = DiscreetStream(sys.stderr, secrets)
+
+
+def require_environment(names: Sequence[str]) -> None:
+    if missing := [name for name in names if name not in os.environ]:
+        sys.exit(
+            f"Set the environment variables that the spec reads: {', '.join(missing)}."
+        )

@@ -49,7 +49,10 @@ def load_beside_objects(file: Any, mmap: bool = False) -> Any:
     try:
         while True:
             try:
-                return load_safely(file, mmap=mmap)
+                content = load_safely(file, mmap=mmap)
+                if not isinstance(content, Ignored):
+                    return content
+                break  # The file is one object, such as a whole model.
             except pickle.UnpicklingError as error:
                 name = refused_name(error)
                 if not name or name in replaced:

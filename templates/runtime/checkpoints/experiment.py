@@ -15,7 +15,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from parts.base.modules import Modules, without_docstrings
+from parts.base.modules import Modules, bare_code
 from parts.base.secrets import HIDDEN, without_passwords
 from parts.files.unpickling import load_safely
 from runtime.core.names import SOURCE, State
@@ -25,7 +25,7 @@ from runtime.folder.work_folder import WorkFolder
 
 @cache
 def parsed_script() -> ast.Module:
-    return without_docstrings(ast.parse(SOURCE))
+    return bare_code(SOURCE)
 
 
 def call_in(builder: Callable[..., Any]) -> str:
@@ -189,4 +189,5 @@ class Experiment:
     def go_on_from(self, checkpoint: State) -> None:
         """Keep watching what the run has met, and this start has not yet."""
         self.datasets = checkpoint["run"].get("datasets", {}) | self.datasets
-        self.modules.load_state_dict(checkpoint["run"].get("modules", {}))
+        for name in checkpoint["run"].get("modules", {}):
+            self.modules.watch(name)

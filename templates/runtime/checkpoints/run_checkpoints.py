@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torch import nn
 
+from parts.base.secrets import without_passwords
 from parts.training.buffers import set_buffers
 from runtime.checkpoints.experiment import Experiment
 from runtime.checkpoints.files import CheckpointFiles
@@ -52,7 +53,7 @@ class Checkpoints:
         checkpoint = {name: part.state_dict() for name, part in self.state.items()}
         checkpoint["rank_buffers"] = differing_buffers(self.model)
         position = {"epoch": self.progress.epoch, "iter": self.progress.iteration}
-        checkpoint["meta"] = self.meta | position
+        checkpoint["meta"] = without_passwords(self.meta) | position
         checkpoint["flags"] = self.experiment.flags
         checkpoint["run"] = self.experiment.state_dict() | {
             "format": 1,
@@ -216,17 +217,14 @@ class Checkpoints:
         is_here = self.is_here(start)
         keep = [*self.names, start.resolve().name] if is_here else []
         on_main(lambda: self.files.set_aside(keep, self.progress.iteration))
-        if (
-            self.progress.is_complete and not is_here
-        ):  # No step is left that would save.
+        if self.progress.is_complete and not is_here:  # No step is left to save.
             self.save()
             self.files.finish()
 
     def forget_outdated(self, saved: State, changed: list[str]) -> None:
         for name, part in self.state.items():
-            if hasattr(part, "is_outdated_by") and any(
-                map(part.is_outdated_by, changed)
-            ):
+            is_outdated_by = getattr(part, "is_outdated_by", None)
+            if is_outdated_by and any(map(is_outdated_by, changed)):
                 saved.pop(name, None)
         if changed:  # The new learning rate wins.
             for optimizer in each_optimizer(saved["optimizer"]):

@@ -1,4 +1,4 @@
-"""The order that a sampler gives"""
+"""The order that a sampler gives."""
 
 import itertools
 import sys

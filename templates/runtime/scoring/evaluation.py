@@ -16,9 +16,7 @@ from runtime.core.world import from_main, world
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
     """No gradients in the block. After it, modes and buffers are as they were."""
     with left_as_it_was(model), torch.no_grad():
-        if (
-            world.size > 1
-        ):  # What is scored is what a checkpoint holds: those of rank 0.
+        if world.size > 1:  # A checkpoint holds those of rank 0.
             set_buffers(model, from_main(to_cpu(buffers_of(model))))
         model.eval()
         yield

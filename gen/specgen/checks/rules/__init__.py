@@ -18,6 +18,7 @@ from specgen.features import (  # noqa: F401
     openmmlab,
     optimizers,
     precise_bn,
+    secrets,
     slurm,
     step,
     streams,

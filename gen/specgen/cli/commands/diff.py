@@ -1,10 +1,11 @@
 """Show the settings that differ between two experiments, then the code.
-Each side is a spec, a folder of specs, or REV:path of either in git.
+Each side is a spec, a folder of specs, REV:path of either in git, or a work folder.
 Two revisions of a base spec also stand for the specs that extend it.
 
 examples:
   specgen diff baseline.yaml fp16.yaml
   specgen diff HEAD:exp.yaml exp.yaml
+  specgen diff work_dirs/a work_dirs/b
   specgen diff main:specs specs --format markdown   # for a pull request
 """
 

@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the most runs at once (default: what the GPUs have room for, or 1)",
     )
     add("--python", metavar="PATH", help="default: the `python` on PATH")
+    add("--fresh", action="store_true", help="move each old run aside, and start anew")
 
 
 class Progress:
@@ -64,7 +65,7 @@ class Progress:
         show(line, STYLES)
 
 
-def summarize(reports: "list[specgen.RunReport]", total: int) -> None:
+def summarize(reports: "list[specgen.RunReport]", total: int, fresh: bool) -> None:
     from specgen.review.summaries import counted
     from specgen.runs.folders import RUN_OUTPUT
 
@@ -78,13 +79,10 @@ def summarize(reports: "list[specgen.RunReport]", total: int) -> None:
     for report in reports:
         if report.state == "failed":
             show(f"failed {report.work_dir}: {report.remark}", STYLES)
-    for remark, runs in Counter(r.remark for r in earlier if r.remark).items():
-        warn(f"warning: {counted(runs, 'run')} had finished {remark}")
-        warn("help: to train a run again, move its work folder away")
     if any(r.state == "failed" and r.seconds is not None for r in reports):
         warn(f"help: {RUN_OUTPUT} in a work folder has all that its run printed")
     if states["stopped"] or states["not started"]:
-        warn("help: the same command goes on")
+        warn(f"help: the same command{' without --fresh' if fresh else ''} goes on")
 
 
 class Signalled(KeyboardInterrupt):
@@ -107,14 +105,15 @@ def run(args: argparse.Namespace) -> int:
             args.output,
             jobs=args.jobs,
             python=args.python,
+            fresh=args.fresh,
             on_start=progress.start,
             on_change=progress.change,
         )
-        summarize(progress.ended, progress.total)
+        summarize(progress.ended, progress.total, args.fresh)
         return int(any(report.state != "finished" for report in reports))
     except Signalled as stop:  # By now every run has saved.
         if progress.total:
-            summarize(progress.ended, progress.total)
+            summarize(progress.ended, progress.total, args.fresh)
         return 128 + int(stop.args[0])
     finally:
         for number, handler in handlers.items():

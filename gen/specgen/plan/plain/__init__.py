@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from specgen.basis.code import Code
-from specgen.basis.identity import credentials, harmless_variables
+from specgen.basis.identity import harmless_variables
 from specgen.basis.literals import literal
 from specgen.basis.words import PLAIN_WORDS
 from specgen.checks.experiment import Experiment
@@ -13,6 +13,7 @@ from specgen.features.hooks import Hooks, plan_hooks
 from specgen.features.identity import Identity, plan_identity
 from specgen.features.model import Load, Model, plan_load, plan_model
 from specgen.features.schedules.policies import Schedule
+from specgen.features.secrets import Secrets, plan_secrets
 from specgen.language.nodes import NOTHING
 from specgen.plan.flags import SEED, Flags, plan_flags
 from specgen.plan.launch import Launch, plan_launch
@@ -50,7 +51,7 @@ class PlainPlan:
     evaluation: Evaluation | None
     flags: Flags
     harmless_flags: str
-    credentials: str
+    secrets: Secrets
     trackers: list[str]
     identity: Identity
     ema: Ema | None
@@ -76,8 +77,7 @@ def make_plain_plan(experiment: Experiment) -> PlainPlan:
     schedules = [s for each in optimizers for s in (each.lr, each.momentum) if s]
     flags = plan_flags(experiment.spec, code)
     flags.bounds.remove(SEED)  # NumPy names that mistake well enough.
-    secret = credentials(experiment.spec)
-    harmless = [*OWN_FLAGS, *harmless_variables(has), *secret]
+    harmless = [*OWN_FLAGS, *harmless_variables(has)]
     return PlainPlan(
         has=has,
         code=code,
@@ -96,7 +96,7 @@ def make_plain_plan(experiment: Experiment) -> PlainPlan:
         evaluation=plan_evaluation(has, code) if has.tests else None,
         flags=flags,
         harmless_flags=literal(list(dict.fromkeys(harmless))),
-        credentials=literal(secret) if secret else "",
+        secrets=plan_secrets(has),
         identity=plan_identity(has),
         ema=plan_ema(has, code),
         trackers=sorted(spec["log.to"].plain() or ()),

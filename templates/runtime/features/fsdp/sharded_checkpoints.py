@@ -184,7 +184,7 @@ class ShardedFiles(CheckpointFiles):
         rest: State = load_safely(path / "rest.pth")
         for name, size in rest["shard_files"].items():
             if not (path / name).exists() or (path / name).stat().st_size != size:
-                raise OSError(f"{path / name} is missing or cut short")
+                raise OSError(f"{path / name}: it is missing or cut short")
         return rest
 
     def checksum(self, path: Path) -> str:
