@@ -37,6 +37,7 @@ PAIRS = ("betas", "etas", "step_sizes", "range")
 # What else a key needs in order to have an effect.
 NEEDS = {
     "data.persistent_workers": {"data__workers": 1},
+    "data.normalized": {"forward": "transformers", "eval": None, "data__val": None},
     "iters": {"epochs": None},
     "select.inputs": {"select__targets": "y"},
     "select.targets": {"select__inputs": "x"},

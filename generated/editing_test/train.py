@@ -182,6 +182,8 @@ def moved(value: Any, device: str) -> Any:
 
 
 def load(dataset: Any, jobs: list[tuple[str, Any]]) -> Iterator[Any]:
+    if WORKERS:  # Before Python 3.12, a fork can hang while gloo is busy.
+        time.sleep(0.005)
     loader = DataLoader(
         Reader(dataset),
         batch_size=None,

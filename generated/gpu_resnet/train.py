@@ -26,6 +26,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import unified_diff
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -224,7 +225,8 @@ LOADERS = {}  # by the id of their dataset, so that workers stay between passes
 
 
 def load(dataset: Any, jobs: list[tuple[str, Any]]) -> Iterator[Any]:
-    time.sleep(0.005)  # Before Python 3.12, a fork can hang while gloo is still busy.
+    if args.workers:  # Before Python 3.12, a fork can hang while gloo is busy.
+        time.sleep(0.005)
     if id(dataset) not in LOADERS:
         LOADERS[id(dataset)] = DataLoader(
             Reader(dataset),
@@ -381,7 +383,7 @@ class Log:
         if RANK > 0:
             return
         record = {"mode": mode, "epoch": math.ceil(step / self.steps), "step": step}
-        with (args.work_dir / "train.log.json").open("a") as file:
+        with own_file("train.log.json").open("a") as file:
             print(json.dumps(record | values, default=str), file=file)
         words = [f"{k} {v:.4g}" for k, v in values.items() if isinstance(v, float)]
         if mode == "train":
@@ -413,8 +415,21 @@ def describe_run(datasets: Sequence[Any]) -> dict[str, Any]:
     return {"code": lines, "datasets": facts, "ranks": RANKS}
 
 
+@cache
+def lock_file() -> int:
+    return os.open(args.work_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+
+
+def own_file(name: str) -> Path:
+    """A path to write to. Once the lock's file is gone, another job may have the folder."""
+    lock = args.work_dir / ".lock"
+    if not (lock.exists() and os.path.samestat(lock.stat(), os.fstat(lock_file()))):
+        sys.exit(f"{args.work_dir} was deleted or moved while this job ran.")
+    return args.work_dir / name
+
+
 def claim_work_dir() -> None:
-    lock = os.open(args.work_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    lock = lock_file()
     try:
         os.lockf(lock, os.F_TLOCK, 0)  # It lasts until this process ends.
     except (BlockingIOError, PermissionError):
@@ -485,7 +500,7 @@ class Checkpoints:
         checkpoint["layout"] = self.layout
         checkpoint["flags"] = self.flags
         checkpoint["resumed_from"] = str(args.resume_from)
-        unfinished = self.latest.with_suffix(".tmp")
+        unfinished = own_file("latest.tmp")
         with unfinished.open("wb") as file:
             torch.save(checkpoint, file)
             file.flush()

@@ -12,8 +12,8 @@ from specgen.checks.experiment import load_experiment
 from specgen.emit.rendering import render_files
 
 CHANGES_NO_RESULT = re.compile(
-    r"(name|script|work_dir|device|gpus|python_path)$"
-    r"|(log|checkpoint|resume|export|slurm)\."
+    r"(name|script|work_dir|device|gpus|python_path|export)$"
+    r"|(log|checkpoint|resume|slurm)\."
     r"|data\.(workers|persistent_workers)$"
     r"|dist\.(nodes|backend|timeout|wait_timeout)$"
     r"|hook\.(checkpoint|visual|profiler|empty_cache)\."

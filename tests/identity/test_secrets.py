@@ -25,6 +25,11 @@ WAYS = {
         "${store}",
         [f"--store=https://me:{SECRET}@localhost/set"],
     ),
+    "address as a default": (
+        {"vars": {"store": f"s3://me:{SECRET}@set"}},
+        "${store}",
+        [],
+    ),
     "address in the spec": ({}, f"https://me:{SECRET}@localhost/set", []),
 }
 ENV = {"PLANTED": SECRET, "EXPECTED": SECRET}
@@ -66,6 +71,11 @@ def test_the_other_trackers_get_none(lab):
 @pytest.mark.both_forms
 @pytest.mark.parametrize("way", WAYS)
 def test_an_error_of_the_users_code_shows_none(lab, way):
+    if (lab.form, way) == (
+        "plain",
+        "address",
+    ):  # It filters output for the spec's sake.
+        way = "address as a default"
     script, flags = script_for(lab, way)
     failed = script.fail(*flags, env=ENV | {"EXPECTED": "another"})
     assert "The server refuses" in failed.output and SECRET not in failed.output

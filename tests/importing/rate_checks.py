@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from import_support import TOYS
 
+from runtime.core.progress import Progress
 from specgen.checks.experiment import load_experiment
 from specgen.importer.convert import convert
 from specgen.plan import make_plan
@@ -37,11 +38,15 @@ def scheduled(plan, kind, bases):
     schedule = getattr(plan.optimizers[0], kind)
     if not schedule:
         return bases
-    names, values = link_schedule(plan, schedule), []
-    length = plan.has.spec["epochs"].value or plan.has.spec["iters"].value
-    progress = names["Progress"](ITERS_PER_EPOCH, 1, length)
+    function = link_schedule(plan, schedule)
+    length = {
+        "epochs": plan.has.spec["epochs"].value or 0,
+        "iterations": plan.has.spec["iters"].value or 0,
+    }
+    progress = Progress(ITERS_PER_EPOCH, 1, **length)
+    values = []
     while not progress.finished:
-        values.append([names[schedule.name](base, progress) for base in bases])
+        values.append([function(base, progress) for base in bases])
         progress.advance()
     return values
 

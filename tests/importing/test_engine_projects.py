@@ -158,7 +158,10 @@ def test_a_hook_changes_the_rate_for_good_or_is_refused(imported, lab):
     )
     config += "; model['type'] = 'Timed'"
     imported(config)
-    assert "Halver changes a rate" in lab.render(lab.folder / "exp.yaml").fail().output
+    assert (
+        "Halver changes a learning rate"
+        in lab.render(lab.folder / "exp.yaml").fail().output
+    )
     imported(config + "; del param_scheduler")
     result = lab.render(lab.folder / "exp.yaml").run(work="unscheduled")
     assert result.column("lr") == [0.2 / 2**epoch for epoch in range(6)]

@@ -97,5 +97,5 @@ def leaves_below(node: Node, key: str) -> Iterator[tuple[str, Node]]:
     elif any(isinstance(item.value, dict) for item in node) or key == "hooks":
         for number, item in enumerate(items, 1):
             yield from leaves_below(item, f"{key}.{number}")
-    elif node.written and (key == "fp16.enabled" or not node.is_default):
+    elif key == "fp16.enabled" or (node.written and not node.is_default):
         yield key, node

@@ -13,6 +13,7 @@ import wandb
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
 
 from parts.base.warning import warn_once
 
@@ -48,7 +49,10 @@ def tensorboard_tracker(
 ) -> Iterator[Tracker]:
     # purge_step hides what a killed run logged after its checkpoint.
     with SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1) as writer:
-        writer.add_hparams(as_parameters(flags), {}, run_name=".")
+        # `add_hparams` would open a second file, after which readers ignore the first.
+        file_writer: Any = writer.file_writer
+        for summary in hparams(as_parameters(flags), {}):
+            file_writer.add_summary(summary)
 
         def track(record: dict[str, Any]) -> None:
             for tag, value in tagged(record).items():
@@ -102,9 +106,15 @@ def mlflow_tracker(
 @contextmanager
 def wandb_tracker(folder: Path, _step: int, flags: dict[str, Any]) -> Iterator[Tracker]:
     run_id = remembered(folder / "wandb_run_id", lambda: uuid.uuid4().hex[:12])
-    with wandb.init(id=run_id, name=folder.name, dir=folder, resume="allow") as run:
+    # Its metadata has the command line and the uncommitted diff, with any secret in them.
+    settings = wandb.Settings(x_disable_meta=True, save_code=False)
+    with wandb.init(
+        id=run_id, name=folder.name, dir=folder, resume="allow", settings=settings
+    ) as run:
         run.config.update(as_parameters(flags), allow_val_change=True)
-        yield lambda record: run.log(tagged(record), step=record["step"])
+        # wandb drops a record at a step of its own that a resumed run has had already.
+        run.define_metric("*", step_metric="step")
+        yield lambda record: run.log(tagged(record) | {"step": record["step"]})
 
 
 class Trackers(ExitStack):

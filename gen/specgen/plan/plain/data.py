@@ -30,8 +30,6 @@ class Data:
 
 def keeps_workers(has: Shape, code: Code) -> str:
     """Workers that stayed would not see what a hook does to the dataset."""
-    if not has.workers:
-        return ""
     has_any = f"{code.value('data.workers')} > 0"
     if has.spec["data.persistent_workers"]:
         return f"{code.value('data.persistent_workers')} and {has_any}"
