@@ -494,6 +494,18 @@ def without_passwords(value: Any) -> Any:
     return value
 
 
+def usable_flags(
+    parser: argparse.ArgumentParser, saved: dict[str, Any]
+) -> dict[str, Any]:
+    """A run's flags, but for those whose password it has not saved."""
+    given = without_passwords(vars(parser.parse_args()))
+    for name, value in saved.items():
+        is_default = given.get(name) == without_passwords(parser.get_default(name))
+        if HIDDEN in str(value) and is_default and given.get(name) != value:
+            parser.error(f"The run had {name} {value}. Give it with its password.")
+    return {name: value for name, value in saved.items() if HIDDEN not in str(value)}
+
+
 @cache
 def warn_once(text: str) -> None:
     logging.getLogger("train").warning(f"WARNING: {text}")
@@ -1329,13 +1341,12 @@ def parse_flags() -> None:
     add("--test", type=Path, help="score this checkpoint, and train nothing")
     if tested := parser.parse_args().test:
         flags = read_checkpoint(tested).get("flags", {})
+        flags = usable_flags(parser, flags)
         parser.set_defaults(**flags)
         print(f"Unless they are given, these flags are the tested run's: {flags}")
     parser.parse_args(namespace=args)
     if args.fresh and args.resume_from:
         parser.error("Give --fresh or --resume-from, and not both.")
-    if ":***@" in str(args):
-        parser.error("A flag of that run had a password, which was not saved. Give it.")
     if not (args.epochs >= 1):
         parser.error("--epochs must be at least 1")
 

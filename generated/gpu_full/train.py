@@ -460,6 +460,18 @@ def without_passwords(value: Any) -> Any:
     return value
 
 
+def usable_flags(
+    parser: argparse.ArgumentParser, saved: dict[str, Any]
+) -> dict[str, Any]:
+    """A run's flags, but for those whose password it has not saved."""
+    given = without_passwords(vars(parser.parse_args()))
+    for name, value in saved.items():
+        is_default = given.get(name) == without_passwords(parser.get_default(name))
+        if HIDDEN in str(value) and is_default and given.get(name) != value:
+            parser.error(f"The run had {name} {value}. Give it with its password.")
+    return {name: value for name, value in saved.items() if HIDDEN not in str(value)}
+
+
 class Secrets:
     """The values of credentials, of environment variables, and of passwords in URLs."""
 
@@ -1758,13 +1770,7 @@ def adopt_flags(
         saved = flags_in(checkpoint)
     except Exception:  # noqa: BLE001 - It is no checkpoint of a script, or damaged.
         return
-    flags = {name: saved[name] for name in names if name in saved}
-    given = without_passwords(vars(parser.parse_args()))
-    for name, value in list(flags.items()):
-        if HIDDEN in str(value):  # The password was not saved.
-            if given[name] == without_passwords(parser.get_default(name)) != value:
-                parser.error(f"The run had {name} {value}. Give it with its password.")
-            del flags[name]
+    flags = usable_flags(parser, {name: saved[name] for name in names if name in saved})
     parser.set_defaults(**flags)
     if flags and os.getenv("RANK", "0") == "0":
         shown = without_passwords(flags)

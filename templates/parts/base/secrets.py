@@ -1,5 +1,6 @@
 """Keeping credentials out of all that a run prints and writes."""
 
+import argparse
 import os
 import re
 import sys
@@ -19,6 +20,18 @@ def without_passwords(value: Any) -> Any:
     if isinstance(value, (str, os.PathLike)):
         return URL_PASSWORD.sub(rf"\1{HIDDEN}@", str(value))
     return value
+
+
+def usable_flags(
+    parser: argparse.ArgumentParser, saved: dict[str, Any]
+) -> dict[str, Any]:
+    """A run's flags, but for those whose password it has not saved."""
+    given = without_passwords(vars(parser.parse_args()))
+    for name, value in saved.items():
+        is_default = given.get(name) == without_passwords(parser.get_default(name))
+        if HIDDEN in str(value) and is_default and given.get(name) != value:
+            parser.error(f"The run had {name} {value}. Give it with its password.")
+    return {name: value for name, value in saved.items() if HIDDEN not in str(value)}
 
 
 class Secrets:

@@ -16,7 +16,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from parts.base.modules import Modules, bare_code
-from parts.base.secrets import HIDDEN, without_passwords
+from parts.base.secrets import usable_flags, without_passwords
 from parts.files.unpickling import load_safely
 from runtime.core.names import SOURCE, State
 from runtime.data.class_names import classes_of
@@ -93,13 +93,7 @@ def adopt_flags(
         saved = flags_in(checkpoint)
     except Exception:  # noqa: BLE001 - It is no checkpoint of a script, or damaged.
         return
-    flags = {name: saved[name] for name in names if name in saved}
-    given = without_passwords(vars(parser.parse_args()))
-    for name, value in list(flags.items()):
-        if HIDDEN in str(value):  # The password was not saved.
-            if given[name] == without_passwords(parser.get_default(name)) != value:
-                parser.error(f"The run had {name} {value}. Give it with its password.")
-            del flags[name]
+    flags = usable_flags(parser, {name: saved[name] for name in names if name in saved})
     parser.set_defaults(**flags)
     if flags and os.getenv("RANK", "0") == "0":
         shown = without_passwords(flags)
