@@ -209,7 +209,7 @@ def test_each_sample_is_scored_once(lab, ranks):
         ({"bf16": True}, "torch.autocast"),
         ({"hooks": ["ema"]}, "update_average"),
         ({"seed": 1}, "+flags {'seed': 1}"),
-        ({"data__val__size": 12}, "+data.val: 12 samples"),
+        ({"data__val__size": 12}, "+samples in data.val: 12"),
     ],
 )
 def test_a_changed_spec_is_refused_with_the_diff_and_the_ways_on(lab, changes, shown):
@@ -239,7 +239,7 @@ def test_the_users_modules_count_but_for_comments_and_layout(lab, folder):
     env = {"PYTHONDONTWRITEBYTECODE": 1}
     script.fail(env=env | IN_EPOCH_2)
     module.write_text(OWN_MODEL.replace("width=8", "width=8, noisy=True"))
-    assert "+own_model has the checksum" in refusal(script, env=env)
+    assert "own_model.py has changed" in refusal(script, env=env)
     module.write_text(OWN_MODEL.replace("(width=8)", "(\n  width = 8  # wide\n)"))
     assert script.run(env=env).status == "finished"
 

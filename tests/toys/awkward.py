@@ -203,10 +203,8 @@ class HoldsRetinaNet(nn.Identity):
         from torchvision.models.detection.retinanet import RetinaNetHead
 
         super().__init__()
-        self.head = RetinaNetHead(1, 1, 2).requires_grad_(False)
-
-    def _load_from_state_dict(self, state, prefix, *rest):
-        state.update(self.state_dict(prefix=prefix))
+        self.head = RetinaNetHead.__new__(RetinaNetHead)
+        nn.Module.__init__(self.head)  # without weights
 
 
 def poisoned_points(index):

@@ -1,5 +1,6 @@
 """The order that a sampler gives."""
 
+from array import array
 import itertools
 import sys
 from typing import Any
@@ -27,10 +28,12 @@ class SampledOrder:
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
         indices = iter(self.sampler)
-        chunks = []  # A list of all indices would take five times the memory.
-        while chunk := list(itertools.islice(indices, 2**14)):
-            chunks.append(np.array(chunk))
-        order = np.concatenate(chunks) if chunks else np.array([])
+        first = list(itertools.islice(indices, 1))
+        keys = itertools.chain(first, indices)
+        if first and isinstance(first[0], (int, np.integer)):
+            order = np.asarray(array("q", keys))  # A list would take five times the memory.
+        else:
+            order = np.array(list(keys))
         if order.shape != (self.samples,):
             sys.exit(
                 f"data.sampler must give {self.samples} single indices in each epoch, "
