@@ -41,7 +41,9 @@ def is_count(node: ast.expr) -> bool:
     if isinstance(node, ast.Call):
         return ast.unparse(node.func) in ("len", "max", "min", "int")
     name = getattr(node, "id", getattr(node, "attr", "")).lower()
-    return name.endswith(("size", "count", "width", "depth", "ranks", "parts", "axis", "indent"))
+    return name.endswith(
+        ("size", "count", "width", "depth", "ranks", "parts", "axis", "indent")
+    )
 
 
 def is_slice(node: ast.AST) -> bool:

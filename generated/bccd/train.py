@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.10"
-# dependencies = ["hotcoco", "numpy", "pillow", "torch>=2.4", "torchvision"]
+# dependencies = ["hotcoco", "numpy", "pillow>=10.1", "torch>=2.4", "torchvision"]
 # ///
 """Train bccd.
 
@@ -46,6 +46,7 @@ from hotcoco import COCO, COCOeval
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torch import distributed as dist
+from torch.nn.functional import embedding
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 from torch.utils.data import DataLoader, Dataset, get_worker_info
@@ -315,13 +316,13 @@ def copy_from_rank_0(tensors: Iterator[Tensor]) -> None:
 def distribute(model: nn.Module) -> nn.Module:
     if RANKS == 1:
         return model
-    parallel = DistributedDataParallel(model)
+    parallel = DistributedDataParallel(model, gradient_as_bucket_view=True)
     parallel.broadcast_buffers = False  # `copy_from_rank_0` shares them when needed.
     # DDP regroups gradients after its first pass, which changes how their sums round.
     # With an empty first pass, a resumed run rounds as an unbroken one does.
     if RANKS > 2 and args.device == "cpu":
         parallel.module = nn.Module()
-        parallel.module.forward = lambda _: sum(0 * p.sum() for p in model.parameters())
+        parallel.module.forward = lambda _: no_loss(model, model.parameters())
         parallel(None).backward()
         parallel.module = model
         model.zero_grad()
@@ -565,6 +566,27 @@ def read_rgb(path: Path, exif: bool, labelled_size: Any = None) -> Tensor:
         raise OSError(f"{path}: {error}") from error
 
 
+def classes_of(dataset: Any, target_key: str = "") -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
+    if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
+        found.append(description.get("classes"))  # mmengine's
+    if isinstance(
+        columns := getattr(dataset, "features", None), dict
+    ):  # Hugging Face's
+        chosen = [columns[target_key]] if target_key in columns else columns.values()
+        listed = [column.names for column in chosen if hasattr(column, "names")]
+        if len(listed) == 1:
+            found += listed
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    wrapped = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    if isinstance(wrapped, list) and wrapped and wrapped[0] is not None:
+        return classes_of(wrapped[0], target_key)
+    return []
+
+
 @dataclass
 class Box:
     name: str
@@ -585,6 +607,30 @@ class AnnotatedImage:
     source: Path  # the file that lists the boxes
     boxes: list[Box] | None = field(default_factory=list)  # None: not labelled
     size: tuple[float, float] = (1, 0)  # the width and height that the source gives
+
+
+def require_upright(angle: Any) -> None:
+    """CVAT writes a turned box as it was before the turn."""
+    if float(angle or 0) % 180:
+        raise ValueError(
+            f"a box has a rotation of {angle}, and only upright ones count"
+        )
+
+
+def require_objects(images: Sequence[AnnotatedImage], training: bool) -> None:
+    """Crowds and difficult boxes are neither trained on nor scored."""
+    boxes = [box for image in images for box in image.boxes or []]
+    left_out = sum(box.iscrowd or box.difficult for box in boxes)
+    if boxes and (left_out == len(boxes) or (training and 2 * left_out > len(boxes))):
+        sys.exit(
+            f"{images[0].source}: {left_out} of {len(boxes)} objects would be left out as "
+            "`iscrowd` or `difficult`. Set that to 0 for ordinary objects."
+        )
+    for image in images:
+        if not all(
+            map(math.isfinite, (c for b in image.boxes or [] for c in b.corners))
+        ):
+            sys.exit(f"{image.source}: a box of {image.path.name} is not finite.")
 
 
 def keep_trainable(target: dict[str, Any]) -> dict[str, Any]:
@@ -636,6 +682,7 @@ class BoxDataset(Dataset[Any]):
         corners = [max(box.corners) for image in images for box in image.boxes or []]
         if corners and max(corners) <= 1:
             sys.exit(f"The boxes of {images[0].source} are fractions, and not pixels.")
+        require_objects(images, training)
         flawed = [
             i.path.name for i in images if not all(b.has_size() for b in i.boxes or [])
         ]
@@ -762,6 +809,7 @@ def read_voc_boxes(image: AnnotatedImage) -> None:
         ]
         if None in texts:
             raise ValueError(f"the `bndbox` of a {name} lacks a corner")
+        require_upright(entry.findtext("attributes/attribute[name='rotation']/value"))
         x1, y1, x2, y2 = (float(str(text)) for text in texts)
         difficult = entry.findtext("difficult", "").strip().lower() in ("1", "true")
         image.boxes.append(
@@ -876,6 +924,19 @@ def sum_losses(outputs: Any) -> dict[str, Any]:
                     f"`{name}` is not in the total: that takes a lower-case `loss`."
                 )
     return scalars(values) | terms
+
+
+def no_loss(model: nn.Module, parameters: Iterable[Tensor]) -> Any:
+    """0, as a function of `parameters`. A sparse embedding gets a sparse gradient."""
+    tables = (nn.Embedding, nn.EmbeddingBag)
+    sparse = {m.weight for m in model.modules() if isinstance(m, tables) and m.sparse}
+    total: Any = 0
+    for parameter in parameters:
+        if parameter in sparse:
+            first_row = parameter.new_zeros(1, dtype=torch.long)
+            parameter = embedding(first_row, parameter, sparse=True)
+        total = total + 0 * parameter.sum()
+    return total
 
 
 @contextmanager
@@ -1060,14 +1121,17 @@ def box_iou(a: Any, b: Any, plus_one: bool) -> Any:
 class Means:
     """Weighted means by name. Not every batch or rank needs to give every name."""
 
-    def __init__(self) -> None:
+    def __init__(self, sums_loss: bool = False) -> None:
+        self.sums_loss = sums_loss  # Its batches' losses are sums, and so is the set's.
         self.totals = Counter[str]()
         self.counts = Counter[str]()
 
     def add(self, values: Mapping[str, Any], weight: Any) -> None:
         weight = weight and float(values.get("num_samples", weight))
         for name, value in values.items():
-            if name != "num_samples" and weight:
+            if name == "loss" and self.sums_loss and weight:
+                self.totals[name] += float(value)
+            elif name != "num_samples" and weight:
                 self.totals[name] += float(value) * weight
                 self.counts[name] += weight
 
@@ -1077,7 +1141,7 @@ class Means:
         for own_totals, own_counts in gather((self.totals, self.counts)):
             totals.update(own_totals)
             counts.update(own_counts)
-        return {name: totals[name] / counts[name] for name in totals}
+        return {name: totals[name] / counts.get(name, 1) for name in totals}
 
 
 def with_values(metrics: Mapping[str, float]) -> dict[str, float]:
@@ -1421,9 +1485,8 @@ def describe_run(datasets: Sequence[Any]) -> dict[str, Any]:
     code = re.sub(r"(?m)^\w+ = .*# changes no result", "", code)
     facts = []
     for key, dataset in zip(["data.train", "data.val"], datasets, strict=False):
-        classes = class_names(dataset)
         facts.append(f"samples in {key}: {len(dataset)}")
-        facts.append(f"classes of {key}: {classes}")
+        facts.append(f"classes of {key}: {classes_of(dataset)}")
     lines = ast.unparse(bare_code(code)).splitlines()
     return {"code": lines, "datasets": facts, "ranks": RANKS}
 

@@ -42,11 +42,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, embedding, nll_loss
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, default_collate, get_worker_info
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    default_collate,
+    get_worker_info,
+)
 
 if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
     sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
@@ -113,7 +119,7 @@ def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
         owner, _, kind = name.rpartition(".")
         module = model.get_submodule(owner)
         lr_mult = decay_mult = 1
-        if isinstance(module, NORM_LAYERS):
+        if is_norm(module):
             decay_mult = NORM_DECAY_MULT
         elif kind == "bias" and not in_deformable_conv(model, owner):
             lr_mult = BIAS_LR_MULT
@@ -158,10 +164,13 @@ def train(model: nn.Module) -> None:
     optimizer = build_optimizer(model)
     scaler = torch.amp.GradScaler(args.device, **LOSS_SCALE)
     parallel = distribute(model)
+    shares = LabelShares([model], None, always=False)
     train_set = seeded(build_train_set)
     val_set = seeded(build_val_set)
     if isinstance(train_set, torch.utils.data.IterableDataset):
         sys.exit("data.train is a stream, which needs `script: full`.")
+    require_classes(classes_of(train_set), val_set, "data.val")
+    require_held_out(val_set, "data.val", seeded, lambda: train_set)
     steps = math.ceil(len(train_set) / (BATCH_SIZE * RANKS))  # in an epoch
     runner = Runner(model, optimizer, train_set, steps)
     hooks = Hooks(seeded(build_hooks), runner, steps)
@@ -170,6 +179,7 @@ def train(model: nn.Module) -> None:
         "optimizer": optimizer,
         "scaler": scaler,
         "gradients": OnEachRank(Gradients(model)),
+        "label_shares": shares,
         "hooks": OnEachRank(hooks),
     }
     checkpoints = Checkpoints(state, steps, train_set, val_set)
@@ -211,7 +221,8 @@ def train(model: nn.Module) -> None:
             inputs, targets = batch
             with torch.autocast(args.device, torch.float16):
                 losses = {"loss": cross_entropy(parallel(inputs), targets)}
-            scaler.scale(losses["loss"] / window).backward()
+            factor = shares.factor(targets, place == 0)
+            scaler.scale(losses["loss"] * factor / window).backward()
             if ends_window:
                 scaler.unscale_(optimizer)
                 clip_grad_norm_(trained_by(optimizer), GRAD_MAX_NORM)
@@ -225,6 +236,7 @@ def train(model: nn.Module) -> None:
             if step == steps:
                 hooks.call(iteration, "after_train_epoch")
             is_last = hooks.ask_to_stop() or iteration == last
+            losses = with_void_as_zero(losses, targets)
             history.append(detached(runner.added_values() | losses))
             if step % LOG_EVERY_ITERS == 0 or step == steps or is_last:
                 values = mean_losses(history)
@@ -257,10 +269,8 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
     correct = total = 0
     for inputs, targets in val_batches(dataset):
         predictions = model(inputs)
-        if predictions.dim() != 2 or predictions.shape[1] == 1:
-            sys.exit(f"top1 takes a score for each class, and not {predictions.shape}.")
-        labels = targets.argmax(1) if targets.shape == predictions.shape else targets
-        correct += int((predictions.argmax(1) == labels.view(len(labels))).sum())
+        labels = true_classes(targets, predictions)
+        correct += int((predictions.argmax(1) == labels).sum())
         total += int((labels != -100).sum())  # the label that cross_entropy ignores
     return {"top1": sum(gather(correct)) / sum(gather(total))}
 
@@ -278,7 +288,10 @@ def main() -> None:
     if args.test:
         checkpoint = read_checkpoint(args.test)
         model.load_state_dict(checkpoint.get("state_dict", checkpoint))
-        metrics = evaluate(model, seeded(build_val_set))
+        dataset = seeded(build_val_set)
+        trained_classes = checkpoint.get("meta", {}).get("CLASSES") or []
+        require_classes(trained_classes, dataset, "the test's data")
+        metrics = evaluate(model, dataset)
         if RANK == 0:
             print("test", json.dumps(metrics))
             (args.work_dir / "metrics.json").write_text(json.dumps(metrics))
@@ -448,13 +461,15 @@ def distribute(model: nn.Module) -> nn.Module:
     if RANKS == 1:
         return model
     unused = FIND_UNUSED_PARAMETERS
-    parallel = DistributedDataParallel(model, find_unused_parameters=unused)
+    parallel = DistributedDataParallel(
+        model, find_unused_parameters=unused, gradient_as_bucket_view=True
+    )
     parallel.broadcast_buffers = False  # `copy_from_rank_0` shares them when needed.
     # DDP regroups gradients after its first pass, which changes how their sums round.
     # With an empty first pass, a resumed run rounds as an unbroken one does.
     if RANKS > 2 and args.device == "cpu":
         parallel.module = nn.Module()
-        parallel.module.forward = lambda _: sum(0 * p.sum() for p in model.parameters())
+        parallel.module.forward = lambda _: no_loss(model, model.parameters())
         parallel(None).backward()
         parallel.module = model
         model.zero_grad()
@@ -471,7 +486,7 @@ def reopen_window(parallel: nn.Module) -> None:
         parallel.require_forward_param_sync = False
         model = parallel.module
         parallel.module = nn.Module()
-        parallel.module.forward = lambda _: sum(0 * p.sum() for p in used)
+        parallel.module.forward = lambda _: no_loss(model, used)
         parallel(None).backward()
         parallel.module = model
 
@@ -690,6 +705,75 @@ def set_epoch(target: Any, epoch: int) -> None:
             set_epoch(dataset, epoch)
 
 
+def classes_of(dataset: Any, target_key: str = "") -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
+    if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
+        found.append(description.get("classes"))  # mmengine's
+    if isinstance(
+        columns := getattr(dataset, "features", None), dict
+    ):  # Hugging Face's
+        chosen = [columns[target_key]] if target_key in columns else columns.values()
+        listed = [column.names for column in chosen if hasattr(column, "names")]
+        if len(listed) == 1:
+            found += listed
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    wrapped = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    if isinstance(wrapped, list) and wrapped and wrapped[0] is not None:
+        return classes_of(wrapped[0], target_key)
+    return []
+
+
+def require_classes(
+    classes: Sequence[str],
+    dataset: Any,
+    key: str,
+    names_of: Callable[[Any], list[str]] = classes_of,
+) -> None:
+    """An image folder that lacks one class, for one, numbers the others differently."""
+    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
+    for part in parts:
+        for trained, own in zip(classes, names_of(part), strict=False):
+            if str(trained) != own:
+                sys.exit(
+                    f"In {key}, {own!r} has the label that training gives {trained!r}."
+                )
+
+
+def largest_array(sample: Any) -> bytes:
+    """Its inputs, as a rule."""
+    if isinstance(sample, Mapping):
+        sample = list(sample.values())
+    if isinstance(sample, (list, tuple)):
+        return max(map(largest_array, sample), key=len, default=b"")
+    if isinstance(sample, Tensor):
+        sample = sample.detach().cpu().to_dense().double().numpy()
+    return sample.tobytes() if hasattr(sample, "tobytes") else b""
+
+
+def next_random_numbers() -> list[float]:
+    return [random.random(), np.random.random(), torch.rand(()).item()]
+
+
+def require_held_out(
+    dataset: Any, key: str, seeded: Callable[..., Any], train_set: Callable[[], Any]
+) -> None:
+    """It has just been built, with the training set's seed, as `random_split` needs."""
+    if next_random_numbers() == seeded(next_random_numbers):
+        return  # Its builder has drawn nothing.
+    both = [dataset, seeded(train_set)]
+    if any(isinstance(each, IterableDataset) for each in both):
+        return
+    first = range(min(8, *map(len, both)))
+    own, trained = ([largest_array(each[index]) for index in first] for each in both)
+    if own == trained and len(set(own)) > 1:
+        sys.exit(
+            f"{key} draws the samples of data.train. Give it a generator of its own."
+        )
+
+
 # --- Losses, parameters and wrappers ---
 
 
@@ -732,6 +816,113 @@ def batch_length(value: Any) -> int:
         return 0
     fields = value.values() if isinstance(value, Mapping) else value
     return max(map(batch_length, fields), default=0)
+
+
+def are_labels(targets: Any) -> bool:
+    return isinstance(targets, Tensor) and not targets.is_floating_point()
+
+
+def option_of(criterion: Any, name: str, default: Any) -> Any:
+    """The loss may be a module, or a `partial` of a function."""
+    keywords = getattr(criterion, "keywords", {})
+    return keywords.get(name, getattr(criterion, name, default))
+
+
+def ignored_by(criterion: Any) -> Any:
+    ignored = option_of(criterion, "ignore_index", None)
+    return ignored if isinstance(ignored, int) else -100
+
+
+def is_summed(criterion: Any) -> bool:
+    return bool(option_of(criterion, "reduction", "mean") == "sum")
+
+
+def zero_if_void(loss: Tensor, targets: Any, ignored: Any = -100) -> Tensor:
+    """A copy for the log. A mean over no label is 0 / 0, though its gradient is 0."""
+    if not are_labels(targets):
+        return loss.detach().clone()
+    return loss.detach().masked_fill((targets.long() == ignored).all(), 0)
+
+
+def with_void_as_zero(losses: dict[str, Any], targets: Any, ignored: Any = -100) -> Any:
+    return losses | {
+        name: zero_if_void(value, targets, ignored)
+        for name, value in losses.items()
+        if "loss" in name and isinstance(value, Tensor)
+    }
+
+
+def label_weights(labels: Tensor, criterion: Any = None) -> Tensor:
+    """Each label's share in the denominator of cross-entropy."""
+    labels = labels.long()
+    counted = labels != ignored_by(criterion)
+    is_module = isinstance(criterion, (nn.CrossEntropyLoss, nn.NLLLoss))
+    is_function = getattr(criterion, "func", None) in (cross_entropy, nll_loss)
+    by_class = (
+        option_of(criterion, "weight", None) if is_module or is_function else None
+    )
+    return counted if by_class is None else by_class[labels * counted] * counted
+
+
+class LabelShares:
+    """Makes an update that of all its batches joined, on all ranks, and waits for nothing.
+
+    After each batch, the gradients are those of the batches so far joined, times
+    their share of the window.
+    """
+
+    def __init__(self, trained: Iterable[Any], criterion: Any, always: bool) -> None:
+        """Unless `always`, batches weigh alike until a sample has had an ignored label."""
+        self.trained = nn.ModuleList(trained)
+        self.criterion = criterion
+        self.always = always
+        self.batches = 0  # in this window
+        self.labels = torch.zeros(())  # in those, on all ranks
+        self.ignored = torch.zeros(())  # in the whole run
+
+    def counts_of(self, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """This rank's labels, times the ranks that DDP averages over; and all ranks'."""
+        own = label_weights(labels, self.criterion).sum().float()
+        ignored = (labels.long() == ignored_by(self.criterion)).sum()
+        totals = torch.stack([own, ignored.float()])
+        if dist.is_initialized():
+            dist.all_reduce(totals)
+            own = own * dist.get_world_size()
+        self.ignored = totals[1] + self.ignored
+        return own, totals[0]
+
+    def factor(self, labels: Any, begins_window: bool) -> Any:
+        """For this batch's loss. It also scales the gradients of the earlier ones."""
+        is_mean = are_labels(labels) and not is_summed(self.criterion)
+        if self.always and not is_mean:
+            raise ValueError(
+                "`weigh_by: labels` needs class labels, and their mean loss."
+            )
+        if not (is_mean and (self.always or labels.dim() > 1)):
+            return 1
+        own, added = self.counts_of(labels)
+        earlier_batches = 0 if begins_window else self.batches
+        earlier = self.labels if earlier_batches else 0
+        self.batches = earlier_batches + 1
+        self.labels = earlier + added
+        applies = (self.labels > 0) & ((self.ignored > 0) | self.always)
+        if earlier_batches:
+            kept = earlier * self.batches / (self.labels * earlier_batches)
+            self.scale_gradients(torch.where(applies, kept, 1))
+        return torch.where(applies, own * self.batches / self.labels, 1)
+
+    def scale_gradients(self, factor: Tensor) -> None:
+        for parameter in self.trained.parameters():
+            if parameter.grad is not None:
+                parameter.grad.mul_(factor)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"batches": self.batches, "labels": self.labels, "ignored": self.ignored}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.batches = state["batches"]
+        self.labels = state["labels"]
+        self.ignored = state["ignored"]
 
 
 def scalars(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -803,6 +994,19 @@ def put_momentum(group: dict[str, Any], momentum: float) -> None:
         group["betas"] = (momentum, *group["betas"][1:])
 
 
+def no_loss(model: nn.Module, parameters: Iterable[Tensor]) -> Any:
+    """0, as a function of `parameters`. A sparse embedding gets a sparse gradient."""
+    tables = (nn.Embedding, nn.EmbeddingBag)
+    sparse = {m.weight for m in model.modules() if isinstance(m, tables) and m.sparse}
+    total: Any = 0
+    for parameter in parameters:
+        if parameter in sparse:
+            first_row = parameter.new_zeros(1, dtype=torch.long)
+            parameter = embedding(first_row, parameter, sparse=True)
+        total = total + 0 * parameter.sum()
+    return total
+
+
 NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
@@ -810,6 +1014,42 @@ def in_deformable_conv(model: nn.Module, owner: str) -> bool:
     """mmcv's rules for biases leave the offset layer of these alone."""
     parent = model.get_submodule(owner.rpartition(".")[0])
     return bool(owner) and "DeformConv2d" in type(parent).__name__
+
+
+def is_norm(module: nn.Module) -> bool:
+    """timm and transformers have many of their own, which share only a kind of name."""
+    if isinstance(module, NORM_LAYERS):
+        return True
+    names = [kind.__name__ for kind in type(module).__mro__]
+    is_named = any(re.search(r"Norm|GRN$", name) for name in names)
+    sizes = [parameter.shape for parameter in module.parameters(recurse=False)]
+    has_no_matrix = all(sum(side > 1 for side in size) <= 1 for size in sizes)
+    is_layer = isinstance(module, (nn.Linear, nn.modules.conv._ConvNd))
+    return is_named and has_no_matrix and not is_layer
+
+
+# --- Scorers ---
+
+
+def true_classes(targets: Tensor, scores: Tensor, ignored: int = -100) -> Tensor:
+    """A label for each row of `scores`, from labels, or from rows that add up to 1."""
+    if scores.dim() != 2 or scores.shape[1] == 1 or scores.isnan().any():
+        found = "NaN" if scores.isnan().any() else scores.shape
+        raise ValueError(f"Expected a score per class, but got {found}.")
+    if targets.shape == scores.shape:
+        if ((targets.double().sum(1) - 1).abs() > 0.02).any():
+            remedy = "`eval.type` needs a metric of your own"
+            raise ValueError(f"A sample has several classes, or none: {remedy}.")
+        targets = targets.double().argmax(1)
+    labels = targets.flatten().long()
+    is_class = (labels >= 0) & (labels < scores.shape[1]) | (labels == ignored)
+    if (
+        len(labels) != len(scores)
+        or not (is_class & (labels == targets.flatten())).all()
+    ):
+        expected = f"a label from 0 to {scores.shape[1] - 1} for each sample"
+        raise ValueError(f"`eval.type` takes {expected}, but got {targets}.")
+    return labels
 
 
 # --- Flags, logs and checkpoints. Code from here on changes no result. ---
@@ -925,11 +1165,8 @@ def describe_run(datasets: Sequence[Any]) -> dict[str, Any]:
     code = re.sub(r"(?m)^\w+ = .*# changes no result", "", code)
     facts = []
     for key, dataset in zip(["data.train", "data.val"], datasets, strict=False):
-        classes = getattr(dataset, "classes", None)
-        if not isinstance(classes, (list, tuple, dict, np.ndarray)):
-            classes = None  # A set, for one, prints differently at each start.
         facts.append(f"samples in {key}: {len(dataset)}")
-        facts.append(f"classes of {key}: {classes}")
+        facts.append(f"classes of {key}: {classes_of(dataset)}")
     lines = ast.unparse(bare_code(code)).splitlines()
     return {"code": lines, "datasets": facts, "ranks": RANKS}
 
@@ -994,6 +1231,7 @@ class Checkpoints:
             sys.exit(
                 "A resume would reset a trained parameter. Add its module to `state`."
             )
+        self.classes = classes_of(datasets[0])
         if RANK == 0:
             claim_work_dir()
 
@@ -1009,6 +1247,7 @@ class Checkpoints:
             return
         checkpoint["meta"] = {"epoch": iteration // self.steps, "iter": iteration}
         checkpoint["meta"]["part_of_epoch"] = iteration % self.steps / self.steps
+        checkpoint["meta"]["CLASSES"] = self.classes
         checkpoint["experiment"] = self.experiment
         checkpoint["modules"] = self.modules.state_dict()
         checkpoint["layout"] = self.layout

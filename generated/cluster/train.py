@@ -47,10 +47,11 @@ import time
 import traceback
 import uuid
 import zlib
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, UserDict
 from collections.abc import (
     Callable,
     Generator,
+    Iterable,
     Iterator,
     Mapping,
     MutableMapping,
@@ -74,11 +75,11 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
 import numpy as np
 from torch import Tensor, nn
 from torch import distributed as dist
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, embedding
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.serialization import add_safe_globals, clear_safe_globals, get_safe_globals
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, default_collate
 from tqdm import tqdm
 
 sys.path.insert(0, os.getcwd())  # Import from the launch folder, as `python -m` does.
@@ -135,6 +136,7 @@ def lr_at(base: float, progress: "Progress") -> float:
 
 def train(folder: "WorkFolder") -> None:
     model = seeded(build_model).to(world.device)
+    require_wide_parameters(model)
     optimizer = torch.optim.AdamW(
         model.parameters(), lr=LR, fused=world.device.type != "mps"
     )
@@ -142,6 +144,9 @@ def train(folder: "WorkFolder") -> None:
 
     train_set = seeded(build_train_set)
     val_set = None if args.no_validate else seeded(build_val_set)
+    if val_set is not None:
+        require_classes(classes_of(train_set), val_set, "data.val")
+        require_held_out(val_set, "data.val", seeded, lambda: train_set)
     progress = Progress(
         count_samples(train_set),
         BATCH_SIZE * world.size,
@@ -185,6 +190,7 @@ def train(folder: "WorkFolder") -> None:
             metrics = evaluate(model, val_loader)
             history.log_evaluation(metrics)
 
+    first_steps = FirstSteps(model)
     model.train()
     if progress.awaits_evaluation:
         validate()
@@ -198,8 +204,9 @@ def train(folder: "WorkFolder") -> None:
             optimizer.step()
             optimizer.zero_grad()
 
-            history.record_step(losses)
+            history.record_step(with_void_as_zero(losses, targets))
             progress.advance()
+            first_steps.count(progress.finished)
             if progress.inner_iter % LOG_EVERY_ITERS == 0 or progress.finished:
                 history.log_losses()
             if progress.between_epochs or progress.finished:
@@ -235,10 +242,12 @@ def evaluate(
 
 def test(folder: "WorkFolder") -> None:
     model = seeded(build_model).to(world.device)
-    load_weights(model, args.test, strict=True)
+    checkpoint = load_weights(model, args.test, strict=True)
     on_main(lambda: record_start(folder, vars(args)))
     folder.write_status("running")
     dataset = seeded(build_val_set)
+    trained_classes = checkpoint.get("meta", {}).get("CLASSES") or []
+    require_classes(trained_classes, dataset, "the test's data")
     loader = held_out_loader(dataset)
     on_main(lambda: remove_earlier_outputs(folder.path))
     spool = Spool(folder.path)
@@ -371,7 +380,9 @@ def to_device(value: Any, device: torch.device) -> Any:
         value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
-    if callable(getattr(type(value), "to", None)):  # such as a PackedSequence
+    # The `to` of Hugging Face's batches, which are UserDicts, would block.
+    has_own_way = callable(getattr(type(value), "to", None))  # such as a PackedSequence
+    if has_own_way and not isinstance(value, UserDict):
         value = copy.copy(value)
         moved = value.to(device)
         return value if moved is None else moved
@@ -516,6 +527,11 @@ class Secrets:
             else:  # Within other text, one so short would be there by chance.
                 text = re.sub(rf"(^|=){re.escape(secret)}$", rf"\1{HIDDEN}", text)
         return text
+
+
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
 
 
 # --- Processes, seeds and the position in the run ---
@@ -841,27 +857,21 @@ class Timer:
         return rings
 
 
-# --- Data ---
-
-
-def label_columns(dataset: Any, target_key: str) -> list[Any]:
-    """The class names in each label column of a Hugging Face dataset."""
-    columns = getattr(dataset, "features", None)
-    if not isinstance(columns, dict):
-        return []
-    chosen = [columns[target_key]] if target_key in columns else columns.values()
-    return [column.names for column in chosen if hasattr(column, "names")]
+# --- Datasets ---
 
 
 def classes_of(dataset: Any, target_key: str = "") -> list[str]:
     """The class names of a dataset, or of the first one that it wraps."""
     found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
-    description = getattr(dataset, "metainfo", None)  # mmengine's
-    if isinstance(description, Mapping):
-        found.append(description.get("classes"))
-    columns = label_columns(dataset, target_key)
-    if len(columns) == 1:
-        found += columns
+    if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
+        found.append(description.get("classes"))  # mmengine's
+    if isinstance(
+        columns := getattr(dataset, "features", None), dict
+    ):  # Hugging Face's
+        chosen = [columns[target_key]] if target_key in columns else columns.values()
+        listed = [column.names for column in chosen if hasattr(column, "names")]
+        if len(listed) == 1:
+            found += listed
     for names in found:
         if isinstance(names, (list, tuple, np.ndarray)):
             return [str(name) for name in names]
@@ -871,10 +881,61 @@ def classes_of(dataset: Any, target_key: str = "") -> list[str]:
     return []
 
 
-def class_meta(dataset: Any, target_key: str = "") -> State:
+def class_meta(dataset: Any, target_key: str = "") -> dict[str, Any]:
     """What a checkpoint's `meta` says of the classes."""
     classes = classes_of(dataset, target_key)
     return {"CLASSES": classes} if classes else {}
+
+
+def require_classes(
+    classes: Sequence[str],
+    dataset: Any,
+    key: str,
+    names_of: Callable[[Any], list[str]] = classes_of,
+) -> None:
+    """An image folder that lacks one class, for one, numbers the others differently."""
+    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
+    for part in parts:
+        for trained, own in zip(classes, names_of(part), strict=False):
+            if str(trained) != own:
+                sys.exit(
+                    f"In {key}, {own!r} has the label that training gives {trained!r}."
+                )
+
+
+def largest_array(sample: Any) -> bytes:
+    """Its inputs, as a rule."""
+    if isinstance(sample, Mapping):
+        sample = list(sample.values())
+    if isinstance(sample, (list, tuple)):
+        return max(map(largest_array, sample), key=len, default=b"")
+    if isinstance(sample, Tensor):
+        sample = sample.detach().cpu().to_dense().double().numpy()
+    return sample.tobytes() if hasattr(sample, "tobytes") else b""
+
+
+def next_random_numbers() -> list[float]:
+    return [random.random(), np.random.random(), torch.rand(()).item()]
+
+
+def require_held_out(
+    dataset: Any, key: str, seeded: Callable[..., Any], train_set: Callable[[], Any]
+) -> None:
+    """It has just been built, with the training set's seed, as `random_split` needs."""
+    if next_random_numbers() == seeded(next_random_numbers):
+        return  # Its builder has drawn nothing.
+    both = [dataset, seeded(train_set)]
+    if any(isinstance(each, IterableDataset) for each in both):
+        return
+    first = range(min(8, *map(len, both)))
+    own, trained = ([largest_array(each[index]) for index in first] for each in both)
+    if own == trained and len(set(own)) > 1:
+        sys.exit(
+            f"{key} draws the samples of data.train. Give it a generator of its own."
+        )
+
+
+# --- Data ---
 
 
 def count_samples(dataset: Any) -> int:
@@ -1106,6 +1167,19 @@ class TrainLoader:
             self.loaded = start_loading(self.loader)
         return self.loaded
 
+    def stand_in(self) -> Any:
+        """For a batch that `collate` has emptied, the next in the order that it has not."""
+        progress = self.jobs.progress
+        order = np.roll(self.jobs.order(progress.epoch), -progress.sample)
+        seed = f"{self.jobs.seed} stand in {progress.iteration} {world.rank}"
+        for start in range(0, len(order), progress.share):
+            indices = order[start : start + progress.share].tolist()
+            batch = self.loader.dataset[seed, indices, progress.epoch]
+            if batch is not None:
+                warn_once("`data.collate` has emptied a batch. A later one stands in.")
+                return batch
+        return None
+
 
 def train_batches(
     loader: Any, progress: Progress, seed: int, waits: list[float]
@@ -1116,6 +1190,10 @@ def train_batches(
     loaded = iter(loader)
     while progress.epoch == epoch and not (progress.finished or stop.agreed):
         batch = next(loaded)
+        if batch is None and isinstance(loader, TrainLoader):
+            batch = loader.stand_in()
+        if batch is None:
+            raise ValueError("`data.collate` has left no sample to train on.")
         waits.append(time.perf_counter() - asked)
         reseed(seed, progress.iteration, world.rank)  # So a resume draws alike.
         yield to_device(batch, world.device)
@@ -1157,11 +1235,101 @@ def left_as_it_was(model: nn.Module) -> Iterator[None]:
         set_buffers(model, buffers)
 
 
+def are_labels(targets: Any) -> bool:
+    return isinstance(targets, Tensor) and not targets.is_floating_point()
+
+
+def zero_if_void(loss: Tensor, targets: Any, ignored: Any = -100) -> Tensor:
+    """A copy for the log. A mean over no label is 0 / 0, though its gradient is 0."""
+    if not are_labels(targets):
+        return loss.detach().clone()
+    return loss.detach().masked_fill((targets.long() == ignored).all(), 0)
+
+
+def with_void_as_zero(losses: dict[str, Any], targets: Any, ignored: Any = -100) -> Any:
+    return losses | {
+        name: zero_if_void(value, targets, ignored)
+        for name, value in losses.items()
+        if "loss" in name and isinstance(value, Tensor)
+    }
+
+
 def trainable(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
+def no_loss(model: nn.Module, parameters: Iterable[Tensor]) -> Any:
+    """0, as a function of `parameters`. A sparse embedding gets a sparse gradient."""
+    tables = (nn.Embedding, nn.EmbeddingBag)
+    sparse = {m.weight for m in model.modules() if isinstance(m, tables) and m.sparse}
+    total: Any = 0
+    for parameter in parameters:
+        if parameter in sparse:
+            first_row = parameter.new_zeros(1, dtype=torch.long)
+            parameter = embedding(first_row, parameter, sparse=True)
+        total = total + 0 * parameter.sum()
+    return total
+
+
 # --- The training step ---
+
+
+def require_wide_parameters(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter.element_size() < 4:
+            sys.exit(
+                f"{name} is {parameter.dtype}, in which small updates are rounded away. "
+                "Build the model with `dtype` float32, or set `half_parameters: true`."
+            )
+
+
+class FirstSteps:
+    """Looks once, after a few steps, at what training does to the model."""
+
+    def __init__(self, model: nn.Module, sees_gradients: bool = True) -> None:
+        self.model = model
+        self.norms_in_eval = {
+            name: module
+            for name, module in model.named_modules()
+            if getattr(module, "track_running_stats", False) and not module.training
+        }
+        self.without_gradient = {
+            name: parameter.register_hook(lambda _, name=name: self.notice(name))
+            for name, parameter in model.named_parameters()
+            if sees_gradients and parameter.requires_grad
+            if not nn.parameter.is_lazy(parameter)
+        }
+        self.steps = 0
+
+    def notice(self, name: str) -> None:
+        self.without_gradient.pop(name).remove()
+
+    def count(self, is_last: bool) -> None:
+        self.steps += 1
+        if self.steps == 1:
+            self.require_frozen_statistics()
+        if self.steps == 100 or (is_last and self.steps < 100):
+            self.warn_of_missing_gradients()
+
+    def require_frozen_statistics(self) -> None:
+        for name, norm in self.norms_in_eval.items():
+            if norm.training and list(norm.parameters()) and not trainable(norm):
+                sys.exit(
+                    f"{name} was built frozen and in eval mode, but training moves its "
+                    "statistics. Name it in `freeze`, or build it in train mode."
+                )
+
+    def warn_of_missing_gradients(self) -> None:
+        named = dict(self.model.named_parameters())
+        names = [
+            n for n in self.without_gradient if n in named and named[n].requires_grad
+        ]
+        if names:
+            warn_once(
+                f"{len(names)} parameters, such as {names[0]}, have had no gradient in "
+                f"{self.steps} iterations, so they do not train."
+            )
+
 
 Optimizers = Optimizer | dict[str, Optimizer]  # one, or one for each sub-module
 
@@ -1219,11 +1387,16 @@ def distribute(
         return model
     world.gather(None)  # Slow starters are awaited under the longer timeout.
     parallel = DistributedDataParallel(
-        model, find_unused_parameters=find_unused_parameters
+        model,
+        find_unused_parameters=find_unused_parameters,
+        gradient_as_bucket_view=True,
     )
     parallel.broadcast_buffers = broadcast_buffers  # after their first copy
     vars(parallel)["trained"] = [p.requires_grad for p in model.parameters()]
-    if world.size > 2:
+    is_exact = (
+        world.device.type == "cpu" or torch.are_deterministic_algorithms_enabled()
+    )
+    if world.size > 2 and is_exact:
         # DDP regroups gradients after its first pass, which reorders sums of three or
         # more. A throwaway pass makes a resumed run add up as an unbroken one does.
         empty_pass(parallel, trainable(model))
@@ -1235,7 +1408,7 @@ def empty_pass(parallel: Any, parameters: list[nn.Parameter]) -> None:
     """A pass that adds 0 to the gradients of `parameters`, and needs no batch."""
     model = parallel.module
     parallel.module = nn.Module()
-    parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
+    parallel.module.forward = lambda _: no_loss(model, parameters)
     parallel.require_forward_param_sync = False  # It broadcasts no buffers either.
     parallel(None).backward()
     parallel.module = model
@@ -1971,9 +2144,6 @@ def require_all_weights(checkpoint: State, path: str | Path) -> None:
 
 
 def explain_misfits(own: State, weights: State, path: str, strict: bool) -> None:
-    if own and not own.keys() & weights.keys():
-        first = list(weights)[:3]
-        sys.exit(f"No weight in {path} fits the model; it starts with {first}.")
     misfits = "".join(
         f"\n  {k}: {list(v.shape)} in the file, {list(own[k].shape)} in the model"
         for k, v in weights.items()
@@ -1988,11 +2158,17 @@ def explain_misfits(own: State, weights: State, path: str, strict: bool) -> None
 
 def fill_model(model: nn.Module, weights: State, path: str, strict: bool) -> None:
     """Unless `strict`, the model may have weights that the file lacks."""
-    explain_misfits(model.state_dict(), weights, path, strict)
-    try:
+    own = model.state_dict(keep_vars=True)
+    if own and not own.keys() & weights.keys():
+        first = list(weights)[:3]
+        sys.exit(f"No weight in {path} fits the model; it starts with {first}.")
+    try:  # A module may give its buffers their shapes as it loads them.
         missing, unexpected = model.load_state_dict(weights, strict=False)
     except RuntimeError as error:
+        explain_misfits(own, weights, path, strict)
         sys.exit(f"{path} does not fit. {error}")
+    loaded = {id(own[name]) for name in own.keys() & weights.keys()}
+    missing = [name for name in missing if id(own.get(name)) not in loaded]  # or tied
     if missing and (strict or len(unexpected) == len(weights)):
         sys.exit(f"{path} lacks the weights {missing}.")
     report = log.warning if missing or unexpected else log.info
@@ -2586,13 +2762,30 @@ class Checkpoints:
 # --- Scorers ---
 
 
+def true_classes(targets: Tensor, scores: Tensor, ignored: int = -100) -> Tensor:
+    """A label for each row of `scores`, from labels, or from rows that add up to 1."""
+    if scores.dim() != 2 or scores.shape[1] == 1 or scores.isnan().any():
+        found = "NaN" if scores.isnan().any() else scores.shape
+        raise ValueError(f"Expected a score per class, but got {found}.")
+    if targets.shape == scores.shape:
+        if ((targets.double().sum(1) - 1).abs() > 0.02).any():
+            remedy = "`eval.type` needs a metric of your own"
+            raise ValueError(f"A sample has several classes, or none: {remedy}.")
+        targets = targets.double().argmax(1)
+    labels = targets.flatten().long()
+    is_class = (labels >= 0) & (labels < scores.shape[1]) | (labels == ignored)
+    if (
+        len(labels) != len(scores)
+        or not (is_class & (labels == targets.flatten())).all()
+    ):
+        expected = f"a label from 0 to {scores.shape[1] - 1} for each sample"
+        raise ValueError(f"`eval.type` takes {expected}, but got {targets}.")
+    return labels
+
+
 def top1_hits(scores: Tensor, targets: Tensor, ignored: int = -100) -> list[bool]:
     """Whether each sample's class has the highest score. The loss ignores one label."""
-    if scores.dim() != 2 or scores.shape[1] == 1:
-        raise ValueError(f"Expected a score per class, but got {scores.shape}.")
-    if targets.shape == scores.shape:
-        targets = targets.argmax(1)
-    labels = targets.view(len(scores))
+    labels = true_classes(targets, scores, ignored)
     return (scores.argmax(1) == labels)[labels != ignored].tolist()
 
 

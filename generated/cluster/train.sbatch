@@ -25,8 +25,10 @@ set +e
 submitted=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/^ *Command=//p')
 script="$(dirname "${submitted%" $*"}")/train.py"
 
-export SRUN_CPUS_PER_TASK="${SLURM_CPUS_PER_TASK:-1}"
-export OMP_NUM_THREADS="${OMP_NUM_THREADS:-$SRUN_CPUS_PER_TASK}"
+if [ -n "$SLURM_CPUS_PER_TASK" ]; then  # Some versions of srun do not inherit it.
+    export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"
+fi
+export OMP_NUM_THREADS="${OMP_NUM_THREADS:-${SLURM_CPUS_PER_TASK:-1}}"
 export STOPPED_EXIT_CODE=75
 
 # The first task to exit leaves the others a minute, so that their status counts too.

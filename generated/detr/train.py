@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.10"
-# dependencies = ["hotcoco", "numpy", "pillow", "torch>=2.4", "torchvision", "tqdm", "transformers"]
+# dependencies = ["hotcoco", "numpy", "pillow>=10.1", "torch>=2.4", "torchvision", "tqdm", "transformers"]
 # ///
 """Train detr.
 
@@ -40,7 +40,7 @@ import threading
 import time
 import traceback
 import zlib
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, UserDict
 from collections.abc import (
     Callable,
     Generator,
@@ -72,7 +72,7 @@ from hotcoco import COCO, COCOeval
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torch import distributed as dist
-from torch.nn.functional import interpolate, pad
+from torch.nn.functional import embedding, interpolate, pad
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
@@ -207,6 +207,7 @@ def compute_losses(model: Any, batch: Any) -> dict[str, Any]:
 def train(folder: "WorkFolder") -> None:
     model = seeded(build_model).to(world.device)
     freeze(model, FREEZE)
+    require_wide_parameters(model)
     optimizer = build_optimizer(model)
     parallel = distribute(Apply(model))  # DDP, under torchrun
 
@@ -259,6 +260,7 @@ def train(folder: "WorkFolder") -> None:
             metrics = evaluate(model, val_loader)
             history.log_evaluation(with_values(metrics))
 
+    first_steps = FirstSteps(model)
     model.train()
     keep_frozen_norms_in_eval(model, FREEZE)
     if progress.awaits_evaluation:
@@ -277,6 +279,7 @@ def train(folder: "WorkFolder") -> None:
 
             history.record_step(losses)
             progress.advance()
+            first_steps.count(progress.finished)
             if progress.inner_iter % LOG_EVERY_ITERS == 0 or progress.finished:
                 history.log_losses()
             stop.vote(progress.iteration)  # Has a signal asked the run to stop?
@@ -474,7 +477,9 @@ def to_device(value: Any, device: torch.device) -> Any:
         value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
-    if callable(getattr(type(value), "to", None)):  # such as a PackedSequence
+    # The `to` of Hugging Face's batches, which are UserDicts, would block.
+    has_own_way = callable(getattr(type(value), "to", None))  # such as a PackedSequence
+    if has_own_way and not isinstance(value, UserDict):
         value = copy.copy(value)
         moved = value.to(device)
         return value if moved is None else moved
@@ -1069,6 +1074,33 @@ class DetectorPictures(PictureFolder):
         return image.as_subclass(Tensor), {"image_id": index, "to_original": back}
 
 
+def classes_of(dataset: Any, target_key: str = "") -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
+    if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
+        found.append(description.get("classes"))  # mmengine's
+    if isinstance(
+        columns := getattr(dataset, "features", None), dict
+    ):  # Hugging Face's
+        chosen = [columns[target_key]] if target_key in columns else columns.values()
+        listed = [column.names for column in chosen if hasattr(column, "names")]
+        if len(listed) == 1:
+            found += listed
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    wrapped = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    if isinstance(wrapped, list) and wrapped and wrapped[0] is not None:
+        return classes_of(wrapped[0], target_key)
+    return []
+
+
+def class_meta(dataset: Any, target_key: str = "") -> dict[str, Any]:
+    """What a checkpoint's `meta` says of the classes."""
+    classes = classes_of(dataset, target_key)
+    return {"CLASSES": classes} if classes else {}
+
+
 @dataclass
 class Box:
     name: str
@@ -1089,6 +1121,30 @@ class AnnotatedImage:
     source: Path  # the file that lists the boxes
     boxes: list[Box] | None = field(default_factory=list)  # None: not labelled
     size: tuple[float, float] = (1, 0)  # the width and height that the source gives
+
+
+def require_upright(angle: Any) -> None:
+    """CVAT writes a turned box as it was before the turn."""
+    if float(angle or 0) % 180:
+        raise ValueError(
+            f"a box has a rotation of {angle}, and only upright ones count"
+        )
+
+
+def require_objects(images: Sequence[AnnotatedImage], training: bool) -> None:
+    """Crowds and difficult boxes are neither trained on nor scored."""
+    boxes = [box for image in images for box in image.boxes or []]
+    left_out = sum(box.iscrowd or box.difficult for box in boxes)
+    if boxes and (left_out == len(boxes) or (training and 2 * left_out > len(boxes))):
+        sys.exit(
+            f"{images[0].source}: {left_out} of {len(boxes)} objects would be left out as "
+            "`iscrowd` or `difficult`. Set that to 0 for ordinary objects."
+        )
+    for image in images:
+        if not all(
+            map(math.isfinite, (c for b in image.boxes or [] for c in b.corners))
+        ):
+            sys.exit(f"{image.source}: a box of {image.path.name} is not finite.")
 
 
 def keep_trainable(target: dict[str, Any]) -> dict[str, Any]:
@@ -1140,6 +1196,7 @@ class BoxDataset(Dataset[Any]):
         corners = [max(box.corners) for image in images for box in image.boxes or []]
         if corners and max(corners) <= 1:
             sys.exit(f"The boxes of {images[0].source} are fractions, and not pixels.")
+        require_objects(images, training)
         flawed = [
             i.path.name for i in images if not all(b.has_size() for b in i.boxes or [])
         ]
@@ -1266,6 +1323,7 @@ def read_voc_boxes(image: AnnotatedImage) -> None:
         ]
         if None in texts:
             raise ValueError(f"the `bndbox` of a {name} lacks a corner")
+        require_upright(entry.findtext("attributes/attribute[name='rotation']/value"))
         x1, y1, x2, y2 = (float(str(text)) for text in texts)
         difficult = entry.findtext("difficult", "").strip().lower() in ("1", "true")
         image.boxes.append(
@@ -1298,39 +1356,6 @@ class VocDataset(BoxDataset):
 
 
 # --- Data ---
-
-
-def label_columns(dataset: Any, target_key: str) -> list[Any]:
-    """The class names in each label column of a Hugging Face dataset."""
-    columns = getattr(dataset, "features", None)
-    if not isinstance(columns, dict):
-        return []
-    chosen = [columns[target_key]] if target_key in columns else columns.values()
-    return [column.names for column in chosen if hasattr(column, "names")]
-
-
-def classes_of(dataset: Any, target_key: str = "") -> list[str]:
-    """The class names of a dataset, or of the first one that it wraps."""
-    found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
-    description = getattr(dataset, "metainfo", None)  # mmengine's
-    if isinstance(description, Mapping):
-        found.append(description.get("classes"))
-    columns = label_columns(dataset, target_key)
-    if len(columns) == 1:
-        found += columns
-    for names in found:
-        if isinstance(names, (list, tuple, np.ndarray)):
-            return [str(name) for name in names]
-    wrapped = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
-    if isinstance(wrapped, list) and wrapped and wrapped[0] is not None:
-        return classes_of(wrapped[0], target_key)
-    return []
-
-
-def class_meta(dataset: Any, target_key: str = "") -> State:
-    """What a checkpoint's `meta` says of the classes."""
-    classes = classes_of(dataset, target_key)
-    return {"CLASSES": classes} if classes else {}
 
 
 def count_samples(dataset: Any) -> int:
@@ -1570,6 +1595,19 @@ class TrainLoader:
             self.loaded = start_loading(self.loader)
         return self.loaded
 
+    def stand_in(self) -> Any:
+        """For a batch that `collate` has emptied, the next in the order that it has not."""
+        progress = self.jobs.progress
+        order = np.roll(self.jobs.order(progress.epoch), -progress.sample)
+        seed = f"{self.jobs.seed} stand in {progress.iteration} {world.rank}"
+        for start in range(0, len(order), progress.share):
+            indices = order[start : start + progress.share].tolist()
+            batch = self.loader.dataset[seed, indices, progress.epoch]
+            if batch is not None:
+                warn_once("`data.collate` has emptied a batch. A later one stands in.")
+                return batch
+        return None
+
 
 def train_batches(
     loader: Any, progress: Progress, seed: int, waits: list[float]
@@ -1580,6 +1618,10 @@ def train_batches(
     loaded = iter(loader)
     while progress.epoch == epoch and not (progress.finished or stop.agreed):
         batch = next(loaded)
+        if batch is None and isinstance(loader, TrainLoader):
+            batch = loader.stand_in()
+        if batch is None:
+            raise ValueError("`data.collate` has left no sample to train on.")
         waits.append(time.perf_counter() - asked)
         reseed(seed, progress.iteration, world.rank)  # So a resume draws alike.
         yield to_device(batch, world.device)
@@ -1696,6 +1738,19 @@ class Apply(nn.Module):
         return function(self.model, *arguments)
 
 
+def no_loss(model: nn.Module, parameters: Iterable[Tensor]) -> Any:
+    """0, as a function of `parameters`. A sparse embedding gets a sparse gradient."""
+    tables = (nn.Embedding, nn.EmbeddingBag)
+    sparse = {m.weight for m in model.modules() if isinstance(m, tables) and m.sparse}
+    total: Any = 0
+    for parameter in parameters:
+        if parameter in sparse:
+            first_row = parameter.new_zeros(1, dtype=torch.long)
+            parameter = embedding(first_row, parameter, sparse=True)
+        total = total + 0 * parameter.sum()
+    return total
+
+
 NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
@@ -1744,7 +1799,82 @@ def is_depthwise(module: nn.Module) -> bool:
     return isinstance(module, nn.Conv2d) and module.groups == module.in_channels > 1
 
 
+def is_norm(module: nn.Module) -> bool:
+    """timm and transformers have many of their own, which share only a kind of name."""
+    if isinstance(module, NORM_LAYERS):
+        return True
+    names = [kind.__name__ for kind in type(module).__mro__]
+    is_named = any(re.search(r"Norm|GRN$", name) for name in names)
+    sizes = [parameter.shape for parameter in module.parameters(recurse=False)]
+    has_no_matrix = all(sum(side > 1 for side in size) <= 1 for size in sizes)
+    is_layer = isinstance(module, (nn.Linear, nn.modules.conv._ConvNd))
+    return is_named and has_no_matrix and not is_layer
+
+
+def has_a_group_for_each_channel(module: nn.Module) -> bool:
+    """OpenMMLab calls that depthwise, even where there is just one channel."""
+    return isinstance(module, nn.Conv2d) and module.groups == module.in_channels
+
+
 # --- The training step ---
+
+
+def require_wide_parameters(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter.element_size() < 4:
+            sys.exit(
+                f"{name} is {parameter.dtype}, in which small updates are rounded away. "
+                "Build the model with `dtype` float32, or set `half_parameters: true`."
+            )
+
+
+class FirstSteps:
+    """Looks once, after a few steps, at what training does to the model."""
+
+    def __init__(self, model: nn.Module, sees_gradients: bool = True) -> None:
+        self.model = model
+        self.norms_in_eval = {
+            name: module
+            for name, module in model.named_modules()
+            if getattr(module, "track_running_stats", False) and not module.training
+        }
+        self.without_gradient = {
+            name: parameter.register_hook(lambda _, name=name: self.notice(name))
+            for name, parameter in model.named_parameters()
+            if sees_gradients and parameter.requires_grad
+            if not nn.parameter.is_lazy(parameter)
+        }
+        self.steps = 0
+
+    def notice(self, name: str) -> None:
+        self.without_gradient.pop(name).remove()
+
+    def count(self, is_last: bool) -> None:
+        self.steps += 1
+        if self.steps == 1:
+            self.require_frozen_statistics()
+        if self.steps == 100 or (is_last and self.steps < 100):
+            self.warn_of_missing_gradients()
+
+    def require_frozen_statistics(self) -> None:
+        for name, norm in self.norms_in_eval.items():
+            if norm.training and list(norm.parameters()) and not trainable(norm):
+                sys.exit(
+                    f"{name} was built frozen and in eval mode, but training moves its "
+                    "statistics. Name it in `freeze`, or build it in train mode."
+                )
+
+    def warn_of_missing_gradients(self) -> None:
+        named = dict(self.model.named_parameters())
+        names = [
+            n for n in self.without_gradient if n in named and named[n].requires_grad
+        ]
+        if names:
+            warn_once(
+                f"{len(names)} parameters, such as {names[0]}, have had no gradient in "
+                f"{self.steps} iterations, so they do not train."
+            )
+
 
 Optimizers = Optimizer | dict[str, Optimizer]  # one, or one for each sub-module
 
@@ -1807,11 +1937,16 @@ def distribute(
         return model
     world.gather(None)  # Slow starters are awaited under the longer timeout.
     parallel = DistributedDataParallel(
-        model, find_unused_parameters=find_unused_parameters
+        model,
+        find_unused_parameters=find_unused_parameters,
+        gradient_as_bucket_view=True,
     )
     parallel.broadcast_buffers = broadcast_buffers  # after their first copy
     vars(parallel)["trained"] = [p.requires_grad for p in model.parameters()]
-    if world.size > 2:
+    is_exact = (
+        world.device.type == "cpu" or torch.are_deterministic_algorithms_enabled()
+    )
+    if world.size > 2 and is_exact:
         # DDP regroups gradients after its first pass, which reorders sums of three or
         # more. A throwaway pass makes a resumed run add up as an unbroken one does.
         empty_pass(parallel, trainable(model))
@@ -1823,7 +1958,7 @@ def empty_pass(parallel: Any, parameters: list[nn.Parameter]) -> None:
     """A pass that adds 0 to the gradients of `parameters`, and needs no batch."""
     model = parallel.module
     parallel.module = nn.Module()
-    parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
+    parallel.module.forward = lambda _: no_loss(model, parameters)
     parallel.require_forward_param_sync = False  # It broadcasts no buffers either.
     parallel(None).backward()
     parallel.module = model
@@ -2551,9 +2686,6 @@ def require_all_weights(checkpoint: State, path: str | Path) -> None:
 
 
 def explain_misfits(own: State, weights: State, path: str, strict: bool) -> None:
-    if own and not own.keys() & weights.keys():
-        first = list(weights)[:3]
-        sys.exit(f"No weight in {path} fits the model; it starts with {first}.")
     misfits = "".join(
         f"\n  {k}: {list(v.shape)} in the file, {list(own[k].shape)} in the model"
         for k, v in weights.items()
@@ -2568,11 +2700,17 @@ def explain_misfits(own: State, weights: State, path: str, strict: bool) -> None
 
 def fill_model(model: nn.Module, weights: State, path: str, strict: bool) -> None:
     """Unless `strict`, the model may have weights that the file lacks."""
-    explain_misfits(model.state_dict(), weights, path, strict)
-    try:
+    own = model.state_dict(keep_vars=True)
+    if own and not own.keys() & weights.keys():
+        first = list(weights)[:3]
+        sys.exit(f"No weight in {path} fits the model; it starts with {first}.")
+    try:  # A module may give its buffers their shapes as it loads them.
         missing, unexpected = model.load_state_dict(weights, strict=False)
     except RuntimeError as error:
+        explain_misfits(own, weights, path, strict)
         sys.exit(f"{path} does not fit. {error}")
+    loaded = {id(own[name]) for name in own.keys() & weights.keys()}
+    missing = [name for name in missing if id(own.get(name)) not in loaded]  # or tied
     if missing and (strict or len(unexpected) == len(weights)):
         sys.exit(f"{path} lacks the weights {missing}.")
     report = log.warning if missing or unexpected else log.info
@@ -3747,18 +3885,21 @@ def multipliers_of(model: nn.Module, name: str, rules: State) -> tuple[float, fl
         if key in f"{owner}.{kind}":
             return custom[key].get("lr_mult", 1.0), custom[key].get("decay_mult", 1.0)
     module = model.get_submodule(owner)
-    if isinstance(module, NORM_LAYERS):
-        return 1.0, rules.get("norm_decay_mult", 1.0)
+    convention = rules.get("convention")
+    in_norm = isinstance(module, NORM_LAYERS) if convention else is_norm(module)
     in_dcn = in_deformable_conv(model, owner)
+    is_bias = kind == "bias" and not in_dcn
+    lr_mult = rules.get("bias_lr_mult", 1.0) if is_bias and not in_norm else 1.0
     if in_dcn and "conv_offset" in owner:
         return rules.get("dcn_offset_lr_mult", 1.0), 1.0
-    lr_mult = decay_mult = 1.0
-    if kind == "bias" and not in_dcn:
-        lr_mult = rules.get("bias_lr_mult", 1.0)
-        decay_mult = rules.get("bias_decay_mult", 1.0)
-    if is_depthwise(module):
-        decay_mult = rules.get("dwconv_decay_mult", 1.0)
-    return lr_mult, decay_mult
+    depthwise = has_a_group_for_each_channel if convention else is_depthwise
+    fits = {"norm": in_norm, "dwconv": depthwise(module), "bias": is_bias}
+    if convention == "mmengine":  # It passes over a rule that is not set.
+        order = [k for k in ("norm", "bias", "dwconv") if f"{k}_decay_mult" in rules]
+    else:
+        order = ["norm", "dwconv", "bias"]
+    first = next((rule for rule in order if fits[rule]), None)
+    return lr_mult, rules.get(f"{first}_decay_mult", 1.0)
 
 
 def check_rules(model: nn.Module, rules: State) -> None:

@@ -27,7 +27,7 @@ import time
 import zlib
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from difflib import unified_diff
@@ -43,10 +43,11 @@ import torch
 from hotcoco import COCO, COCOeval
 from torch import Tensor, nn
 from torch import distributed as dist
+from torch.nn.functional import embedding
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, get_worker_info
 
 if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
     sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
@@ -98,7 +99,7 @@ def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
         owner, _, kind = name.rpartition(".")
         module = model.get_submodule(owner)
         lr_mult = decay_mult = 1
-        if isinstance(module, NORM_LAYERS):
+        if is_norm(module):
             decay_mult = NORM_DECAY_MULT
         elif kind == "bias" and not in_deformable_conv(model, owner):
             lr_mult = BIAS_LR_MULT
@@ -141,6 +142,8 @@ def train(model: nn.Module) -> None:
         sys.exit("data.train is a stream, which needs `script: full`.")
     groups = aspect_ratio_groups(train_set)
     order = GroupedOrder(groups, len(train_set), BATCH_SIZE, RANKS, sample_order)
+    require_classes(class_names(train_set), val_set, "data.val", class_names)
+    require_held_out(val_set, "data.val", seeded, lambda: train_set)
     steps = math.ceil(order.samples / (BATCH_SIZE * RANKS))  # in an epoch
     state = {"state_dict": model, "optimizer": optimizer}
     checkpoints = Checkpoints(state, steps, train_set, val_set)
@@ -217,7 +220,12 @@ def main() -> None:
     if args.test:
         checkpoint = read_checkpoint(args.test)
         model.load_state_dict(checkpoint.get("state_dict", checkpoint))
-        metrics = evaluate(model, seeded(build_val_set))
+        dataset = seeded(build_val_set)
+        trained_classes = checkpoint.get("meta", {}).get("CLASSES") or []
+        require_classes(
+            without_background(trained_classes), dataset, "the test's data", class_names
+        )
+        metrics = evaluate(model, dataset)
         if RANK == 0:
             metrics = with_values(metrics)
             print("test", json.dumps(metrics))
@@ -270,13 +278,13 @@ def copy_from_rank_0(tensors: Iterator[Tensor]) -> None:
 def distribute(model: nn.Module) -> nn.Module:
     if RANKS == 1:
         return model
-    parallel = DistributedDataParallel(model)
+    parallel = DistributedDataParallel(model, gradient_as_bucket_view=True)
     parallel.broadcast_buffers = False  # `copy_from_rank_0` shares them when needed.
     # DDP regroups gradients after its first pass, which changes how their sums round.
     # With an empty first pass, a resumed run rounds as an unbroken one does.
     if RANKS > 2 and args.device == "cpu":
         parallel.module = nn.Module()
-        parallel.module.forward = lambda _: sum(0 * p.sum() for p in model.parameters())
+        parallel.module.forward = lambda _: no_loss(model, model.parameters())
         parallel(None).backward()
         parallel.module = model
         model.zero_grad()
@@ -519,6 +527,75 @@ class GroupedOrder:
         return batches[self.shuffled(len(batches), epoch)].ravel()
 
 
+def classes_of(dataset: Any, target_key: str = "") -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
+    if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
+        found.append(description.get("classes"))  # mmengine's
+    if isinstance(
+        columns := getattr(dataset, "features", None), dict
+    ):  # Hugging Face's
+        chosen = [columns[target_key]] if target_key in columns else columns.values()
+        listed = [column.names for column in chosen if hasattr(column, "names")]
+        if len(listed) == 1:
+            found += listed
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    wrapped = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    if isinstance(wrapped, list) and wrapped and wrapped[0] is not None:
+        return classes_of(wrapped[0], target_key)
+    return []
+
+
+def require_classes(
+    classes: Sequence[str],
+    dataset: Any,
+    key: str,
+    names_of: Callable[[Any], list[str]] = classes_of,
+) -> None:
+    """An image folder that lacks one class, for one, numbers the others differently."""
+    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
+    for part in parts:
+        for trained, own in zip(classes, names_of(part), strict=False):
+            if str(trained) != own:
+                sys.exit(
+                    f"In {key}, {own!r} has the label that training gives {trained!r}."
+                )
+
+
+def largest_array(sample: Any) -> bytes:
+    """Its inputs, as a rule."""
+    if isinstance(sample, Mapping):
+        sample = list(sample.values())
+    if isinstance(sample, (list, tuple)):
+        return max(map(largest_array, sample), key=len, default=b"")
+    if isinstance(sample, Tensor):
+        sample = sample.detach().cpu().to_dense().double().numpy()
+    return sample.tobytes() if hasattr(sample, "tobytes") else b""
+
+
+def next_random_numbers() -> list[float]:
+    return [random.random(), np.random.random(), torch.rand(()).item()]
+
+
+def require_held_out(
+    dataset: Any, key: str, seeded: Callable[..., Any], train_set: Callable[[], Any]
+) -> None:
+    """It has just been built, with the training set's seed, as `random_split` needs."""
+    if next_random_numbers() == seeded(next_random_numbers):
+        return  # Its builder has drawn nothing.
+    both = [dataset, seeded(train_set)]
+    if any(isinstance(each, IterableDataset) for each in both):
+        return
+    first = range(min(8, *map(len, both)))
+    own, trained = ([largest_array(each[index]) for index in first] for each in both)
+    if own == trained and len(set(own)) > 1:
+        sys.exit(
+            f"{key} draws the samples of data.train. Give it a generator of its own."
+        )
+
+
 # --- Losses, parameters and wrappers ---
 
 
@@ -623,6 +700,19 @@ def apply_multipliers(optimizer: Optimizer) -> None:
             group["weight_decay"] *= decay_mult
 
 
+def no_loss(model: nn.Module, parameters: Iterable[Tensor]) -> Any:
+    """0, as a function of `parameters`. A sparse embedding gets a sparse gradient."""
+    tables = (nn.Embedding, nn.EmbeddingBag)
+    sparse = {m.weight for m in model.modules() if isinstance(m, tables) and m.sparse}
+    total: Any = 0
+    for parameter in parameters:
+        if parameter in sparse:
+            first_row = parameter.new_zeros(1, dtype=torch.long)
+            parameter = embedding(first_row, parameter, sparse=True)
+        total = total + 0 * parameter.sum()
+    return total
+
+
 NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
@@ -651,6 +741,18 @@ def in_deformable_conv(model: nn.Module, owner: str) -> bool:
     """mmcv's rules for biases leave the offset layer of these alone."""
     parent = model.get_submodule(owner.rpartition(".")[0])
     return bool(owner) and "DeformConv2d" in type(parent).__name__
+
+
+def is_norm(module: nn.Module) -> bool:
+    """timm and transformers have many of their own, which share only a kind of name."""
+    if isinstance(module, NORM_LAYERS):
+        return True
+    names = [kind.__name__ for kind in type(module).__mro__]
+    is_named = any(re.search(r"Norm|GRN$", name) for name in names)
+    sizes = [parameter.shape for parameter in module.parameters(recurse=False)]
+    has_no_matrix = all(sum(side > 1 for side in size) <= 1 for size in sizes)
+    is_layer = isinstance(module, (nn.Linear, nn.modules.conv._ConvNd))
+    return is_named and has_no_matrix and not is_layer
 
 
 # --- Scorers ---
@@ -937,11 +1039,8 @@ def describe_run(datasets: Sequence[Any]) -> dict[str, Any]:
     code = re.sub(r"(?m)^\w+ = .*# changes no result", "", code)
     facts = []
     for key, dataset in zip(["data.train", "data.val"], datasets, strict=False):
-        classes = getattr(dataset, "classes", None)
-        if not isinstance(classes, (list, tuple, dict, np.ndarray)):
-            classes = None  # A set, for one, prints differently at each start.
         facts.append(f"samples in {key}: {len(dataset)}")
-        facts.append(f"classes of {key}: {classes}")
+        facts.append(f"classes of {key}: {classes_of(dataset)}")
     lines = ast.unparse(bare_code(code)).splitlines()
     return {"code": lines, "datasets": facts, "ranks": RANKS}
 
@@ -1006,6 +1105,7 @@ class Checkpoints:
             sys.exit(
                 "A resume would reset a trained parameter. Add its module to `state`."
             )
+        self.classes = classes_of(datasets[0])
         if RANK == 0:
             claim_work_dir()
 
@@ -1018,6 +1118,7 @@ class Checkpoints:
         if RANK > 0:
             return
         checkpoint["meta"] = {"epoch": iteration // self.steps, "iter": iteration}
+        checkpoint["meta"]["CLASSES"] = self.classes
         checkpoint["experiment"] = self.experiment
         checkpoint["modules"] = self.modules.state_dict()
         checkpoint["layout"] = self.layout

@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.10"
-# dependencies = ["numpy", "pillow", "torch>=2.4"]
+# dependencies = ["numpy", "pillow>=10.1", "torch>=2.4"]
 # ///
 """Train editing_iters.
 
@@ -42,9 +42,15 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch import distributed as dist
-from torch.nn.functional import conv2d, interpolate, pad
+from torch.nn.functional import interpolate, pad
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, default_collate, get_worker_info
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    default_collate,
+    get_worker_info,
+)
 
 if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
     sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
@@ -122,6 +128,8 @@ def train(model: nn.Module) -> None:
     val_set = seeded(build_val_set)
     if isinstance(train_set, torch.utils.data.IterableDataset):
         sys.exit("data.train is a stream, which needs `script: full`.")
+    require_classes(classes_of(train_set), val_set, "data.val")
+    require_held_out(val_set, "data.val", seeded, lambda: train_set)
     steps = math.ceil(len(train_set) / (BATCH_SIZE * RANKS))  # in an epoch
     state = {
         "state_dict": model,
@@ -201,11 +209,14 @@ def main() -> None:
     if args.test:
         checkpoint = read_checkpoint(args.test)
         model.load_state_dict(checkpoint.get("state_dict", checkpoint))
+        dataset = seeded(build_val_set)
+        trained_classes = checkpoint.get("meta", {}).get("CLASSES") or []
+        require_classes(trained_classes, dataset, "the test's data")
         # An earlier test's images must not mix with these.
         if RANK == 0:
             shutil.rmtree(args.work_dir / "images", ignore_errors=True)
         gather(None)  # The other ranks wait for that.
-        metrics = evaluate(model, seeded(build_val_set))
+        metrics = evaluate(model, dataset)
         if RANK == 0:
             metrics = with_values(metrics)
             print("test", json.dumps(metrics))
@@ -418,6 +429,78 @@ def warn_once(text: str) -> None:
     logging.getLogger("train").warning(f"WARNING: {text}")
 
 
+# --- Datasets ---
+
+
+def classes_of(dataset: Any, target_key: str = "") -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
+    if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
+        found.append(description.get("classes"))  # mmengine's
+    if isinstance(
+        columns := getattr(dataset, "features", None), dict
+    ):  # Hugging Face's
+        chosen = [columns[target_key]] if target_key in columns else columns.values()
+        listed = [column.names for column in chosen if hasattr(column, "names")]
+        if len(listed) == 1:
+            found += listed
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    wrapped = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    if isinstance(wrapped, list) and wrapped and wrapped[0] is not None:
+        return classes_of(wrapped[0], target_key)
+    return []
+
+
+def require_classes(
+    classes: Sequence[str],
+    dataset: Any,
+    key: str,
+    names_of: Callable[[Any], list[str]] = classes_of,
+) -> None:
+    """An image folder that lacks one class, for one, numbers the others differently."""
+    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
+    for part in parts:
+        for trained, own in zip(classes, names_of(part), strict=False):
+            if str(trained) != own:
+                sys.exit(
+                    f"In {key}, {own!r} has the label that training gives {trained!r}."
+                )
+
+
+def largest_array(sample: Any) -> bytes:
+    """Its inputs, as a rule."""
+    if isinstance(sample, Mapping):
+        sample = list(sample.values())
+    if isinstance(sample, (list, tuple)):
+        return max(map(largest_array, sample), key=len, default=b"")
+    if isinstance(sample, Tensor):
+        sample = sample.detach().cpu().to_dense().double().numpy()
+    return sample.tobytes() if hasattr(sample, "tobytes") else b""
+
+
+def next_random_numbers() -> list[float]:
+    return [random.random(), np.random.random(), torch.rand(()).item()]
+
+
+def require_held_out(
+    dataset: Any, key: str, seeded: Callable[..., Any], train_set: Callable[[], Any]
+) -> None:
+    """It has just been built, with the training set's seed, as `random_split` needs."""
+    if next_random_numbers() == seeded(next_random_numbers):
+        return  # Its builder has drawn nothing.
+    both = [dataset, seeded(train_set)]
+    if any(isinstance(each, IterableDataset) for each in both):
+        return
+    first = range(min(8, *map(len, both)))
+    own, trained = ([largest_array(each[index]) for index in first] for each in both)
+    if own == trained and len(set(own)) > 1:
+        sys.exit(
+            f"{key} draws the samples of data.train. Give it a generator of its own."
+        )
+
+
 # --- Losses, parameters and wrappers ---
 
 
@@ -594,7 +677,6 @@ class Pixels:
     crop_border: int
     channel: str
     quantize: bool
-    warned: bool = False
 
     def of(self, image: Tensor) -> Tensor:
         """The axes of the result are frame, channel, row and column."""
@@ -611,19 +693,23 @@ class Pixels:
             raise ValueError(f"`eval.crop_border` leaves nothing of {image.shape}.")
         return pixels[..., border : height - border, border : width - border]
 
+    def require_in_range(self, target: Tensor) -> None:
+        """Clamping and rounding would spoil an image that has another range."""
+        is_outside = (target / self.data_range - 0.5).abs().max() > 0.75
+        is_dim = target.max() <= 1 < self.data_range / 100 and (target % 1).any()
+        if self.quantize and (is_outside or is_dim):
+            raise ValueError(
+                f"A target runs from {target.min():g} to {target.max():g}. "
+                "Set `eval.data_range`, or `eval.quantize: false`."
+            )
+
     def pairs(self, predictions: Any, targets: Any) -> Iterator[tuple[Tensor, Tensor]]:
         for prediction, target in zip(predictions, targets, strict=True):
             if prediction.shape != target.shape:
                 raise ValueError(
                     f"The output is {prediction.shape}, the target {target.shape}."
                 )
-            is_outside = (target / self.data_range - 0.5).abs().max() > 0.75
-            if is_outside and self.quantize and not self.warned:
-                self.warned = True
-                warn_once(
-                    f"A target runs from {target.min():g} to {target.max():g} "
-                    "and is clamped. Set `eval.data_range`, or `eval.quantize: false`."
-                )
+            self.require_in_range(target)
             yield self.of(prediction), self.of(target)
 
 
@@ -642,8 +728,15 @@ def ssim(output: Tensor, target: Tensor) -> float:
     window = (-torch.arange(-5, 6).double().square() / (2 * 1.5**2)).softmax(0)
 
     def blur(image: Tensor) -> Tensor:
-        columns = conv2d(image.flatten(0, 1)[:, None], window.view(1, 1, 11, 1))
-        return conv2d(columns, window.view(1, 1, 1, 11))
+        for axis in (-2, -1):  # `conv2d` is several times slower in float64.
+            length = image.shape[axis] - 10
+            total = image.narrow(axis, 0, length) * window[0]
+            for shift in range(1, 11):
+                total.add_(
+                    image.narrow(axis, shift, length), alpha=float(window[shift])
+                )
+            image = total
+        return image
 
     output_mean = blur(output)
     target_mean = blur(target)
@@ -661,14 +754,17 @@ def ssim(output: Tensor, target: Tensor) -> float:
 class Means:
     """Weighted means by name. Not every batch or rank needs to give every name."""
 
-    def __init__(self) -> None:
+    def __init__(self, sums_loss: bool = False) -> None:
+        self.sums_loss = sums_loss  # Its batches' losses are sums, and so is the set's.
         self.totals = Counter[str]()
         self.counts = Counter[str]()
 
     def add(self, values: Mapping[str, Any], weight: Any) -> None:
         weight = weight and float(values.get("num_samples", weight))
         for name, value in values.items():
-            if name != "num_samples" and weight:
+            if name == "loss" and self.sums_loss and weight:
+                self.totals[name] += float(value)
+            elif name != "num_samples" and weight:
                 self.totals[name] += float(value) * weight
                 self.counts[name] += weight
 
@@ -678,7 +774,7 @@ class Means:
         for own_totals, own_counts in gather((self.totals, self.counts)):
             totals.update(own_totals)
             counts.update(own_counts)
-        return {name: totals[name] / counts[name] for name in totals}
+        return {name: totals[name] / counts.get(name, 1) for name in totals}
 
 
 def with_values(metrics: Mapping[str, float]) -> dict[str, float]:
@@ -857,11 +953,8 @@ def describe_run(datasets: Sequence[Any]) -> dict[str, Any]:
     code = re.sub(r"(?m)^\w+ = .*# changes no result", "", code)
     facts = []
     for key, dataset in zip(["data.train", "data.val"], datasets, strict=False):
-        classes = getattr(dataset, "classes", None)
-        if not isinstance(classes, (list, tuple, dict, np.ndarray)):
-            classes = None  # A set, for one, prints differently at each start.
         facts.append(f"samples in {key}: {len(dataset)}")
-        facts.append(f"classes of {key}: {classes}")
+        facts.append(f"classes of {key}: {classes_of(dataset)}")
     lines = ast.unparse(bare_code(code)).splitlines()
     return {"code": lines, "datasets": facts, "ranks": RANKS}
 
@@ -929,6 +1022,7 @@ class Checkpoints:
             sys.exit(
                 "A resume would reset a trained parameter. Add its module to `state`."
             )
+        self.classes = classes_of(datasets[0])
         if RANK == 0:
             claim_work_dir()
 
@@ -942,6 +1036,7 @@ class Checkpoints:
             return
         checkpoint["meta"] = {"epoch": iteration // self.steps, "iter": iteration}
         checkpoint["meta"]["part_of_epoch"] = iteration % self.steps / self.steps
+        checkpoint["meta"]["CLASSES"] = self.classes
         checkpoint["experiment"] = self.experiment
         checkpoint["modules"] = self.modules.state_dict()
         checkpoint["layout"] = self.layout

@@ -24,7 +24,7 @@ import sys
 import time
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import unified_diff
@@ -40,10 +40,16 @@ from timm import create_model
 from timm.data import create_transform
 from torch import Tensor, nn
 from torch import distributed as dist
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, embedding, nll_loss
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, default_collate, get_worker_info
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    default_collate,
+    get_worker_info,
+)
 from torchvision.datasets import ImageFolder
 
 if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
@@ -137,6 +143,8 @@ def train(model: nn.Module) -> None:
     val_set = seeded(build_val_set)
     if isinstance(train_set, torch.utils.data.IterableDataset):
         sys.exit("data.train is a stream, which needs `script: full`.")
+    require_classes(classes_of(train_set), val_set, "data.val")
+    require_held_out(val_set, "data.val", seeded, lambda: train_set)
     batches = len(train_set) / (BATCH_SIZE * RANKS)
     steps = math.floor(batches) if DROP_LAST else math.ceil(batches)
     if steps == 0:
@@ -161,7 +169,7 @@ def train(model: nn.Module) -> None:
             optimizer.step()
             optimizer.zero_grad()
 
-            losses.append(loss.detach().clone())
+            losses.append(zero_if_void(loss, targets))
             if step % LOG_EVERY_ITERS == 0 or step == steps or args.smoke:
                 lr = optimizer.param_groups[0]["lr"]
                 log.write("train", iteration, lr=lr, loss=mean_loss(losses))
@@ -192,11 +200,9 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
     for indices, batch in val_batches(dataset):
         predictions, targets = predict(model, batch)
         losses = validation_losses(model, batch)
-        means.add(losses, counted_samples(batch[1], indices, -100))
-        if predictions.dim() != 2 or predictions.shape[1] == 1:
-            sys.exit(f"top1 takes a score for each class, and not {predictions.shape}.")
-        labels = targets.argmax(1) if targets.shape == predictions.shape else targets
-        correct += int((predictions.argmax(1) == labels.view(len(labels))).sum())
+        means.add(losses, denominator(batch[1], indices))
+        labels = true_classes(targets, predictions)
+        correct += int((predictions.argmax(1) == labels).sum())
         total += int((labels != -100).sum())  # the label that cross_entropy ignores
     metrics = means.result(gather)
     metrics |= {"top1": sum(gather(correct)) / sum(gather(total))}
@@ -216,7 +222,10 @@ def main() -> None:
     if args.test:
         checkpoint = read_checkpoint(args.test)
         model.load_state_dict(checkpoint.get("state_dict", checkpoint))
-        metrics = evaluate(model, seeded(build_val_set))
+        dataset = seeded(build_val_set)
+        trained_classes = checkpoint.get("meta", {}).get("CLASSES") or []
+        require_classes(trained_classes, dataset, "the test's data")
+        metrics = evaluate(model, dataset)
         if RANK == 0:
             metrics = with_values(metrics)
             print("test", json.dumps(metrics))
@@ -265,13 +274,13 @@ def copy_from_rank_0(tensors: Iterator[Tensor]) -> None:
 def distribute(model: nn.Module) -> nn.Module:
     if RANKS == 1:
         return model
-    parallel = DistributedDataParallel(model)
+    parallel = DistributedDataParallel(model, gradient_as_bucket_view=True)
     parallel.broadcast_buffers = False  # `copy_from_rank_0` shares them when needed.
     # DDP regroups gradients after its first pass, which changes how their sums round.
     # With an empty first pass, a resumed run rounds as an unbroken one does.
     if RANKS > 2 and args.device == "cpu":
         parallel.module = nn.Module()
-        parallel.module.forward = lambda _: sum(0 * p.sum() for p in model.parameters())
+        parallel.module.forward = lambda _: no_loss(model, model.parameters())
         parallel(None).backward()
         parallel.module = model
         model.zero_grad()
@@ -456,6 +465,78 @@ def usable_flags(
     return {name: value for name, value in saved.items() if HIDDEN not in str(value)}
 
 
+# --- Datasets ---
+
+
+def classes_of(dataset: Any, target_key: str = "") -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
+    if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
+        found.append(description.get("classes"))  # mmengine's
+    if isinstance(
+        columns := getattr(dataset, "features", None), dict
+    ):  # Hugging Face's
+        chosen = [columns[target_key]] if target_key in columns else columns.values()
+        listed = [column.names for column in chosen if hasattr(column, "names")]
+        if len(listed) == 1:
+            found += listed
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    wrapped = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    if isinstance(wrapped, list) and wrapped and wrapped[0] is not None:
+        return classes_of(wrapped[0], target_key)
+    return []
+
+
+def require_classes(
+    classes: Sequence[str],
+    dataset: Any,
+    key: str,
+    names_of: Callable[[Any], list[str]] = classes_of,
+) -> None:
+    """An image folder that lacks one class, for one, numbers the others differently."""
+    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
+    for part in parts:
+        for trained, own in zip(classes, names_of(part), strict=False):
+            if str(trained) != own:
+                sys.exit(
+                    f"In {key}, {own!r} has the label that training gives {trained!r}."
+                )
+
+
+def largest_array(sample: Any) -> bytes:
+    """Its inputs, as a rule."""
+    if isinstance(sample, Mapping):
+        sample = list(sample.values())
+    if isinstance(sample, (list, tuple)):
+        return max(map(largest_array, sample), key=len, default=b"")
+    if isinstance(sample, Tensor):
+        sample = sample.detach().cpu().to_dense().double().numpy()
+    return sample.tobytes() if hasattr(sample, "tobytes") else b""
+
+
+def next_random_numbers() -> list[float]:
+    return [random.random(), np.random.random(), torch.rand(()).item()]
+
+
+def require_held_out(
+    dataset: Any, key: str, seeded: Callable[..., Any], train_set: Callable[[], Any]
+) -> None:
+    """It has just been built, with the training set's seed, as `random_split` needs."""
+    if next_random_numbers() == seeded(next_random_numbers):
+        return  # Its builder has drawn nothing.
+    both = [dataset, seeded(train_set)]
+    if any(isinstance(each, IterableDataset) for each in both):
+        return
+    first = range(min(8, *map(len, both)))
+    own, trained = ([largest_array(each[index]) for index in first] for each in both)
+    if own == trained and len(set(own)) > 1:
+        sys.exit(
+            f"{key} draws the samples of data.train. Give it a generator of its own."
+        )
+
+
 # --- Losses, parameters and wrappers ---
 
 
@@ -491,6 +572,54 @@ def left_as_it_was(model: nn.Module) -> Iterator[None]:
         set_buffers(model, buffers)
 
 
+def are_labels(targets: Any) -> bool:
+    return isinstance(targets, Tensor) and not targets.is_floating_point()
+
+
+def option_of(criterion: Any, name: str, default: Any) -> Any:
+    """The loss may be a module, or a `partial` of a function."""
+    keywords = getattr(criterion, "keywords", {})
+    return keywords.get(name, getattr(criterion, name, default))
+
+
+def ignored_by(criterion: Any) -> Any:
+    ignored = option_of(criterion, "ignore_index", None)
+    return ignored if isinstance(ignored, int) else -100
+
+
+def zero_if_void(loss: Tensor, targets: Any, ignored: Any = -100) -> Tensor:
+    """A copy for the log. A mean over no label is 0 / 0, though its gradient is 0."""
+    if not are_labels(targets):
+        return loss.detach().clone()
+    return loss.detach().masked_fill((targets.long() == ignored).all(), 0)
+
+
+def label_weights(labels: Tensor, criterion: Any = None) -> Tensor:
+    """Each label's share in the denominator of cross-entropy."""
+    labels = labels.long()
+    counted = labels != ignored_by(criterion)
+    is_module = isinstance(criterion, (nn.CrossEntropyLoss, nn.NLLLoss))
+    is_function = getattr(criterion, "func", None) in (cross_entropy, nll_loss)
+    by_class = (
+        option_of(criterion, "weight", None) if is_module or is_function else None
+    )
+    return counted if by_class is None else by_class[labels * counted] * counted
+
+
+def denominator(targets: Any, indices: Sequence[int], criterion: Any = None) -> float:
+    """The weight of a held-out batch in the whole set's loss."""
+    if not (indices and isinstance(targets, Tensor) and targets.dim()):
+        return len(indices)
+    if are_labels(targets):
+        return float(label_weights(targets, criterion).sum())
+    function = (
+        cross_entropy if criterion is None else getattr(criterion, "func", criterion)
+    )
+    is_torchs = str(getattr(function, "__module__", "")).startswith("torch.nn.")
+    by_element = is_torchs and option_of(criterion, "reduction", "mean") == "mean"
+    return targets.numel() if by_element else len(targets)
+
+
 def parameters_by_name(model: nn.Module) -> dict[str, nn.Parameter]:
     """A shared parameter is there under each of its names."""
     return dict(model.named_parameters(remove_duplicate=False))
@@ -501,6 +630,19 @@ def apply_multipliers(optimizer: Optimizer) -> None:
         group["lr"] *= group.pop("lr_mult")
         if (decay_mult := group.pop("decay_mult")) != 1 and "weight_decay" in group:
             group["weight_decay"] *= decay_mult
+
+
+def no_loss(model: nn.Module, parameters: Iterable[Tensor]) -> Any:
+    """0, as a function of `parameters`. A sparse embedding gets a sparse gradient."""
+    tables = (nn.Embedding, nn.EmbeddingBag)
+    sparse = {m.weight for m in model.modules() if isinstance(m, tables) and m.sparse}
+    total: Any = 0
+    for parameter in parameters:
+        if parameter in sparse:
+            first_row = parameter.new_zeros(1, dtype=torch.long)
+            parameter = embedding(first_row, parameter, sparse=True)
+        total = total + 0 * parameter.sum()
+    return total
 
 
 NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
@@ -573,17 +715,41 @@ def alone(value: Any) -> list[Any]:
     return [value]
 
 
+def true_classes(targets: Tensor, scores: Tensor, ignored: int = -100) -> Tensor:
+    """A label for each row of `scores`, from labels, or from rows that add up to 1."""
+    if scores.dim() != 2 or scores.shape[1] == 1 or scores.isnan().any():
+        found = "NaN" if scores.isnan().any() else scores.shape
+        raise ValueError(f"Expected a score per class, but got {found}.")
+    if targets.shape == scores.shape:
+        if ((targets.double().sum(1) - 1).abs() > 0.02).any():
+            remedy = "`eval.type` needs a metric of your own"
+            raise ValueError(f"A sample has several classes, or none: {remedy}.")
+        targets = targets.double().argmax(1)
+    labels = targets.flatten().long()
+    is_class = (labels >= 0) & (labels < scores.shape[1]) | (labels == ignored)
+    if (
+        len(labels) != len(scores)
+        or not (is_class & (labels == targets.flatten())).all()
+    ):
+        expected = f"a label from 0 to {scores.shape[1] - 1} for each sample"
+        raise ValueError(f"`eval.type` takes {expected}, but got {targets}.")
+    return labels
+
+
 class Means:
     """Weighted means by name. Not every batch or rank needs to give every name."""
 
-    def __init__(self) -> None:
+    def __init__(self, sums_loss: bool = False) -> None:
+        self.sums_loss = sums_loss  # Its batches' losses are sums, and so is the set's.
         self.totals = Counter[str]()
         self.counts = Counter[str]()
 
     def add(self, values: Mapping[str, Any], weight: Any) -> None:
         weight = weight and float(values.get("num_samples", weight))
         for name, value in values.items():
-            if name != "num_samples" and weight:
+            if name == "loss" and self.sums_loss and weight:
+                self.totals[name] += float(value)
+            elif name != "num_samples" and weight:
                 self.totals[name] += float(value) * weight
                 self.counts[name] += weight
 
@@ -593,15 +759,7 @@ class Means:
         for own_totals, own_counts in gather((self.totals, self.counts)):
             totals.update(own_totals)
             counts.update(own_counts)
-        return {name: totals[name] / counts[name] for name in totals}
-
-
-def counted_samples(targets: Any, indices: Sequence[int], ignored: int) -> int:
-    """The samples that a batch really has, and that the loss does not ignore."""
-    if not (indices and isinstance(targets, Tensor) and targets.dim()):
-        return len(indices)
-    is_counted = (targets != ignored) | targets.is_floating_point()
-    return int(is_counted.reshape(len(targets), -1).any(1).sum())
+        return {name: totals[name] / counts.get(name, 1) for name in totals}
 
 
 def with_values(metrics: Mapping[str, float]) -> dict[str, float]:
@@ -704,11 +862,8 @@ def describe_run(datasets: Sequence[Any]) -> dict[str, Any]:
     code = re.sub(r"(?m)^\w+ = .*# changes no result", "", code)
     facts = []
     for key, dataset in zip(["data.train", "data.val"], datasets, strict=False):
-        classes = getattr(dataset, "classes", None)
-        if not isinstance(classes, (list, tuple, dict, np.ndarray)):
-            classes = None  # A set, for one, prints differently at each start.
         facts.append(f"samples in {key}: {len(dataset)}")
-        facts.append(f"classes of {key}: {classes}")
+        facts.append(f"classes of {key}: {classes_of(dataset)}")
     lines = ast.unparse(bare_code(code)).splitlines()
     return {"code": lines, "datasets": facts, "ranks": RANKS}
 
@@ -788,6 +943,7 @@ class Checkpoints:
             sys.exit(
                 "A resume would reset a trained parameter. Add its module to `state`."
             )
+        self.classes = classes_of(datasets[0])
         if RANK == 0:
             claim_work_dir()
 
@@ -800,6 +956,7 @@ class Checkpoints:
         if RANK > 0:
             return
         checkpoint["meta"] = {"epoch": iteration // self.steps, "iter": iteration}
+        checkpoint["meta"]["CLASSES"] = self.classes
         checkpoint["experiment"] = self.experiment
         checkpoint["modules"] = self.modules.state_dict()
         checkpoint["layout"] = self.layout

@@ -23,7 +23,7 @@ import re
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import unified_diff
@@ -36,10 +36,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, embedding
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
-from torch.utils.data import DataLoader, default_collate, get_worker_info
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    default_collate,
+    get_worker_info,
+)
 
 if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
     sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
@@ -86,6 +92,8 @@ def train(model: nn.Module) -> None:
     val_set = seeded(build_val_set)
     if isinstance(train_set, torch.utils.data.IterableDataset):
         sys.exit("data.train is a stream, which needs `script: full`.")
+    require_classes(classes_of(train_set), val_set, "data.val")
+    require_held_out(val_set, "data.val", seeded, lambda: train_set)
     steps = math.ceil(len(train_set) / (BATCH_SIZE * RANKS))  # in an epoch
     state = {"state_dict": model, "optimizer": optimizer}
     checkpoints = Checkpoints(state, steps, train_set, val_set)
@@ -105,7 +113,7 @@ def train(model: nn.Module) -> None:
             optimizer.step()
             optimizer.zero_grad()
 
-            losses.append(loss.detach().clone())
+            losses.append(zero_if_void(loss, targets))
             if step % LOG_EVERY_ITERS == 0 or step == steps or args.smoke:
                 lr = optimizer.param_groups[0]["lr"]
                 log.write("train", iteration, lr=lr, loss=mean_loss(losses))
@@ -127,10 +135,8 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
     correct = total = 0
     for inputs, targets in val_batches(dataset):
         predictions = model(inputs)
-        if predictions.dim() != 2 or predictions.shape[1] == 1:
-            sys.exit(f"top1 takes a score for each class, and not {predictions.shape}.")
-        labels = targets.argmax(1) if targets.shape == predictions.shape else targets
-        correct += int((predictions.argmax(1) == labels.view(len(labels))).sum())
+        labels = true_classes(targets, predictions)
+        correct += int((predictions.argmax(1) == labels).sum())
         total += int((labels != -100).sum())  # the label that cross_entropy ignores
     return {"top1": sum(gather(correct)) / sum(gather(total))}
 
@@ -148,7 +154,10 @@ def main() -> None:
     if args.test:
         checkpoint = read_checkpoint(args.test)
         model.load_state_dict(checkpoint.get("state_dict", checkpoint))
-        metrics = evaluate(model, seeded(build_val_set))
+        dataset = seeded(build_val_set)
+        trained_classes = checkpoint.get("meta", {}).get("CLASSES") or []
+        require_classes(trained_classes, dataset, "the test's data")
+        metrics = evaluate(model, dataset)
         if RANK == 0:
             print("test", json.dumps(metrics))
             (args.work_dir / "metrics.json").write_text(json.dumps(metrics))
@@ -196,13 +205,13 @@ def copy_from_rank_0(tensors: Iterator[Tensor]) -> None:
 def distribute(model: nn.Module) -> nn.Module:
     if RANKS == 1:
         return model
-    parallel = DistributedDataParallel(model)
+    parallel = DistributedDataParallel(model, gradient_as_bucket_view=True)
     parallel.broadcast_buffers = False  # `copy_from_rank_0` shares them when needed.
     # DDP regroups gradients after its first pass, which changes how their sums round.
     # With an empty first pass, a resumed run rounds as an unbroken one does.
     if RANKS > 2 and args.device == "cpu":
         parallel.module = nn.Module()
-        parallel.module.forward = lambda _: sum(0 * p.sum() for p in model.parameters())
+        parallel.module.forward = lambda _: no_loss(model, model.parameters())
         parallel(None).backward()
         parallel.module = model
         model.zero_grad()
@@ -360,6 +369,78 @@ class Modules:
         return {name: self.checksums(name) for name in sorted(self.sources)}
 
 
+# --- Datasets ---
+
+
+def classes_of(dataset: Any, target_key: str = "") -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
+    if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
+        found.append(description.get("classes"))  # mmengine's
+    if isinstance(
+        columns := getattr(dataset, "features", None), dict
+    ):  # Hugging Face's
+        chosen = [columns[target_key]] if target_key in columns else columns.values()
+        listed = [column.names for column in chosen if hasattr(column, "names")]
+        if len(listed) == 1:
+            found += listed
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    wrapped = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    if isinstance(wrapped, list) and wrapped and wrapped[0] is not None:
+        return classes_of(wrapped[0], target_key)
+    return []
+
+
+def require_classes(
+    classes: Sequence[str],
+    dataset: Any,
+    key: str,
+    names_of: Callable[[Any], list[str]] = classes_of,
+) -> None:
+    """An image folder that lacks one class, for one, numbers the others differently."""
+    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
+    for part in parts:
+        for trained, own in zip(classes, names_of(part), strict=False):
+            if str(trained) != own:
+                sys.exit(
+                    f"In {key}, {own!r} has the label that training gives {trained!r}."
+                )
+
+
+def largest_array(sample: Any) -> bytes:
+    """Its inputs, as a rule."""
+    if isinstance(sample, Mapping):
+        sample = list(sample.values())
+    if isinstance(sample, (list, tuple)):
+        return max(map(largest_array, sample), key=len, default=b"")
+    if isinstance(sample, Tensor):
+        sample = sample.detach().cpu().to_dense().double().numpy()
+    return sample.tobytes() if hasattr(sample, "tobytes") else b""
+
+
+def next_random_numbers() -> list[float]:
+    return [random.random(), np.random.random(), torch.rand(()).item()]
+
+
+def require_held_out(
+    dataset: Any, key: str, seeded: Callable[..., Any], train_set: Callable[[], Any]
+) -> None:
+    """It has just been built, with the training set's seed, as `random_split` needs."""
+    if next_random_numbers() == seeded(next_random_numbers):
+        return  # Its builder has drawn nothing.
+    both = [dataset, seeded(train_set)]
+    if any(isinstance(each, IterableDataset) for each in both):
+        return
+    first = range(min(8, *map(len, both)))
+    own, trained = ([largest_array(each[index]) for index in first] for each in both)
+    if own == trained and len(set(own)) > 1:
+        sys.exit(
+            f"{key} draws the samples of data.train. Give it a generator of its own."
+        )
+
+
 # --- Losses, parameters and wrappers ---
 
 
@@ -393,6 +474,54 @@ def left_as_it_was(model: nn.Module) -> Iterator[None]:
         for module, is_training in modes.items():
             module.training = is_training
         set_buffers(model, buffers)
+
+
+def are_labels(targets: Any) -> bool:
+    return isinstance(targets, Tensor) and not targets.is_floating_point()
+
+
+def zero_if_void(loss: Tensor, targets: Any, ignored: Any = -100) -> Tensor:
+    """A copy for the log. A mean over no label is 0 / 0, though its gradient is 0."""
+    if not are_labels(targets):
+        return loss.detach().clone()
+    return loss.detach().masked_fill((targets.long() == ignored).all(), 0)
+
+
+def no_loss(model: nn.Module, parameters: Iterable[Tensor]) -> Any:
+    """0, as a function of `parameters`. A sparse embedding gets a sparse gradient."""
+    tables = (nn.Embedding, nn.EmbeddingBag)
+    sparse = {m.weight for m in model.modules() if isinstance(m, tables) and m.sparse}
+    total: Any = 0
+    for parameter in parameters:
+        if parameter in sparse:
+            first_row = parameter.new_zeros(1, dtype=torch.long)
+            parameter = embedding(first_row, parameter, sparse=True)
+        total = total + 0 * parameter.sum()
+    return total
+
+
+# --- Scorers ---
+
+
+def true_classes(targets: Tensor, scores: Tensor, ignored: int = -100) -> Tensor:
+    """A label for each row of `scores`, from labels, or from rows that add up to 1."""
+    if scores.dim() != 2 or scores.shape[1] == 1 or scores.isnan().any():
+        found = "NaN" if scores.isnan().any() else scores.shape
+        raise ValueError(f"Expected a score per class, but got {found}.")
+    if targets.shape == scores.shape:
+        if ((targets.double().sum(1) - 1).abs() > 0.02).any():
+            remedy = "`eval.type` needs a metric of your own"
+            raise ValueError(f"A sample has several classes, or none: {remedy}.")
+        targets = targets.double().argmax(1)
+    labels = targets.flatten().long()
+    is_class = (labels >= 0) & (labels < scores.shape[1]) | (labels == ignored)
+    if (
+        len(labels) != len(scores)
+        or not (is_class & (labels == targets.flatten())).all()
+    ):
+        expected = f"a label from 0 to {scores.shape[1] - 1} for each sample"
+        raise ValueError(f"`eval.type` takes {expected}, but got {targets}.")
+    return labels
 
 
 # --- Flags, logs and checkpoints. Code from here on changes no result. ---
@@ -467,11 +596,8 @@ def describe_run(datasets: Sequence[Any]) -> dict[str, Any]:
     code = re.sub(r"(?m)^\w+ = .*# changes no result", "", code)
     facts = []
     for key, dataset in zip(["data.train", "data.val"], datasets, strict=False):
-        classes = getattr(dataset, "classes", None)
-        if not isinstance(classes, (list, tuple, dict, np.ndarray)):
-            classes = None  # A set, for one, prints differently at each start.
         facts.append(f"samples in {key}: {len(dataset)}")
-        facts.append(f"classes of {key}: {classes}")
+        facts.append(f"classes of {key}: {classes_of(dataset)}")
     lines = ast.unparse(bare_code(code)).splitlines()
     return {"code": lines, "datasets": facts, "ranks": RANKS}
 
@@ -536,6 +662,7 @@ class Checkpoints:
             sys.exit(
                 "A resume would reset a trained parameter. Add its module to `state`."
             )
+        self.classes = classes_of(datasets[0])
         if RANK == 0:
             claim_work_dir()
 
@@ -548,6 +675,7 @@ class Checkpoints:
         if RANK > 0:
             return
         checkpoint["meta"] = {"epoch": iteration // self.steps, "iter": iteration}
+        checkpoint["meta"]["CLASSES"] = self.classes
         checkpoint["experiment"] = self.experiment
         checkpoint["modules"] = self.modules.state_dict()
         checkpoint["layout"] = self.layout

@@ -23,7 +23,7 @@ import re
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import unified_diff
 from functools import cache
@@ -35,7 +35,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, embedding
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, default_collate, get_worker_info
@@ -104,7 +104,7 @@ def train(model: nn.Module) -> None:
             optimizer.step()
             optimizer.zero_grad()
 
-            losses.append(loss.detach().clone())
+            losses.append(zero_if_void(loss, targets))
             if step % LOG_EVERY_ITERS == 0 or step == steps or args.smoke:
                 lr = optimizer.param_groups[0]["lr"]
                 log.write("train", iteration, lr=lr, loss=mean_loss(losses))
@@ -166,13 +166,13 @@ def copy_from_rank_0(tensors: Iterator[Tensor]) -> None:
 def distribute(model: nn.Module) -> nn.Module:
     if RANKS == 1:
         return model
-    parallel = DistributedDataParallel(model)
+    parallel = DistributedDataParallel(model, gradient_as_bucket_view=True)
     parallel.broadcast_buffers = False  # `copy_from_rank_0` shares them when needed.
     # DDP regroups gradients after its first pass, which changes how their sums round.
     # With an empty first pass, a resumed run rounds as an unbroken one does.
     if RANKS > 2 and args.device == "cpu":
         parallel.module = nn.Module()
-        parallel.module.forward = lambda _: sum(0 * p.sum() for p in model.parameters())
+        parallel.module.forward = lambda _: no_loss(model, model.parameters())
         parallel(None).backward()
         parallel.module = model
         model.zero_grad()
@@ -318,7 +318,42 @@ class Modules:
         return {name: self.checksums(name) for name in sorted(self.sources)}
 
 
+# --- Datasets ---
+
+
+def classes_of(dataset: Any, target_key: str = "") -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
+    if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
+        found.append(description.get("classes"))  # mmengine's
+    if isinstance(
+        columns := getattr(dataset, "features", None), dict
+    ):  # Hugging Face's
+        chosen = [columns[target_key]] if target_key in columns else columns.values()
+        listed = [column.names for column in chosen if hasattr(column, "names")]
+        if len(listed) == 1:
+            found += listed
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    wrapped = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    if isinstance(wrapped, list) and wrapped and wrapped[0] is not None:
+        return classes_of(wrapped[0], target_key)
+    return []
+
+
 # --- Losses, parameters and wrappers ---
+
+
+def are_labels(targets: Any) -> bool:
+    return isinstance(targets, Tensor) and not targets.is_floating_point()
+
+
+def zero_if_void(loss: Tensor, targets: Any, ignored: Any = -100) -> Tensor:
+    """A copy for the log. A mean over no label is 0 / 0, though its gradient is 0."""
+    if not are_labels(targets):
+        return loss.detach().clone()
+    return loss.detach().masked_fill((targets.long() == ignored).all(), 0)
 
 
 def start_momentum_at_zero(optimizer: Optimizer) -> None:
@@ -327,6 +362,19 @@ def start_momentum_at_zero(optimizer: Optimizer) -> None:
     if not any(map(nn.parameter.is_lazy, parameters)):
         for parameter in parameters:
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def no_loss(model: nn.Module, parameters: Iterable[Tensor]) -> Any:
+    """0, as a function of `parameters`. A sparse embedding gets a sparse gradient."""
+    tables = (nn.Embedding, nn.EmbeddingBag)
+    sparse = {m.weight for m in model.modules() if isinstance(m, tables) and m.sparse}
+    total: Any = 0
+    for parameter in parameters:
+        if parameter in sparse:
+            first_row = parameter.new_zeros(1, dtype=torch.long)
+            parameter = embedding(first_row, parameter, sparse=True)
+        total = total + 0 * parameter.sum()
+    return total
 
 
 # --- Flags, logs and checkpoints. Code from here on changes no result. ---
@@ -406,11 +454,8 @@ def describe_run(datasets: Sequence[Any]) -> dict[str, Any]:
     code = re.sub(r"(?m)^\w+ = .*# changes no result", "", code)
     facts = []
     for key, dataset in zip(["data.train", "data.val"], datasets, strict=False):
-        classes = getattr(dataset, "classes", None)
-        if not isinstance(classes, (list, tuple, dict, np.ndarray)):
-            classes = None  # A set, for one, prints differently at each start.
         facts.append(f"samples in {key}: {len(dataset)}")
-        facts.append(f"classes of {key}: {classes}")
+        facts.append(f"classes of {key}: {classes_of(dataset)}")
     lines = ast.unparse(bare_code(code)).splitlines()
     return {"code": lines, "datasets": facts, "ranks": RANKS}
 
@@ -483,6 +528,7 @@ class Checkpoints:
             sys.exit(
                 "A resume would reset a trained parameter. Add its module to `state`."
             )
+        self.classes = classes_of(datasets[0])
         if RANK == 0:
             claim_work_dir()
 
@@ -495,6 +541,7 @@ class Checkpoints:
         if RANK > 0:
             return
         checkpoint["meta"] = {"epoch": iteration // self.steps, "iter": iteration}
+        checkpoint["meta"]["CLASSES"] = self.classes
         checkpoint["experiment"] = self.experiment
         checkpoint["modules"] = self.modules.state_dict()
         checkpoint["layout"] = self.layout

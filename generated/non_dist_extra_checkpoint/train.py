@@ -40,7 +40,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, default_collate, get_worker_info
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    default_collate,
+    get_worker_info,
+)
 
 if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
     sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
@@ -89,7 +95,7 @@ def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
         owner, _, kind = name.rpartition(".")
         module = model.get_submodule(owner)
         lr_mult = decay_mult = 1
-        if isinstance(module, NORM_LAYERS):
+        if is_norm(module):
             decay_mult = NORM_DECAY_MULT
         elif kind == "bias" and not in_deformable_conv(model, owner):
             lr_mult = BIAS_LR_MULT
@@ -135,6 +141,8 @@ def train(model: nn.Module) -> None:
     val_set = seeded(build_val_set)
     if isinstance(train_set, torch.utils.data.IterableDataset):
         sys.exit("data.train is a stream, which needs `script: full`.")
+    require_classes(classes_of(train_set), val_set, "data.val")
+    require_held_out(val_set, "data.val", seeded, lambda: train_set)
     steps = math.ceil(len(train_set) / (BATCH_SIZE * GPUS))  # in an epoch
     state = {"state_dict": model, "optimizer": optimizer, "scaler": scaler}
     checkpoints = Checkpoints(state, steps, train_set, val_set)
@@ -385,6 +393,78 @@ def linear_warmup(iteration: int, length: int, ratio: float) -> float:
     return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
 
 
+# --- Datasets ---
+
+
+def classes_of(dataset: Any, target_key: str = "") -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
+    if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
+        found.append(description.get("classes"))  # mmengine's
+    if isinstance(
+        columns := getattr(dataset, "features", None), dict
+    ):  # Hugging Face's
+        chosen = [columns[target_key]] if target_key in columns else columns.values()
+        listed = [column.names for column in chosen if hasattr(column, "names")]
+        if len(listed) == 1:
+            found += listed
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    wrapped = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    if isinstance(wrapped, list) and wrapped and wrapped[0] is not None:
+        return classes_of(wrapped[0], target_key)
+    return []
+
+
+def require_classes(
+    classes: Sequence[str],
+    dataset: Any,
+    key: str,
+    names_of: Callable[[Any], list[str]] = classes_of,
+) -> None:
+    """An image folder that lacks one class, for one, numbers the others differently."""
+    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
+    for part in parts:
+        for trained, own in zip(classes, names_of(part), strict=False):
+            if str(trained) != own:
+                sys.exit(
+                    f"In {key}, {own!r} has the label that training gives {trained!r}."
+                )
+
+
+def largest_array(sample: Any) -> bytes:
+    """Its inputs, as a rule."""
+    if isinstance(sample, Mapping):
+        sample = list(sample.values())
+    if isinstance(sample, (list, tuple)):
+        return max(map(largest_array, sample), key=len, default=b"")
+    if isinstance(sample, Tensor):
+        sample = sample.detach().cpu().to_dense().double().numpy()
+    return sample.tobytes() if hasattr(sample, "tobytes") else b""
+
+
+def next_random_numbers() -> list[float]:
+    return [random.random(), np.random.random(), torch.rand(()).item()]
+
+
+def require_held_out(
+    dataset: Any, key: str, seeded: Callable[..., Any], train_set: Callable[[], Any]
+) -> None:
+    """It has just been built, with the training set's seed, as `random_split` needs."""
+    if next_random_numbers() == seeded(next_random_numbers):
+        return  # Its builder has drawn nothing.
+    both = [dataset, seeded(train_set)]
+    if any(isinstance(each, IterableDataset) for each in both):
+        return
+    first = range(min(8, *map(len, both)))
+    own, trained = ([largest_array(each[index]) for index in first] for each in both)
+    if own == trained and len(set(own)) > 1:
+        sys.exit(
+            f"{key} draws the samples of data.train. Give it a generator of its own."
+        )
+
+
 # --- Losses, parameters and wrappers ---
 
 
@@ -536,6 +616,18 @@ def in_deformable_conv(model: nn.Module, owner: str) -> bool:
     return bool(owner) and "DeformConv2d" in type(parent).__name__
 
 
+def is_norm(module: nn.Module) -> bool:
+    """timm and transformers have many of their own, which share only a kind of name."""
+    if isinstance(module, NORM_LAYERS):
+        return True
+    names = [kind.__name__ for kind in type(module).__mro__]
+    is_named = any(re.search(r"Norm|GRN$", name) for name in names)
+    sizes = [parameter.shape for parameter in module.parameters(recurse=False)]
+    has_no_matrix = all(sum(side > 1 for side in size) <= 1 for size in sizes)
+    is_layer = isinstance(module, (nn.Linear, nn.modules.conv._ConvNd))
+    return is_named and has_no_matrix and not is_layer
+
+
 # --- Scorers ---
 
 Gather = Callable[[Any], list[Any]]
@@ -549,14 +641,17 @@ def alone(value: Any) -> list[Any]:
 class Means:
     """Weighted means by name. Not every batch or rank needs to give every name."""
 
-    def __init__(self) -> None:
+    def __init__(self, sums_loss: bool = False) -> None:
+        self.sums_loss = sums_loss  # Its batches' losses are sums, and so is the set's.
         self.totals = Counter[str]()
         self.counts = Counter[str]()
 
     def add(self, values: Mapping[str, Any], weight: Any) -> None:
         weight = weight and float(values.get("num_samples", weight))
         for name, value in values.items():
-            if name != "num_samples" and weight:
+            if name == "loss" and self.sums_loss and weight:
+                self.totals[name] += float(value)
+            elif name != "num_samples" and weight:
                 self.totals[name] += float(value) * weight
                 self.counts[name] += weight
 
@@ -566,7 +661,7 @@ class Means:
         for own_totals, own_counts in gather((self.totals, self.counts)):
             totals.update(own_totals)
             counts.update(own_counts)
-        return {name: totals[name] / counts[name] for name in totals}
+        return {name: totals[name] / counts.get(name, 1) for name in totals}
 
 
 def with_values(metrics: Mapping[str, float]) -> dict[str, float]:
@@ -659,11 +754,8 @@ def describe_run(datasets: Sequence[Any]) -> dict[str, Any]:
     code = re.sub(r"(?m)^\w+ = .*# changes no result", "", code)
     facts = []
     for key, dataset in zip(["data.train", "data.val"], datasets, strict=False):
-        classes = getattr(dataset, "classes", None)
-        if not isinstance(classes, (list, tuple, dict, np.ndarray)):
-            classes = None  # A set, for one, prints differently at each start.
         facts.append(f"samples in {key}: {len(dataset)}")
-        facts.append(f"classes of {key}: {classes}")
+        facts.append(f"classes of {key}: {classes_of(dataset)}")
     lines = ast.unparse(bare_code(code)).splitlines()
     return {"code": lines, "datasets": facts}
 
@@ -733,6 +825,7 @@ class Checkpoints:
             sys.exit(
                 "A resume would reset a trained parameter. Add its module to `state`."
             )
+        self.classes = classes_of(datasets[0])
         claim_work_dir()
 
     def save(self, iteration: int) -> None:
@@ -744,6 +837,7 @@ class Checkpoints:
         checkpoint = {name: part.state_dict() for name, part in self.state.items()}
         checkpoint["meta"] = {"epoch": iteration // self.steps, "iter": iteration}
         checkpoint["meta"]["part_of_epoch"] = iteration % self.steps / self.steps
+        checkpoint["meta"]["CLASSES"] = self.classes
         checkpoint["experiment"] = self.experiment
         checkpoint["modules"] = self.modules.state_dict()
         checkpoint["layout"] = self.layout

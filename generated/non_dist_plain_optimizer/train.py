@@ -317,6 +317,30 @@ def linear_warmup(iteration: int, length: int, ratio: float) -> float:
     return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
 
 
+# --- Datasets ---
+
+
+def classes_of(dataset: Any, target_key: str = "") -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
+    if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
+        found.append(description.get("classes"))  # mmengine's
+    if isinstance(
+        columns := getattr(dataset, "features", None), dict
+    ):  # Hugging Face's
+        chosen = [columns[target_key]] if target_key in columns else columns.values()
+        listed = [column.names for column in chosen if hasattr(column, "names")]
+        if len(listed) == 1:
+            found += listed
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    wrapped = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    if isinstance(wrapped, list) and wrapped and wrapped[0] is not None:
+        return classes_of(wrapped[0], target_key)
+    return []
+
+
 # --- Losses, parameters and wrappers ---
 
 
@@ -495,11 +519,8 @@ def describe_run(datasets: Sequence[Any]) -> dict[str, Any]:
     code = re.sub(r"(?m)^\w+ = .*# changes no result", "", code)
     facts = []
     for key, dataset in zip(["data.train", "data.val"], datasets, strict=False):
-        classes = getattr(dataset, "classes", None)
-        if not isinstance(classes, (list, tuple, dict, np.ndarray)):
-            classes = None  # A set, for one, prints differently at each start.
         facts.append(f"samples in {key}: {len(dataset)}")
-        facts.append(f"classes of {key}: {classes}")
+        facts.append(f"classes of {key}: {classes_of(dataset)}")
     lines = ast.unparse(bare_code(code)).splitlines()
     return {"code": lines, "datasets": facts}
 
@@ -561,6 +582,7 @@ class Checkpoints:
             sys.exit(
                 "A resume would reset a trained parameter. Add its module to `state`."
             )
+        self.classes = classes_of(datasets[0])
         claim_work_dir()
 
     def save(self, iteration: int) -> None:
@@ -569,6 +591,7 @@ class Checkpoints:
             sys.exit("The weights are not finite. The last checkpoint is untouched.")
         checkpoint = {name: part.state_dict() for name, part in self.state.items()}
         checkpoint["meta"] = {"epoch": iteration // self.steps, "iter": iteration}
+        checkpoint["meta"]["CLASSES"] = self.classes
         checkpoint["experiment"] = self.experiment
         checkpoint["modules"] = self.modules.state_dict()
         checkpoint["layout"] = self.layout

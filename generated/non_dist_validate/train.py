@@ -40,7 +40,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, default_collate, get_worker_info
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    default_collate,
+    get_worker_info,
+)
 
 if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
     sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
@@ -90,7 +96,7 @@ def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
         owner, _, kind = name.rpartition(".")
         module = model.get_submodule(owner)
         lr_mult = decay_mult = 1
-        if isinstance(module, NORM_LAYERS):
+        if is_norm(module):
             decay_mult = NORM_DECAY_MULT
         elif kind == "bias" and not in_deformable_conv(model, owner):
             lr_mult = BIAS_LR_MULT
@@ -136,6 +142,8 @@ def train(model: nn.Module) -> None:
     val_set = seeded(build_val_set)
     if isinstance(train_set, torch.utils.data.IterableDataset):
         sys.exit("data.train is a stream, which needs `script: full`.")
+    require_classes(classes_of(train_set), val_set, "data.val")
+    require_held_out(val_set, "data.val", seeded, lambda: train_set)
     steps = math.ceil(len(train_set) / (BATCH_SIZE * GPUS))  # in an epoch
     state = {"state_dict": model, "optimizer": optimizer, "scaler": scaler}
     checkpoints = Checkpoints(state, steps, train_set, val_set)
@@ -218,7 +226,10 @@ def main() -> None:
     if args.test:
         checkpoint = read_checkpoint(args.test)
         model.load_state_dict(checkpoint.get("state_dict", checkpoint))
-        metrics = evaluate(model, seeded(build_val_set))
+        dataset = seeded(build_val_set)
+        trained_classes = checkpoint.get("meta", {}).get("CLASSES") or []
+        require_classes(trained_classes, dataset, "the test's data")
+        metrics = evaluate(model, dataset)
         metrics = with_values(metrics)
         print("test", json.dumps(metrics))
         (args.work_dir / "metrics.json").write_text(json.dumps(metrics))
@@ -410,6 +421,78 @@ def linear_warmup(iteration: int, length: int, ratio: float) -> float:
     return ratio + (1 - ratio) * iteration / length if iteration < length else 1.0
 
 
+# --- Datasets ---
+
+
+def classes_of(dataset: Any, target_key: str = "") -> list[str]:
+    """The class names of a dataset, or of the first one that it wraps."""
+    found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
+    if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
+        found.append(description.get("classes"))  # mmengine's
+    if isinstance(
+        columns := getattr(dataset, "features", None), dict
+    ):  # Hugging Face's
+        chosen = [columns[target_key]] if target_key in columns else columns.values()
+        listed = [column.names for column in chosen if hasattr(column, "names")]
+        if len(listed) == 1:
+            found += listed
+    for names in found:
+        if isinstance(names, (list, tuple, np.ndarray)):
+            return [str(name) for name in names]
+    wrapped = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
+    if isinstance(wrapped, list) and wrapped and wrapped[0] is not None:
+        return classes_of(wrapped[0], target_key)
+    return []
+
+
+def require_classes(
+    classes: Sequence[str],
+    dataset: Any,
+    key: str,
+    names_of: Callable[[Any], list[str]] = classes_of,
+) -> None:
+    """An image folder that lacks one class, for one, numbers the others differently."""
+    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
+    for part in parts:
+        for trained, own in zip(classes, names_of(part), strict=False):
+            if str(trained) != own:
+                sys.exit(
+                    f"In {key}, {own!r} has the label that training gives {trained!r}."
+                )
+
+
+def largest_array(sample: Any) -> bytes:
+    """Its inputs, as a rule."""
+    if isinstance(sample, Mapping):
+        sample = list(sample.values())
+    if isinstance(sample, (list, tuple)):
+        return max(map(largest_array, sample), key=len, default=b"")
+    if isinstance(sample, Tensor):
+        sample = sample.detach().cpu().to_dense().double().numpy()
+    return sample.tobytes() if hasattr(sample, "tobytes") else b""
+
+
+def next_random_numbers() -> list[float]:
+    return [random.random(), np.random.random(), torch.rand(()).item()]
+
+
+def require_held_out(
+    dataset: Any, key: str, seeded: Callable[..., Any], train_set: Callable[[], Any]
+) -> None:
+    """It has just been built, with the training set's seed, as `random_split` needs."""
+    if next_random_numbers() == seeded(next_random_numbers):
+        return  # Its builder has drawn nothing.
+    both = [dataset, seeded(train_set)]
+    if any(isinstance(each, IterableDataset) for each in both):
+        return
+    first = range(min(8, *map(len, both)))
+    own, trained = ([largest_array(each[index]) for index in first] for each in both)
+    if own == trained and len(set(own)) > 1:
+        sys.exit(
+            f"{key} draws the samples of data.train. Give it a generator of its own."
+        )
+
+
 # --- Losses, parameters and wrappers ---
 
 
@@ -582,6 +665,18 @@ def in_deformable_conv(model: nn.Module, owner: str) -> bool:
     return bool(owner) and "DeformConv2d" in type(parent).__name__
 
 
+def is_norm(module: nn.Module) -> bool:
+    """timm and transformers have many of their own, which share only a kind of name."""
+    if isinstance(module, NORM_LAYERS):
+        return True
+    names = [kind.__name__ for kind in type(module).__mro__]
+    is_named = any(re.search(r"Norm|GRN$", name) for name in names)
+    sizes = [parameter.shape for parameter in module.parameters(recurse=False)]
+    has_no_matrix = all(sum(side > 1 for side in size) <= 1 for size in sizes)
+    is_layer = isinstance(module, (nn.Linear, nn.modules.conv._ConvNd))
+    return is_named and has_no_matrix and not is_layer
+
+
 # --- Scorers ---
 
 Gather = Callable[[Any], list[Any]]
@@ -592,10 +687,51 @@ def alone(value: Any) -> list[Any]:
     return [value]
 
 
+def true_classes(targets: Tensor, scores: Tensor, ignored: int = -100) -> Tensor:
+    """A label for each row of `scores`, from labels, or from rows that add up to 1."""
+    if scores.dim() != 2 or scores.shape[1] == 1 or scores.isnan().any():
+        found = "NaN" if scores.isnan().any() else scores.shape
+        raise ValueError(f"Expected a score per class, but got {found}.")
+    if targets.shape == scores.shape:
+        if ((targets.double().sum(1) - 1).abs() > 0.02).any():
+            remedy = "`eval.type` needs a metric of your own"
+            raise ValueError(f"A sample has several classes, or none: {remedy}.")
+        targets = targets.double().argmax(1)
+    labels = targets.flatten().long()
+    is_class = (labels >= 0) & (labels < scores.shape[1]) | (labels == ignored)
+    if (
+        len(labels) != len(scores)
+        or not (is_class & (labels == targets.flatten())).all()
+    ):
+        expected = f"a label from 0 to {scores.shape[1] - 1} for each sample"
+        raise ValueError(f"`eval.type` takes {expected}, but got {targets}.")
+    return labels
+
+
 def as_batch(entries: Any) -> Tensor:
     if isinstance(entries, Tensor):
         return entries
     return torch.stack([torch.as_tensor(entry) for entry in entries])
+
+
+def ranked_classes(
+    predictions: Any, targets: Any, ignored: int
+) -> tuple[Tensor, Tensor]:
+    """For the samples that count: the classes from the best on, and the true one."""
+    scores = as_batch(predictions).cpu()
+    truth = as_batch(targets).cpu()
+    if scores.dim() == 1 and not scores.is_floating_point():  # predicted labels
+        ranked = scores.long()[:, None]
+        classes = max(2, int(truth.max()) + 1)
+        if truth.dim() == 2 and truth.shape[1] > 1:
+            classes = truth.shape[1]
+        labels = true_classes(
+            truth, torch.zeros(1).expand(len(scores), classes), ignored
+        )
+    else:
+        labels = true_classes(truth, scores, ignored)
+        ranked = scores.argsort(dim=1, descending=True, stable=True)
+    return ranked[labels != ignored], labels[labels != ignored]
 
 
 class Hits:
@@ -607,17 +743,10 @@ class Hits:
         self.counts = Counter[str]()
 
     def add(self, predictions: Any, targets: Any) -> None:
-        ranked = as_batch(predictions)
-        labels = as_batch(targets)
-        if ranked.dim() == 2 and ranked.shape[1] > 1:
-            if labels.shape == ranked.shape:
-                labels = labels.argmax(1)
-            ranked = ranked.argsort(dim=1, descending=True, stable=True)
-        elif ranked.dim() != 1 or ranked.is_floating_point():
-            raise ValueError(f"Expected a score per class, but got {ranked.shape}.")
-        labels = labels.view(len(ranked)).cpu()
-        hits = ranked.view(len(ranked), -1).cpu() == labels[:, None]
-        hits = hits[labels != self.ignored]
+        ranked, labels = ranked_classes(predictions, targets, self.ignored)
+        hits = ranked == labels[:, None]
+        if ranked.shape[1] == 1 and max(self.topk) > 1:
+            raise ValueError("`eval.topk` needs a score per class, and not labels.")
         self.counts.update({f"top{k}": int(hits[:, :k].sum()) for k in self.topk})
         self.counts["samples"] += len(hits)
 
@@ -630,14 +759,17 @@ class Hits:
 class Means:
     """Weighted means by name. Not every batch or rank needs to give every name."""
 
-    def __init__(self) -> None:
+    def __init__(self, sums_loss: bool = False) -> None:
+        self.sums_loss = sums_loss  # Its batches' losses are sums, and so is the set's.
         self.totals = Counter[str]()
         self.counts = Counter[str]()
 
     def add(self, values: Mapping[str, Any], weight: Any) -> None:
         weight = weight and float(values.get("num_samples", weight))
         for name, value in values.items():
-            if name != "num_samples" and weight:
+            if name == "loss" and self.sums_loss and weight:
+                self.totals[name] += float(value)
+            elif name != "num_samples" and weight:
                 self.totals[name] += float(value) * weight
                 self.counts[name] += weight
 
@@ -647,7 +779,7 @@ class Means:
         for own_totals, own_counts in gather((self.totals, self.counts)):
             totals.update(own_totals)
             counts.update(own_counts)
-        return {name: totals[name] / counts[name] for name in totals}
+        return {name: totals[name] / counts.get(name, 1) for name in totals}
 
 
 def with_values(metrics: Mapping[str, float]) -> dict[str, float]:
@@ -742,11 +874,8 @@ def describe_run(datasets: Sequence[Any]) -> dict[str, Any]:
     code = re.sub(r"(?m)^\w+ = .*# changes no result", "", code)
     facts = []
     for key, dataset in zip(["data.train", "data.val"], datasets, strict=False):
-        classes = getattr(dataset, "classes", None)
-        if not isinstance(classes, (list, tuple, dict, np.ndarray)):
-            classes = None  # A set, for one, prints differently at each start.
         facts.append(f"samples in {key}: {len(dataset)}")
-        facts.append(f"classes of {key}: {classes}")
+        facts.append(f"classes of {key}: {classes_of(dataset)}")
     lines = ast.unparse(bare_code(code)).splitlines()
     return {"code": lines, "datasets": facts}
 
@@ -808,6 +937,7 @@ class Checkpoints:
             sys.exit(
                 "A resume would reset a trained parameter. Add its module to `state`."
             )
+        self.classes = classes_of(datasets[0])
         claim_work_dir()
 
     def save(self, iteration: int) -> None:
@@ -816,6 +946,7 @@ class Checkpoints:
             sys.exit("The weights are not finite. The last checkpoint is untouched.")
         checkpoint = {name: part.state_dict() for name, part in self.state.items()}
         checkpoint["meta"] = {"epoch": iteration // self.steps, "iter": iteration}
+        checkpoint["meta"]["CLASSES"] = self.classes
         checkpoint["experiment"] = self.experiment
         checkpoint["modules"] = self.modules.state_dict()
         checkpoint["layout"] = self.layout

@@ -114,3 +114,19 @@ def test_a_script_that_only_tests_holds_nothing_of_training(lab):
     assert "def evaluate(" in text
     for name in ("class History", "class Progress", "class Checkpoints", "Optimizer"):
         assert name not in text
+
+
+def test_a_name_is_imported_from_one_place_in_all_support_code():
+    """A script has one list of imports."""
+    sources = {}
+    for path in sorted(ROOT.glob("templates/[pr]*/**/*.py")):
+        for node in ast.parse(path.read_text()).body:
+            is_outside = isinstance(
+                node, ast.ImportFrom
+            ) and not node.module.startswith(("parts", "runtime"))
+            for alias in node.names if is_outside else ():
+                sources.setdefault(alias.asname or alias.name, set()).add(node.module)
+    assert len(sources) > 50
+    assert {
+        name: found for name, found in sources.items() if found - {min(found)}
+    } == {}

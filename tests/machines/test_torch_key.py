@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lab import VAL, assert_same_run, call
-from parts.files.unpickling import load_plain
+from parts.old_torch.before_2_4 import load_beside_objects, load_safely
 
 
 @pytest.mark.parametrize(
@@ -70,11 +70,11 @@ def test_the_old_reader_runs_nothing_that_a_file_names(tmp_path):
         "of": torch.half,
     }
     torch.save(plain, tmp_path / "plain.pth")
-    assert str(load_plain(tmp_path / "plain.pth")) == str(plain)
+    assert str(load_safely(tmp_path / "plain.pth")) == str(plain)
     torch.save(
         plain | {"args": argparse.Namespace(a=np.ones(2))}, tmp_path / "more.pth"
     )
     with pytest.raises(Exception, match="GLOBAL argparse.Namespace"):
-        load_plain(tmp_path / "more.pth")
-    loaded = load_plain(tmp_path / "more.pth", passes_over_objects=True)
+        load_safely(tmp_path / "more.pth")
+    loaded = load_beside_objects(tmp_path / "more.pth")
     assert loaded["lr"] == 0.1 and vars(loaded["args"]) == {}

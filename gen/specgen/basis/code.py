@@ -191,7 +191,7 @@ class Code:
     def guard_the_rest(self) -> None:
         """Whatever no plan has guarded, so that no key can be forgotten."""
         for key, node in leaves_below(self.spec, ""):
-            places = {each.place for each in node}
+            places = {each.place for each in node if each.place}
             if key not in self.guarded and not (places and places <= self.covered):
                 self.late.add(key)
                 self.guard(key, self.expression(node))

@@ -222,6 +222,20 @@ class Switches(Traits):
     workers = On("data.workers")
 
     @property
+    def joins_train_sets(self) -> bool:
+        return len(list(self.spec["data.train"])) > 1
+
+    @property
+    def own_val_set(self) -> bool:
+        """The built-in datasets take their labels from training."""
+        return any(part.is_call for part in self.spec["data.val"])
+
+    @property
+    def own_test_set(self) -> bool:
+        parts = self.spec["data.test"] or self.spec["data.val"]
+        return any(part.is_call for part in parts)
+
+    @property
     def own_order(self) -> bool:
         return self.groups or self.spec["data.sampler"].exists
 

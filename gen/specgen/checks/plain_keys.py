@@ -16,8 +16,8 @@ def names(text: str) -> frozenset[str]:
 WHOLE_KEYS = names("""
     extends name script work_dir vars sweep python_path imports seed torch deterministic
     device model prepare_model loss forward select freeze epochs iters workflow optimizer
-    optimizers lr_schedule momentum_schedule auto_scale_lr accumulate grad_clip gpus fp16
-    bf16 compile channels_last cudnn_benchmark tf32 hooks load_from
+    optimizers lr_schedule momentum_schedule auto_scale_lr accumulate weigh_by grad_clip gpus
+    fp16 bf16 compile channels_last cudnn_benchmark tf32 hooks load_from
 """)
 SECTIONS = {
     "data": names("""

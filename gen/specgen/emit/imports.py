@@ -11,7 +11,7 @@ TORCH = Import("torch")
 # By import name. Anything else that a spec names counts as the user's own code.
 DISTRIBUTIONS = {
     "torch": "torch",
-    "PIL": "pillow",
+    "PIL": "pillow>=10.1",
     "sklearn": "scikit-learn",
     "skimage": "scikit-image",
     "mlflow": "mlflow",

@@ -17,7 +17,8 @@ MODE = black.Mode(target_versions={black.TargetVersion.PY310})
 def part(context: Context, name: str, **variables: Any) -> str:
     """Another template, for one line of this one. Its text starts at column 0."""
     form = str(context.name).partition("/")[0]
-    text = fill_code(f"{form}/{name}.py.j2", **context.get_all() | variables)
+    path = name if name.startswith("both/") else f"{form}/{name}"
+    text = fill_code(f"{path}.py.j2", **context.get_all() | variables)
     return text.rstrip() or " "
 
 

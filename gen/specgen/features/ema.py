@@ -25,6 +25,8 @@ class Ema:
 
 
 def curve_and_options(hook: Node) -> tuple[str, list[str]]:
+    if not any(hook[name].written for name in ("momentum", "warm_up", "ramp")):
+        return "quickly_falling_rate", ["momentum"]
     if not hook["ramp"]:
         return "warmed_rate", ["momentum", "warm_up"]
     is_exponential = hook["ramp"].value == "exp"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from specgen.basis.code import Builder, Code
+from specgen.basis.literals import call
 from specgen.basis.switches import Switches
 from specgen.features.freezing import Freezing, plan_freezing
 from specgen.features.fsdp import recomputed_classes
@@ -34,6 +35,9 @@ class Model:
 def compiling(has: Switches, code: Code) -> str:
     has_mode = isinstance(has.spec["compile"].value, str)
     options = [f"mode={code.value('compile', 'COMPILE_MODE')}"] if has_mode else []
+    calls_model = has.forward in ("supervised", "loss_dict") and not has.takes_turns
+    if not (has.sharded or calls_model):
+        return call("compile_with_children", "model", *options)
     if not has.sharded:
         return f"model.compile({''.join(options)})"
     classes = code.value("dist.shard", "SHARD", default=[])
@@ -76,9 +80,15 @@ def plan_model(has: Switches, code: Code) -> Model:
     if has.uses_forward:
         code.note("forward")
     if has.own_loss:
-        call = code.call(loss)
         code.builder(
-            Builder("build_loss", "loss", call, "Any", cached=True, moved="criterion"),
+            Builder(
+                "build_loss",
+                "loss",
+                code.call(loss),
+                "Any",
+                cached=True,
+                moved="criterion",
+            ),
             loss,
         )
     return Model(

@@ -51,6 +51,8 @@ def sbatch_options(traits: Traits, runs: int) -> list[str]:
         "signal": f"B:USR1@{slurm['warn_seconds'].value}" if traits.trains else None,
         "open-mode": "append",
     }
+    if "gpus-per-task" in further and traits.distributed:
+        options["gpu-bind"] = "none"  # NCCL must see the GPUs of the other tasks.
     options |= dict(sorted(further.items()))
     if runs:
         options["array"] = f"1-{runs}{further.get('array', '')}"

@@ -8,6 +8,7 @@ from specgen.basis.rule import Problems, conflict, exclusive, idle, rule
 from specgen.basis.switches import Switches
 from specgen.basis.traits import Traits
 from specgen.features.hub_detectors import with_normalization
+from specgen.features.weighing import Weighing, plan_weighing
 from specgen.language.diagnostics import Problem
 from specgen.language.nodes import Node
 
@@ -32,7 +33,7 @@ class Step:
     reader: str
     held_out_losses: str
     held_out_call: str
-    held_out_weight: str
+    weighing: Weighing
 
 
 def inputs_and_targets(has: Switches, code: Code, may_lack_targets: bool) -> str:
@@ -75,12 +76,14 @@ def in_evaluation(has: Switches, function: str, arguments: str) -> str:
     return f"{function}(model, {arguments})"
 
 
-def scaled(has: Switches, loss: str, turns: str) -> str:
+def scaled(has: Switches, loss: str, turns: str, has_factor: bool = False) -> str:
     """What `backward` is called on. `turns` counts the passes of one update."""
-    share = f"{loss} / {turns}" if has.accumulates else loss
+    share = f"{loss} * factor" if has_factor else loss
+    if has.accumulates:
+        share += f" / {turns}"
     if has.fp16:
         return f"scaler.scale({share})"
-    return f"({share})" if has.accumulates else share
+    return share if share == loss else f"({share})"
 
 
 def forward_calls(has: Switches, code: Code) -> tuple[str, str, str]:
@@ -125,18 +128,7 @@ def forward_calls(has: Switches, code: Code) -> tuple[str, str, str]:
 
 
 def ignored_label(has: Switches) -> str:
-    if has.spec["loss._partial_"].value and has.spec["loss.ignore_index"]:
-        return 'build_loss().keywords["ignore_index"]'
-    return 'getattr(build_loss(), "ignore_index", -100)' if has.own_loss else "-100"
-
-
-def held_out_weight(has: Switches, code: Code) -> str:
-    if not has.spec["select.inputs"]:
-        return f"counted_samples(batch[1], indices, {ignored_label(has)})"
-    if not has.spec["select.targets"]:
-        return "len(indices)"
-    targets = f"batch[{code.value('select.targets')}]"
-    return f"counted_samples({targets}, indices, {ignored_label(has)})"
+    return "ignored_by(build_loss())" if has.own_loss else "-100"
 
 
 def transform_call(has: Switches, code: Code) -> str:
@@ -178,6 +170,9 @@ def plan_step(has: Switches, code: Code) -> Step:
     held_out = "validation_losses" if has.computes_val_loss else "compute_losses"
     unpacks = has.uses_forward and has.supervised
     logged = "scalars(losses)" if has.keeps_outputs else "losses"
+    weighing = plan_weighing(has, code, has.inlines_loss)
+    if weighing.labels:
+        logged = f"with_void_as_zero({logged}, {weighing.labels}{weighing.ignored})"
     if has.user_hooks:
         logged += " | runner.take_additions()"
     return Step(
@@ -185,7 +180,7 @@ def plan_step(has: Switches, code: Code) -> Step:
         batch="inputs, targets" if has.inlines_loss else "batch",
         transformed=transformed_batch(has, code, has.inlines_loss),
         losses=losses,
-        scaled_loss=scaled(has, 'losses["loss"]', "window"),
+        scaled_loss=scaled(has, 'losses["loss"]', "window", bool(weighing.shares)),
         closure=", ".join(
             filter(None, [f"partial({function}, {arguments}", has.half_type])
         ),
@@ -199,7 +194,7 @@ def plan_step(has: Switches, code: Code) -> Step:
         criterion="criterion" if has.own_loss else "cross_entropy",
         reader=reader,
         held_out_losses=held_out_losses,
-        held_out_weight=held_out_weight(has, code) if unpacks else "len(indices)",
+        weighing=weighing,
         held_out_call=in_evaluation(has, held_out, passed),
     )
 

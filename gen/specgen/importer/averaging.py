@@ -18,7 +18,8 @@ def carry_mmcv_ema(kind: str, hook: Section, draft: Draft) -> None:
             "hooks",
             "mmcv raised `momentum` to the power of `interval`; here it is taken as it is.",
         )
-    draft.add_hook("ema", **options)
+    # Without a momentum, a spec's average would warm up in a way of its own.
+    draft.add_hook("ema", **{"momentum": 0.0002} | options)
     hook.drop_unset()
     draft.finish("hooks", hook, "resume_from")
 

@@ -86,6 +86,8 @@ def optimizer_block(
         )
         rules.rest.clear()
     paramwise = parameter_rules(rules, decays, key, draft)
+    if paramwise.keys() & {"bias_lr_mult", *DECAY_RULES}:
+        paramwise["convention"] = "mmengine" if project.is_engine else "mmcv"
     if name in kinds(root_schema()["$defs"]["optimizer"]):
         block = {"type": name} | settings.take_all(spec_keys("optimizer", type=name))
     else:
@@ -130,7 +132,9 @@ def carry_fp16(scale: Any, draft: Draft) -> None:
 
 
 def carry_accumulation(count: Any, draft: Draft) -> None:
-    draft.set("accumulate", None if count == 1 else count)
+    if count not in (None, 1):
+        draft.set("accumulate", count)
+        draft.set("weigh_by", "batches")
 
 
 def carry_step_hook(config: Section, draft: Draft) -> None:
@@ -210,6 +214,7 @@ def carry_wrapper(config: Section, project: Project, draft: Draft) -> None:
         draft.todo("optimizer", f"the wrapper `{kind}` has no counterpart")
     draft.finish("optimizer", wrapper)
     if draft.spec.get("forward") == "mmengine_step":
+        draft.spec.pop("weigh_by", None)
         for key in [
             key for key in ("grad_clip", "accumulate", "fp16") if key in draft.spec
         ]:

@@ -19,6 +19,11 @@ def as_value(node: ast.expr) -> Any:
     return ast.unparse(node)
 
 
+def is_constant(node: ast.Assign) -> bool:
+    has_call = any(isinstance(inner, ast.Call) for inner in ast.walk(node))
+    return ast.unparse(node.targets[0]).isupper() and not has_call
+
+
 def builder_call(node: ast.stmt) -> ast.expr | None:
     """What a function such as `build_model` returns, if that is all it does."""
     if isinstance(node, ast.FunctionDef) and node.name.startswith("build_"):
@@ -32,12 +37,9 @@ def plain_settings(code: Sequence[str], datasets: Sequence[str]) -> Settings:
     settings: Settings = dict(line.split(": ", 1) for line in datasets)
     rest = []
     for node in ast.parse("\n".join(code)).body:
-        name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else ""
-        if isinstance(node, ast.Assign) and name.isupper():
-            if not any(isinstance(inner, ast.Call) for inner in ast.walk(node)):
-                settings[name.lower()] = as_value(node.value)
-                continue
-        if call := builder_call(node):
+        if isinstance(node, ast.Assign) and is_constant(node):
+            settings[ast.unparse(node.targets[0]).lower()] = as_value(node.value)
+        elif call := builder_call(node):
             settings[getattr(node, "name", "").removeprefix("build_")] = ast.unparse(
                 call
             )

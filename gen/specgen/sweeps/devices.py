@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import socket
 import subprocess
 from collections.abc import Collection
@@ -12,21 +13,37 @@ from contextlib import suppress
 PORTS = range(20000, 29000)
 
 
+def gpu_variable() -> str:
+    """The one that torch goes by. Under ROCm, it reads HIP's first."""
+    if "HIP_VISIBLE_DEVICES" in os.environ or "ROCR_VISIBLE_DEVICES" in os.environ:
+        return "HIP_VISIBLE_DEVICES"
+    return "CUDA_VISIBLE_DEVICES"
+
+
+def listed_gpus() -> list[str]:
+    """Where a GPU is cut into MIG slices, each of those serves a run."""
+    try:
+        listed = subprocess.run(
+            ["nvidia-smi", "-L"], capture_output=True, check=True, timeout=120
+        ).stdout.decode(errors="replace")
+    except (OSError, subprocess.SubprocessError):
+        return []
+    slices = re.findall(r"\(UUID: (MIG-[^)]+)\)", listed)
+    count = len(re.findall(r"^GPU ", listed, re.MULTILINE))
+    return slices or list(map(str, range(count)))
+
+
 def visible_gpus() -> list[str]:
-    """As `CUDA_VISIBLE_DEVICES` names them. Asking torch would take seconds."""
-    if (named := os.getenv("CUDA_VISIBLE_DEVICES")) is not None:
+    """As `gpu_variable` names them. Asking torch would take seconds."""
+    if (named := os.getenv(gpu_variable())) is not None:
         names = [name.strip() for name in named.split(",")]
         # CUDA reads the list up to the first entry that names no device.
         ends = (n for n, name in enumerate(names) if name[:1] in ("", "-"))
         return names[: next(ends, None)]
-    try:
-        listed = subprocess.run(
-            ["nvidia-smi", "-L"], capture_output=True, check=True, timeout=120
-        ).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
-    count = sum(line.startswith(b"GPU ") for line in listed.splitlines())
-    return list(map(str, range(count)))
+    if (of_rocm := os.getenv("ROCR_VISIBLE_DEVICES")) is not None:
+        # HIP counts within that list.
+        return [str(n) for n, name in enumerate(of_rocm.split(",")) if name]
+    return listed_gpus()
 
 
 class Gpus:
@@ -49,7 +66,7 @@ class Gpus:
     def shown_to(self, wanted: int | list[int], picked: list[str]) -> dict[str, str]:
         """A script with a list of ids picks its own among all of them."""
         names = self.distinct if isinstance(wanted, list) else picked
-        return {"CUDA_VISIBLE_DEVICES": ",".join(names)} if picked else {}
+        return {gpu_variable(): ",".join(names)} if picked else {}
 
 
 def free_port(taken: Collection[int]) -> int:

@@ -1,6 +1,7 @@
 """Moving things between devices."""
 
 import copy
+from collections import UserDict
 from collections.abc import Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -16,7 +17,9 @@ def to_device(value: Any, device: torch.device) -> Any:
         value = value.pin_memory()  # or the copy would block
     if isinstance(value, (Tensor, nn.Module)):
         return value.to(device, non_blocking=device.type == "cuda")
-    if callable(getattr(type(value), "to", None)):  # such as a PackedSequence
+    # The `to` of Hugging Face's batches, which are UserDicts, would block.
+    has_own_way = callable(getattr(type(value), "to", None))  # such as a PackedSequence
+    if has_own_way and not isinstance(value, UserDict):
         value = copy.copy(value)
         moved = value.to(device)
         return value if moved is None else moved

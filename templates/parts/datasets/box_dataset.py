@@ -1,5 +1,6 @@
 """What the built-in detection datasets share."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -36,6 +37,30 @@ class AnnotatedImage:
     source: Path  # the file that lists the boxes
     boxes: list[Box] | None = field(default_factory=list)  # None: not labelled
     size: tuple[float, float] = (1, 0)  # the width and height that the source gives
+
+
+def require_upright(angle: Any) -> None:
+    """CVAT writes a turned box as it was before the turn."""
+    if float(angle or 0) % 180:
+        raise ValueError(
+            f"a box has a rotation of {angle}, and only upright ones count"
+        )
+
+
+def require_objects(images: Sequence[AnnotatedImage], training: bool) -> None:
+    """Crowds and difficult boxes are neither trained on nor scored."""
+    boxes = [box for image in images for box in image.boxes or []]
+    left_out = sum(box.iscrowd or box.difficult for box in boxes)
+    if boxes and (left_out == len(boxes) or (training and 2 * left_out > len(boxes))):
+        sys.exit(
+            f"{images[0].source}: {left_out} of {len(boxes)} objects would be left out as "
+            "`iscrowd` or `difficult`. Set that to 0 for ordinary objects."
+        )
+    for image in images:
+        if not all(
+            map(math.isfinite, (c for b in image.boxes or [] for c in b.corners))
+        ):
+            sys.exit(f"{image.source}: a box of {image.path.name} is not finite.")
 
 
 def keep_trainable(target: dict[str, Any]) -> dict[str, Any]:
@@ -87,6 +112,7 @@ class BoxDataset(Dataset[Any]):
         corners = [max(box.corners) for image in images for box in image.boxes or []]
         if corners and max(corners) <= 1:
             sys.exit(f"The boxes of {images[0].source} are fractions, and not pixels.")
+        require_objects(images, training)
         flawed = [
             i.path.name for i in images if not all(b.has_size() for b in i.boxes or [])
         ]

@@ -11,16 +11,26 @@ import numpy as np
 import torch
 from hotcoco import mask as coco_masks
 
-from parts.datasets.box_dataset import AnnotatedImage, Box, BoxDataset
+from parts.datasets.box_dataset import AnnotatedImage, Box, BoxDataset, require_upright
 
 
 def read_coco_box(entry: dict[str, Any], name: str) -> Box:
+    if len(entry["bbox"]) != 4:
+        raise ValueError(f"a `bbox` has four numbers, and not {entry['bbox']}")
     x, y, width, height = map(float, entry["bbox"])
-    area = float(entry.get("area", width * height))
+    area = width * height if entry.get("area") is None else float(entry["area"])
     box = Box(
         name, [x, y, x + width, y + height], area, bool(int(entry.get("iscrowd", 0)))
     )
     box.outline = entry.get("segmentation")
+    attributes = entry.get("attributes")
+    if isinstance(attributes, dict):
+        require_upright(attributes.get("rotation"))
+        if box.iscrowd and "occluded" in attributes and isinstance(box.outline, dict):
+            raise ValueError(
+                "CVAT writes each brushed mask as a crowd, which is never trained on or "
+                "scored. Set `iscrowd` to 0, or remove the `attributes` of real crowds"
+            )
     return box
 
 
@@ -56,7 +66,10 @@ def read_coco(path: Path, folder: Path) -> tuple[list[AnnotatedImage], dict[str,
         name = names[entry["category_id"]]
         if used.setdefault(name, entry["category_id"]) != entry["category_id"]:
             raise ValueError(f"two categories in use have the name {name!r}")
-        boxes[entry["image_id"]].append(read_coco_box(entry, name))
+        try:
+            boxes[entry["image_id"]].append(read_coco_box(entry, name))
+        except ValueError as error:
+            raise ValueError(f"annotation {place}: {error}") from error
     return list(images.values()), {names[i]: i for i in sorted(names)} | used
 
 
@@ -91,12 +104,20 @@ class CocoDataset(BoxDataset):
 class CocoMaskDataset(CocoDataset):
     """Also draws each object's mask."""
 
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        for image in self.images:
+            for box in image.boxes or []:
+                if not box.outline:
+                    lack = (
+                        f"a {box.name!r} box of {image.path.name} has no `segmentation`"
+                    )
+                    sys.exit(f"{image.source}: {lack}.")
+
     def make_target(self, boxes: list[Box], size: tuple[int, int]) -> dict[str, Any]:
         masks = np.zeros((len(boxes), *size), np.uint8)
         for mask, box in zip(masks, boxes, strict=True):
             outline = box.outline
-            if outline is None:
-                raise ValueError(f"A {box.name!r} box has no `segmentation`.")
             if isinstance(outline, list):
                 polygons = [polygon for polygon in outline if len(polygon) >= 6]
                 if polygons:

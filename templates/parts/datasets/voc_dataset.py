@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from parts.datasets.box_dataset import AnnotatedImage, Box, BoxDataset
+from parts.datasets.box_dataset import AnnotatedImage, Box, BoxDataset, require_upright
 
 
 def list_voc_images(root: Path, split: Path) -> list[AnnotatedImage]:
@@ -45,6 +45,7 @@ def read_voc_boxes(image: AnnotatedImage) -> None:
         ]
         if None in texts:
             raise ValueError(f"the `bndbox` of a {name} lacks a corner")
+        require_upright(entry.findtext("attributes/attribute[name='rotation']/value"))
         x1, y1, x2, y2 = (float(str(text)) for text in texts)
         difficult = entry.findtext("difficult", "").strip().lower() in ("1", "true")
         image.boxes.append(

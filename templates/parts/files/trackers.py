@@ -12,6 +12,7 @@ from typing import Any
 import wandb
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
+from mlflow.exceptions import MlflowException
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
@@ -62,6 +63,34 @@ def tensorboard_tracker(
         yield track
 
 
+def mlflow_run(client: Any, experiment: str, folder: Path) -> str:
+    """The id of this folder's run. A server that does not know it gets a new one."""
+    path = folder / "mlflow_run_id"
+    if path.exists() and path.read_text():
+        try:
+            return str(client.get_run(path.read_text()).info.run_id)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+    if not client.get_experiment_by_name(experiment):
+        try:
+            client.create_experiment(experiment)
+        except MlflowException:
+            if not client.get_experiment_by_name(
+                experiment
+            ):  # Or another job was quicker.
+                raise
+    number = client.get_experiment_by_name(experiment).experiment_id
+    path.write_text(client.create_run(number, run_name=folder.name).info.run_id)
+    return path.read_text()
+
+
+def mlflow_name(tag: str) -> str:
+    """It must also be a plain relative path, so no part of it is empty or a dot."""
+    parts = re.sub(r"[^\w./ -]", "_", tag).split("/")
+    return "/".join(part if part.strip(".") else f"_{part}" for part in parts)
+
+
 @contextmanager
 def mlflow_tracker(
     folder: Path, _step: int, flags: dict[str, Any]
@@ -69,12 +98,7 @@ def mlflow_tracker(
     store = os.getenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder.resolve()}/mlflow.db")
     client = MlflowClient(store)
     name = os.getenv("MLFLOW_EXPERIMENT_NAME", "Default")
-    found = client.get_experiment_by_name(name)
-    experiment = found.experiment_id if found else client.create_experiment(name)
-    run = remembered(
-        folder / "mlflow_run_id",
-        lambda: client.create_run(experiment, run_name=folder.name).info.run_id,
-    )
+    run = mlflow_run(client, name, folder)
     client.update_run(run, "RUNNING")
     known = client.get_run(run).data.params  # MLflow lets none of them change.
     new = [Param(k, str(v)) for k, v in as_parameters(flags).items() if k not in known]
@@ -92,7 +116,7 @@ def mlflow_tracker(
         now = int(1000 * time.time())
         if step > sent[record["mode"]]:
             values = tagged(record) | {f"{record['mode']}/step": step}
-            allowed = {re.sub(r"[^\w./ -]", "_", tag): v for tag, v in values.items()}
+            allowed = {mlflow_name(tag): v for tag, v in values.items()}
             client.log_batch(run, [Metric(k, v, now, step) for k, v in allowed.items()])
 
     try:

@@ -28,3 +28,8 @@ def spaced_rate(
         if updates <= 0:
             return 1.0
     return 0.0 if updates % interval else rate(updates)
+
+
+def quickly_falling_rate(momentum: float, updates: int) -> float:
+    """As timm's warm-up. It soon forgets the first weights, however short the run is."""
+    return float(max(momentum, (1 + updates) ** (-2 / 3)))

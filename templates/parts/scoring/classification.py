@@ -10,13 +10,30 @@ from torch import Tensor
 from parts.scoring.ranks import Gather, alone
 
 
+def true_classes(targets: Tensor, scores: Tensor, ignored: int = -100) -> Tensor:
+    """A label for each row of `scores`, from labels, or from rows that add up to 1."""
+    if scores.dim() != 2 or scores.shape[1] == 1 or scores.isnan().any():
+        found = "NaN" if scores.isnan().any() else scores.shape
+        raise ValueError(f"Expected a score per class, but got {found}.")
+    if targets.shape == scores.shape:
+        if ((targets.double().sum(1) - 1).abs() > 0.02).any():
+            remedy = "`eval.type` needs a metric of your own"
+            raise ValueError(f"A sample has several classes, or none: {remedy}.")
+        targets = targets.double().argmax(1)
+    labels = targets.flatten().long()
+    is_class = (labels >= 0) & (labels < scores.shape[1]) | (labels == ignored)
+    if (
+        len(labels) != len(scores)
+        or not (is_class & (labels == targets.flatten())).all()
+    ):
+        expected = f"a label from 0 to {scores.shape[1] - 1} for each sample"
+        raise ValueError(f"`eval.type` takes {expected}, but got {targets}.")
+    return labels
+
+
 def top1_hits(scores: Tensor, targets: Tensor, ignored: int = -100) -> list[bool]:
     """Whether each sample's class has the highest score. The loss ignores one label."""
-    if scores.dim() != 2 or scores.shape[1] == 1:
-        raise ValueError(f"Expected a score per class, but got {scores.shape}.")
-    if targets.shape == scores.shape:
-        targets = targets.argmax(1)
-    labels = targets.view(len(scores))
+    labels = true_classes(targets, scores, ignored)
     return (scores.argmax(1) == labels)[labels != ignored].tolist()
 
 
@@ -34,6 +51,26 @@ def chosen_class(scores: Any) -> int:
     return int(scores.argmax() if scores.dim() else scores)
 
 
+def ranked_classes(
+    predictions: Any, targets: Any, ignored: int
+) -> tuple[Tensor, Tensor]:
+    """For the samples that count: the classes from the best on, and the true one."""
+    scores = as_batch(predictions).cpu()
+    truth = as_batch(targets).cpu()
+    if scores.dim() == 1 and not scores.is_floating_point():  # predicted labels
+        ranked = scores.long()[:, None]
+        classes = max(2, int(truth.max()) + 1)
+        if truth.dim() == 2 and truth.shape[1] > 1:
+            classes = truth.shape[1]
+        labels = true_classes(
+            truth, torch.zeros(1).expand(len(scores), classes), ignored
+        )
+    else:
+        labels = true_classes(truth, scores, ignored)
+        ranked = scores.argsort(dim=1, descending=True, stable=True)
+    return ranked[labels != ignored], labels[labels != ignored]
+
+
 class Hits:
     """Counts the samples whose class is among their k highest scores."""
 
@@ -43,17 +80,10 @@ class Hits:
         self.counts = Counter[str]()
 
     def add(self, predictions: Any, targets: Any) -> None:
-        ranked = as_batch(predictions)
-        labels = as_batch(targets)
-        if ranked.dim() == 2 and ranked.shape[1] > 1:
-            if labels.shape == ranked.shape:
-                labels = labels.argmax(1)
-            ranked = ranked.argsort(dim=1, descending=True, stable=True)
-        elif ranked.dim() != 1 or ranked.is_floating_point():
-            raise ValueError(f"Expected a score per class, but got {ranked.shape}.")
-        labels = labels.view(len(ranked)).cpu()
-        hits = ranked.view(len(ranked), -1).cpu() == labels[:, None]
-        hits = hits[labels != self.ignored]
+        ranked, labels = ranked_classes(predictions, targets, self.ignored)
+        hits = ranked == labels[:, None]
+        if ranked.shape[1] == 1 and max(self.topk) > 1:
+            raise ValueError("`eval.topk` needs a score per class, and not labels.")
         self.counts.update({f"top{k}": int(hits[:, :k].sum()) for k in self.topk})
         self.counts["samples"] += len(hits)
 

@@ -2,10 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
-
-from torch import Tensor
 
 from parts.scoring.ranks import Gather, alone
 
@@ -13,14 +11,17 @@ from parts.scoring.ranks import Gather, alone
 class Means:
     """Weighted means by name. Not every batch or rank needs to give every name."""
 
-    def __init__(self) -> None:
+    def __init__(self, sums_loss: bool = False) -> None:
+        self.sums_loss = sums_loss  # Its batches' losses are sums, and so is the set's.
         self.totals = Counter[str]()
         self.counts = Counter[str]()
 
     def add(self, values: Mapping[str, Any], weight: Any) -> None:
         weight = weight and float(values.get("num_samples", weight))
         for name, value in values.items():
-            if name != "num_samples" and weight:
+            if name == "loss" and self.sums_loss and weight:
+                self.totals[name] += float(value)
+            elif name != "num_samples" and weight:
                 self.totals[name] += float(value) * weight
                 self.counts[name] += weight
 
@@ -30,15 +31,7 @@ class Means:
         for own_totals, own_counts in gather((self.totals, self.counts)):
             totals.update(own_totals)
             counts.update(own_counts)
-        return {name: totals[name] / counts[name] for name in totals}
-
-
-def counted_samples(targets: Any, indices: Sequence[int], ignored: int) -> int:
-    """The samples that a batch really has, and that the loss does not ignore."""
-    if not (indices and isinstance(targets, Tensor) and targets.dim()):
-        return len(indices)
-    is_counted = (targets != ignored) | targets.is_floating_point()
-    return int(is_counted.reshape(len(targets), -1).any(1).sum())
+        return {name: totals[name] / counts.get(name, 1) for name in totals}
 
 
 def with_values(metrics: Mapping[str, float]) -> dict[str, float]:

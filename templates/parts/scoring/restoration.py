@@ -6,9 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import conv2d
-
-from parts.base.warning import warn_once
 
 
 def self_ensemble(restore: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
@@ -30,7 +27,6 @@ class Pixels:
     crop_border: int
     channel: str
     quantize: bool
-    warned: bool = False
 
     def of(self, image: Tensor) -> Tensor:
         """The axes of the result are frame, channel, row and column."""
@@ -47,19 +43,23 @@ class Pixels:
             raise ValueError(f"`eval.crop_border` leaves nothing of {image.shape}.")
         return pixels[..., border : height - border, border : width - border]
 
+    def require_in_range(self, target: Tensor) -> None:
+        """Clamping and rounding would spoil an image that has another range."""
+        is_outside = (target / self.data_range - 0.5).abs().max() > 0.75
+        is_dim = target.max() <= 1 < self.data_range / 100 and (target % 1).any()
+        if self.quantize and (is_outside or is_dim):
+            raise ValueError(
+                f"A target runs from {target.min():g} to {target.max():g}. "
+                "Set `eval.data_range`, or `eval.quantize: false`."
+            )
+
     def pairs(self, predictions: Any, targets: Any) -> Iterator[tuple[Tensor, Tensor]]:
         for prediction, target in zip(predictions, targets, strict=True):
             if prediction.shape != target.shape:
                 raise ValueError(
                     f"The output is {prediction.shape}, the target {target.shape}."
                 )
-            is_outside = (target / self.data_range - 0.5).abs().max() > 0.75
-            if is_outside and self.quantize and not self.warned:
-                self.warned = True
-                warn_once(
-                    f"A target runs from {target.min():g} to {target.max():g} "
-                    "and is clamped. Set `eval.data_range`, or `eval.quantize: false`."
-                )
+            self.require_in_range(target)
             yield self.of(prediction), self.of(target)
 
 
@@ -78,8 +78,15 @@ def ssim(output: Tensor, target: Tensor) -> float:
     window = (-torch.arange(-5, 6).double().square() / (2 * 1.5**2)).softmax(0)
 
     def blur(image: Tensor) -> Tensor:
-        columns = conv2d(image.flatten(0, 1)[:, None], window.view(1, 1, 11, 1))
-        return conv2d(columns, window.view(1, 1, 1, 11))
+        for axis in (-2, -1):  # `conv2d` is several times slower in float64.
+            length = image.shape[axis] - 10
+            total = image.narrow(axis, 0, length) * window[0]
+            for shift in range(1, 11):
+                total.add_(
+                    image.narrow(axis, shift, length), alpha=float(window[shift])
+                )
+            image = total
+        return image
 
     output_mean = blur(output)
     target_mean = blur(target)

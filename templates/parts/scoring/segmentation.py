@@ -1,15 +1,19 @@
 """Scoring label maps."""
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from parts.datasets.labels import classes_of
 from parts.scoring.ranks import Gather, alone
 
 
 def label_map(prediction: Tensor) -> Tensor:
     """A class per pixel, from such a map or from scores by class."""
+    if prediction.isnan().any():
+        raise ValueError("Expected a score per class, but got NaN.")
     if prediction.dim() > 2 and len(prediction) > 1:
         return prediction.argmax(0)
     if prediction.is_floating_point():
@@ -25,17 +29,24 @@ class PixelCounts:
         self.ignore_index = ignore_index
         self.ignored = ignored  # by the loss
         self.counts = torch.zeros(classes * classes, dtype=torch.long)
+        self.has_left_out = False  # any pixel, for its `ignore_index`
 
     def add(self, predictions: Any, targets: Any) -> None:
         for prediction, target in zip(predictions, targets, strict=True):
             predicted = label_map(prediction)
-            true = torch.as_tensor(target, device=predicted.device).long()
+            target = torch.as_tensor(target, device=predicted.device)
+            true = target.long()
+            if (true != target).any():
+                raise ValueError(
+                    "`eval.type: miou` takes whole labels. Has a transform scaled the masks?"
+                )
             if true.squeeze().shape != predicted.squeeze().shape:
                 raise ValueError(
                     f"The output is {predicted.shape}, the target {true.shape}."
                 )
             true = true.reshape(predicted.shape)
             counted = (true != self.ignore_index) & (true != self.ignored)
+            self.has_left_out |= bool((true == self.ignore_index).any())
             pairs = torch.stack([true[counted], predicted[counted].long()])
             if len(outside := pairs[(pairs < 0) | (pairs >= self.classes)]):
                 raise ValueError(
@@ -53,14 +64,21 @@ class PixelCounts:
         right = counts.diagonal()
         true = counts.sum(1)
         predicted = counts.sum(0)
+        if any(gather(self.has_left_out)) and self.classes > 1 and not true[1:].any():
+            sys.exit(
+                f"The masks hold only 0 and {self.ignore_index}, which is `eval.ignore_index`. "
+                "Give the objects the label 1."
+            )
         iou = right / (true + predicted - right)
+        for label in {self.ignore_index, self.ignored} & set(range(self.classes)):
+            iou[label] = torch.nan  # It is in no mean, though it may be predicted.
         accuracy = right / true
         metrics = {
             "mIoU": iou.nanmean(),
             "mAcc": accuracy.nanmean(),
             "aAcc": right.sum() / true.sum(),
         }
-        names = getattr(dataset, "classes", range(self.classes))
+        names = classes_of(dataset) or range(self.classes)
         for name, own_iou, own_accuracy in zip(names, iou, accuracy, strict=False):
             metrics |= {f"IoU/{name}": own_iou, f"Acc/{name}": own_accuracy}
         return {name: float(value) for name, value in metrics.items()}

@@ -74,10 +74,44 @@ def without_ignored(
         return None
     if isinstance(targets, Tensor) and isinstance(predictions, Tensor):
         is_label = targets.dim() == 1 and not targets.is_floating_point()
-        if is_label and (targets == ignored).any():
-            kept = targets != ignored
+        if is_label and (targets.long() == ignored).any():
+            kept = targets.long() != ignored
             return (predictions[kept], targets[kept]) if kept.any() else None
     return predictions, targets
+
+
+class LogitsTogether:
+    """Joins batches for a classification metric of torchmetrics.
+
+    In each update it takes scores for probabilities if they all lie between 0 and 1,
+    as a few logits may. So a batch waits for one that shows what the scores are.
+    """
+
+    def __init__(self, metric: Any) -> None:
+        self.metric = metric
+        self.held: list[tuple[Tensor, Tensor]] = []
+        self.holds_logits = False
+
+    def update(self, scores: Any, targets: Any) -> None:
+        if not (torch.is_tensor(scores) and scores.is_floating_point()):
+            self.metric.update(scores, targets)
+            return
+        are_logits = bool(((scores < 0) | (scores > 1)).any())
+        fits = not self.held or self.held[0][0].shape[1:] == scores.shape[1:]
+        if (are_logits and self.holds_logits) or not fits:
+            self.hand_over()
+        self.held.append((scores, targets))
+        self.holds_logits |= are_logits
+
+    def hand_over(self) -> None:
+        if self.held:
+            self.metric.update(*map(torch.cat, zip(*self.held, strict=True)))
+        self.held = []
+        self.holds_logits = False
+
+    def compute(self) -> Any:
+        self.hand_over()
+        return self.metric.compute()
 
 
 class FedMetric:
@@ -95,6 +129,11 @@ class FedMetric:
             # One rank sees every sample, so torchmetrics must not wait for the others.
             for module in metric.modules():
                 vars(module)["distributed_available_fn"] = lambda: False
+            kinds = [kind for each in metric.modules() for kind in type(each).__mro__]
+            if any(
+                k.__module__.startswith("torchmetrics.classification") for k in kinds
+            ):
+                self.metric = LogitsTogether(metric)
 
     def add(self, predictions: Any, targets: Any) -> None:
         self.is_fed = True

@@ -1,12 +1,13 @@
 """Telling layers apart, for a learning rate of their own."""
 
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
-from parts.training.freezing import matching
+from parts.training.freezing import NORM_LAYERS, matching
 
 
 def named_layers(model: nn.Module, layers: Sequence[Sequence[str]]) -> dict[Any, int]:
@@ -55,3 +56,20 @@ def in_deformable_conv(model: nn.Module, owner: str) -> bool:
 
 def is_depthwise(module: nn.Module) -> bool:
     return isinstance(module, nn.Conv2d) and module.groups == module.in_channels > 1
+
+
+def is_norm(module: nn.Module) -> bool:
+    """timm and transformers have many of their own, which share only a kind of name."""
+    if isinstance(module, NORM_LAYERS):
+        return True
+    names = [kind.__name__ for kind in type(module).__mro__]
+    is_named = any(re.search(r"Norm|GRN$", name) for name in names)
+    sizes = [parameter.shape for parameter in module.parameters(recurse=False)]
+    has_no_matrix = all(sum(side > 1 for side in size) <= 1 for size in sizes)
+    is_layer = isinstance(module, (nn.Linear, nn.modules.conv._ConvNd))
+    return is_named and has_no_matrix and not is_layer
+
+
+def has_a_group_for_each_channel(module: nn.Module) -> bool:
+    """OpenMMLab calls that depthwise, even where there is just one channel."""
+    return isinstance(module, nn.Conv2d) and module.groups == module.in_channels

@@ -1,13 +1,14 @@
 """Training one model on several processes, where DDP alone does not do."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
+from torch.nn.functional import embedding
 
 
 class Apply(nn.Module):
@@ -79,3 +80,16 @@ def after_each_backward(model: nn.Module, action: Callable[[Any], None]) -> None
         parameter.requires_grad_()  # A frozen one takes no hook, but may train later.
         on_gradient(parameter, queue)
         parameter.requires_grad_(trains)
+
+
+def no_loss(model: nn.Module, parameters: Iterable[Tensor]) -> Any:
+    """0, as a function of `parameters`. A sparse embedding gets a sparse gradient."""
+    tables = (nn.Embedding, nn.EmbeddingBag)
+    sparse = {m.weight for m in model.modules() if isinstance(m, tables) and m.sparse}
+    total: Any = 0
+    for parameter in parameters:
+        if parameter in sparse:
+            first_row = parameter.new_zeros(1, dtype=torch.long)
+            parameter = embedding(first_row, parameter, sparse=True)
+        total = total + 0 * parameter.sum()
+    return total

@@ -17,9 +17,9 @@ from torch.utils.data import IterableDataset
 
 from parts.base.modules import Modules, bare_code
 from parts.base.secrets import usable_flags, without_passwords
+from parts.datasets.labels import classes_of
 from parts.files.unpickling import load_safely
 from runtime.core.names import SOURCE, State
-from runtime.data.class_names import classes_of
 from runtime.folder.work_folder import WorkFolder
 
 

@@ -51,9 +51,6 @@ def without_skipped(weights: State, patterns: Sequence[str]) -> State:
 
 
 def explain_misfits(own: State, weights: State, path: str, strict: bool) -> None:
-    if own and not own.keys() & weights.keys():
-        first = list(weights)[:3]
-        sys.exit(f"No weight in {path} fits the model; it starts with {first}.")
     misfits = "".join(
         f"\n  {k}: {list(v.shape)} in the file, {list(own[k].shape)} in the model"
         for k, v in weights.items()
@@ -68,11 +65,17 @@ def explain_misfits(own: State, weights: State, path: str, strict: bool) -> None
 
 def fill_model(model: nn.Module, weights: State, path: str, strict: bool) -> None:
     """Unless `strict`, the model may have weights that the file lacks."""
-    explain_misfits(model.state_dict(), weights, path, strict)
-    try:
+    own = model.state_dict(keep_vars=True)
+    if own and not own.keys() & weights.keys():
+        first = list(weights)[:3]
+        sys.exit(f"No weight in {path} fits the model; it starts with {first}.")
+    try:  # A module may give its buffers their shapes as it loads them.
         missing, unexpected = model.load_state_dict(weights, strict=False)
     except RuntimeError as error:
+        explain_misfits(own, weights, path, strict)
         sys.exit(f"{path} does not fit. {error}")
+    loaded = {id(own[name]) for name in own.keys() & weights.keys()}
+    missing = [name for name in missing if id(own.get(name)) not in loaded]  # or tied
     if missing and (strict or len(unexpected) == len(weights)):
         sys.exit(f"{path} lacks the weights {missing}.")
     report = log.warning if missing or unexpected else log.info

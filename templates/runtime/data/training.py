@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from parts.base.devices import to_device
+from parts.base.warning import warn_once
 from runtime.core.progress import Progress
 from runtime.core.randomness import reseed
 from runtime.core.stopping import stop
@@ -67,6 +68,19 @@ class TrainLoader:
             self.loaded = start_loading(self.loader)
         return self.loaded
 
+    def stand_in(self) -> Any:
+        """For a batch that `collate` has emptied, the next in the order that it has not."""
+        progress = self.jobs.progress
+        order = np.roll(self.jobs.order(progress.epoch), -progress.sample)
+        seed = f"{self.jobs.seed} stand in {progress.iteration} {world.rank}"
+        for start in range(0, len(order), progress.share):
+            indices = order[start : start + progress.share].tolist()
+            batch = self.loader.dataset[seed, indices, progress.epoch]
+            if batch is not None:
+                warn_once("`data.collate` has emptied a batch. A later one stands in.")
+                return batch
+        return None
+
 
 def train_batches(
     loader: Any, progress: Progress, seed: int, waits: list[float]
@@ -77,6 +91,10 @@ def train_batches(
     loaded = iter(loader)
     while progress.epoch == epoch and not (progress.finished or stop.agreed):
         batch = next(loaded)
+        if batch is None and isinstance(loader, TrainLoader):
+            batch = loader.stand_in()
+        if batch is None:
+            raise ValueError("`data.collate` has left no sample to train on.")
         waits.append(time.perf_counter() - asked)
         reseed(seed, progress.iteration, world.rank)  # So a resume draws alike.
         yield to_device(batch, world.device)

@@ -1,4 +1,4 @@
-"""The moving average of the weights"""
+"""The moving average of the weights."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from parts.base.warning import warn_once
 from parts.training.buffers import buffers_of, set_buffers
 from parts.training.members import lerp_each, parameters_by_name
+from parts.training.spectral_norm import fitted_vectors, vector_names
 from runtime.core.names import State
 
 
@@ -64,11 +66,18 @@ class MovingAverage:
     def applied(self) -> Iterator[None]:
         """Inside the block, the model has the averaged weights."""
         trained = {name: self.raw[name].detach().clone() for name in self.average}
+        fitted = self.fitted_vectors()
+        live = {name: self.model.get_buffer(name).clone() for name in fitted}
         self.assign(self.average)
+        set_buffers(self.model, fitted)
         try:
             yield
         finally:
             self.assign(trained)
+            set_buffers(self.model, live)
+
+    def fitted_vectors(self) -> State:
+        return fitted_vectors(self.model, self.average)
 
     def averaged_weights(self) -> State:
         weights = self.model.state_dict()
@@ -76,11 +85,13 @@ class MovingAverage:
         for name, parameter in parameters_by_name(self.model).items():
             if id(parameter) in averages:
                 weights[name] = averages[id(parameter)]
+        weights.update(self.fitted_vectors())
         return weights
 
     def state_dict(self) -> State:
         """The trained weights, since a checkpoint's own are the average."""
         raw = {name: self.raw[name].detach() for name in self.average}
+        raw |= {name: self.model.get_buffer(name) for name in vector_names(self.model)}
         return {"raw": raw, "updates": self.updates}
 
     def load_state_dict(self, state: State) -> None:
@@ -90,7 +101,21 @@ class MovingAverage:
         for name, average in self.average.items():
             average.copy_(self.loaded[name])
         self.assign(state["raw"])
+        vectors = state["raw"].keys() & vector_names(self.model)
+        set_buffers(self.model, {name: state["raw"][name] for name in vectors})
         self.loaded = {}
+
+
+def warn_if_start_remains(ema: MovingAverage, updates: int) -> None:
+    remaining = 1.0
+    for update in range(updates):
+        remaining *= 1 - ema.rate(update)
+        if remaining < 0.1:
+            return
+    warn_once(
+        f"At the end, `ema` will still be {remaining:.0%} the weights that the run began "
+        "with. Raise its `momentum`, or leave that out."
+    )
 
 
 class MovingAverageWithBuffers(MovingAverage):
@@ -99,11 +124,12 @@ class MovingAverageWithBuffers(MovingAverage):
     def restart(self) -> None:
         super().restart()
         buffers = buffers_of(self.model)
+        vectors = vector_names(self.model)
         self.buffers = {
             name: widened(buffer)
             for name, buffer in buffers.items()
             if buffer.is_floating_point() and not buffer.is_sparse
-            if buffer.isfinite().all()
+            if buffer.isfinite().all() and name not in vectors
         }
         named = self.model.named_buffers()
         lazy = [name for name, buffer in named if nn.parameter.is_lazy(buffer)]

@@ -6,7 +6,12 @@ from torch import nn
 
 from parts.base.warning import warn_once
 from parts.training.freezing import NORM_LAYERS
-from parts.training.layers import in_deformable_conv, is_depthwise
+from parts.training.layers import (
+    has_a_group_for_each_channel,
+    in_deformable_conv,
+    is_depthwise,
+    is_norm,
+)
 from parts.training.members import parameters_by_name
 from runtime.core.names import State
 
@@ -19,18 +24,21 @@ def multipliers_of(model: nn.Module, name: str, rules: State) -> tuple[float, fl
         if key in f"{owner}.{kind}":
             return custom[key].get("lr_mult", 1.0), custom[key].get("decay_mult", 1.0)
     module = model.get_submodule(owner)
-    if isinstance(module, NORM_LAYERS):
-        return 1.0, rules.get("norm_decay_mult", 1.0)
+    convention = rules.get("convention")
+    in_norm = isinstance(module, NORM_LAYERS) if convention else is_norm(module)
     in_dcn = in_deformable_conv(model, owner)
+    is_bias = kind == "bias" and not in_dcn
+    lr_mult = rules.get("bias_lr_mult", 1.0) if is_bias and not in_norm else 1.0
     if in_dcn and "conv_offset" in owner:
         return rules.get("dcn_offset_lr_mult", 1.0), 1.0
-    lr_mult = decay_mult = 1.0
-    if kind == "bias" and not in_dcn:
-        lr_mult = rules.get("bias_lr_mult", 1.0)
-        decay_mult = rules.get("bias_decay_mult", 1.0)
-    if is_depthwise(module):
-        decay_mult = rules.get("dwconv_decay_mult", 1.0)
-    return lr_mult, decay_mult
+    depthwise = has_a_group_for_each_channel if convention else is_depthwise
+    fits = {"norm": in_norm, "dwconv": depthwise(module), "bias": is_bias}
+    if convention == "mmengine":  # It passes over a rule that is not set.
+        order = [k for k in ("norm", "bias", "dwconv") if f"{k}_decay_mult" in rules]
+    else:
+        order = ["norm", "dwconv", "bias"]
+    first = next((rule for rule in order if fits[rule]), None)
+    return lr_mult, rules.get(f"{first}_decay_mult", 1.0)
 
 
 def check_rules(model: nn.Module, rules: State) -> None:

@@ -1,8 +1,8 @@
 """The order that a sampler gives."""
 
-from array import array
 import itertools
 import sys
+from array import array
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,9 @@ class SampledOrder:
         first = list(itertools.islice(indices, 1))
         keys = itertools.chain(first, indices)
         if first and isinstance(first[0], (int, np.integer)):
-            order = np.asarray(array("q", keys))  # A list would take five times the memory.
+            order = np.asarray(
+                array("q", keys)
+            )  # A list would take five times the memory.
         else:
             order = np.array(list(keys))
         if order.shape != (self.samples,):

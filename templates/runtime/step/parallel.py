@@ -13,6 +13,7 @@ from parts.training.optimizers import trainable
 from parts.training.parallel import (
     after_each_backward,
     average_used_gradients,
+    no_loss,
     with_synchronized_norms,
 )
 from runtime.core.names import log
@@ -29,11 +30,16 @@ def distribute(
         return model
     world.gather(None)  # Slow starters are awaited under the longer timeout.
     parallel = DistributedDataParallel(
-        model, find_unused_parameters=find_unused_parameters
+        model,
+        find_unused_parameters=find_unused_parameters,
+        gradient_as_bucket_view=True,
     )
     parallel.broadcast_buffers = broadcast_buffers  # after their first copy
     vars(parallel)["trained"] = [p.requires_grad for p in model.parameters()]
-    if world.size > 2:
+    is_exact = (
+        world.device.type == "cpu" or torch.are_deterministic_algorithms_enabled()
+    )
+    if world.size > 2 and is_exact:
         # DDP regroups gradients after its first pass, which reorders sums of three or
         # more. A throwaway pass makes a resumed run add up as an unbroken one does.
         empty_pass(parallel, trainable(model))
@@ -45,7 +51,7 @@ def empty_pass(parallel: Any, parameters: list[nn.Parameter]) -> None:
     """A pass that adds 0 to the gradients of `parameters`, and needs no batch."""
     model = parallel.module
     parallel.module = nn.Module()
-    parallel.module.forward = lambda _: sum(0 * p.sum() for p in parameters)
+    parallel.module.forward = lambda _: no_loss(model, parameters)
     parallel.require_forward_param_sync = False  # It broadcasts no buffers either.
     parallel(None).backward()
     parallel.module = model

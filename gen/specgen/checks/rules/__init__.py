@@ -22,6 +22,7 @@ from specgen.features import (  # noqa: F401
     slurm,
     step,
     streams,
+    weighing,
 )
 from specgen.features.evaluation import rules as evaluation_rules  # noqa: F401
 from specgen.features.schedules import rules as schedule_rules  # noqa: F401

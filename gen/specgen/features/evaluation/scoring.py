@@ -21,6 +21,7 @@ from specgen.features.evaluation.records import (
 )
 from specgen.features.evaluation.validating import held_out_contexts
 from specgen.features.step import ignored_label, in_evaluation, plan_step
+from specgen.features.weighing import plan_weighing
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ def batch_scorers(has: Switches, code: Code) -> list[Scorer]:
     kinds = has.kinds
     pair = "predictions, targets"
     if has.scores_images or "loss" in kinds:
-        scorers.append(Scorer("means", "Means()", result="means.result(world.gather)"))
+        start = plan_weighing(has, code).means if "loss" in has.kinds else "Means()"
+        scorers.append(Scorer("means", start, result="means.result(world.gather)"))
     if has.counts_top1:
         hits = "np.concatenate(world.gather(hits))" if has.distributed else "hits"
         result = f'{{"top1": float(np.mean({hits}))}}'
@@ -141,7 +143,13 @@ def whole_set_result(kind: str, has: Switches, code: Code) -> str:
         names = '["background", *class_names(dataset)]'
         return f"score_confusion(box_pairs(records, {pairing(has, code)}), {names}, args.work_dir, of_boxes=True)"
     if kind == "confusion":
-        return f"score_confusion(confused, classes_of(dataset{target_key(has, code)}), args.work_dir)"
+        ignored = [ignored_label(has)]
+        if has.prediction_kind == "label_map":
+            ignored.append(code.value("eval.ignore_index"))
+        names = f"classes_of(dataset{target_key(has, code)})"
+        return (
+            f"score_confusion(confused, {names}, args.work_dir, [{', '.join(ignored)}])"
+        )
     if kind == "dataset":
         given = f", **{code.value('eval.options')}" if has.spec["eval.options"] else ""
         return f'named_numbers(dataset.evaluate(results{given}), "score")'
@@ -174,6 +182,7 @@ def loading(has: Switches, code: Code) -> str:
     skip = "" if has.tests_strictly else f", skip={code.value('load_from.skip')}"
     load = f"load_weights(model, args.test, strict={has.tests_strictly}{skip})"
     reads = has.built_in_datasets or has.pictures or has.tests_loss_parameters
+    reads |= has.own_test_set
     if has.may_test_initial_weights:
         return (
             f"checkpoint = {load} if args.test else {{}}"

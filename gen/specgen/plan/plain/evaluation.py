@@ -18,6 +18,7 @@ from specgen.features.evaluation.records import (
 )
 from specgen.features.evaluation.scoring import Scorer, converted, labelled, options
 from specgen.features.step import ignored_label
+from specgen.features.weighing import plan_weighing
 from specgen.plan.plain.shape import Shape
 
 PAIR = "predictions, targets"
@@ -56,7 +57,8 @@ def batch_scorers(has: Shape, code: Code) -> list[Scorer]:
     ignored = ignored_label(has)
     scorers = []
     if has.scores_images or "loss" in has.kinds:
-        scorers.append(Scorer("means", "Means()", result=f"means.result({gather})"))
+        start = plan_weighing(has, code).means if "loss" in has.kinds else "Means()"
+        scorers.append(Scorer("means", start, result=f"means.result({gather})"))
     if has.counts_top1:
         share = (
             "sum(gather(correct)) / sum(gather(total))" if gather else "correct / total"

@@ -64,19 +64,31 @@ def layer_branches(entry: Entry, code: Code) -> list[Branch]:
     if rules["dcn_offset_lr_mult"]:
         is_offset = 'in_deformable_conv(model, owner) and "conv_offset" in owner'
         branches.append(Branch(is_offset, given("dcn_offset_lr_mult")))
-    if rules["dwconv_decay_mult"] or rules["bias_decay_mult"]:
-        decay = given("dwconv_decay_mult")
-        if rules["bias_lr_mult"]:
-            is_both = f"is_depthwise(module) and {IS_BIAS}"
-            branches.append(Branch(is_both, given("bias_lr_mult"), decay))
-        branches.append(Branch("is_depthwise(module)", "1", decay))
-    if rules["bias_lr_mult"] or rules["bias_decay_mult"]:
+    convention = rules["convention"].value
+    norm = "isinstance(module, NORM_LAYERS)" if convention else "is_norm(module)"
+    depthwise = (
+        "has_a_group_for_each_channel(module)" if convention else "is_depthwise(module)"
+    )
+    biases_first = convention == "mmengine" and rules["bias_decay_mult"]
+    if biases_first:
         branches.append(
             Branch(IS_BIAS, given("bias_lr_mult"), given("bias_decay_mult"))
         )
-    if branches or rules["norm_decay_mult"]:
-        is_norm = "isinstance(module, NORM_LAYERS)"
-        branches.insert(0, Branch(is_norm, "1", given("norm_decay_mult")))
+    if rules["dwconv_decay_mult"] or (rules["bias_decay_mult"] and not biases_first):
+        decay = given("dwconv_decay_mult")
+        if rules["bias_lr_mult"] and not biases_first:
+            is_both = f"{depthwise} and {IS_BIAS}"
+            branches.append(Branch(is_both, given("bias_lr_mult"), decay))
+        branches.append(Branch(depthwise, "1", decay))
+    if (rules["bias_lr_mult"] or rules["bias_decay_mult"]) and not biases_first:
+        branches.append(
+            Branch(IS_BIAS, given("bias_lr_mult"), given("bias_decay_mult"))
+        )
+    if biases_first and not rules["norm_decay_mult"]:
+        is_both = f'{norm} and kind == "bias"'
+        branches.insert(0, Branch(is_both, "1", given("bias_decay_mult")))
+    elif branches or rules["norm_decay_mult"]:
+        branches.insert(0, Branch(norm, "1", given("norm_decay_mult")))
     return branches
 
 

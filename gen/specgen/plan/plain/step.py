@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from specgen.basis.code import Code
 from specgen.features.step import (
     forward_calls,
-    held_out_weight,
     in_training,
     inputs_and_targets,
     model_output,
     transformed_batch,
 )
+from specgen.features.weighing import Weighing, plan_weighing
 from specgen.plan.plain.shape import Shape
 
 
@@ -31,7 +31,7 @@ class Step:
     reader: str
     # On held-out data:
     held_out_losses: str
-    held_out_weight: str
+    weighing: Weighing
 
 
 def wrapper(has: Shape) -> str:
@@ -75,5 +75,5 @@ def plan_step(has: Shape, code: Code) -> Step:
         output=output,
         reader=reader,
         held_out_losses=held_out_losses,
-        held_out_weight=held_out_weight(has, code) if is_pair else "len(indices)",
+        weighing=plan_weighing(has, code, is_pair and not has.takes_turns),
     )

@@ -6,6 +6,7 @@ Their libraries are imported where they are used, since training does not need t
 import shutil
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,7 +20,7 @@ from runtime.features.export.example import Example, largest_gap, named_tensors
 
 # Those of other weights, and records that could tell more than the model.
 EARLIER_FILES = (
-    *("model[.-]*", "adapter_*", "config.json"),
+    *("model[.-]*", "adapter_*", "config.json", "state_dict.safetensors"),
     *("runs.jsonl", "uncommitted_*.diff", "export.log", "status.json"),
 )
 
@@ -28,8 +29,16 @@ def export_safetensors(example: Example, folder: Path) -> float:
     from safetensors.torch import load_file, save_file
 
     path = folder / "model.safetensors"
-    if path.exists():  # `save_pretrained` has written it, and it has been checked.
-        return 0.0
+    if path.exists():  # `save_pretrained` has written it, perhaps under other names.
+        model = example.rebuild()
+        _, unknown = model.load_state_dict(load_file(path), strict=False)
+        with suppress(ValueError):
+            if not unknown:
+                return largest_gap(example.predictions_of(model), example.expected)
+        path = folder / "state_dict.safetensors"
+        log.info(
+            f"model.safetensors is for `from_pretrained`. {path.name} is the model's own."
+        )
     # The format knows no shared tensors, so each name gets a copy.
     state = {
         k: v.cpu().contiguous().clone() for k, v in example.model.state_dict().items()
@@ -40,14 +49,29 @@ def export_safetensors(example: Example, folder: Path) -> float:
     return largest_gap(example.predictions_of(model), example.expected)
 
 
+def adapter_hint(model: nn.Module, loaded: nn.Module) -> str:
+    """What an adapter that gives other outputs than the model lacks."""
+    theirs = dict(loaded.named_buffers())
+    for name, buffer in model.named_buffers():
+        if name in theirs and not buffer.cpu().equal(theirs[name].cpu()):
+            remedy = (
+                "Name that module in `freeze`, or among the adapter's `modules_to_save`"
+            )
+            return f". Training has moved the statistics in {name}. {remedy}"
+    return ". A new head must be among the adapter's `modules_to_save`"
+
+
 def export_pretrained(example: Example, folder: Path) -> float:
     model: Any = example.model
     if not hasattr(model, "save_pretrained"):
         raise ValueError(f"{type(model).__name__} has no `save_pretrained`")
     model.save_pretrained(str(folder))
     if (folder / "adapter_config.json").exists():  # peft's, without the model under it
-        loaded = type(model).from_pretrained(example.rebuild().unload(), str(folder))
-        hint = ". A new head must be among the adapter's `modules_to_save`"
+        other = example.rebuild()
+        # Prompt tuning puts no layer into its base, and so has none to unload.
+        base = other.unload() if hasattr(other, "unload") else other.get_base_model()
+        loaded = type(model).from_pretrained(base, str(folder))
+        hint = adapter_hint(model, loaded)
     else:
         loaded = type(model).from_pretrained(str(folder))
         hint = ""

@@ -31,6 +31,7 @@ from runtime.core.names import State
 from runtime.core.world import on_main, world
 from runtime.features.accumulation import gradients_of, mean_gradients
 from runtime.features.background_saves import BackgroundFiles
+from runtime.features.fsdp.shard_metadata import SafeShardReader
 from runtime.features.fsdp.sharding import shard_checkpoint, shard_like
 from runtime.folder.work_folder import WorkFolder
 
@@ -84,7 +85,9 @@ def read_shards(path: Path, rest: State, allocate: Callable[..., Tensor]) -> Sta
     checkpoint: State = map_shards(rest, make_room)
     warnings.filterwarnings("ignore", ".*load in a single process")
     try:
-        dcp.load(shards, checkpoint_id=path, process_group=world.group)
+        dcp.load(
+            shards, storage_reader=SafeShardReader(path), process_group=world.group
+        )
     except dcp.CheckpointException as error:
         sys.exit(f"Cannot read {path}: {first_cause(error)}")
     return checkpoint

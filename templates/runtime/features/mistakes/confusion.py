@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from parts.base.devices import to_cpu
-from parts.scoring.classification import chosen_class
+from parts.scoring.classification import ranked_classes
 from parts.scoring.detections import Record
 from runtime.core.world import world
 from runtime.features.mistakes.matching import paired_boxes, paired_labels
@@ -28,9 +27,8 @@ class ClassPairs:
         self.counts = Counter[tuple[int, int]]()
 
     def add(self, predictions: Any, targets: Any) -> None:
-        targets = to_cpu(targets)  # Reading a GPU's numbers one by one is slow.
-        pairs = zip(map(chosen_class, targets), map(chosen_class, to_cpu(predictions)))
-        self.counts.update(pair for pair in pairs if pair[0] != self.ignored)
+        ranked, labels = ranked_classes(predictions, targets, self.ignored)
+        self.counts.update(zip(labels.tolist(), ranked[:, 0].tolist(), strict=True))
 
     def total(self) -> Counter[tuple[int, int]]:
         return sum(world.gather(self.counts), Counter())
@@ -108,7 +106,11 @@ def write_matrix(matrix: Any, names: Sequence[str], folder: Path) -> None:
 
 
 def score_confusion(
-    pairs: Counter[Any], classes: Sequence[str], folder: Path, of_boxes: bool = False
+    pairs: Counter[Any],
+    classes: Sequence[str],
+    folder: Path,
+    ignored: Sequence[int] = (),
+    of_boxes: bool = False,
 ) -> dict[str, float]:
     """As scikit-learn's figures: over the classes that occur, with 0 for 0 / 0."""
     if not pairs:
@@ -125,7 +127,7 @@ def score_confusion(
     right = matrix.diagonal()
     true = matrix.sum(1)
     predicted = matrix.sum(0)
-    present = np.flatnonzero(true + predicted)
+    present = np.setdiff1d(np.flatnonzero(true + predicted), ignored)
     figures = {
         "precision": right / predicted.clip(1),
         "recall": right / true.clip(1),

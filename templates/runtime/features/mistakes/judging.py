@@ -8,12 +8,12 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from parts.datasets.class_names import class_names
+from parts.datasets.labels import classes_of
 from parts.scoring.classification import chosen_class
 from parts.scoring.detections import detection_record
 from parts.scoring.images import as_picture, class_colours, in_view, with_boxes
 from parts.scoring.segmentation import label_map
 from runtime.core.names import State
-from runtime.data.class_names import classes_of
 from runtime.features.mistakes.matching import paired_boxes, paired_labels
 
 Verdict = tuple[float, Callable[[], Image.Image]]  # the errors, and how to draw them

@@ -1,0 +1,95 @@
+"""Padded sentences, and models on which a number could go wrong without a word."""
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, spectral_norm
+from torch.utils.data import TensorDataset, random_split
+
+from toys.faults import trip
+
+
+def sentences(count=12, padded=True, mapping=False):
+    """One of them has no label at all."""
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(9, (count, 6), generator=generator)
+    labels = tokens.clone()
+    for row in range(count if padded else 0):
+        labels[row, [5, 2, 6, 0, 3][row % 5] :] = -100
+    if mapping:
+        return [{"input_ids": t, "labels": own} for t, own in zip(tokens, labels)]
+    return list(zip(tokens, labels))
+
+
+class Tagger(nn.Module):
+    def __init__(self, sparse=False):
+        super().__init__()
+        self.table = nn.Embedding(9, 4, sparse=sparse)
+        self.head = nn.Linear(4, 9)
+
+    def forward(self, tokens):
+        trip("step" if self.training else "evaluate")
+        return self.head(self.table(tokens)).mT
+
+
+def language_model():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    drops = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    sizes = {"n_positions": 6, "n_embd": 8, "n_layer": 1, "n_head": 1}
+    return GPT2LMHeadModel(GPT2Config(vocab_size=9, **sizes, **drops))
+
+
+def noise(count):
+    inputs = torch.randn(count, 4)
+    return TensorDataset(inputs, inputs[:, :3].argmax(1))
+
+
+def part_of_noise(part):
+    return random_split(noise(24), [12, 12])[part]
+
+
+def named(classes, seed=0):
+    inputs = torch.randn(8, 4, generator=torch.Generator().manual_seed(seed))
+    dataset = TensorDataset(inputs, torch.arange(8) % 2)
+    dataset.classes = classes
+    return torch.utils.data.Subset(dataset, range(8))
+
+
+def holes():
+    return [None] * 4 + list(named([]))
+
+
+def readable(samples):
+    kept = [sample for sample in samples if sample is not None]
+    return torch.utils.data.default_collate(kept) if kept else None
+
+
+class Normed(nn.Sequential):
+    def __init__(self):
+        layers = [parametrizations.spectral_norm(nn.Linear(4, 4)), nn.Tanh()]
+        super().__init__(*layers, spectral_norm(nn.Linear(4, 3)))
+
+    def forward(self, inputs):
+        trip("step" if self.training else "evaluate")
+        return super().forward(inputs)
+
+
+class Probe(nn.Sequential):
+    def __init__(self):
+        super().__init__(
+            nn.BatchNorm1d(4).requires_grad_(False).eval(), nn.Linear(4, 3)
+        )
+
+
+class Forgetful(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.adapter = nn.Linear(4, 3)
+
+
+class InBfloat16(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3, dtype=torch.bfloat16)
+
+    def forward(self, inputs):
+        return super().forward(inputs.bfloat16())
