@@ -49,6 +49,7 @@ from torch.optim import Optimizer
 from torch.utils.data import (
     ConcatDataset,
     DataLoader,
+    Dataset,
     IterableDataset,
     default_collate,
     get_worker_info,
@@ -184,7 +185,7 @@ def train(model: nn.Module) -> None:
     }
     checkpoints = Checkpoints(state, steps, train_set, val_set)
     model.train()
-    done = checkpoints.resume(hooks.begin)
+    done = checkpoints.resume(EPOCHS * steps, hooks.begin)
     reopen_window(parallel)
     last = EPOCHS * steps
     if args.smoke:
@@ -291,6 +292,7 @@ def main() -> None:
         dataset = seeded(build_val_set)
         trained_classes = checkpoint.get("meta", {}).get("CLASSES") or []
         require_classes(trained_classes, dataset, "the test's data")
+        warn_of_edits(Modules(["."]), checkpoint)
         metrics = evaluate(model, dataset)
         if RANK == 0:
             print("test", json.dumps(metrics))
@@ -318,7 +320,7 @@ class Runner:
         self.model = model
         self.optimizer = optimizer
         self.data_loader = loader_for_hooks(dataset, steps, BATCH_SIZE)
-        self.mode = None
+        self.mode: str | None = None
         self.epoch = self.iter = self.inner_iter = 0
         self.max_epochs = EPOCHS
         self.max_iters = EPOCHS * steps
@@ -331,7 +333,7 @@ class Runner:
         self.logger.propagate = False
         self.metrics = {}
         self.should_stop = False
-        self.outputs = None  # until the first step
+        vars(self)["outputs"] = None  # until the first step
 
     def set_outputs(self, losses: dict[str, Any], batch: Any) -> None:
         self._latest = (losses, batch)
@@ -364,7 +366,7 @@ class Hooks:
         self.runner = runner
         self.steps = steps
         # A vote on the GPU would wait for the step.
-        self.voters = dist.new_group(backend="gloo") if RANKS > 1 else None
+        self.voters: Any = dist.new_group(backend="gloo") if RANKS > 1 else None
         for group in runner.optimizer.param_groups:
             group.setdefault("initial_lr", group["lr"])
 
@@ -457,7 +459,7 @@ def copy_from_rank_0(tensors: Iterator[Tensor]) -> None:
             dist.broadcast(tensor.data, 0)
 
 
-def distribute(model: nn.Module) -> nn.Module:
+def distribute(model: nn.Module) -> Any:
     if RANKS == 1:
         return model
     unused = FIND_UNUSED_PARAMETERS
@@ -474,11 +476,11 @@ def distribute(model: nn.Module) -> nn.Module:
         parallel.module = model
         model.zero_grad()
     parallel.broadcast_buffers = BROADCAST_BUFFERS
-    parallel.trained = [p.requires_grad for p in model.parameters()]
+    vars(parallel)["trained"] = [p.requires_grad for p in model.parameters()]
     return parallel
 
 
-def reopen_window(parallel: nn.Module) -> None:
+def reopen_window(parallel: Any) -> None:
     """DDP averages a restored gradient only if it has seen the parameter in use."""
     used = [p for p in parallel.parameters() if p.grad is not None and p.requires_grad]
     if RANKS > 1 and used:
@@ -491,7 +493,7 @@ def reopen_window(parallel: nn.Module) -> None:
         parallel.module = model
 
 
-def follow_freezing(parallel: nn.Module) -> nn.Module:
+def follow_freezing(parallel: Any) -> Any:
     """DDP averages only the parameters that trained when it was made."""
     trained = [p.requires_grad for p in parallel.parameters()]
     if RANKS == 1 or trained == parallel.trained:
@@ -525,7 +527,7 @@ def reseed(*position: int | str) -> None:
 
 
 @dataclass
-class Reader:
+class Reader(Dataset):
     """Turns a job, a seed and some indices, into the same samples in any worker."""
 
     dataset: Any
@@ -594,6 +596,11 @@ def val_batches(dataset: Any) -> Iterator[Any]:
 # --- Small helpers ---
 
 
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
+
+
 def imported_files() -> list[Path]:
     """The sources of the modules that are imported, but for installed ones."""
     modules = list(sys.modules.values())
@@ -601,6 +608,14 @@ def imported_files() -> list[Path]:
     library = re.compile(r"(site|dist)-packages|/lib/python3")
     own = [name for name in names if name.endswith(".py") and not library.search(name)]
     return [Path(os.path.abspath(name)) for name in own]
+
+
+def late_imports(name: str, source: bytes) -> Iterator[str]:
+    """The files that a module's functions import, which only a worker may ever do."""
+    pattern = r"(?m)^[ \t]+(?:from|import) (\.?)(\w[\w.]*)"
+    for dot, module in re.findall(pattern, source.decode(errors="replace")):
+        package = Path(name).parent if dot else Path()
+        yield f"{package.joinpath(*module.split('.')).as_posix()}.py"
 
 
 def bare_code(source: bytes | str) -> ast.Module:
@@ -632,6 +647,8 @@ class Modules:
         for path in (folder / name for folder in self.folders):
             if name not in self.sources and path.is_file():
                 self.sources[name] = path.read_bytes()
+                for late in late_imports(name, self.sources[name]):
+                    self.watch(late)
 
     def checksums(self, name: str) -> list[int]:
         source = self.sources.get(name, b"")
@@ -650,6 +667,13 @@ class Modules:
     def state_dict(self) -> dict[str, list[int]]:
         self.notice_imports()
         return {name: self.checksums(name) for name in sorted(self.sources)}
+
+
+def warn_of_edits(modules: Modules, checkpoint: dict[str, Any]) -> None:
+    run = checkpoint.get("run") if "flags" in checkpoint else {}  # or another tool's
+    saved = (checkpoint if run is None else run).get("modules", {})
+    if changed := modules.changed_since(saved):
+        warn_once(f"{changed} have changed since the checkpoint's run.")
 
 
 # --- Schedules ---
@@ -852,7 +876,7 @@ def with_void_as_zero(losses: dict[str, Any], targets: Any, ignored: Any = -100)
     }
 
 
-def label_weights(labels: Tensor, criterion: Any = None) -> Tensor:
+def label_weights(labels: Tensor, criterion: Any = None) -> Any:
     """Each label's share in the denominator of cross-entropy."""
     labels = labels.long()
     counted = labels != ignored_by(criterion)
@@ -1028,6 +1052,21 @@ def is_norm(module: nn.Module) -> bool:
     return is_named and has_no_matrix and not is_layer
 
 
+# --- Weight files and trackers ---
+
+
+def flags_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The seed and the vars of the run that saved it, by their names in `args`."""
+    if "flags" in checkpoint:
+        return dict(checkpoint["flags"])
+    run = checkpoint.get("run", {})
+    flags = {k[2:].replace("-", "_"): v for k, v in run.get("flags", {}).items()}
+    for key, value in run.get("settings", {}).items():
+        if key == "seed" or key.startswith("vars."):
+            flags[key.removeprefix("vars.")] = value
+    return flags
+
+
 # --- Scorers ---
 
 
@@ -1068,7 +1107,7 @@ def parse_flags() -> None:
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     add("--test", type=Path, help="score this checkpoint, and train nothing")
     if tested := parser.parse_args().test:
-        flags = read_checkpoint(tested).get("flags", {})
+        flags = flags_in(read_checkpoint(tested))
         parser.set_defaults(**flags)
         print(f"Unless they are given, these flags are the tested run's: {flags}")
     parser.parse_args(namespace=args)
@@ -1200,9 +1239,19 @@ def claim_work_dir() -> None:
     if args.fresh and set(restarts) <= {None, "0"}:
         aside = args.work_dir / f"replaced_{time.time_ns()}"
         aside.mkdir()
-        for pattern in ["*.pth", "*.log*", "metrics.json", "test"]:
+        for pattern in [
+            "latest.pth",
+            "best.pth",
+            "epoch_*.pth",
+            "iter_*.pth",
+            "train.log*",
+            "metrics.json",
+            "status.json",
+        ]:
             for path in list(args.work_dir.glob(pattern)):
                 path.rename(aside / path.name)
+        if (args.work_dir / "test/metrics.json").exists():
+            (args.work_dir / "test").rename(aside / "test")
         print(f"The old run is now in {aside}.")
 
 
@@ -1221,7 +1270,7 @@ class Checkpoints:
         self.experiment += [f"flags {self.flags}", f"{RANKS} ranks"]
         self.modules = Modules(["."])
         names = {p: name for name, p in state["state_dict"].named_parameters()}
-        self.layout = [type(state["optimizer"]).__name__]  # what its state fits
+        self.layout: Any = [type(state["optimizer"]).__name__]  # what its state fits
         for group in state["optimizer"].param_groups:
             own = [(names.get(p), p.data.stride()) for p in group["params"]]
             self.layout.append(own)
@@ -1261,7 +1310,7 @@ class Checkpoints:
         read_checkpoint(unfinished)  # The user's state must load safely too.
         unfinished.replace(self.latest)  # A kill leaves the old file or the new one.
 
-    def resume(self, begin: Callable[..., None]) -> int:
+    def resume(self, last: int, begin: Callable[..., None]) -> int:
         """Load the last checkpoint, if there is one. Gives the iterations done."""
         path = gather(self.latest if self.latest.exists() else args.resume_from)[0]
         if not path:
@@ -1292,6 +1341,8 @@ class Checkpoints:
             checkpoint["optimizer"]["param_groups"] = ours["param_groups"]
         meta = checkpoint["meta"]  # An epoch may have had another length.
         done = round((meta["epoch"] + meta.get("part_of_epoch", 0)) * self.steps)
+        if changes and done >= last:
+            sys.exit(f"{path} has nothing left to train under these changes.")
         goes_on = is_named and (changes or not is_repeat)
         begin(done, lambda: self.restore(checkpoint), goes_on)
         if path != self.latest:

@@ -45,7 +45,13 @@ from torch.nn.functional import embedding
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    get_worker_info,
+)
 
 if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
     sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
@@ -145,7 +151,7 @@ def train(model: nn.Module) -> None:
     steps = math.ceil(order.samples / (BATCH_SIZE * RANKS))  # in an epoch
     state = {"state_dict": model, "optimizer": optimizer}
     checkpoints = Checkpoints(state, steps, train_set, val_set)
-    done = checkpoints.resume()
+    done = checkpoints.resume(EPOCHS * steps)
     log = Log(done, EPOCHS * steps, steps, checkpoints.run)
 
     history = []  # since the last line of the log
@@ -218,6 +224,7 @@ def main() -> None:
         require_classes(
             without_background(trained_classes), dataset, "the test's data", class_names
         )
+        warn_of_edits(Modules(["."]), checkpoint)
         metrics = evaluate(model, dataset)
         if RANK == 0:
             metrics = with_values(metrics)
@@ -268,7 +275,7 @@ def copy_from_rank_0(tensors: Iterator[Tensor]) -> None:
             dist.broadcast(tensor.data, 0)
 
 
-def distribute(model: nn.Module) -> nn.Module:
+def distribute(model: nn.Module) -> Any:
     if RANKS == 1:
         return model
     parallel = DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -304,7 +311,7 @@ def reseed(*position: int | str) -> None:
 
 
 @dataclass
-class Reader:
+class Reader(Dataset):
     """Turns a job, a seed and some indices, into the same samples in any worker."""
 
     dataset: Any
@@ -380,6 +387,11 @@ def val_batches(dataset: Any) -> Iterator[Any]:
 # --- Small helpers ---
 
 
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
+
+
 def imported_files() -> list[Path]:
     """The sources of the modules that are imported, but for installed ones."""
     modules = list(sys.modules.values())
@@ -387,6 +399,14 @@ def imported_files() -> list[Path]:
     library = re.compile(r"(site|dist)-packages|/lib/python3")
     own = [name for name in names if name.endswith(".py") and not library.search(name)]
     return [Path(os.path.abspath(name)) for name in own]
+
+
+def late_imports(name: str, source: bytes) -> Iterator[str]:
+    """The files that a module's functions import, which only a worker may ever do."""
+    pattern = r"(?m)^[ \t]+(?:from|import) (\.?)(\w[\w.]*)"
+    for dot, module in re.findall(pattern, source.decode(errors="replace")):
+        package = Path(name).parent if dot else Path()
+        yield f"{package.joinpath(*module.split('.')).as_posix()}.py"
 
 
 def bare_code(source: bytes | str) -> ast.Module:
@@ -418,6 +438,8 @@ class Modules:
         for path in (folder / name for folder in self.folders):
             if name not in self.sources and path.is_file():
                 self.sources[name] = path.read_bytes()
+                for late in late_imports(name, self.sources[name]):
+                    self.watch(late)
 
     def checksums(self, name: str) -> list[int]:
         source = self.sources.get(name, b"")
@@ -438,9 +460,11 @@ class Modules:
         return {name: self.checksums(name) for name in sorted(self.sources)}
 
 
-@cache
-def warn_once(text: str) -> None:
-    logging.getLogger("train").warning(f"WARNING: {text}")
+def warn_of_edits(modules: Modules, checkpoint: dict[str, Any]) -> None:
+    run = checkpoint.get("run") if "flags" in checkpoint else {}  # or another tool's
+    saved = (checkpoint if run is None else run).get("modules", {})
+    if changed := modules.changed_since(saved):
+        warn_once(f"{changed} have changed since the checkpoint's run.")
 
 
 # --- Schedules ---
@@ -737,6 +761,21 @@ def is_norm(module: nn.Module) -> bool:
     return is_named and has_no_matrix and not is_layer
 
 
+# --- Weight files and trackers ---
+
+
+def flags_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The seed and the vars of the run that saved it, by their names in `args`."""
+    if "flags" in checkpoint:
+        return dict(checkpoint["flags"])
+    run = checkpoint.get("run", {})
+    flags = {k[2:].replace("-", "_"): v for k, v in run.get("flags", {}).items()}
+    for key, value in run.get("settings", {}).items():
+        if key == "seed" or key.startswith("vars."):
+            flags[key.removeprefix("vars.")] = value
+    return flags
+
+
 # --- Scorers ---
 
 Record = dict[str, Any]
@@ -919,7 +958,7 @@ def parse_flags() -> None:
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     add("--test", type=Path, help="score this checkpoint, and train nothing")
     if tested := parser.parse_args().test:
-        flags = read_checkpoint(tested).get("flags", {})
+        flags = flags_in(read_checkpoint(tested))
         parser.set_defaults(**flags)
         print(f"Unless they are given, these flags are the tested run's: {flags}")
     parser.parse_args(namespace=args)
@@ -1025,9 +1064,19 @@ def claim_work_dir() -> None:
     if args.fresh and set(restarts) <= {None, "0"}:
         aside = args.work_dir / f"replaced_{time.time_ns()}"
         aside.mkdir()
-        for pattern in ["*.pth", "*.log*", "metrics.json", "test"]:
+        for pattern in [
+            "latest.pth",
+            "best.pth",
+            "epoch_*.pth",
+            "iter_*.pth",
+            "train.log*",
+            "metrics.json",
+            "status.json",
+        ]:
             for path in list(args.work_dir.glob(pattern)):
                 path.rename(aside / path.name)
+        if (args.work_dir / "test/metrics.json").exists():
+            (args.work_dir / "test").rename(aside / "test")
         print(f"The old run is now in {aside}.")
 
 
@@ -1046,7 +1095,7 @@ class Checkpoints:
         self.experiment += [f"flags {self.flags}", f"{RANKS} ranks"]
         self.modules = Modules(["."])
         names = {p: name for name, p in state["state_dict"].named_parameters()}
-        self.layout = [type(state["optimizer"]).__name__]  # what its state fits
+        self.layout: Any = [type(state["optimizer"]).__name__]  # what its state fits
         for group in state["optimizer"].param_groups:
             own = [(names.get(p), p.data.stride()) for p in group["params"]]
             self.layout.append(own)
@@ -1082,7 +1131,7 @@ class Checkpoints:
             os.fsync(file.fileno())
         unfinished.replace(self.latest)  # A kill leaves the old file or the new one.
 
-    def resume(self) -> int:
+    def resume(self, last: int) -> int:
         """Load the last checkpoint, if there is one. Gives the iterations done."""
         path = gather(self.latest if self.latest.exists() else args.resume_from)[0]
         if not path:
@@ -1111,6 +1160,8 @@ class Checkpoints:
             ours = self.state["optimizer"].state_dict()
             checkpoint["optimizer"]["param_groups"] = ours["param_groups"]
         done = checkpoint["meta"]["epoch"] * self.steps
+        if changes and done >= last:
+            sys.exit(f"{path} has nothing left to train under these changes.")
         for name, part in self.state.items():
             if name in checkpoint:
                 part.load_state_dict(checkpoint[name])

@@ -30,7 +30,13 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch import distributed as dist
-from torch.utils.data import ConcatDataset, DataLoader, default_collate, get_worker_info
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    default_collate,
+    get_worker_info,
+)
 
 if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
     sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
@@ -162,7 +168,7 @@ def reseed(*position: int | str) -> None:
 
 
 @dataclass
-class Reader:
+class Reader(Dataset):
     """Turns a job, a seed and some indices, into the same samples in any worker."""
 
     dataset: Any
@@ -279,6 +285,18 @@ def require_one_each(predictions: Any, indices: Sized) -> None:
 # --- Weight files and trackers ---
 
 
+def flags_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The seed and the vars of the run that saved it, by their names in `args`."""
+    if "flags" in checkpoint:
+        return dict(checkpoint["flags"])
+    run = checkpoint.get("run", {})
+    flags = {k[2:].replace("-", "_"): v for k, v in run.get("flags", {}).items()}
+    for key, value in run.get("settings", {}).items():
+        if key == "seed" or key.startswith("vars."):
+            flags[key.removeprefix("vars.")] = value
+    return flags
+
+
 def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
     """The weights in `checkpoint`, without what DDP, compiling and Lightning add to names."""
     own = {name.replace("_orig_mod.", ""): name for name in model.state_dict()}
@@ -346,7 +364,7 @@ def parse_flags() -> None:
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     add("--test", type=Path, help="score this checkpoint, and train nothing")
     if tested := parser.parse_args().test:
-        flags = read_checkpoint(tested).get("flags", {})
+        flags = flags_in(read_checkpoint(tested))
         parser.set_defaults(**flags)
         print(f"Unless they are given, these flags are the tested run's: {flags}")
     parser.parse_args(namespace=args)

@@ -15,6 +15,7 @@ Rendered from finetune.yaml: edit that, and run `specgen render` again.
 import argparse
 import ast
 import json
+import logging
 import math
 import os
 import platform
@@ -46,6 +47,7 @@ from torch.optim import Optimizer
 from torch.utils.data import (
     ConcatDataset,
     DataLoader,
+    Dataset,
     IterableDataset,
     default_collate,
     get_worker_info,
@@ -145,14 +147,14 @@ def train(model: nn.Module) -> None:
         sys.exit("data.train is a stream, which needs `script: full`.")
     require_classes(classes_of(train_set), val_set, "data.val")
     require_held_out(val_set, "data.val", seeded, lambda: train_set)
-    batches = len(train_set) / (BATCH_SIZE * RANKS)
-    steps = math.floor(batches) if DROP_LAST else math.ceil(batches)
+    exact = len(train_set) / (BATCH_SIZE * RANKS)
+    steps = math.floor(exact) if DROP_LAST else math.ceil(exact)
     if steps == 0:
         sys.exit(f"data.train has {len(train_set)} samples: too few for a batch.")
     best = Best(BEST_METRIC, BEST_RULE)
     state = {"state_dict": model, "optimizer": optimizer, "best": best}
     checkpoints = Checkpoints(state, steps, train_set, val_set)
-    done = checkpoints.resume()
+    done = checkpoints.resume(args.epochs * steps)
     log = Log(done, args.epochs * steps, steps, checkpoints.run)
 
     losses = []  # since the last line of the log
@@ -211,6 +213,7 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
 
 def main() -> None:
     parse_flags()
+    hide_in_output(without_passwords)  # A flag may be a URL.
     if args.smoke:
         scratch = TemporaryDirectory()  # It is removed when main ends.
         args.work_dir = Path(scratch.name)
@@ -225,6 +228,7 @@ def main() -> None:
         dataset = seeded(build_val_set)
         trained_classes = checkpoint.get("meta", {}).get("CLASSES") or []
         require_classes(trained_classes, dataset, "the test's data")
+        warn_of_edits(Modules(["."]), checkpoint)
         metrics = evaluate(model, dataset)
         if RANK == 0:
             metrics = with_values(metrics)
@@ -271,7 +275,7 @@ def copy_from_rank_0(tensors: Iterator[Tensor]) -> None:
             dist.broadcast(tensor.data, 0)
 
 
-def distribute(model: nn.Module) -> nn.Module:
+def distribute(model: nn.Module) -> Any:
     if RANKS == 1:
         return model
     parallel = DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -307,7 +311,7 @@ def reseed(*position: int | str) -> None:
 
 
 @dataclass
-class Reader:
+class Reader(Dataset):
     """Turns a job, a seed and some indices, into the same samples in any worker."""
 
     dataset: Any
@@ -380,6 +384,61 @@ def val_batches(dataset: Any) -> Iterator[Any]:
 # --- Small helpers ---
 
 
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
+
+
+HIDDEN = "***"
+URL_PASSWORD = re.compile(
+    r"(://[^/\s:@]*:(?!\d*/)|https?://(?=[\w-]{20,}@))([^\s'\"@]+(?:@[^/\s'\"@]*)*)@"
+)
+
+
+def without_passwords(value: Any) -> Any:
+    """In any nesting of lists and dicts, the password of each URL is hidden."""
+    if isinstance(value, dict):
+        return {key: without_passwords(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(without_passwords, value))
+    if isinstance(value, (str, os.PathLike)):
+        return URL_PASSWORD.sub(rf"\1{HIDDEN}@", str(value))
+    return value
+
+
+def usable_flags(
+    parser: argparse.ArgumentParser, saved: dict[str, Any]
+) -> dict[str, Any]:
+    """A run's flags, but for those that it has saved without their secrets."""
+    given = parser.parse_args()
+    for name, value in saved.items():
+        default = parser.get_default(name)
+        pattern = ".*".join(map(re.escape, str(value).split(HIDDEN)))
+        is_unknown = HIDDEN in str(value) and not re.fullmatch(pattern, str(default))
+        if is_unknown and getattr(given, name, None) == default:
+            parser.error(f"The run had {name} {value}. Give it with its secret.")
+    return {name: value for name, value in saved.items() if HIDDEN not in str(value)}
+
+
+class DiscreetStream:
+    """Stands in for stdout or stderr, so that no print or traceback shows a secret."""
+
+    def __init__(self, stream: Any, hide: Callable[[str], str]) -> None:
+        self.stream = stream
+        self.hide = hide
+
+    def write(self, text: str) -> Any:
+        return self.stream.write(self.hide(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+def hide_in_output(hide: Callable[[str], str]) -> None:
+    sys.stdout = DiscreetStream(sys.stdout, hide)
+    sys.stderr = DiscreetStream(sys.stderr, hide)
+
+
 def imported_files() -> list[Path]:
     """The sources of the modules that are imported, but for installed ones."""
     modules = list(sys.modules.values())
@@ -387,6 +446,14 @@ def imported_files() -> list[Path]:
     library = re.compile(r"(site|dist)-packages|/lib/python3")
     own = [name for name in names if name.endswith(".py") and not library.search(name)]
     return [Path(os.path.abspath(name)) for name in own]
+
+
+def late_imports(name: str, source: bytes) -> Iterator[str]:
+    """The files that a module's functions import, which only a worker may ever do."""
+    pattern = r"(?m)^[ \t]+(?:from|import) (\.?)(\w[\w.]*)"
+    for dot, module in re.findall(pattern, source.decode(errors="replace")):
+        package = Path(name).parent if dot else Path()
+        yield f"{package.joinpath(*module.split('.')).as_posix()}.py"
 
 
 def bare_code(source: bytes | str) -> ast.Module:
@@ -418,6 +485,8 @@ class Modules:
         for path in (folder / name for folder in self.folders):
             if name not in self.sources and path.is_file():
                 self.sources[name] = path.read_bytes()
+                for late in late_imports(name, self.sources[name]):
+                    self.watch(late)
 
     def checksums(self, name: str) -> list[int]:
         source = self.sources.get(name, b"")
@@ -438,31 +507,11 @@ class Modules:
         return {name: self.checksums(name) for name in sorted(self.sources)}
 
 
-HIDDEN = "***"
-URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)([^/\s'\"]+)@")
-
-
-def without_passwords(value: Any) -> Any:
-    """In any nesting of lists and dicts, the password of each URL is hidden."""
-    if isinstance(value, dict):
-        return {key: without_passwords(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(without_passwords, value))
-    if isinstance(value, (str, os.PathLike)):
-        return URL_PASSWORD.sub(rf"\1{HIDDEN}@", str(value))
-    return value
-
-
-def usable_flags(
-    parser: argparse.ArgumentParser, saved: dict[str, Any]
-) -> dict[str, Any]:
-    """A run's flags, but for those whose password it has not saved."""
-    given = without_passwords(vars(parser.parse_args()))
-    for name, value in saved.items():
-        is_default = given.get(name) == without_passwords(parser.get_default(name))
-        if HIDDEN in str(value) and is_default and given.get(name) != value:
-            parser.error(f"The run had {name} {value}. Give it with its password.")
-    return {name: value for name, value in saved.items() if HIDDEN not in str(value)}
+def warn_of_edits(modules: Modules, checkpoint: dict[str, Any]) -> None:
+    run = checkpoint.get("run") if "flags" in checkpoint else {}  # or another tool's
+    saved = (checkpoint if run is None else run).get("modules", {})
+    if changed := modules.changed_since(saved):
+        warn_once(f"{changed} have changed since the checkpoint's run.")
 
 
 # --- Datasets ---
@@ -594,7 +643,7 @@ def zero_if_void(loss: Tensor, targets: Any, ignored: Any = -100) -> Tensor:
     return loss.detach().masked_fill((targets.long() == ignored).all(), 0)
 
 
-def label_weights(labels: Tensor, criterion: Any = None) -> Tensor:
+def label_weights(labels: Tensor, criterion: Any = None) -> Any:
     """Each label's share in the denominator of cross-entropy."""
     labels = labels.long()
     counted = labels != ignored_by(criterion)
@@ -673,6 +722,21 @@ def keep_frozen_norms_in_eval(model: nn.Module, patterns: Sequence[str]) -> None
             module.eval()
 
 
+# --- Weight files and trackers ---
+
+
+def flags_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The seed and the vars of the run that saved it, by their names in `args`."""
+    if "flags" in checkpoint:
+        return dict(checkpoint["flags"])
+    run = checkpoint.get("run", {})
+    flags = {k[2:].replace("-", "_"): v for k, v in run.get("flags", {}).items()}
+    for key, value in run.get("settings", {}).items():
+        if key == "seed" or key.startswith("vars."):
+            flags[key.removeprefix("vars.")] = value
+    return flags
+
+
 # --- Scorers ---
 
 
@@ -741,7 +805,7 @@ class Means:
 
     def __init__(self, sums_loss: bool = False) -> None:
         self.sums_loss = sums_loss  # Its batches' losses are sums, and so is the set's.
-        self.totals = Counter[str]()
+        self.totals: Any = Counter[str]()
         self.counts = Counter[str]()
 
     def add(self, values: Mapping[str, Any], weight: Any) -> None:
@@ -793,7 +857,7 @@ def parse_flags() -> None:
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     add("--test", type=Path, help="score this checkpoint, and train nothing")
     if tested := parser.parse_args().test:
-        flags = read_checkpoint(tested).get("flags", {})
+        flags = flags_in(read_checkpoint(tested))
         flags = usable_flags(parser, flags)
         parser.set_defaults(**flags)
         print(f"Unless they are given, these flags are the tested run's: {flags}")
@@ -912,9 +976,19 @@ def claim_work_dir() -> None:
     if args.fresh and set(restarts) <= {None, "0"}:
         aside = args.work_dir / f"replaced_{time.time_ns()}"
         aside.mkdir()
-        for pattern in ["*.pth", "*.log*", "metrics.json", "test"]:
+        for pattern in [
+            "latest.pth",
+            "best.pth",
+            "epoch_*.pth",
+            "iter_*.pth",
+            "train.log*",
+            "metrics.json",
+            "status.json",
+        ]:
             for path in list(args.work_dir.glob(pattern)):
                 path.rename(aside / path.name)
+        if (args.work_dir / "test/metrics.json").exists():
+            (args.work_dir / "test").rename(aside / "test")
         print(f"The old run is now in {aside}.")
 
 
@@ -933,7 +1007,7 @@ class Checkpoints:
         self.experiment += [f"flags {self.flags}", f"{RANKS} ranks"]
         self.modules = Modules(["."])
         names = {p: name for name, p in state["state_dict"].named_parameters()}
-        self.layout = [type(state["optimizer"]).__name__]  # what its state fits
+        self.layout: Any = [type(state["optimizer"]).__name__]  # what its state fits
         for group in state["optimizer"].param_groups:
             own = [(names.get(p), p.data.stride()) for p in group["params"]]
             self.layout.append(own)
@@ -970,7 +1044,7 @@ class Checkpoints:
             os.fsync(file.fileno())
         unfinished.replace(path)  # A kill leaves the old file or the new one.
 
-    def resume(self) -> int:
+    def resume(self, last: int) -> int:
         """Load the last checkpoint, if there is one. Gives the iterations done."""
         own = [self.latest, args.work_dir / "best.pth"]
         path = gather(next(filter(Path.exists, own), args.resume_from))[0]
@@ -1003,6 +1077,8 @@ class Checkpoints:
         if not (is_comparable and (args.work_dir / "best.pth").exists()):
             checkpoint.pop("best", None)  # That score is not this folder's to beat.
         done = checkpoint["meta"]["epoch"] * self.steps
+        if changes and done >= last:
+            sys.exit(f"{path} has nothing left to train under these changes.")
         for name, part in self.state.items():
             if name in checkpoint:
                 part.load_state_dict(checkpoint[name])

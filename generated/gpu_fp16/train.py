@@ -14,6 +14,7 @@ Rendered from gpu_fp16.yaml: edit that, and run `specgen render` again.
 import argparse
 import ast
 import json
+import logging
 import math
 import os
 import platform
@@ -39,6 +40,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.data import (
     ConcatDataset,
     DataLoader,
+    Dataset,
     IterableDataset,
     default_collate,
     get_worker_info,
@@ -93,7 +95,7 @@ def train(model: nn.Module) -> None:
     steps = math.ceil(len(train_set) / (BATCH_SIZE * args.gpus))  # in an epoch
     state = {"state_dict": model, "optimizer": optimizer, "scaler": scaler}
     checkpoints = Checkpoints(state, steps, train_set, val_set)
-    done = checkpoints.resume()
+    done = checkpoints.resume(EPOCHS * steps)
     log = Log(done, EPOCHS * steps, steps, checkpoints.run)
 
     losses = []  # since the last line of the log
@@ -156,6 +158,7 @@ def main() -> None:
         dataset = seeded(build_val_set)
         trained_classes = checkpoint.get("meta", {}).get("CLASSES") or []
         require_classes(trained_classes, dataset, "the test's data")
+        warn_of_edits(Modules(["."]), checkpoint)
         metrics = evaluate(model, dataset)
         print("test", json.dumps(metrics))
         (args.work_dir / "metrics.json").write_text(json.dumps(metrics))
@@ -208,7 +211,7 @@ def reseed(*position: int | str) -> None:
 
 
 @dataclass
-class Reader:
+class Reader(Dataset):
     """Turns a job, a seed and some indices, into the same samples in any worker."""
 
     dataset: Any
@@ -277,6 +280,11 @@ def val_batches(dataset: Any) -> Iterator[Any]:
 # --- Small helpers ---
 
 
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
+
+
 def imported_files() -> list[Path]:
     """The sources of the modules that are imported, but for installed ones."""
     modules = list(sys.modules.values())
@@ -284,6 +292,14 @@ def imported_files() -> list[Path]:
     library = re.compile(r"(site|dist)-packages|/lib/python3")
     own = [name for name in names if name.endswith(".py") and not library.search(name)]
     return [Path(os.path.abspath(name)) for name in own]
+
+
+def late_imports(name: str, source: bytes) -> Iterator[str]:
+    """The files that a module's functions import, which only a worker may ever do."""
+    pattern = r"(?m)^[ \t]+(?:from|import) (\.?)(\w[\w.]*)"
+    for dot, module in re.findall(pattern, source.decode(errors="replace")):
+        package = Path(name).parent if dot else Path()
+        yield f"{package.joinpath(*module.split('.')).as_posix()}.py"
 
 
 def bare_code(source: bytes | str) -> ast.Module:
@@ -315,6 +331,8 @@ class Modules:
         for path in (folder / name for folder in self.folders):
             if name not in self.sources and path.is_file():
                 self.sources[name] = path.read_bytes()
+                for late in late_imports(name, self.sources[name]):
+                    self.watch(late)
 
     def checksums(self, name: str) -> list[int]:
         source = self.sources.get(name, b"")
@@ -333,6 +351,13 @@ class Modules:
     def state_dict(self) -> dict[str, list[int]]:
         self.notice_imports()
         return {name: self.checksums(name) for name in sorted(self.sources)}
+
+
+def warn_of_edits(modules: Modules, checkpoint: dict[str, Any]) -> None:
+    run = checkpoint.get("run") if "flags" in checkpoint else {}  # or another tool's
+    saved = (checkpoint if run is None else run).get("modules", {})
+    if changed := modules.changed_since(saved):
+        warn_once(f"{changed} have changed since the checkpoint's run.")
 
 
 # --- Datasets ---
@@ -453,6 +478,21 @@ def zero_if_void(loss: Tensor, targets: Any, ignored: Any = -100) -> Tensor:
     return loss.detach().masked_fill((targets.long() == ignored).all(), 0)
 
 
+# --- Weight files and trackers ---
+
+
+def flags_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The seed and the vars of the run that saved it, by their names in `args`."""
+    if "flags" in checkpoint:
+        return dict(checkpoint["flags"])
+    run = checkpoint.get("run", {})
+    flags = {k[2:].replace("-", "_"): v for k, v in run.get("flags", {}).items()}
+    for key, value in run.get("settings", {}).items():
+        if key == "seed" or key.startswith("vars."):
+            flags[key.removeprefix("vars.")] = value
+    return flags
+
+
 # --- Scorers ---
 
 
@@ -492,7 +532,7 @@ def parse_flags() -> None:
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     add("--test", type=Path, help="score this checkpoint, and train nothing")
     if tested := parser.parse_args().test:
-        flags = read_checkpoint(tested).get("flags", {})
+        flags = flags_in(read_checkpoint(tested))
         parser.set_defaults(**flags)
         print(f"Unless they are given, these flags are the tested run's: {flags}")
     parser.parse_args(namespace=args)
@@ -582,9 +622,19 @@ def claim_work_dir() -> None:
     if args.fresh and os.getenv("SLURM_RESTART_COUNT", "0") == "0":
         aside = args.work_dir / f"replaced_{time.time_ns()}"
         aside.mkdir()
-        for pattern in ["*.pth", "*.log*", "metrics.json", "test"]:
+        for pattern in [
+            "latest.pth",
+            "best.pth",
+            "epoch_*.pth",
+            "iter_*.pth",
+            "train.log*",
+            "metrics.json",
+            "status.json",
+        ]:
             for path in list(args.work_dir.glob(pattern)):
                 path.rename(aside / path.name)
+        if (args.work_dir / "test/metrics.json").exists():
+            (args.work_dir / "test").rename(aside / "test")
         print(f"The old run is now in {aside}.")
 
 
@@ -603,7 +653,7 @@ class Checkpoints:
         self.experiment += [f"flags {self.flags}"]
         self.modules = Modules(["."])
         names = {p: name for name, p in state["state_dict"].named_parameters()}
-        self.layout = [type(state["optimizer"]).__name__]  # what its state fits
+        self.layout: Any = [type(state["optimizer"]).__name__]  # what its state fits
         for group in state["optimizer"].param_groups:
             own = [(names.get(p), p.data.stride()) for p in group["params"]]
             self.layout.append(own)
@@ -635,7 +685,7 @@ class Checkpoints:
             os.fsync(file.fileno())
         unfinished.replace(self.latest)  # A kill leaves the old file or the new one.
 
-    def resume(self) -> int:
+    def resume(self, last: int) -> int:
         """Load the last checkpoint, if there is one. Gives the iterations done."""
         path = self.latest if self.latest.exists() else args.resume_from
         if not path:
@@ -664,6 +714,8 @@ class Checkpoints:
             ours = self.state["optimizer"].state_dict()
             checkpoint["optimizer"]["param_groups"] = ours["param_groups"]
         done = checkpoint["meta"]["epoch"] * self.steps
+        if changes and done >= last:
+            sys.exit(f"{path} has nothing left to train under these changes.")
         for name, part in self.state.items():
             if name in checkpoint:
                 part.load_state_dict(checkpoint[name])

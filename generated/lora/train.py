@@ -271,6 +271,7 @@ def test(folder: "WorkFolder") -> None:
     dataset = seeded(build_val_set)
     trained_classes = checkpoint.get("meta", {}).get("CLASSES") or []
     require_classes(trained_classes, dataset, "the test's data")
+    warn_of_edits(Modules(["."]), checkpoint)
     loader = held_out_loader(dataset)
     on_main(lambda: remove_earlier_outputs(folder.path))
     spool = Spool(folder.path)
@@ -289,6 +290,7 @@ def export(folder: "WorkFolder") -> None:
     model = seeded(build_model).to(world.device)
     load_initial_weights(model)  # Checkpoints leave out those that stay frozen.
     checkpoint = load_weights(model, args.export, strict=True)
+    warn_of_edits(Modules(["."]), checkpoint)
     on_main(lambda: record_start(folder, vars(args)))
     folder.write_status("running")
     classes = checkpoint.get("meta", {}).get("CLASSES", [])
@@ -323,11 +325,24 @@ def read_flags() -> None:
         adopt_flags(
             parser,
             given.export or given.test,
-            ["seed", "base", "data_root", "epochs", "num_classes", "size", "load_from"],
+            [
+                "work_dir",
+                "device",
+                "resume_from",
+                "fresh",
+                "smoke",
+                "test",
+                "no_validate",
+                "export",
+            ],
         )
     vars(args).update(vars(parser.parse_args()))
     if args.fresh and (args.resume_from or args.export or args.test):
         parser.error("--fresh starts a new run, so it takes no checkpoint")
+    if args.fresh and args.load_from and is_run_file(args.load_from, args.work_dir):
+        parser.error(
+            "--fresh would move the initial weights aside. Copy them elsewhere"
+        )
     if not (args.epochs >= 1):
         parser.error("--epochs must be at least 1")
     if not 0 <= args.seed < 2**32:
@@ -427,18 +442,17 @@ def describe_experiment(
         "eval.type": ["accuracy"],
     }
     datasets = describe_datasets(train_set, val_set)
-    flags = {
-        name: getattr(args, name)
-        for name in [
-            "seed",
-            "base",
-            "data_root",
-            "epochs",
-            "num_classes",
-            "size",
-            "load_from",
-        ]
-    }
+    harmless = [
+        "work_dir",
+        "device",
+        "resume_from",
+        "fresh",
+        "smoke",
+        "test",
+        "no_validate",
+        "export",
+    ]
+    flags = {k: v for k, v in vars(args).items() if k not in harmless}
     return Experiment(folder, settings, options, datasets, flags, Modules(["."]))
 
 
@@ -481,66 +495,15 @@ def to_cpu(value: Any) -> Any:
     return to_device(value, torch.device("cpu"))
 
 
-def imported_files() -> list[Path]:
-    """The sources of the modules that are imported, but for installed ones."""
-    modules = list(sys.modules.values())
-    names = [str(getattr(each, "__dict__", {}).get("__file__")) for each in modules]
-    library = re.compile(r"(site|dist)-packages|/lib/python3")
-    own = [name for name in names if name.endswith(".py") and not library.search(name)]
-    return [Path(os.path.abspath(name)) for name in own]
-
-
-def bare_code(source: bytes | str) -> ast.Module:
-    """Without comments, docstrings and layout."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        block: Any = node
-        is_block = isinstance(node, (ast.Module, ast.ClassDef, ast.FunctionDef))
-        if is_block and ast.get_docstring(block) is not None:
-            del block.body[0]
-    return tree
-
-
-class Modules:
-    """Checksums of the modules below `folders` that the run has imported, by path."""
-
-    def __init__(self, folders: Sequence[str]) -> None:
-        self.folders = [Path(os.path.abspath(folder)) for folder in folders]
-        self.sources: dict[str, bytes] = {}  # as this process has first seen them
-        self.of_code: dict[int, int] = {}  # by that of the bytes, since parsing is slow
-        self.notice_imports()
-
-    def notice_imports(self) -> None:
-        for path in set(imported_files()) - {Path(os.path.abspath(__file__))}:
-            if folder := next(filter(path.is_relative_to, self.folders), None):
-                self.watch(path.relative_to(folder).as_posix())
-
-    def watch(self, name: str) -> None:
-        for path in (folder / name for folder in self.folders):
-            if name not in self.sources and path.is_file():
-                self.sources[name] = path.read_bytes()
-
-    def checksums(self, name: str) -> list[int]:
-        source = self.sources.get(name, b"")
-        of_bytes = zlib.crc32(source)
-        if of_bytes not in self.of_code:
-            self.of_code[of_bytes] = zlib.crc32(ast.unparse(bare_code(source)).encode())
-        return [of_bytes, self.of_code[of_bytes]]
-
-    def changed_since(self, saved: dict[str, Any]) -> list[str]:
-        self.of_code.update(saved.values())
-        for name in saved:  # The run may import some of them only later.
-            self.watch(name)
-        changed = [name for name in saved if self.checksums(name)[1] != saved[name][1]]
-        return changed if self.folders else []
-
-    def state_dict(self) -> dict[str, list[int]]:
-        self.notice_imports()
-        return {name: self.checksums(name) for name in sorted(self.sources)}
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
 
 
 HIDDEN = "***"
-URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)([^/\s'\"]+)@")
+URL_PASSWORD = re.compile(
+    r"(://[^/\s:@]*:(?!\d*/)|https?://(?=[\w-]{20,}@))([^\s'\"@]+(?:@[^/\s'\"@]*)*)@"
+)
 
 
 def without_passwords(value: Any) -> Any:
@@ -557,12 +520,14 @@ def without_passwords(value: Any) -> Any:
 def usable_flags(
     parser: argparse.ArgumentParser, saved: dict[str, Any]
 ) -> dict[str, Any]:
-    """A run's flags, but for those whose password it has not saved."""
-    given = without_passwords(vars(parser.parse_args()))
+    """A run's flags, but for those that it has saved without their secrets."""
+    given = parser.parse_args()
     for name, value in saved.items():
-        is_default = given.get(name) == without_passwords(parser.get_default(name))
-        if HIDDEN in str(value) and is_default and given.get(name) != value:
-            parser.error(f"The run had {name} {value}. Give it with its password.")
+        default = parser.get_default(name)
+        pattern = ".*".join(map(re.escape, str(value).split(HIDDEN)))
+        is_unknown = HIDDEN in str(value) and not re.fullmatch(pattern, str(default))
+        if is_unknown and getattr(given, name, None) == default:
+            parser.error(f"The run had {name} {value}. Give it with its secret.")
     return {name: value for name, value in saved.items() if HIDDEN not in str(value)}
 
 
@@ -604,9 +569,79 @@ class Secrets:
         return text
 
 
-@cache
-def warn_once(text: str) -> None:
-    logging.getLogger("train").warning(f"WARNING: {text}")
+def imported_files() -> list[Path]:
+    """The sources of the modules that are imported, but for installed ones."""
+    modules = list(sys.modules.values())
+    names = [str(getattr(each, "__dict__", {}).get("__file__")) for each in modules]
+    library = re.compile(r"(site|dist)-packages|/lib/python3")
+    own = [name for name in names if name.endswith(".py") and not library.search(name)]
+    return [Path(os.path.abspath(name)) for name in own]
+
+
+def late_imports(name: str, source: bytes) -> Iterator[str]:
+    """The files that a module's functions import, which only a worker may ever do."""
+    pattern = r"(?m)^[ \t]+(?:from|import) (\.?)(\w[\w.]*)"
+    for dot, module in re.findall(pattern, source.decode(errors="replace")):
+        package = Path(name).parent if dot else Path()
+        yield f"{package.joinpath(*module.split('.')).as_posix()}.py"
+
+
+def bare_code(source: bytes | str) -> ast.Module:
+    """Without comments, docstrings and layout."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        block: Any = node
+        is_block = isinstance(node, (ast.Module, ast.ClassDef, ast.FunctionDef))
+        if is_block and ast.get_docstring(block) is not None:
+            del block.body[0]
+    return tree
+
+
+class Modules:
+    """Checksums of the modules below `folders` that the run has imported, by path."""
+
+    def __init__(self, folders: Sequence[str]) -> None:
+        self.folders = [Path(os.path.abspath(folder)) for folder in folders]
+        self.sources: dict[str, bytes] = {}  # as this process has first seen them
+        self.of_code: dict[int, int] = {}  # by that of the bytes, since parsing is slow
+        self.notice_imports()
+
+    def notice_imports(self) -> None:
+        for path in set(imported_files()) - {Path(os.path.abspath(__file__))}:
+            if folder := next(filter(path.is_relative_to, self.folders), None):
+                self.watch(path.relative_to(folder).as_posix())
+
+    def watch(self, name: str) -> None:
+        for path in (folder / name for folder in self.folders):
+            if name not in self.sources and path.is_file():
+                self.sources[name] = path.read_bytes()
+                for late in late_imports(name, self.sources[name]):
+                    self.watch(late)
+
+    def checksums(self, name: str) -> list[int]:
+        source = self.sources.get(name, b"")
+        of_bytes = zlib.crc32(source)
+        if of_bytes not in self.of_code:
+            self.of_code[of_bytes] = zlib.crc32(ast.unparse(bare_code(source)).encode())
+        return [of_bytes, self.of_code[of_bytes]]
+
+    def changed_since(self, saved: dict[str, Any]) -> list[str]:
+        self.of_code.update(saved.values())
+        for name in saved:  # The run may import some of them only later.
+            self.watch(name)
+        changed = [name for name in saved if self.checksums(name)[1] != saved[name][1]]
+        return changed if self.folders else []
+
+    def state_dict(self) -> dict[str, list[int]]:
+        self.notice_imports()
+        return {name: self.checksums(name) for name in sorted(self.sources)}
+
+
+def warn_of_edits(modules: Modules, checkpoint: dict[str, Any]) -> None:
+    run = checkpoint.get("run") if "flags" in checkpoint else {}  # or another tool's
+    saved = (checkpoint if run is None else run).get("modules", {})
+    if changed := modules.changed_since(saved):
+        warn_once(f"{changed} have changed since the checkpoint's run.")
 
 
 # --- Processes, seeds and the position in the run ---
@@ -1493,6 +1528,18 @@ def empty_pass(parallel: Any, parameters: list[nn.Parameter]) -> None:
 # --- Weight files and trackers ---
 
 
+def flags_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The seed and the vars of the run that saved it, by their names in `args`."""
+    if "flags" in checkpoint:
+        return dict(checkpoint["flags"])
+    run = checkpoint.get("run", {})
+    flags = {k[2:].replace("-", "_"): v for k, v in run.get("flags", {}).items()}
+    for key, value in run.get("settings", {}).items():
+        if key == "seed" or key.startswith("vars."):
+            flags[key.removeprefix("vars.")] = value
+    return flags
+
+
 def load_safely(file: Any, device: Any = "cpu", mmap: bool = False) -> Any:
     return torch.load(file, device, weights_only=True, mmap=mmap)
 
@@ -1649,12 +1696,22 @@ def headline(metrics: State) -> State:
     return {name: value for name, value in metrics.items() if "/" not in name}
 
 
-RUN_FILES = (
-    *("*.pth", "*.dcp", "*.log", "*.log.json", "train.py", "train.until_*.py"),
-    *("metrics.json", "status.json", "modules.json", "runs.jsonl", "uncommitted_*"),
-    *("test", "export", "export_logs", "confusion.*", "*visuals", "profile"),
-    *("tensorboard", "*_run_id"),
+RUN_FILES = re.compile(
+    r"(latest|best|(epoch|iter)_\d+)\.(pth|dcp)|(train|eval)\.log|train\.log\.json"
+    r"|train(\.until_.*)?\.py|(metrics|status|modules)\.json|runs\.jsonl|uncommitted_.*"
+    r"|confusion\.(csv|png)|(eval_)?visuals|profile|tensorboard|\w+_run_id"
 )
+RUN_FOLDERS = {
+    "test": "test.log",
+    "export": "exported.json",
+    "export_logs": "export.log",
+}
+
+
+def is_run_file(file: str, folder: str) -> bool:
+    path = Path(file).expanduser()
+    is_there = path.parent.resolve() == Path(folder).expanduser().resolve()
+    return is_there and bool(RUN_FILES.fullmatch(path.name))
 
 
 def scratch_folder(parent: str | None = None) -> Path:
@@ -1728,7 +1785,12 @@ class WorkFolder:
         restarts = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
         if any(os.getenv(name, "0") != "0" for name in restarts):
             return
-        found = {path for pattern in RUN_FILES for path in self.path.glob(pattern)}
+        found = [path for path in self.path.iterdir() if RUN_FILES.fullmatch(path.name)]
+        for name, mark in RUN_FOLDERS.items():
+            if (self.path / name / mark).exists() or (
+                self.path / name / "metrics.json"
+            ).exists():
+                found.append(self.path / name)
         paths = [path for path in found if path.resolve() != Path(__file__).resolve()]
         if paths:
             aside = self.make_room()
@@ -2063,22 +2125,10 @@ def is_as_rendered() -> bool:
     return False
 
 
-def flags_in(checkpoint: State) -> State:
-    """The seed and the vars of the run that saved it, by their names in `args`."""
-    if "flags" in checkpoint:
-        return dict(checkpoint["flags"])
-    run = checkpoint.get("run", {})
-    flags = {k[2:].replace("-", "_"): v for k, v in run.get("flags", {}).items()}
-    for key, value in run.get("settings", {}).items():
-        if key == "seed" or key.startswith("vars."):
-            flags[key.removeprefix("vars.")] = value
-    return flags
-
-
 def adopt_flags(
-    parser: argparse.ArgumentParser, path: str, names: Sequence[str]
+    parser: argparse.ArgumentParser, path: str, others: Sequence[str]
 ) -> None:
-    """Make the flags of the run that saved `path` the defaults."""
+    """Make the flags of the run that saved `path` the defaults, but for `others`."""
     file = Path(path).expanduser()
     try:
         checkpoint = load_safely(
@@ -2087,7 +2137,8 @@ def adopt_flags(
         saved = flags_in(checkpoint)
     except Exception:  # noqa: BLE001 - It is no checkpoint of a script, or damaged.
         return
-    flags = usable_flags(parser, {name: saved[name] for name in names if name in saved})
+    names = sorted(saved.keys() & vars(parser.parse_args()).keys() - set(others))
+    flags = usable_flags(parser, {name: saved[name] for name in names})
     parser.set_defaults(**flags)
     if flags and os.getenv("RANK", "0") == "0":
         shown = without_passwords(flags)
@@ -2369,8 +2420,8 @@ def record_run(
 ) -> None:
     """From the settings, `specgen results` tells in what runs differ."""
     details["settings"] = experiment.settings | experiment.options | experiment.datasets
-    if not experiment.script["is_as_rendered"]:
-        details["settings"]["train.py"] = f"{experiment.script['checksum']:08x}"
+    details["settings"]["train.py"] = f"{experiment.script['checksum']:08x}"
+    details["is_as_rendered"] = experiment.script["is_as_rendered"]
     position = (progress.iteration, progress.finished)
     on_main(lambda: record_start(folder, flags, *position, **details))
 
@@ -2768,6 +2819,8 @@ class Checkpoints:
             on_main(lambda: self.files.link_latest(path.name))
         self.forget_outdated(saved, list(changes))
         self.restore(saved, path)
+        if changes and self.progress.is_complete:
+            sys.exit(f"{path} has nothing left to train under these changes:{listed}")
         if is_named:
             self.make_room(path)
         if changes:
@@ -3042,14 +3095,15 @@ class Example(nn.Module):
             sys.exit(f"An export is checked on the model's outputs; {remedy}. {error}")
 
     def predictions_of(self, model: nn.Module) -> State:
+        batch = copy.deepcopy(self.batch)  # A model may change its input in place.
         with torch.no_grad():
-            return named_tensors(self.predict(model.eval(), self.batch)[0])
+            return named_tensors(self.predict(model.eval(), batch)[0])
 
     def record_call(self) -> None:
         """Find out with which arguments `predict` calls the model."""
         calls: list[Any] = []
         with self.model.register_forward_pre_hook(
-            lambda _, *call: calls.append(call), with_kwargs=True
+            lambda _, *call: calls.append(copy.deepcopy(call)), with_kwargs=True
         ):
             self.predictions_of(self.model)
         self.arguments = calls[0][0] if calls else ()
@@ -3074,9 +3128,12 @@ def largest_gap(found: State, expected: State) -> float:
     for name in (name for name in expected if expected[name].numel()):
         own = found[name].double().cpu()
         true = expected[name].double().cpu()
-        gap = float(torch.where(own == true, 0, own - true).abs().max())
-        greatest = float(true.nan_to_num(0, 0, 0).abs().max())
-        gaps.append(gap / max(greatest, 1e-6))
+        # A masked score, such as -1e9, must not set the scale for the others.
+        sizes = true.nan_to_num(0, 0, 0).abs()
+        greatest = float(sizes.where(sizes < 1e4, 0).max())
+        differences = torch.where(own == true, 0, own - true).abs()
+        gap = float(differences.max())
+        gaps.append(float((differences / sizes.clamp(min=max(greatest, 1e-6))).max()))
         if not gaps[-1] <= 1e-3:
             raise ValueError(f"its `{name}` is off by {gap:.3g} from the model's")
     return max(gaps)

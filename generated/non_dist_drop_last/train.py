@@ -39,7 +39,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, default_collate, get_worker_info
+from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
 if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
     sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
@@ -124,13 +124,13 @@ def train(model: nn.Module) -> None:
     train_set = seeded(build_train_set)
     if isinstance(train_set, torch.utils.data.IterableDataset):
         sys.exit("data.train is a stream, which needs `script: full`.")
-    batches = len(train_set) / (BATCH_SIZE * len(GPUS))
-    steps = math.floor(batches) if DROP_LAST else math.ceil(batches)
+    exact = len(train_set) / (BATCH_SIZE * len(GPUS))
+    steps = math.floor(exact) if DROP_LAST else math.ceil(exact)
     if steps == 0:
         sys.exit(f"data.train has {len(train_set)} samples: too few for a batch.")
     state = {"state_dict": model, "optimizer": optimizer}
     checkpoints = Checkpoints(state, steps, train_set)
-    done = checkpoints.resume()
+    done = checkpoints.resume(EPOCHS * steps)
     log = Log(done, EPOCHS * steps, steps, checkpoints.run)
 
     history = []  # since the last line of the log
@@ -217,7 +217,7 @@ def reseed(*position: int | str) -> None:
 
 
 @dataclass
-class Reader:
+class Reader(Dataset):
     """Turns a job, a seed and some indices, into the same samples in any worker."""
 
     dataset: Any
@@ -275,6 +275,11 @@ def train_batches(dataset: Any, epoch: int, steps: int) -> Iterator[Any]:
 # --- Small helpers ---
 
 
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
+
+
 def imported_files() -> list[Path]:
     """The sources of the modules that are imported, but for installed ones."""
     modules = list(sys.modules.values())
@@ -282,6 +287,14 @@ def imported_files() -> list[Path]:
     library = re.compile(r"(site|dist)-packages|/lib/python3")
     own = [name for name in names if name.endswith(".py") and not library.search(name)]
     return [Path(os.path.abspath(name)) for name in own]
+
+
+def late_imports(name: str, source: bytes) -> Iterator[str]:
+    """The files that a module's functions import, which only a worker may ever do."""
+    pattern = r"(?m)^[ \t]+(?:from|import) (\.?)(\w[\w.]*)"
+    for dot, module in re.findall(pattern, source.decode(errors="replace")):
+        package = Path(name).parent if dot else Path()
+        yield f"{package.joinpath(*module.split('.')).as_posix()}.py"
 
 
 def bare_code(source: bytes | str) -> ast.Module:
@@ -313,6 +326,8 @@ class Modules:
         for path in (folder / name for folder in self.folders):
             if name not in self.sources and path.is_file():
                 self.sources[name] = path.read_bytes()
+                for late in late_imports(name, self.sources[name]):
+                    self.watch(late)
 
     def checksums(self, name: str) -> list[int]:
         source = self.sources.get(name, b"")
@@ -331,11 +346,6 @@ class Modules:
     def state_dict(self) -> dict[str, list[int]]:
         self.notice_imports()
         return {name: self.checksums(name) for name in sorted(self.sources)}
-
-
-@cache
-def warn_once(text: str) -> None:
-    logging.getLogger("train").warning(f"WARNING: {text}")
 
 
 # --- Schedules ---
@@ -611,9 +621,19 @@ def claim_work_dir() -> None:
     if args.fresh and os.getenv("SLURM_RESTART_COUNT", "0") == "0":
         aside = args.work_dir / f"replaced_{time.time_ns()}"
         aside.mkdir()
-        for pattern in ["*.pth", "*.log*", "metrics.json", "test"]:
+        for pattern in [
+            "latest.pth",
+            "best.pth",
+            "epoch_*.pth",
+            "iter_*.pth",
+            "train.log*",
+            "metrics.json",
+            "status.json",
+        ]:
             for path in list(args.work_dir.glob(pattern)):
                 path.rename(aside / path.name)
+        if (args.work_dir / "test/metrics.json").exists():
+            (args.work_dir / "test").rename(aside / "test")
         print(f"The old run is now in {aside}.")
 
 
@@ -632,7 +652,7 @@ class Checkpoints:
         self.experiment += [f"flags {self.flags}"]
         self.modules = Modules(["."])
         names = {p: name for name, p in state["state_dict"].named_parameters()}
-        self.layout = [type(state["optimizer"]).__name__]  # what its state fits
+        self.layout: Any = [type(state["optimizer"]).__name__]  # what its state fits
         for group in state["optimizer"].param_groups:
             own = [(names.get(p), p.data.stride()) for p in group["params"]]
             self.layout.append(own)
@@ -664,7 +684,7 @@ class Checkpoints:
             os.fsync(file.fileno())
         unfinished.replace(self.latest)  # A kill leaves the old file or the new one.
 
-    def resume(self) -> int:
+    def resume(self, last: int) -> int:
         """Load the last checkpoint, if there is one. Gives the iterations done."""
         path = self.latest if self.latest.exists() else args.resume_from
         if not path:
@@ -693,6 +713,8 @@ class Checkpoints:
             ours = self.state["optimizer"].state_dict()
             checkpoint["optimizer"]["param_groups"] = ours["param_groups"]
         done = checkpoint["meta"]["epoch"] * self.steps
+        if changes and done >= last:
+            sys.exit(f"{path} has nothing left to train under these changes.")
         for name, part in self.state.items():
             if name in checkpoint:
                 part.load_state_dict(checkpoint[name])

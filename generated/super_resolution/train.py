@@ -15,6 +15,7 @@ Rendered from super_resolution.yaml: edit that, and run `specgen render` again.
 import argparse
 import ast
 import json
+import logging
 import math
 import os
 import platform
@@ -45,6 +46,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import (
     ConcatDataset,
     DataLoader,
+    Dataset,
     IterableDataset,
     default_collate,
     get_worker_info,
@@ -133,7 +135,7 @@ def train(model: nn.Module) -> None:
         "loss": OnEachRank(loss_module()),
     }
     checkpoints = Checkpoints(state, steps, train_set, val_set)
-    done = checkpoints.resume()
+    done = checkpoints.resume(args.iters)
     last = args.iters
     if args.smoke:
         last = min(last, done + 3)
@@ -209,6 +211,7 @@ def main() -> None:
         dataset = seeded(build_val_set)
         trained_classes = checkpoint.get("meta", {}).get("CLASSES") or []
         require_classes(trained_classes, dataset, "the test's data")
+        warn_of_edits(Modules(["."]), checkpoint)
         # An earlier test's images must not mix with these.
         if RANK == 0:
             shutil.rmtree(args.work_dir / "images", ignore_errors=True)
@@ -259,7 +262,7 @@ def copy_from_rank_0(tensors: Iterator[Tensor]) -> None:
             dist.broadcast(tensor.data, 0)
 
 
-def distribute(model: nn.Module) -> nn.Module:
+def distribute(model: nn.Module) -> Any:
     if RANKS == 1:
         return model
     parallel = DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -295,7 +298,7 @@ def reseed(*position: int | str) -> None:
 
 
 @dataclass
-class Reader:
+class Reader(Dataset):
     """Turns a job, a seed and some indices, into the same samples in any worker."""
 
     dataset: Any
@@ -372,6 +375,11 @@ def val_batches(dataset: Any) -> Iterator[Any]:
 # --- Small helpers ---
 
 
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
+
+
 def imported_files() -> list[Path]:
     """The sources of the modules that are imported, but for installed ones."""
     modules = list(sys.modules.values())
@@ -379,6 +387,14 @@ def imported_files() -> list[Path]:
     library = re.compile(r"(site|dist)-packages|/lib/python3")
     own = [name for name in names if name.endswith(".py") and not library.search(name)]
     return [Path(os.path.abspath(name)) for name in own]
+
+
+def late_imports(name: str, source: bytes) -> Iterator[str]:
+    """The files that a module's functions import, which only a worker may ever do."""
+    pattern = r"(?m)^[ \t]+(?:from|import) (\.?)(\w[\w.]*)"
+    for dot, module in re.findall(pattern, source.decode(errors="replace")):
+        package = Path(name).parent if dot else Path()
+        yield f"{package.joinpath(*module.split('.')).as_posix()}.py"
 
 
 def bare_code(source: bytes | str) -> ast.Module:
@@ -410,6 +426,8 @@ class Modules:
         for path in (folder / name for folder in self.folders):
             if name not in self.sources and path.is_file():
                 self.sources[name] = path.read_bytes()
+                for late in late_imports(name, self.sources[name]):
+                    self.watch(late)
 
     def checksums(self, name: str) -> list[int]:
         source = self.sources.get(name, b"")
@@ -428,6 +446,13 @@ class Modules:
     def state_dict(self) -> dict[str, list[int]]:
         self.notice_imports()
         return {name: self.checksums(name) for name in sorted(self.sources)}
+
+
+def warn_of_edits(modules: Modules, checkpoint: dict[str, Any]) -> None:
+    run = checkpoint.get("run") if "flags" in checkpoint else {}  # or another tool's
+    saved = (checkpoint if run is None else run).get("modules", {})
+    if changed := modules.changed_since(saved):
+        warn_once(f"{changed} have changed since the checkpoint's run.")
 
 
 # --- Schedules ---
@@ -600,6 +625,21 @@ def require_one_each(predictions: Any, indices: Sized) -> None:
         )
 
 
+# --- Weight files and trackers ---
+
+
+def flags_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The seed and the vars of the run that saved it, by their names in `args`."""
+    if "flags" in checkpoint:
+        return dict(checkpoint["flags"])
+    run = checkpoint.get("run", {})
+    flags = {k[2:].replace("-", "_"): v for k, v in run.get("flags", {}).items()}
+    for key, value in run.get("settings", {}).items():
+        if key == "seed" or key.startswith("vars."):
+            flags[key.removeprefix("vars.")] = value
+    return flags
+
+
 # --- Scorers ---
 
 Gather = Callable[[Any], list[Any]]
@@ -708,7 +748,7 @@ class Means:
 
     def __init__(self, sums_loss: bool = False) -> None:
         self.sums_loss = sums_loss  # Its batches' losses are sums, and so is the set's.
-        self.totals = Counter[str]()
+        self.totals: Any = Counter[str]()
         self.counts = Counter[str]()
 
     def add(self, values: Mapping[str, Any], weight: Any) -> None:
@@ -772,7 +812,7 @@ def parse_flags() -> None:
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     add("--test", type=Path, help="score this checkpoint, and train nothing")
     if tested := parser.parse_args().test:
-        flags = read_checkpoint(tested).get("flags", {})
+        flags = flags_in(read_checkpoint(tested))
         parser.set_defaults(**flags)
         print(f"Unless they are given, these flags are the tested run's: {flags}")
     parser.parse_args(namespace=args)
@@ -881,9 +921,20 @@ def claim_work_dir() -> None:
     if args.fresh and set(restarts) <= {None, "0"}:
         aside = args.work_dir / f"replaced_{time.time_ns()}"
         aside.mkdir()
-        for pattern in ["*.pth", "*.log*", "metrics.json", "test", "*visuals"]:
+        for pattern in [
+            "latest.pth",
+            "best.pth",
+            "epoch_*.pth",
+            "iter_*.pth",
+            "train.log*",
+            "metrics.json",
+            "status.json",
+            "*visuals",
+        ]:
             for path in list(args.work_dir.glob(pattern)):
                 path.rename(aside / path.name)
+        if (args.work_dir / "test/metrics.json").exists():
+            (args.work_dir / "test").rename(aside / "test")
         print(f"The old run is now in {aside}.")
 
 
@@ -902,7 +953,7 @@ class Checkpoints:
         self.experiment += [f"flags {self.flags}", f"{RANKS} ranks"]
         self.modules = Modules(["."])
         names = {p: name for name, p in state["state_dict"].named_parameters()}
-        self.layout = [type(state["optimizer"]).__name__]  # what its state fits
+        self.layout: Any = [type(state["optimizer"]).__name__]  # what its state fits
         for group in state["optimizer"].param_groups:
             own = [(names.get(p), p.data.stride()) for p in group["params"]]
             self.layout.append(own)
@@ -940,7 +991,7 @@ class Checkpoints:
             os.fsync(file.fileno())
         unfinished.replace(self.latest)  # A kill leaves the old file or the new one.
 
-    def resume(self) -> int:
+    def resume(self, last: int) -> int:
         """Load the last checkpoint, if there is one. Gives the iterations done."""
         path = gather(self.latest if self.latest.exists() else args.resume_from)[0]
         if not path:
@@ -971,6 +1022,8 @@ class Checkpoints:
         if changes:  # The loss may have new values, such as its weights by class.
             checkpoint.pop("loss", None)
         done = checkpoint["meta"]["iter"]
+        if changes and done >= last:
+            sys.exit(f"{path} has nothing left to train under these changes.")
         for name, part in self.state.items():
             if name in checkpoint:
                 part.load_state_dict(checkpoint[name])

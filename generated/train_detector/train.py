@@ -48,7 +48,13 @@ from torch.nn.functional import embedding
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    get_worker_info,
+)
 
 if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
     sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
@@ -181,7 +187,7 @@ def train(model: nn.Module) -> None:
     state = {"state_dict": model, "optimizer": optimizer, "hooks": OnEachRank(hooks)}
     checkpoints = Checkpoints(state, steps, train_set, val_set)
     model.train()
-    done = checkpoints.resume(hooks.begin)
+    done = checkpoints.resume(EPOCHS * steps, hooks.begin)
     last = EPOCHS * steps
     if args.smoke:
         last = min(last, done + 3)
@@ -287,6 +293,7 @@ def main() -> None:
         require_classes(
             without_background(trained_classes), dataset, "the test's data", class_names
         )
+        warn_of_edits(Modules(["."]), checkpoint)
         metrics = evaluate(model, dataset)
         if RANK == 0:
             metrics = with_values(metrics)
@@ -315,7 +322,7 @@ class Runner:
         self.model = model
         self.optimizer = optimizer
         self.data_loader = loader_for_hooks(dataset, steps, BATCH_SIZE)
-        self.mode = None
+        self.mode: str | None = None
         self.epoch = self.iter = self.inner_iter = 0
         self.max_epochs = EPOCHS
         self.max_iters = EPOCHS * steps
@@ -328,7 +335,7 @@ class Runner:
         self.logger.propagate = False
         self.metrics = {}
         self.should_stop = False
-        self.outputs = None  # until the first step
+        vars(self)["outputs"] = None  # until the first step
 
     def set_outputs(self, losses: dict[str, Any], batch: Any) -> None:
         self._latest = (losses, batch)
@@ -361,7 +368,7 @@ class Hooks:
         self.runner = runner
         self.steps = steps
         # A vote on the GPU would wait for the step.
-        self.voters = dist.new_group(backend="gloo") if RANKS > 1 else None
+        self.voters: Any = dist.new_group(backend="gloo") if RANKS > 1 else None
         for group in runner.optimizer.param_groups:
             group.setdefault("initial_lr", group["lr"])
 
@@ -458,7 +465,7 @@ def copy_from_rank_0(tensors: Iterator[Tensor]) -> None:
             dist.broadcast(tensor.data, 0)
 
 
-def distribute(model: nn.Module) -> nn.Module:
+def distribute(model: nn.Module) -> Any:
     if RANKS == 1:
         return model
     parallel = DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -471,11 +478,11 @@ def distribute(model: nn.Module) -> nn.Module:
         parallel(None).backward()
         parallel.module = model
         model.zero_grad()
-    parallel.trained = [p.requires_grad for p in model.parameters()]
+    vars(parallel)["trained"] = [p.requires_grad for p in model.parameters()]
     return parallel
 
 
-def follow_freezing(parallel: nn.Module) -> nn.Module:
+def follow_freezing(parallel: Any) -> Any:
     """DDP averages only the parameters that trained when it was made."""
     trained = [p.requires_grad for p in parallel.parameters()]
     if RANKS == 1 or trained == parallel.trained:
@@ -508,7 +515,7 @@ def reseed(*position: int | str) -> None:
 
 
 @dataclass
-class Reader:
+class Reader(Dataset):
     """Turns a job, a seed and some indices, into the same samples in any worker."""
 
     dataset: Any
@@ -587,6 +594,28 @@ def val_batches(dataset: Any) -> Iterator[Any]:
 # --- Small helpers ---
 
 
+@cache
+def warn_once(text: str) -> None:
+    logging.getLogger("train").warning(f"WARNING: {text}")
+
+
+HIDDEN = "***"
+URL_PASSWORD = re.compile(
+    r"(://[^/\s:@]*:(?!\d*/)|https?://(?=[\w-]{20,}@))([^\s'\"@]+(?:@[^/\s'\"@]*)*)@"
+)
+
+
+def without_passwords(value: Any) -> Any:
+    """In any nesting of lists and dicts, the password of each URL is hidden."""
+    if isinstance(value, dict):
+        return {key: without_passwords(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(without_passwords, value))
+    if isinstance(value, (str, os.PathLike)):
+        return URL_PASSWORD.sub(rf"\1{HIDDEN}@", str(value))
+    return value
+
+
 def imported_files() -> list[Path]:
     """The sources of the modules that are imported, but for installed ones."""
     modules = list(sys.modules.values())
@@ -594,6 +623,14 @@ def imported_files() -> list[Path]:
     library = re.compile(r"(site|dist)-packages|/lib/python3")
     own = [name for name in names if name.endswith(".py") and not library.search(name)]
     return [Path(os.path.abspath(name)) for name in own]
+
+
+def late_imports(name: str, source: bytes) -> Iterator[str]:
+    """The files that a module's functions import, which only a worker may ever do."""
+    pattern = r"(?m)^[ \t]+(?:from|import) (\.?)(\w[\w.]*)"
+    for dot, module in re.findall(pattern, source.decode(errors="replace")):
+        package = Path(name).parent if dot else Path()
+        yield f"{package.joinpath(*module.split('.')).as_posix()}.py"
 
 
 def bare_code(source: bytes | str) -> ast.Module:
@@ -625,6 +662,8 @@ class Modules:
         for path in (folder / name for folder in self.folders):
             if name not in self.sources and path.is_file():
                 self.sources[name] = path.read_bytes()
+                for late in late_imports(name, self.sources[name]):
+                    self.watch(late)
 
     def checksums(self, name: str) -> list[int]:
         source = self.sources.get(name, b"")
@@ -645,24 +684,11 @@ class Modules:
         return {name: self.checksums(name) for name in sorted(self.sources)}
 
 
-HIDDEN = "***"
-URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)([^/\s'\"]+)@")
-
-
-def without_passwords(value: Any) -> Any:
-    """In any nesting of lists and dicts, the password of each URL is hidden."""
-    if isinstance(value, dict):
-        return {key: without_passwords(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(without_passwords, value))
-    if isinstance(value, (str, os.PathLike)):
-        return URL_PASSWORD.sub(rf"\1{HIDDEN}@", str(value))
-    return value
-
-
-@cache
-def warn_once(text: str) -> None:
-    logging.getLogger("train").warning(f"WARNING: {text}")
+def warn_of_edits(modules: Modules, checkpoint: dict[str, Any]) -> None:
+    run = checkpoint.get("run") if "flags" in checkpoint else {}  # or another tool's
+    saved = (checkpoint if run is None else run).get("modules", {})
+    if changed := modules.changed_since(saved):
+        warn_once(f"{changed} have changed since the checkpoint's run.")
 
 
 # --- Schedules ---
@@ -1070,6 +1096,21 @@ def is_norm(module: nn.Module) -> bool:
     return is_named and has_no_matrix and not is_layer
 
 
+# --- Weight files and trackers ---
+
+
+def flags_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The seed and the vars of the run that saved it, by their names in `args`."""
+    if "flags" in checkpoint:
+        return dict(checkpoint["flags"])
+    run = checkpoint.get("run", {})
+    flags = {k[2:].replace("-", "_"): v for k, v in run.get("flags", {}).items()}
+    for key, value in run.get("settings", {}).items():
+        if key == "seed" or key.startswith("vars."):
+            flags[key.removeprefix("vars.")] = value
+    return flags
+
+
 # --- Scorers ---
 
 Record = dict[str, Any]
@@ -1286,7 +1327,7 @@ def parse_flags() -> None:
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     add("--test", type=Path, help="score this checkpoint, and train nothing")
     if tested := parser.parse_args().test:
-        flags = read_checkpoint(tested).get("flags", {})
+        flags = flags_in(read_checkpoint(tested))
         parser.set_defaults(**flags)
         print(f"Unless they are given, these flags are the tested run's: {flags}")
     parser.parse_args(namespace=args)
@@ -1405,9 +1446,19 @@ def claim_work_dir() -> None:
     if args.fresh and set(restarts) <= {None, "0"}:
         aside = args.work_dir / f"replaced_{time.time_ns()}"
         aside.mkdir()
-        for pattern in ["*.pth", "*.log*", "metrics.json", "test"]:
+        for pattern in [
+            "latest.pth",
+            "best.pth",
+            "epoch_*.pth",
+            "iter_*.pth",
+            "train.log*",
+            "metrics.json",
+            "status.json",
+        ]:
             for path in list(args.work_dir.glob(pattern)):
                 path.rename(aside / path.name)
+        if (args.work_dir / "test/metrics.json").exists():
+            (args.work_dir / "test").rename(aside / "test")
         print(f"The old run is now in {aside}.")
 
 
@@ -1426,7 +1477,7 @@ class Checkpoints:
         self.experiment += [f"flags {self.flags}", f"{RANKS} ranks"]
         self.modules = Modules(["."])
         names = {p: name for name, p in state["state_dict"].named_parameters()}
-        self.layout = [type(state["optimizer"]).__name__]  # what its state fits
+        self.layout: Any = [type(state["optimizer"]).__name__]  # what its state fits
         for group in state["optimizer"].param_groups:
             own = [(names.get(p), p.data.stride()) for p in group["params"]]
             self.layout.append(own)
@@ -1465,7 +1516,7 @@ class Checkpoints:
         read_checkpoint(unfinished)  # The user's state must load safely too.
         unfinished.replace(self.latest)  # A kill leaves the old file or the new one.
 
-    def resume(self, begin: Callable[..., None]) -> int:
+    def resume(self, last: int, begin: Callable[..., None]) -> int:
         """Load the last checkpoint, if there is one. Gives the iterations done."""
         path = gather(self.latest if self.latest.exists() else args.resume_from)[0]
         if not path:
@@ -1496,6 +1547,8 @@ class Checkpoints:
             checkpoint["optimizer"]["param_groups"] = ours["param_groups"]
         meta = checkpoint["meta"]  # An epoch may have had another length.
         done = round((meta["epoch"] + meta.get("part_of_epoch", 0)) * self.steps)
+        if changes and done >= last:
+            sys.exit(f"{path} has nothing left to train under these changes.")
         goes_on = is_named and (changes or not is_repeat)
         begin(done, lambda: self.restore(checkpoint), goes_on)
         if path != self.latest:

@@ -273,3 +273,19 @@ def test_a_streams_own_generator_is_reseeded(lab, split):
     resumed(script, "9 SIGTERM")
     draws = [x for line in read_trace(lab.folder / "trace", "step") for x in line[2]]
     assert len(set(draws)) == len(draws)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "size"), [("whole", 4), ("interleaved", 8)])
+def test_a_wrapped_stream_of_hugging_face_resumes_exactly(lab, kind, size):
+    data = {"train": call("toys.pitfalls.hub_stream", kind=kind), "batch_size": size}
+    script = lab.script(data=data | {"split": "script"}, epochs=None, iters=14)
+    script.run(env={"TRIP": "step 3 SIGTERM"})
+    assert_same_run(script.run(), script.run(work="unbroken"))
+
+
+@pytest.mark.slow
+def test_ranks_that_shuffle_their_shards_differently_are_stopped(lab):
+    data = {"train": call("toys.pitfalls.hub_stream", kind="unseeded"), "batch_size": 4}
+    script = lab.script(data=data | {"split": "dataset"}, epochs=None, iters=3)
+    assert "one `seed`" in script.fail(ranks=2).output

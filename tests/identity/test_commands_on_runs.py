@@ -109,3 +109,11 @@ def test_a_sweep_waits_for_a_run_that_was_launched_by_hand(lab, sweep):
 
     assert sweep(on_change=note).state == "finished"
     assert states[0] == "waiting" and job.wait().codes == [0]
+
+
+def test_a_test_of_another_runs_checkpoint_is_not_credited_to_this_one(lab):
+    train(lab, "first")
+    train(lab, "second", "--seed", 3)
+    train(lab, "first", "--test", "runs/second/latest.pth")
+    (row,) = specgen.results(lab.folder / "runs/first", evaluation="test").rows
+    assert row.seeds == [3]

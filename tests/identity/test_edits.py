@@ -138,3 +138,56 @@ def test_only_checksums_of_the_modules_are_stored(lab, own_code):
     modules = checkpoint.get("run", checkpoint)["modules"]
     assert sorted(modules) == ["late.py", "mine.py"]
     assert "SCALE" not in json.dumps(modules)
+
+
+def test_a_change_cannot_be_accepted_where_nothing_is_left_to_train(lab, own_code):
+    script = lab.script(**OWN)
+    script.run()
+    lab.write("late.py", "SCALE = 2.0\n")
+    assert (
+        "nothing left to train"
+        in script.fail("--resume-from", "work/latest.pth").output
+    )
+    assert_refused(script.fail(), "late.py")
+
+
+def test_a_test_names_the_modules_that_have_changed(lab, own_code):
+    script = lab.script(**OWN, data__val=VAL, eval="loss")
+    script.run()
+    assert "WARNING" not in script.run("--test", "work/latest.pth").output
+    lab.write("late.py", "SCALE = 2.0\n")
+    assert "['late.py'] have changed" in script.run("--test", "work/latest.pth").output
+
+
+def test_a_module_that_only_workers_import_is_watched(lab):
+    lines = [
+        "from toys.data import Points",
+        "class Mine(Points):",
+        "  def __getitem__(self, i):",
+    ]
+    lines += ["    import late", "    return super().__getitem__(i + late.SHIFT)"]
+    lab.write("mine.py", "\n".join(lines))
+    lab.write("late.py", "SHIFT = 0\n")
+    script = lab.script(data__train=call("mine.Mine"), data__workers=1)
+    script.run()
+    lab.write("late.py", "SHIFT = -1\n")
+    assert_refused(script.fail(), "late.py")
+
+
+def test_a_flag_that_was_added_by_hand_counts(lab):
+    script = lab.script()
+    script.path.write_text(
+        script.text.replace('    add("--smoke"', '    add("--own")\n    add("--smoke"')
+    )
+    script.run("--own", "first")
+    assert_refused(script.fail("--own", "second"), "second")
+
+
+def test_fresh_leaves_the_users_own_files(lab):
+    own = [
+        lab.write(f"work/{name}", "mine")
+        for name in ("test/a.png", "start.pth", "a.log")
+    ]
+    lab.script().run()
+    lab.script().run("--fresh")
+    assert all(path.exists() for path in own)

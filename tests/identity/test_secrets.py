@@ -5,6 +5,9 @@ import subprocess
 import pytest
 
 from lab import VAL, call
+from parts.base import secrets
+from specgen.basis import identity
+from specgen.checks.doubts import doubts
 
 SECRET = "s3cr3t-Planted"
 SOURCE = """import os
@@ -71,11 +74,6 @@ def test_the_other_trackers_get_none(lab):
 @pytest.mark.both_forms
 @pytest.mark.parametrize("way", WAYS)
 def test_an_error_of_the_users_code_shows_none(lab, way):
-    if (lab.form, way) == (
-        "plain",
-        "address",
-    ):  # It filters output for the spec's sake.
-        way = "address as a default"
     script, flags = script_for(lab, way)
     failed = script.fail(*flags, env=ENV | {"EXPECTED": "another"})
     assert "The server refuses" in failed.output and SECRET not in failed.output
@@ -117,7 +115,7 @@ def test_an_export_and_the_saved_diff_hold_none(lab):
     assert_kept_secret(lab)
 
 
-@pytest.mark.parametrize("name", ["max_tokens", "pad_token"])
+@pytest.mark.parametrize("name", ["max_tokens", "pad_token", "placeholder_token"])
 def test_a_var_about_tokens_is_no_credential(lab, name):
     hooks = [call("toys.awkward.Setting", value=f"${{{name}}}")]
     result = lab.script(vars={name: "kept"}, hooks=hooks).run()
@@ -147,3 +145,23 @@ STORE = {"vars": {"store": "a"}, "data__train": call("a.Set", url="${store}")}
 def test_a_spec_that_would_write_one_down_is_refused(lab, changes, message):
     error = lab.error(**changes)
     assert message in error and "exp.yaml:" in error
+
+
+@pytest.mark.parametrize(
+    ("address", "shown"),
+    [
+        ("s3://me:p/w@d@bucket/a@b", "s3://me:***@bucket/a@b"),
+        (f"https://{'t' * 20}@localhost/a", "https://***@localhost/a"),
+        ("http://localhost:80/set@main", None),
+        ("ssh://git@localhost/set", None),
+    ],
+)
+def test_scripts_and_commands_hide_the_same_part_of_an_address(address, shown):
+    for hide in (secrets.without_passwords, identity.without_passwords):
+        assert hide([address]) == [shown or address]
+
+
+def test_a_secret_that_is_written_into_the_spec_is_warned_of(lab):
+    spec = lab.load(lab.spec(model__secret_key=SECRET)).spec
+    (warning,) = map(str, doubts(spec))
+    assert "`secret_key` goes into the script" in warning and SECRET not in warning

@@ -53,7 +53,7 @@ def test_a_config_of_mmdetection_1(imported, lab):
     assert spec["model"]["train_cfg"]["rpn"] == {"pos_weight": -1}
     assert "init_weights" not in spec
     assert (spec["epochs"], spec["gpus"], spec["grad_clip"]) == (12, 4, 35)
-    assert spec["optimizer"]["paramwise"] == {"bias_lr_mult": 2}
+    assert spec["optimizer"]["paramwise"] == {"bias_lr_mult": 2, "convention": "mmcv"}
     assert spec["lr_schedule"]["policy"] == "CosineAnnealing"
     assert spec["lr_schedule"]["min_lr"] == 1e-5
     assert spec["checkpoint"] == {"every": "2 epochs"}

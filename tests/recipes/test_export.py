@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from lab import VAL, assert_same, call
+from runtime.features.export.example import largest_gap
 from toys.models import Net
 
 NOISY = {"model": call("toys.models.Net", noisy=True)}
@@ -110,3 +111,28 @@ def test_no_file_of_an_earlier_export_stays(lab):
     lab.write("work/export/model.onnx", "of other weights")
     _, folder = exported(lab, export="safetensors")
     assert [path.name for path in folder.glob("model*")] == ["model.safetensors"]
+
+
+@pytest.mark.slow
+def test_graphs_hold_no_sample_and_no_path_whatever_their_outputs_are_called(lab):
+    model = call("toys.pitfalls.Exported", kind="in place")
+    _, folder = exported(lab, model=model, export=["safetensors", "torch", "onnx"])
+    (example,), _ = torch.export.load(folder / "model.pt2").example_inputs
+    assert example.shape == (3, 4) and not example.any()
+    for name in ("model.pt2", "model.onnx"):
+        assert b"pitfalls.py" not in (folder / name).read_bytes()
+
+
+@pytest.mark.slow
+def test_a_graph_that_holds_for_small_batches_only_is_refused(lab):
+    script = lab.script(
+        model=call("toys.pitfalls.Exported", kind="chunked"), export="onnx"
+    )
+    script.run()
+    assert "batches of up to 8" in script.fail("--export", "work/latest.pth").output
+
+
+def test_a_masked_score_does_not_blind_the_check():
+    found, true = torch.tensor([[500, -300, -1e9], [1, 2, -1e9]])
+    with pytest.raises(ValueError, match="is off by"):
+        largest_gap({"output": found}, {"output": true})

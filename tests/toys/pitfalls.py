@@ -93,3 +93,54 @@ class InBfloat16(nn.Linear):
 
     def forward(self, inputs):
         return super().forward(inputs.bfloat16())
+
+
+class Forwarding(torch.utils.data.IterableDataset):
+    """Hands a stream's state on, but not its epoch."""
+
+    def __init__(self, stream):
+        self.stream = stream
+
+    def __iter__(self):
+        for row in self.stream:
+            yield torch.full((4,), row["n"] / 24), row["n"] % 3
+
+    def state_dict(self):
+        return self.stream.state_dict()
+
+    def load_state_dict(self, state):
+        self.stream.load_state_dict(state)
+
+
+def hub_stream(kind):
+    from datasets import Dataset, interleave_datasets
+    from datasets.distributed import split_dataset_by_node
+
+    def numbers(*bounds, shards=1):
+        return Dataset.from_dict({"n": range(*bounds)}).to_iterable_dataset(shards)
+
+    if kind == "interleaved":
+        shuffled = numbers(24).shuffle(seed=1, buffer_size=8)
+        return Forwarding(interleave_datasets([shuffled, numbers(24, 48)]))
+    if kind == "unseeded":
+        shuffled = numbers(24, shards=4).shuffle(buffer_size=2)
+        return Forwarding(
+            split_dataset_by_node(shuffled, torch.distributed.get_rank(), 2)
+        )
+    return Forwarding(numbers(24))
+
+
+class Exported(nn.Linear):
+    def __init__(self, kind):
+        super().__init__(4, 3)
+        self.kind = kind
+
+    def forward(self, inputs):
+        if self.kind == "chunked":
+            return torch.cat(
+                [nn.Linear.forward(self, part) for part in inputs.split(8)]
+            )
+        scores = super().forward(inputs.div_(2))
+        if self.training:
+            return scores
+        return {"mean": scores - scores.mean(1, keepdim=True), "input": scores}

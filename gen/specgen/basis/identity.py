@@ -10,7 +10,7 @@ from specgen.language.nodes import Node
 # All other keys make the experiment, so a new one counts unless it is added here.
 HARMLESS_KEY = re.compile(
     r"(name|script|work_dir|device|gpus|log|checkpoint|resume|export|slurm)\b"
-    r"|(extends|vars|sweep|python_path)\b"  # They count through what they bring in.
+    r"|(extends|vars|sweep)\b"  # They count through what they bring in.
     r"|data\.(persistent_)?workers|dist\.(nodes|backend|(wait_)?timeout)"
     r"|hooks\.(checkpoint|visual|profiler|empty_cache)"
     r"|eval\.(save_images|save_predictions)"
@@ -18,13 +18,24 @@ HARMLESS_KEY = re.compile(
 HARMLESS_HOOKS = ("checkpoint", "visual", "profiler", "empty_cache")
 # A checkpoint records the flags that replace these.
 BY_FLAG = ("seed", "load_from.path")
-URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^/\s'\"]+@")
+# In `scheme://user:password@host`, or a long token in the place of the user.
+URL_PASSWORD = re.compile(
+    r"(://[^/\s:@]*:(?!\d*/)|https?://(?=[\w-]{20,}@))([^\s'\"@]+(?:@[^/\s'\"@]*)*)@"
+)
 CREDENTIAL = re.compile(
-    r"(^|_)(password|passwd|secret|credentials?|(api|access|private)_?key|token)$"
+    r"(^|_)(pass(word|wd|phrase)|secret|credentials?|token"
+    r"|(api|access|private|secret|auth|account)_?key)$"
 )
 TOKENIZER_WORD = re.compile(
-    r"(^|_)(pad|bos|eos|unk|sep|cls|mask|start|end|stop)_token$"
+    r"(^|_)(pad|padding|[bes]os|eo[td]|unk|unknown|sep|cls|class|mask|start|end|stop|blank"
+    r"|special|placeholder|initializer|instance|trigger|prompt|image|null|new)_token$"
 )
+
+
+def is_credential(name: str) -> bool:
+    return bool(
+        CREDENTIAL.search(name.lower()) and not TOKENIZER_WORD.search(name.lower())
+    )
 
 
 def credentials(spec: Node) -> list[str]:
@@ -33,8 +44,7 @@ def credentials(spec: Node) -> list[str]:
         name
         for name in sorted(spec.variables())
         if isinstance(spec["vars"][name].value, (str, type(None)))
-        and CREDENTIAL.search(name.lower())
-        and not TOKENIZER_WORD.search(name.lower())
+        and is_credential(name)
     ]
 
 
@@ -76,12 +86,6 @@ def harmless_variables(traits: Traits) -> list[str]:
     if traits.mode == "dp":  # There, the count of GPUs multiplies the batch.
         deciding |= traits.spec["gpus"].variables()
     return sorted(traits.spec.variables() - deciding)
-
-
-def deciding_flags(traits: Traits) -> list[str]:
-    """The vars that make the experiment, and that a checkpoint records."""
-    others = {*harmless_variables(traits), *credentials(traits.spec)}
-    return sorted(traits.spec.variables() - others)
 
 
 def leaves_below(node: Node, key: str) -> Iterator[tuple[str, Node]]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from specgen.basis.identity import is_credential
 from specgen.basis.reaches import reaches
 from specgen.basis.traits import Traits, is_on
 from specgen.language.calls import keeps_order
@@ -58,11 +59,32 @@ def unseen_hooks(traits: Traits) -> Iterator[Problem]:
         yield Problem(message, spec["data.workers"].place, hint)
 
 
+def written_secrets(spec: Node) -> Iterator[Problem]:
+    for name, node in (item for each in spec.walk() for item in each.items()):
+        is_text = isinstance(node.value, str) and node.value and not node.parts
+        if is_text and is_credential(str(name)):
+            message = (
+                f"`{name}` goes into the script and its runs' records as it is written"
+            )
+            hint = "if it is a secret, write `${env:NAME}`"
+            yield Problem(message, help=hint)
+
+
+def validates_on_training_data(traits: Traits) -> Iterator[Problem]:
+    train = traits.spec["data.train"]
+    for key in ("data.val", "data.test"):
+        held_out = traits.spec[key]
+        if train and held_out.plain() == train.plain() and not train.variables():
+            yield Problem(f"`{key}` is the same as `data.train`", held_out.where)
+
+
 def doubts(spec: Node) -> list[Problem]:
     traits = Traits(spec)
     return [
         *unreached(traits),
         *unseen_hooks(traits),
+        *written_secrets(spec),
+        *validates_on_training_data(traits),
         *(odd_batches(spec) if traits.trains else ()),
         *(p for _, node in spec.items() for p in reordered(node)),
     ]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from specgen.basis.identity import deciding_flags
+from specgen.basis.identity import credentials, harmless_variables
 from specgen.basis.literals import literal, only_if
 from specgen.basis.switches import Switches
 
@@ -11,7 +11,8 @@ SCORING_KEYS = ("data.val", "data.val_collate", "eval.type", "eval.predict")
 
 @dataclass(frozen=True)
 class Identity:
-    flags: list[str]  # those that make the experiment
+    harmless_flags: list[str]  # All others make the experiment.
+    unadopted_flags: list[str]  # those that a test does not take from its checkpoint
     modules: str
     loss_keys: str  # a further argument of `LossState`
     scoring_has_flags: bool  # whether a var has a say in a validation score
@@ -19,7 +20,8 @@ class Identity:
 
 
 def old_files(has: Switches) -> list[str]:
-    patterns = ["*.pth", "*.log*", "metrics.json", "test"]
+    patterns = ["latest.pth", "best.pth", "epoch_*.pth", "iter_*.pth"]
+    patterns += ["train.log*", "metrics.json", "status.json"]
     if has.draws or has.visuals:
         patterns.append("*visuals")
     if has.trackers:
@@ -31,8 +33,18 @@ def plan_identity(has: Switches) -> Identity:
     spec = has.spec
     folders = [".", *(folder.value for folder in spec["python_path"])]
     loss_keys = [f"vars.{name}" for name in sorted(spec["loss"].variables())]
+    needs_start = (
+        has.trains
+        and has.defines_initial_weights
+        and not spec["load_from"].environment()
+    )
+    harmless = ["work_dir", "device", "resume_from", "fresh", "smoke", "test"]
+    if not has.plain:
+        harmless += ["no_validate", "export"] if has.exports else ["no_validate"]
+    harmless += sorted({*harmless_variables(has), *credentials(spec)})
     return Identity(
-        flags=["seed", *deciding_flags(has)],
+        harmless_flags=harmless,
+        unadopted_flags=harmless if needs_start else [*harmless, "load_from"],
         modules=f"Modules({literal(folders if spec['resume.watch_code'].value else [])})",
         loss_keys=only_if(loss_keys, f", {literal(loss_keys)}"),
         scoring_has_flags=any(spec[key].variables() for key in SCORING_KEYS),

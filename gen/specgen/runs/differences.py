@@ -27,6 +27,8 @@ def differing_settings(runs: Sequence[Run]) -> list[str]:
         values = [run.spec_settings.get(name) for run in runs]
         if varies(values) and values not in shown:
             found.append(name)
+    if all(run.starts[-1].get("is_as_rendered") for run in runs):
+        return [name for name in found if name != SCRIPT]  # The settings tell all.
     return found
 
 

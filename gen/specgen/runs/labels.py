@@ -68,6 +68,8 @@ def doubts_about(group: Group, label: str) -> Iterator[str]:
 def unshown_differences(groups: Sequence[Group]) -> Iterator[str]:
     names = between_experiments([run for group in groups for run in group.runs])
     shown = differing(groups)
+    if len({group.runs[0].is_plain for group in groups if group.values}) > 1:
+        yield "the settings of plain and of full scripts are not compared with each other"
     if names := [name for name in names if name not in shown]:
         hint = "`specgen diff` of two work folders has the values"
         yield f"the experiments also differ in {listing(names)}; {hint}"

@@ -56,8 +56,13 @@ class Run:
 
     @cached_property
     def starts(self) -> list[Start]:
-        """A test of a trained run need not have been given the run's flags."""
-        return (self.folder if self.folder.has_trained else self.job).starts
+        """A test of the folder's own checkpoint belongs to the run that trained it."""
+        tests = self.job.starts[-1:] if self.tested else []
+        is_foreign = any(
+            t["flags"].get("test") and not is_own_file(t, "test") for t in tests
+        )
+        is_own = self.folder.has_trained and not is_foreign
+        return (self.folder if is_own else self.job).starts
 
     @property
     def seed(self) -> Any:

@@ -29,6 +29,7 @@ class Task:
     processes: int
     gpus: int | list[int]  # how many, or which of the visible ones
     module_folders: list[str]
+    load_from: str | None
 
     @property
     def work_dir(self) -> Path:
@@ -67,6 +68,7 @@ def tasks_of(experiment: Experiment, output: Path) -> Iterator[Task]:
             own.gpus_per_node if own.distributed else 1,
             (own.spec["gpus"].plain() or 1) if wants_gpus else 0,
             folders,
+            without_passwords(refilled(spec["load_from.path"], values).value),
         )
 
 
@@ -101,7 +103,7 @@ def other_values(task: Task, record: WorkFolder) -> str:
     return "; ".join(
         f"{name}={value_text(flags[name])}, not {value_text(value)}"
         for name, value in task.values.items()
-        if flags.get(name, value) != value
+        if flags.get(name, value) != value and "***" not in str(flags[name])
     )
 
 
@@ -112,6 +114,9 @@ def may_have_changed(task: Task, record: WorkFolder) -> bool:
     """
     starts = list(record.all_starts())
     if starts and starts[-1].get("script") != task.checksum:
+        return True
+    flags = starts[-1].get("flags", {}) if starts else {}
+    if flags.get("load_from", task.load_from) != task.load_from or "***" in str(flags):
         return True
     for name, (of_bytes, _) in record.modules.items():
         sources = (

@@ -5,9 +5,11 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+from parts.base.warning import warn_once
 
 
 def imported_files() -> list[Path]:
@@ -17,6 +19,14 @@ def imported_files() -> list[Path]:
     library = re.compile(r"(site|dist)-packages|/lib/python3")
     own = [name for name in names if name.endswith(".py") and not library.search(name)]
     return [Path(os.path.abspath(name)) for name in own]
+
+
+def late_imports(name: str, source: bytes) -> Iterator[str]:
+    """The files that a module's functions import, which only a worker may ever do."""
+    pattern = r"(?m)^[ \t]+(?:from|import) (\.?)(\w[\w.]*)"
+    for dot, module in re.findall(pattern, source.decode(errors="replace")):
+        package = Path(name).parent if dot else Path()
+        yield f"{package.joinpath(*module.split('.')).as_posix()}.py"
 
 
 def bare_code(source: bytes | str) -> ast.Module:
@@ -48,6 +58,8 @@ class Modules:
         for path in (folder / name for folder in self.folders):
             if name not in self.sources and path.is_file():
                 self.sources[name] = path.read_bytes()
+                for late in late_imports(name, self.sources[name]):
+                    self.watch(late)
 
     def checksums(self, name: str) -> list[int]:
         source = self.sources.get(name, b"")
@@ -66,3 +78,10 @@ class Modules:
     def state_dict(self) -> dict[str, list[int]]:
         self.notice_imports()
         return {name: self.checksums(name) for name in sorted(self.sources)}
+
+
+def warn_of_edits(modules: Modules, checkpoint: dict[str, Any]) -> None:
+    run = checkpoint.get("run") if "flags" in checkpoint else {}  # or another tool's
+    saved = (checkpoint if run is None else run).get("modules", {})
+    if changed := modules.changed_since(saved):
+        warn_once(f"{changed} have changed since the checkpoint's run.")

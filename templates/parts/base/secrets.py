@@ -4,11 +4,14 @@ import argparse
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 HIDDEN = "***"
-URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)([^/\s'\"]+)@")
+# In `scheme://user:password@host`, or a long token in the place of the user.
+URL_PASSWORD = re.compile(
+    r"(://[^/\s:@]*:(?!\d*/)|https?://(?=[\w-]{20,}@))([^\s'\"@]+(?:@[^/\s'\"@]*)*)@"
+)
 
 
 def without_passwords(value: Any) -> Any:
@@ -25,12 +28,14 @@ def without_passwords(value: Any) -> Any:
 def usable_flags(
     parser: argparse.ArgumentParser, saved: dict[str, Any]
 ) -> dict[str, Any]:
-    """A run's flags, but for those whose password it has not saved."""
-    given = without_passwords(vars(parser.parse_args()))
+    """A run's flags, but for those that it has saved without their secrets."""
+    given = parser.parse_args()
     for name, value in saved.items():
-        is_default = given.get(name) == without_passwords(parser.get_default(name))
-        if HIDDEN in str(value) and is_default and given.get(name) != value:
-            parser.error(f"The run had {name} {value}. Give it with its password.")
+        default = parser.get_default(name)
+        pattern = ".*".join(map(re.escape, str(value).split(HIDDEN)))
+        is_unknown = HIDDEN in str(value) and not re.fullmatch(pattern, str(default))
+        if is_unknown and getattr(given, name, None) == default:
+            parser.error(f"The run had {name} {value}. Give it with its secret.")
     return {name: value for name, value in saved.items() if HIDDEN not in str(value)}
 
 
@@ -75,20 +80,20 @@ class Secrets:
 class DiscreetStream:
     """Stands in for stdout or stderr, so that no print or traceback shows a secret."""
 
-    def __init__(self, stream: Any, secrets: Secrets) -> None:
+    def __init__(self, stream: Any, hide: Callable[[str], str]) -> None:
         self.stream = stream
-        self.secrets = secrets
+        self.hide = hide
 
     def write(self, text: str) -> Any:
-        return self.stream.write(self.secrets.hidden(text))
+        return self.stream.write(self.hide(text))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)
 
 
-def hide_in_output(secrets: Secrets) -> None:
-    sys.stdout = DiscreetStream(sys.stdout, secrets)
-    sys.stderr = DiscreetStream(sys.stderr, secrets)
+def hide_in_output(hide: Callable[[str], str]) -> None:
+    sys.stdout = DiscreetStream(sys.stdout, hide)
+    sys.stderr = DiscreetStream(sys.stderr, hide)
 
 
 def require_environment(names: Sequence[str]) -> None:

@@ -148,9 +148,14 @@ class Trackers(ExitStack):
         self, openers: Sequence[Any], folder: Path, step: int, flags: dict[str, Any]
     ) -> None:
         super().__init__()
-        self.trackers = [
-            self.enter_context(each(folder, step, flags)) for each in openers
-        ]
+        self.trackers: list[Tracker] = []
+        for opener in openers:
+            try:
+                self.trackers.append(self.enter_context(opener(folder, step, flags)))
+            except Exception as error:
+                if step == 0:  # Nothing is lost yet, and it may be set up wrongly.
+                    raise
+                warn_once(f"A tracker has failed: {error!r}")
 
     def track(self, record: dict[str, Any]) -> None:
         for tracker in self.trackers:

@@ -15,7 +15,9 @@ PLAIN_NAMES = (
     r"|(builtins|__builtin__)\.(set|complex|bytearray)"
     r"|torch\.(Size|device|Tensor|\w+Storage|nn\.parameter\.Parameter)"
     r"|torch\.(serialization\._get_layout|_tensor\._rebuild_from_type_v2)"
-    r"|torch\._utils\._rebuild_(tensor(_v\d)?|parameter|sparse_tensor)"
+    r"|torch\._utils\._rebuild_(tensor(_v\d)?|parameter(_with_state)?|sparse_tensor)"
+    r"|torch\.(_utils\._rebuild_qtensor|per_(tensor|channel)_affine)"
+    r"|torch\.storage\.UntypedStorage"
 )
 
 

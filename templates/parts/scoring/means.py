@@ -13,7 +13,7 @@ class Means:
 
     def __init__(self, sums_loss: bool = False) -> None:
         self.sums_loss = sums_loss  # Its batches' losses are sums, and so is the set's.
-        self.totals = Counter[str]()
+        self.totals: Any = Counter[str]()
         self.counts = Counter[str]()
 
     def add(self, values: Mapping[str, Any], weight: Any) -> None:

@@ -44,7 +44,7 @@ def with_void_as_zero(losses: dict[str, Any], targets: Any, ignored: Any = -100)
     }
 
 
-def label_weights(labels: Tensor, criterion: Any = None) -> Tensor:
+def label_weights(labels: Tensor, criterion: Any = None) -> Any:
     """Each label's share in the denominator of cross-entropy."""
     labels = labels.long()
     counted = labels != ignored_by(criterion)
@@ -68,7 +68,7 @@ def predicts_next_token(model: nn.Module) -> bool:
 
 def labels_in(batch: Any, model: nn.Module) -> Any:
     """Those of a model that takes `labels`, and gives their mean loss."""
-    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    labels: Any = batch.get("labels") if isinstance(batch, Mapping) else None
     if not are_labels(labels):
         return None
     return labels[..., 1:] if predicts_next_token(model) else labels

@@ -28,7 +28,7 @@ def vector_names(model: nn.Module) -> list[str]:
 @torch.no_grad()
 def fitted_vectors(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, Tensor]:
     """Those buffers for other `weights`, by power iteration from the model's own."""
-    vectors = {}
+    vectors: dict[str, Tensor] = {}
     for weight, left_name, right_name, axis in spectral_norms(model):
         if weight in weights:
             left = model.get_buffer(left_name)

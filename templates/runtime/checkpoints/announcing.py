@@ -19,8 +19,8 @@ def record_run(
 ) -> None:
     """From the settings, `specgen results` tells in what runs differ."""
     details["settings"] = experiment.settings | experiment.options | experiment.datasets
-    if not experiment.script["is_as_rendered"]:
-        details["settings"]["train.py"] = f"{experiment.script['checksum']:08x}"
+    details["settings"]["train.py"] = f"{experiment.script['checksum']:08x}"
+    details["is_as_rendered"] = experiment.script["is_as_rendered"]
     position = (progress.iteration, progress.finished)
     on_main(lambda: record_start(folder, flags, *position, **details))
 

@@ -18,6 +18,7 @@ from torch.utils.data import IterableDataset
 from parts.base.modules import Modules, bare_code
 from parts.base.secrets import usable_flags, without_passwords
 from parts.datasets.labels import classes_of
+from parts.files.run_flags import flags_in
 from parts.files.unpickling import load_safely
 from runtime.core.names import SOURCE, State
 from runtime.folder.work_folder import WorkFolder
@@ -69,22 +70,10 @@ def is_as_rendered() -> bool:
     return False
 
 
-def flags_in(checkpoint: State) -> State:
-    """The seed and the vars of the run that saved it, by their names in `args`."""
-    if "flags" in checkpoint:
-        return dict(checkpoint["flags"])
-    run = checkpoint.get("run", {})
-    flags = {k[2:].replace("-", "_"): v for k, v in run.get("flags", {}).items()}
-    for key, value in run.get("settings", {}).items():
-        if key == "seed" or key.startswith("vars."):
-            flags[key.removeprefix("vars.")] = value
-    return flags
-
-
 def adopt_flags(
-    parser: argparse.ArgumentParser, path: str, names: Sequence[str]
+    parser: argparse.ArgumentParser, path: str, others: Sequence[str]
 ) -> None:
-    """Make the flags of the run that saved `path` the defaults."""
+    """Make the flags of the run that saved `path` the defaults, but for `others`."""
     file = Path(path).expanduser()
     try:
         checkpoint = load_safely(
@@ -93,7 +82,8 @@ def adopt_flags(
         saved = flags_in(checkpoint)
     except Exception:  # noqa: BLE001 - It is no checkpoint of a script, or damaged.
         return
-    flags = usable_flags(parser, {name: saved[name] for name in names if name in saved})
+    names = sorted(saved.keys() & vars(parser.parse_args()).keys() - set(others))
+    flags = usable_flags(parser, {name: saved[name] for name in names})
     parser.set_defaults(**flags)
     if flags and os.getenv("RANK", "0") == "0":
         shown = without_passwords(flags)

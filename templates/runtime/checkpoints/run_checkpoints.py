@@ -190,6 +190,8 @@ class Checkpoints:
             on_main(lambda: self.files.link_latest(path.name))
         self.forget_outdated(saved, list(changes))
         self.restore(saved, path)
+        if changes and self.progress.is_complete:
+            sys.exit(f"{path} has nothing left to train under these changes:{listed}")
         if is_named:
             self.make_room(path)
         if changes:

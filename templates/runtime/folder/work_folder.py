@@ -4,6 +4,7 @@ import atexit
 import json
 import os
 import platform
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -18,12 +19,23 @@ from runtime.core.world import on_main, world
 from runtime.folder.files import write_bytes
 from runtime.folder.text_logs import logging_to
 
-RUN_FILES = (
-    *("*.pth", "*.dcp", "*.log", "*.log.json", "train.py", "train.until_*.py"),
-    *("metrics.json", "status.json", "modules.json", "runs.jsonl", "uncommitted_*"),
-    *("test", "export", "export_logs", "confusion.*", "*visuals", "profile"),
-    *("tensorboard", "*_run_id"),
+RUN_FILES = re.compile(
+    r"(latest|best|(epoch|iter)_\d+)\.(pth|dcp)|(train|eval)\.log|train\.log\.json"
+    r"|train(\.until_.*)?\.py|(metrics|status|modules)\.json|runs\.jsonl|uncommitted_.*"
+    r"|confusion\.(csv|png)|(eval_)?visuals|profile|tensorboard|\w+_run_id"
 )
+# A folder of the user's may have such a name, so each counts only with this file in it.
+RUN_FOLDERS = {
+    "test": "test.log",
+    "export": "exported.json",
+    "export_logs": "export.log",
+}
+
+
+def is_run_file(file: str, folder: str) -> bool:
+    path = Path(file).expanduser()
+    is_there = path.parent.resolve() == Path(folder).expanduser().resolve()
+    return is_there and bool(RUN_FILES.fullmatch(path.name))
 
 
 def scratch_folder(parent: str | None = None) -> Path:
@@ -97,7 +109,12 @@ class WorkFolder:
         restarts = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
         if any(os.getenv(name, "0") != "0" for name in restarts):
             return
-        found = {path for pattern in RUN_FILES for path in self.path.glob(pattern)}
+        found = [path for path in self.path.iterdir() if RUN_FILES.fullmatch(path.name)]
+        for name, mark in RUN_FOLDERS.items():
+            if (self.path / name / mark).exists() or (
+                self.path / name / "metrics.json"
+            ).exists():
+                found.append(self.path / name)
         paths = [path for path in found if path.resolve() != Path(__file__).resolve()]
         if paths:
             aside = self.make_room()

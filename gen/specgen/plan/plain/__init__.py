@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 
 from specgen.basis.code import Code
-from specgen.basis.identity import harmless_variables
-from specgen.basis.literals import literal
 from specgen.basis.words import PLAIN_WORDS
 from specgen.checks.experiment import Experiment
 from specgen.features.ema import Ema, plan_ema
@@ -28,8 +26,6 @@ from specgen.plan.plain.shape import Shape
 from specgen.plan.plain.step import Step, plan_step
 from specgen.plan.plain.timing import Timing, inner_due, or_last_iteration, plan_timing
 
-OWN_FLAGS = ["work_dir", "device", "resume_from", "fresh", "smoke", "test"]
-
 
 @dataclass(frozen=True)
 class PlainPlan:
@@ -50,7 +46,6 @@ class PlainPlan:
     best: str  # the metric and the rule of `best.pth`
     evaluation: Evaluation | None
     flags: Flags
-    harmless_flags: str
     secrets: Secrets
     trackers: list[str]
     identity: Identity
@@ -77,7 +72,6 @@ def make_plain_plan(experiment: Experiment) -> PlainPlan:
     schedules = [s for each in optimizers for s in (each.lr, each.momentum) if s]
     flags = plan_flags(experiment.spec, code)
     flags.bounds.remove(SEED)  # NumPy names that mistake well enough.
-    harmless = [*OWN_FLAGS, *harmless_variables(has)]
     return PlainPlan(
         has=has,
         code=code,
@@ -95,7 +89,6 @@ def make_plain_plan(experiment: Experiment) -> PlainPlan:
         best=best_watcher(has, code),
         evaluation=plan_evaluation(has, code) if has.tests else None,
         flags=flags,
-        harmless_flags=literal(list(dict.fromkeys(harmless))),
         secrets=plan_secrets(has),
         identity=plan_identity(has),
         ema=plan_ema(has, code),

@@ -1,5 +1,6 @@
 """One real call of the model, against which each exported file is checked."""
 
+import copy
 import itertools
 import sys
 from collections.abc import Callable, Mapping
@@ -61,14 +62,15 @@ class Example(nn.Module):
             sys.exit(f"An export is checked on the model's outputs; {remedy}. {error}")
 
     def predictions_of(self, model: nn.Module) -> State:
+        batch = copy.deepcopy(self.batch)  # A model may change its input in place.
         with torch.no_grad():
-            return named_tensors(self.predict(model.eval(), self.batch)[0])
+            return named_tensors(self.predict(model.eval(), batch)[0])
 
     def record_call(self) -> None:
         """Find out with which arguments `predict` calls the model."""
         calls: list[Any] = []
         with self.model.register_forward_pre_hook(
-            lambda _, *call: calls.append(call), with_kwargs=True
+            lambda _, *call: calls.append(copy.deepcopy(call)), with_kwargs=True
         ):
             self.predictions_of(self.model)
         self.arguments = calls[0][0] if calls else ()
@@ -93,9 +95,12 @@ def largest_gap(found: State, expected: State) -> float:
     for name in (name for name in expected if expected[name].numel()):
         own = found[name].double().cpu()
         true = expected[name].double().cpu()
-        gap = float(torch.where(own == true, 0, own - true).abs().max())
-        greatest = float(true.nan_to_num(0, 0, 0).abs().max())
-        gaps.append(gap / max(greatest, 1e-6))
+        # A masked score, such as -1e9, must not set the scale for the others.
+        sizes = true.nan_to_num(0, 0, 0).abs()
+        greatest = float(sizes.where(sizes < 1e4, 0).max())
+        differences = torch.where(own == true, 0, own - true).abs()
+        gap = float(differences.max())
+        gaps.append(float((differences / sizes.clamp(min=max(greatest, 1e-6))).max()))
         if not gaps[-1] <= 1e-3:
             raise ValueError(f"its `{name}` is off by {gap:.3g} from the model's")
     return max(gaps)

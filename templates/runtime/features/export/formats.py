@@ -88,8 +88,22 @@ def traced(example: Example) -> Any:
     if not example.inputs:
         raise ValueError("a graph takes tensors, and the model is not called with any")
     inputs = tuple(example.inputs.values())
+    for name, tensor in example.inputs.items():
+        if tensor.dim() and len(tensor) != 3:
+            raise ValueError(
+                f"its input {name} does not have the batch as its first axis"
+            )
     shapes = tuple({0: torch.export.Dim.DYNAMIC} if t.dim() else None for t in inputs)
-    return torch.export.export(example.eval(), inputs, dynamic_shapes=(shapes,))
+    program = torch.export.export(example.eval(), inputs, dynamic_shapes=(shapes,))
+    for symbol, sizes in program.range_constraints.items():
+        # Its name starts with `u` if data decides it. A GPU's kernels set high limits.
+        if str(symbol).startswith("s") and sizes.upper < 2**15:
+            raise ValueError(f"the graph holds only for batches of up to {sizes.upper}")
+    # The files are handed on, so they get no sample and no path of this machine.
+    program.example_inputs = (tuple(map(torch.zeros_like, inputs)), {})
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    return program
 
 
 def gap_at_any_size(example: Example, run: Callable[[list[Tensor]], Any]) -> float:
@@ -98,7 +112,7 @@ def gap_at_any_size(example: Example, run: Callable[[list[Tensor]], Any]) -> flo
     for rows in ([0, 1, 2], [0], [0, 1, 2] * 2):
         inputs = [t[rows] if t.dim() else t for t in example.inputs.values()]
         with torch.no_grad():
-            found = run(inputs)
+            found = run([tensor.clone() for tensor in inputs])
             expected = example(*inputs)
         gaps.append(largest_gap(named_tensors(found), named_tensors(expected)))
     return max(gaps)
@@ -106,11 +120,13 @@ def gap_at_any_size(example: Example, run: Callable[[list[Tensor]], Any]) -> flo
 
 def export_torch(example: Example, folder: Path) -> float:
     torch.export.save(traced(example), folder / "model.pt2")
+    log.info(f"model.pt2 takes its inputs by position: {list(example.inputs)}.")
     loaded = torch.export.load(folder / "model.pt2").module()
     return gap_at_any_size(example, lambda inputs: loaded(*inputs))
 
 
 def export_onnx(example: Example, folder: Path) -> float:
+    from onnx_ir.passes.common import NameFixPass
     from onnxruntime import InferenceSession
 
     program = traced(example)
@@ -125,6 +141,7 @@ def export_onnx(example: Example, folder: Path) -> float:
         dynamic_shapes=(axes,),
         verbose=False,
     )
+    NameFixPass()(converted.model)  # An output may be named as an operator is.
     converted.save(path)
     session = InferenceSession(path, providers=["CPUExecutionProvider"])
 

@@ -14,6 +14,7 @@ from runtime.core.randomness import reseed
 from runtime.core.world import world
 from runtime.data.reading import Reader
 from runtime.features.streams.fingerprints import fingerprint
+from runtime.features.streams.hugging_face import forget_loaded_state, shuffle_buffers
 
 ENDLESS = sys.maxsize  # the length of an epoch, in a run that counts none
 END_OF_PASS = object()
@@ -75,6 +76,7 @@ class Cursor:
         return copy.deepcopy(self.dataset.state_dict()) if has_state else None
 
     def open_pass(self, state: Any = None) -> Any:
+        forget_loaded_state(self.dataset)
         reseed(self.seed, "pass", self.at["passes"])
         self.seed_own_generators(-1 - self.at["passes"])
         if hasattr(self.dataset, "set_epoch"):
@@ -132,8 +134,8 @@ class Cursor:
         untouched = self.state()
         if untouched is not None and "until" in place:
             self.dataset = private_copy(original)
-        if place["state"] is not None:
-            # A state may lack a shuffle buffer, or fail to load in a worker.
+        if place["state"] is not None and not shuffle_buffers(original):
+            # Another library's state may lack a buffer too, or fail to load in a worker.
             with suppress(Exception):
                 if self.replay(place, place["state"]):
                     return True

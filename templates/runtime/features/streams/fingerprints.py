@@ -38,7 +38,8 @@ def warn_of_other_streams(fingerprints: Sequence[list[int]], name: str) -> None:
 
 
 def require_distinct_parts(fingerprints: Iterable[list[int]], name: str) -> None:
-    telling = [tuple(own) for own in fingerprints if len(set(own)) > 1]
+    # Where samples look alike, little more than their labels may have been seen.
+    telling = [tuple(own) for own in fingerprints if len(set(own)) == len(own) > 1]
     if len(set(telling)) < len(telling):
         raise ValueError(
             f"Two ranks or workers read the same samples from {name}. With "

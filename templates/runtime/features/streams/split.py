@@ -23,6 +23,7 @@ from runtime.features.streams.cursor import (
     start_of_pass,
 )
 from runtime.features.streams.fingerprints import require_distinct_parts
+from runtime.features.streams.hugging_face import require_one_shuffle
 
 
 def split_among(dataset: Any, workers: int) -> list[int] | None:
@@ -82,6 +83,7 @@ class SplitStream:
         workers: int,
         drop_last: bool = False,
     ) -> None:
+        require_one_shuffle(reader.dataset)
         self.reader = reader
         self.progress = progress
         self.seed = seed
@@ -140,13 +142,13 @@ class SplitStream:
         least = self.batch if self.drop_last else 1
         if length < least:
             raise RuntimeError(f"{found}: too few for a batch.")
-        if self.progress.samples == ENDLESS:
-            return
+        if self.progress.samples == ENDLESS or self.place["passes"]:
+            return  # A later pass may deal shards of unequal sizes out anew.
         said = len(self.reader.dataset)
         found += f", but its length, which is to be this rank's, says {said}."
         if world.size > 1 and length <= 0.6 * said:
             raise RuntimeError(found)
-        if length != said and not self.place["passes"]:
+        if length != said:
             log.error(f"WARNING: {found}")
 
     def one_pass(self, loaded: Iterator[Any]) -> Iterator[Any]:
