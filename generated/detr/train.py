@@ -1864,7 +1864,10 @@ def has_a_group_for_each_channel(module: nn.Module) -> bool:
 
 def require_wide_parameters(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad and parameter.element_size() < 4:
+        if parameter.requires_grad and parameter.dtype in (
+            torch.float16,
+            torch.bfloat16,
+        ):
             sys.exit(
                 f"{name} is {parameter.dtype}, in which small updates are rounded away. "
                 "Build the model with `dtype` float32, or set `half_parameters: true`."

@@ -1515,7 +1515,10 @@ def fitted_vectors(model: nn.Module, weights: Mapping[str, Any]) -> dict[str, Te
 
 def require_wide_parameters(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad and parameter.element_size() < 4:
+        if parameter.requires_grad and parameter.dtype in (
+            torch.float16,
+            torch.bfloat16,
+        ):
             sys.exit(
                 f"{name} is {parameter.dtype}, in which small updates are rounded away. "
                 "Build the model with `dtype` float32, or set `half_parameters: true`."

@@ -161,3 +161,12 @@ def test_a_background_save_inside_a_window(lab):
     script = lab.script(SPEC, accumulate=4, checkpoint={"async": True})
     assert script.run(env={"TRIP": "step 2 SIGTERM"}).status == "stopped"
     assert_same_run(script.run(), script.run(work="unbroken"))
+
+
+@slow
+def test_the_index_of_a_folder_of_shards_is_never_run(lab):
+    script = lab.script(SPEC)
+    folder, *_ = sorted(script.run().folder.glob("*.dcp"))
+    (folder / ".metadata").write_bytes(b"cos\nmkdir\n(Vplanted\ntR.")
+    failed = script.fail("--load-from", folder, work="other")
+    assert "os.mkdir" in failed.output and not (lab.folder / "planted").exists()

@@ -113,7 +113,7 @@ def sections(spec):
         (
             {},
             {"accumulate": 4},
-            r"(?i)accumulate|update|gradients|window|entropy|backward|optimizer\.",
+            r"(?i)accumulate|shares|update|gradients|window|entropy|backward|optimizer\.",
             18,
         ),
         ({}, {"grad_clip": 5}, r"(?i)grad_", 6),

@@ -34,7 +34,7 @@ def outcome(result):
         {name: value for name, value in record.items() if "time" not in name}
         for record in result.records(None)
     ]
-    notes = ("run", "history", "flags")
+    notes = ("run", "history", "flags", "label_shares")
     return {k: v for k, v in state.items() if k not in notes}, records
 
 

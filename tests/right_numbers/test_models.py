@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 from lab import VAL, assert_same_result, call
@@ -168,3 +169,19 @@ def test_sub_modules_that_a_step_calls_by_themselves_are_compiled():
     graphs.clear()
     model.players["artist"](torch.zeros(1, 2))
     assert graphs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["vision", "prompt"])
+def test_each_exported_file_loads_where_it_is_meant_to(lab, kind):
+    spec = {
+        "model": call("toys.pitfalls.hub_model", kind=kind),
+        "data__train": call("toys.pitfalls.hub_samples", kind=kind),
+        "select": {"inputs": ["pixel_values" if kind == "vision" else "input_ids"]}
+        | {"targets": "labels", "output": "logits"},
+    }
+    script = lab.script(**spec, export=["safetensors", "pretrained"], epochs=1)
+    trained = script.run()
+    script.run("--export", "work/latest.pth")
+    files = sorted((trained.folder / "export").glob("[ms]*.safetensors"))
+    assert load_file(files[-1]).keys() == trained.weights.keys()

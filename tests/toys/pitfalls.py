@@ -144,3 +144,29 @@ class Exported(nn.Linear):
         if self.training:
             return scores
         return {"mean": scores - scores.mean(1, keepdim=True), "input": scores}
+
+
+def hub_model(kind):
+    """Its base is the same for any seed, as a pretrained one is."""
+    import peft
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    sizes |= {"num_hidden_layers": 1}
+    torch.manual_seed(0)
+    if kind == "vision":
+        config = transformers.ViTConfig(image_size=4, patch_size=2, **sizes)
+        return transformers.ViTForImageClassification(config)
+    config = transformers.BertConfig(vocab_size=9, **sizes)
+    tuning = peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2)
+    return peft.get_peft_model(
+        transformers.BertForSequenceClassification(config), tuning
+    )
+
+
+def hub_samples(kind):
+    if kind == "vision":
+        return [
+            {"pixel_values": torch.rand(3, 4, 4), "labels": n % 2} for n in range(8)
+        ]
+    return [{"input_ids": torch.randint(9, (5,)), "labels": n % 2} for n in range(8)]

@@ -183,7 +183,10 @@ def test_an_unfrozen_layer_trains_alike_on_all_ranks_and_resumes(lab, ranks, cha
 def test_the_average_of_16_bit_parameters_is_kept_in_32(lab):
     slow = {"type": "ema", "momentum": 0.001, "warm_up": 0}
     script = lab.script(
-        model=call("toys.awkward.Rounded"), hooks=[slow], checkpoint="1 iter"
+        model=call("toys.awkward.Rounded"),
+        hooks=[slow],
+        checkpoint="1 iter",
+        half_parameters=True,
     )
     result = script.run(work="whole")
     states = [result.checkpoint(f"iter_{n}.pth") for n in range(1, 13)]

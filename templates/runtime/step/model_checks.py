@@ -2,6 +2,7 @@
 
 import sys
 
+import torch
 from torch import nn
 
 from parts.base.warning import warn_once
@@ -10,7 +11,10 @@ from parts.training.optimizers import trainable
 
 def require_wide_parameters(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad and parameter.element_size() < 4:
+        if parameter.requires_grad and parameter.dtype in (
+            torch.float16,
+            torch.bfloat16,
+        ):
             sys.exit(
                 f"{name} is {parameter.dtype}, in which small updates are rounded away. "
                 "Build the model with `dtype` float32, or set `half_parameters: true`."
