@@ -438,150 +438,6 @@ def warn_once(text: str) -> None:
     logging.getLogger("train").warning(f"WARNING: {text}")
 
 
-HIDDEN = "***"
-URL_PASSWORD = re.compile(
-    r"(://[^/\s:@]*:(?!\d*/)|https?://(?=[\w-]{20,}@))([^\s'\"@]+(?:@[^/\s'\"@]*)*)@"
-)
-
-
-def without_passwords(value: Any) -> Any:
-    """In any nesting of lists and dicts, the password of each URL is hidden."""
-    if isinstance(value, dict):
-        return {key: without_passwords(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(without_passwords, value))
-    if isinstance(value, (str, os.PathLike)):
-        return URL_PASSWORD.sub(rf"\1{HIDDEN}@", str(value))
-    return value
-
-
-def usable_flags(
-    parser: argparse.ArgumentParser, saved: dict[str, Any]
-) -> dict[str, Any]:
-    """A run's flags, but for those that it has saved without their secrets."""
-    given = parser.parse_args()
-    for name, value in saved.items():
-        default = parser.get_default(name)
-        pattern = ".*".join(map(re.escape, str(value).split(HIDDEN)))
-        is_unknown = HIDDEN in str(value) and not re.fullmatch(pattern, str(default))
-        if is_unknown and getattr(given, name, None) == default:
-            parser.error(f"The run had {name} {value}. Give it with its secret.")
-    return {name: value for name, value in saved.items() if HIDDEN not in str(value)}
-
-
-class Secrets:
-    """The values of credentials, of environment variables, and of passwords in URLs."""
-
-    def __init__(
-        self,
-        flags: Mapping[str, Any],
-        credentials: Sequence[str] = (),
-        variables: Sequence[str] = (),
-    ) -> None:
-        self.credentials = credentials
-        values = [flags[name] for name in credentials]
-        values += [os.getenv(name) for name in variables]
-        values += [match[2] for match in URL_PASSWORD.finditer(str(dict(flags)))]
-        self.values = sorted(map(str, filter(None, values)), key=len, reverse=True)
-
-    def public(self, flags: Mapping[str, Any]) -> dict[str, Any]:
-        named = flags.items()
-        return {k: self.hidden(v) for k, v in named if k not in self.credentials}
-
-    def hidden(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self.hidden(item) for key, item in value.items()}
-        if type(value) in (list, tuple):
-            return type(value)(map(self.hidden, value))
-        if isinstance(value, bytes):
-            text = self.hidden(value.decode(errors="surrogateescape"))
-            return text.encode(errors="surrogateescape")
-        if not isinstance(value, (str, os.PathLike)):
-            return value
-        text = without_passwords(value)
-        for secret in self.values:
-            if len(secret) >= 6:
-                text = text.replace(secret, HIDDEN)
-            else:  # Within other text, one so short would be there by chance.
-                text = re.sub(rf"(^|=){re.escape(secret)}$", rf"\1{HIDDEN}", text)
-        return text
-
-
-def imported_files() -> list[Path]:
-    """The sources of the modules that are imported, but for installed ones."""
-    modules = list(sys.modules.values())
-    names = [str(getattr(each, "__dict__", {}).get("__file__")) for each in modules]
-    library = re.compile(r"(site|dist)-packages|/lib/python3")
-    own = [name for name in names if name.endswith(".py") and not library.search(name)]
-    return [Path(os.path.abspath(name)) for name in own]
-
-
-def late_imports(name: str, source: bytes) -> Iterator[str]:
-    """The files that a module's functions import, which only a worker may ever do."""
-    pattern = r"(?m)^[ \t]+(?:from|import) (\.?)(\w[\w.]*)"
-    for dot, module in re.findall(pattern, source.decode(errors="replace")):
-        package = Path(name).parent if dot else Path()
-        yield f"{package.joinpath(*module.split('.')).as_posix()}.py"
-
-
-def bare_code(source: bytes | str) -> ast.Module:
-    """Without comments, docstrings and layout."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        block: Any = node
-        is_block = isinstance(node, (ast.Module, ast.ClassDef, ast.FunctionDef))
-        if is_block and ast.get_docstring(block) is not None:
-            del block.body[0]
-    return tree
-
-
-class Modules:
-    """Checksums of the modules below `folders` that the run has imported, by path."""
-
-    def __init__(self, folders: Sequence[str]) -> None:
-        self.folders = [Path(os.path.abspath(folder)) for folder in folders]
-        self.sources: dict[str, bytes] = {}  # as this process has first seen them
-        self.of_code: dict[int, int] = {}  # by that of the bytes, since parsing is slow
-        self.notice_imports()
-
-    def notice_imports(self) -> None:
-        for path in set(imported_files()) - {Path(os.path.abspath(__file__))}:
-            if folder := next(filter(path.is_relative_to, self.folders), None):
-                self.watch(path.relative_to(folder).as_posix())
-
-    def watch(self, name: str) -> None:
-        for path in (folder / name for folder in self.folders):
-            if name not in self.sources and path.is_file():
-                self.sources[name] = path.read_bytes()
-                for late in late_imports(name, self.sources[name]):
-                    self.watch(late)
-
-    def checksums(self, name: str) -> list[int]:
-        source = self.sources.get(name, b"")
-        of_bytes = zlib.crc32(source)
-        if of_bytes not in self.of_code:
-            self.of_code[of_bytes] = zlib.crc32(ast.unparse(bare_code(source)).encode())
-        return [of_bytes, self.of_code[of_bytes]]
-
-    def changed_since(self, saved: dict[str, Any]) -> list[str]:
-        self.of_code.update(saved.values())
-        for name in saved:  # The run may import some of them only later.
-            self.watch(name)
-        changed = [name for name in saved if self.checksums(name)[1] != saved[name][1]]
-        return changed if self.folders else []
-
-    def state_dict(self) -> dict[str, list[int]]:
-        self.notice_imports()
-        return {name: self.checksums(name) for name in sorted(self.sources)}
-
-
-def warn_of_edits(modules: Modules, checkpoint: dict[str, Any]) -> None:
-    run = checkpoint.get("run") if "flags" in checkpoint else {}  # or another tool's
-    saved = (checkpoint if run is None else run).get("modules", {})
-    if changed := modules.changed_since(saved):
-        warn_once(f"{changed} have changed since the checkpoint's run.")
-
-
 # --- Processes, seeds and the position in the run ---
 
 State = dict[str, Any]
@@ -913,9 +769,8 @@ def classes_of(dataset: Any, target_key: str = "") -> list[str]:
     found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
     if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
         found.append(description.get("classes"))  # mmengine's
-    if isinstance(
-        columns := getattr(dataset, "features", None), dict
-    ):  # Hugging Face's
+    columns = getattr(dataset, "features", None)  # Hugging Face's
+    if isinstance(columns, dict):
         chosen = [columns[target_key]] if target_key in columns else columns.values()
         listed = [column.names for column in chosen if hasattr(column, "names")]
         if len(listed) == 1:
@@ -933,6 +788,9 @@ def class_meta(dataset: Any, target_key: str = "") -> dict[str, Any]:
     """What a checkpoint's `meta` says of the classes."""
     classes = classes_of(dataset, target_key)
     return {"CLASSES": classes} if classes else {}
+
+
+# --- Checks and records, which change no result ---
 
 
 def require_classes(
@@ -981,6 +839,166 @@ def require_held_out(
         sys.exit(
             f"{key} draws the samples of data.train. Give it a generator of its own."
         )
+
+
+def imported_files() -> list[Path]:
+    """The sources of the modules that are imported, but for installed ones."""
+    modules = list(sys.modules.values())
+    names = [str(getattr(each, "__dict__", {}).get("__file__")) for each in modules]
+    library = re.compile(r"(site|dist)-packages|/lib/python3")
+    own = [name for name in names if name.endswith(".py") and not library.search(name)]
+    return [Path(os.path.abspath(name)) for name in own]
+
+
+def late_imports(name: str, source: bytes) -> Iterator[str]:
+    """The files that a module's functions import, which only a worker may ever do."""
+    pattern = r"(?m)^[ \t]+(?:from|import) (\.?)(\w[\w.]*)"
+    for dot, module in re.findall(pattern, source.decode(errors="replace")):
+        package = Path(name).parent if dot else Path()
+        yield f"{package.joinpath(*module.split('.')).as_posix()}.py"
+
+
+def bare_code(source: bytes | str) -> ast.Module:
+    """Without comments, docstrings and layout."""
+    tree = ast.parse(source)
+    definitions = (ast.ClassDef, ast.FunctionDef)
+    blocks: list[Any] = [tree]
+    while blocks:
+        block = blocks.pop()
+        if ast.get_docstring(block, clean=False) is not None:
+            del block.body[0]
+        blocks += [node for node in block.body if isinstance(node, definitions)]
+    return tree
+
+
+class Modules:
+    """Checksums of the modules below `folders` that the run has imported, by path."""
+
+    def __init__(self, folders: Sequence[str]) -> None:
+        self.folders = [Path(os.path.abspath(folder)) for folder in folders]
+        self.sources: dict[str, bytes] = {}  # as this process has first seen them
+        self.of_code: dict[int, int] = {}  # by that of the bytes, since parsing is slow
+        self.notice_imports()
+
+    def notice_imports(self) -> None:
+        for path in set(imported_files()) - {Path(os.path.abspath(__file__))}:
+            if folder := next(filter(path.is_relative_to, self.folders), None):
+                self.watch(path.relative_to(folder).as_posix())
+
+    def watch(self, name: str) -> None:
+        for path in (folder / name for folder in self.folders):
+            if name not in self.sources and path.is_file():
+                self.sources[name] = path.read_bytes()
+                for late in late_imports(name, self.sources[name]):
+                    self.watch(late)
+
+    def checksums(self, name: str) -> list[int]:
+        source = self.sources.get(name, b"")
+        of_bytes = zlib.crc32(source)
+        if of_bytes not in self.of_code:
+            with suppress(SyntaxError):  # It may never be imported.
+                source = ast.unparse(bare_code(source)).encode()
+            self.of_code[of_bytes] = zlib.crc32(source)
+        return [of_bytes, self.of_code[of_bytes]]
+
+    def changed_since(self, saved: dict[str, Any]) -> list[str]:
+        self.of_code.update(saved.values())
+        for name in saved:  # The run may import some of them only later.
+            self.watch(name)
+        changed = [name for name in saved if self.checksums(name)[1] != saved[name][1]]
+        return changed if self.folders else []
+
+    def state_dict(self) -> dict[str, list[int]]:
+        self.notice_imports()
+        return {name: self.checksums(name) for name in sorted(self.sources)}
+
+
+def warn_of_edits(modules: Modules, checkpoint: dict[str, Any]) -> None:
+    run = checkpoint.get("run") if "flags" in checkpoint else {}  # or another tool's
+    saved = (checkpoint if run is None else run).get("modules", {})
+    if changed := modules.changed_since(saved):
+        warn_once(f"{changed} have changed since the checkpoint's run.")
+
+
+def flags_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The seed and the vars of the run that saved it, by their names in `args`."""
+    if "flags" in checkpoint:
+        return dict(checkpoint["flags"])
+    run = checkpoint.get("run", {})
+    flags = {k[2:].replace("-", "_"): v for k, v in run.get("flags", {}).items()}
+    for key, value in run.get("settings", {}).items():
+        if key == "seed" or key.startswith("vars."):
+            flags[key.removeprefix("vars.")] = value
+    return flags
+
+
+HIDDEN = "***"
+URL_PASSWORD = re.compile(
+    r"(://[^/\s:@]*:(?!\d*/)|https?://(?=[\w-]{20,}@))([^\s'\"@]+(?:@[^/\s'\"@]*)*)@"
+)
+
+
+def without_passwords(value: Any) -> Any:
+    """In any nesting of lists and dicts, the password of each URL is hidden."""
+    if isinstance(value, dict):
+        return {key: without_passwords(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(without_passwords, value))
+    if isinstance(value, (str, os.PathLike)):
+        return URL_PASSWORD.sub(rf"\1{HIDDEN}@", str(value))
+    return value
+
+
+def usable_flags(
+    parser: argparse.ArgumentParser, saved: dict[str, Any]
+) -> dict[str, Any]:
+    """A run's flags, but for those that it has saved without their secrets."""
+    given = parser.parse_args()
+    for name, value in saved.items():
+        default = parser.get_default(name)
+        pattern = ".*".join(map(re.escape, str(value).split(HIDDEN)))
+        is_unknown = HIDDEN in str(value) and not re.fullmatch(pattern, str(default))
+        if is_unknown and getattr(given, name, None) == default:
+            parser.error(f"The run had {name} {value}. Give it with its secret.")
+    return {name: value for name, value in saved.items() if HIDDEN not in str(value)}
+
+
+class Secrets:
+    """The values of credentials, of environment variables, and of passwords in URLs."""
+
+    def __init__(
+        self,
+        flags: Mapping[str, Any],
+        credentials: Sequence[str] = (),
+        variables: Sequence[str] = (),
+    ) -> None:
+        self.credentials = credentials
+        values = [flags[name] for name in credentials]
+        values += [os.getenv(name) for name in variables]
+        values += [match[2] for match in URL_PASSWORD.finditer(str(dict(flags)))]
+        self.values = sorted(map(str, filter(None, values)), key=len, reverse=True)
+
+    def public(self, flags: Mapping[str, Any]) -> dict[str, Any]:
+        named = flags.items()
+        return {k: self.hidden(v) for k, v in named if k not in self.credentials}
+
+    def hidden(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self.hidden(item) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(self.hidden, value))
+        if isinstance(value, bytes):
+            text = self.hidden(value.decode(errors="surrogateescape"))
+            return text.encode(errors="surrogateescape")
+        if not isinstance(value, (str, os.PathLike)):
+            return value
+        text = without_passwords(value)
+        for secret in self.values:
+            if len(secret) >= 6:
+                text = text.replace(secret, HIDDEN)
+            else:  # Within other text, one so short would be there by chance.
+                text = re.sub(rf"(^|=){re.escape(secret)}$", rf"\1{HIDDEN}", text)
+        return text
 
 
 # --- Data ---
@@ -1473,19 +1491,7 @@ def check_process_count(planned: int, batch_size: int) -> None:
         )
 
 
-# --- Weight files and trackers ---
-
-
-def flags_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The seed and the vars of the run that saved it, by their names in `args`."""
-    if "flags" in checkpoint:
-        return dict(checkpoint["flags"])
-    run = checkpoint.get("run", {})
-    flags = {k[2:].replace("-", "_"): v for k, v in run.get("flags", {}).items()}
-    for key, value in run.get("settings", {}).items():
-        if key == "seed" or key.startswith("vars."):
-            flags[key.removeprefix("vars.")] = value
-    return flags
+# --- Weight files ---
 
 
 def load_safely(file: Any, device: Any = "cpu", mmap: bool = False) -> Any:
@@ -2843,10 +2849,8 @@ def true_classes(targets: Tensor, scores: Tensor, ignored: int = -100) -> Tensor
         targets = targets.double().argmax(1)
     labels = targets.flatten().long()
     is_class = (labels >= 0) & (labels < scores.shape[1]) | (labels == ignored)
-    if (
-        len(labels) != len(scores)
-        or not (is_class & (labels == targets.flatten())).all()
-    ):
+    is_whole = labels == targets.flatten()
+    if len(labels) != len(scores) or not (is_class & is_whole).all():
         expected = f"a label from 0 to {scores.shape[1] - 1} for each sample"
         raise ValueError(f"`eval.type` takes {expected}, but got {targets}.")
     return labels

@@ -226,9 +226,8 @@ def classes_of(dataset: Any, target_key: str = "") -> list[str]:
     found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
     if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
         found.append(description.get("classes"))  # mmengine's
-    if isinstance(
-        columns := getattr(dataset, "features", None), dict
-    ):  # Hugging Face's
+    columns = getattr(dataset, "features", None)  # Hugging Face's
+    if isinstance(columns, dict):
         chosen = [columns[target_key]] if target_key in columns else columns.values()
         listed = [column.names for column in chosen if hasattr(column, "names")]
         if len(listed) == 1:
@@ -240,22 +239,6 @@ def classes_of(dataset: Any, target_key: str = "") -> list[str]:
     if isinstance(wrapped, list) and wrapped and wrapped[0] is not None:
         return classes_of(wrapped[0], target_key)
     return []
-
-
-def require_classes(
-    classes: Sequence[str],
-    dataset: Any,
-    key: str,
-    names_of: Callable[[Any], list[str]] = classes_of,
-) -> None:
-    """An image folder that lacks one class, for one, numbers the others differently."""
-    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
-    for part in parts:
-        for trained, own in zip(classes, names_of(part), strict=False):
-            if str(trained) != own:
-                sys.exit(
-                    f"In {key}, {own!r} has the label that training gives {trained!r}."
-                )
 
 
 # --- Losses, parameters and wrappers ---
@@ -282,19 +265,7 @@ def require_one_each(predictions: Any, indices: Sized) -> None:
         )
 
 
-# --- Weight files and trackers ---
-
-
-def flags_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The seed and the vars of the run that saved it, by their names in `args`."""
-    if "flags" in checkpoint:
-        return dict(checkpoint["flags"])
-    run = checkpoint.get("run", {})
-    flags = {k[2:].replace("-", "_"): v for k, v in run.get("flags", {}).items()}
-    for key, value in run.get("settings", {}).items():
-        if key == "seed" or key.startswith("vars."):
-            flags[key.removeprefix("vars.")] = value
-    return flags
+# --- Weight files ---
 
 
 def bare_weights(model: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -378,6 +349,37 @@ def read_checkpoint(path: Path) -> Any:
     except Exception as error:  # noqa: BLE001 - A damaged file can raise anything.
         remedy = "Weights beside other objects need `script: full`."
         sys.exit(f"Cannot read {path}: {error!r}\n{remedy}")
+
+
+# --- Checks and records, which change no result ---
+
+
+def require_classes(
+    classes: Sequence[str],
+    dataset: Any,
+    key: str,
+    names_of: Callable[[Any], list[str]] = classes_of,
+) -> None:
+    """An image folder that lacks one class, for one, numbers the others differently."""
+    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
+    for part in parts:
+        for trained, own in zip(classes, names_of(part), strict=False):
+            if str(trained) != own:
+                sys.exit(
+                    f"In {key}, {own!r} has the label that training gives {trained!r}."
+                )
+
+
+def flags_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The seed and the vars of the run that saved it, by their names in `args`."""
+    if "flags" in checkpoint:
+        return dict(checkpoint["flags"])
+    run = checkpoint.get("run", {})
+    flags = {k[2:].replace("-", "_"): v for k, v in run.get("flags", {}).items()}
+    for key, value in run.get("settings", {}).items():
+        if key == "seed" or key.startswith("vars."):
+            flags[key.removeprefix("vars.")] = value
+    return flags
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ import zlib
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from difflib import unified_diff
 from functools import cache
@@ -323,74 +323,6 @@ def warn_once(text: str) -> None:
     logging.getLogger("train").warning(f"WARNING: {text}")
 
 
-def imported_files() -> list[Path]:
-    """The sources of the modules that are imported, but for installed ones."""
-    modules = list(sys.modules.values())
-    names = [str(getattr(each, "__dict__", {}).get("__file__")) for each in modules]
-    library = re.compile(r"(site|dist)-packages|/lib/python3")
-    own = [name for name in names if name.endswith(".py") and not library.search(name)]
-    return [Path(os.path.abspath(name)) for name in own]
-
-
-def late_imports(name: str, source: bytes) -> Iterator[str]:
-    """The files that a module's functions import, which only a worker may ever do."""
-    pattern = r"(?m)^[ \t]+(?:from|import) (\.?)(\w[\w.]*)"
-    for dot, module in re.findall(pattern, source.decode(errors="replace")):
-        package = Path(name).parent if dot else Path()
-        yield f"{package.joinpath(*module.split('.')).as_posix()}.py"
-
-
-def bare_code(source: bytes | str) -> ast.Module:
-    """Without comments, docstrings and layout."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        block: Any = node
-        is_block = isinstance(node, (ast.Module, ast.ClassDef, ast.FunctionDef))
-        if is_block and ast.get_docstring(block) is not None:
-            del block.body[0]
-    return tree
-
-
-class Modules:
-    """Checksums of the modules below `folders` that the run has imported, by path."""
-
-    def __init__(self, folders: Sequence[str]) -> None:
-        self.folders = [Path(os.path.abspath(folder)) for folder in folders]
-        self.sources: dict[str, bytes] = {}  # as this process has first seen them
-        self.of_code: dict[int, int] = {}  # by that of the bytes, since parsing is slow
-        self.notice_imports()
-
-    def notice_imports(self) -> None:
-        for path in set(imported_files()) - {Path(os.path.abspath(__file__))}:
-            if folder := next(filter(path.is_relative_to, self.folders), None):
-                self.watch(path.relative_to(folder).as_posix())
-
-    def watch(self, name: str) -> None:
-        for path in (folder / name for folder in self.folders):
-            if name not in self.sources and path.is_file():
-                self.sources[name] = path.read_bytes()
-                for late in late_imports(name, self.sources[name]):
-                    self.watch(late)
-
-    def checksums(self, name: str) -> list[int]:
-        source = self.sources.get(name, b"")
-        of_bytes = zlib.crc32(source)
-        if of_bytes not in self.of_code:
-            self.of_code[of_bytes] = zlib.crc32(ast.unparse(bare_code(source)).encode())
-        return [of_bytes, self.of_code[of_bytes]]
-
-    def changed_since(self, saved: dict[str, Any]) -> list[str]:
-        self.of_code.update(saved.values())
-        for name in saved:  # The run may import some of them only later.
-            self.watch(name)
-        changed = [name for name in saved if self.checksums(name)[1] != saved[name][1]]
-        return changed if self.folders else []
-
-    def state_dict(self) -> dict[str, list[int]]:
-        self.notice_imports()
-        return {name: self.checksums(name) for name in sorted(self.sources)}
-
-
 # --- Schedules ---
 
 
@@ -406,9 +338,8 @@ def classes_of(dataset: Any, target_key: str = "") -> list[str]:
     found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
     if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
         found.append(description.get("classes"))  # mmengine's
-    if isinstance(
-        columns := getattr(dataset, "features", None), dict
-    ):  # Hugging Face's
+    columns = getattr(dataset, "features", None)  # Hugging Face's
+    if isinstance(columns, dict):
         chosen = [columns[target_key]] if target_key in columns else columns.values()
         listed = [column.names for column in chosen if hasattr(column, "names")]
         if len(listed) == 1:
@@ -420,54 +351,6 @@ def classes_of(dataset: Any, target_key: str = "") -> list[str]:
     if isinstance(wrapped, list) and wrapped and wrapped[0] is not None:
         return classes_of(wrapped[0], target_key)
     return []
-
-
-def require_classes(
-    classes: Sequence[str],
-    dataset: Any,
-    key: str,
-    names_of: Callable[[Any], list[str]] = classes_of,
-) -> None:
-    """An image folder that lacks one class, for one, numbers the others differently."""
-    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
-    for part in parts:
-        for trained, own in zip(classes, names_of(part), strict=False):
-            if str(trained) != own:
-                sys.exit(
-                    f"In {key}, {own!r} has the label that training gives {trained!r}."
-                )
-
-
-def largest_array(sample: Any) -> bytes:
-    """Its inputs, as a rule."""
-    if isinstance(sample, Mapping):
-        sample = list(sample.values())
-    if isinstance(sample, (list, tuple)):
-        return max(map(largest_array, sample), key=len, default=b"")
-    if isinstance(sample, Tensor):
-        sample = sample.detach().cpu().to_dense().double().numpy()
-    return sample.tobytes() if hasattr(sample, "tobytes") else b""
-
-
-def next_random_numbers() -> list[float]:
-    return [random.random(), np.random.random(), torch.rand(()).item()]
-
-
-def require_held_out(
-    dataset: Any, key: str, seeded: Callable[..., Any], train_set: Callable[[], Any]
-) -> None:
-    """It has just been built, with the training set's seed, as `random_split` needs."""
-    if next_random_numbers() == seeded(next_random_numbers):
-        return  # Its builder has drawn nothing.
-    both = [dataset, seeded(train_set)]
-    if any(isinstance(each, IterableDataset) for each in both):
-        return
-    first = range(min(8, *map(len, both)))
-    own, trained = ([largest_array(each[index]) for index in first] for each in both)
-    if own == trained and len(set(own)) > 1:
-        sys.exit(
-            f"{key} draws the samples of data.train. Give it a generator of its own."
-        )
 
 
 # --- Losses, parameters and wrappers ---
@@ -762,6 +645,9 @@ def describe_run(datasets: Sequence[Any]) -> dict[str, Any]:
     return {"code": lines, "datasets": facts}
 
 
+OWN_FILES = r"(latest|best|(epoch|iter)_\d+)\.pth|(train\.log|metrics|status)\.json"
+
+
 @cache
 def lock_file() -> int:
     return os.open(args.work_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
@@ -788,16 +674,8 @@ def claim_work_dir() -> None:
     if args.fresh and os.getenv("SLURM_RESTART_COUNT", "0") == "0":
         aside = args.work_dir / f"replaced_{time.time_ns()}"
         aside.mkdir()
-        for pattern in [
-            "latest.pth",
-            "best.pth",
-            "epoch_*.pth",
-            "iter_*.pth",
-            "train.log*",
-            "metrics.json",
-            "status.json",
-        ]:
-            for path in list(args.work_dir.glob(pattern)):
+        for path in list(args.work_dir.iterdir()):
+            if re.fullmatch(OWN_FILES, path.name):
                 path.rename(aside / path.name)
         if (args.work_dir / "test/metrics.json").exists():
             (args.work_dir / "test").rename(aside / "test")
@@ -812,8 +690,7 @@ class Checkpoints:
         self.steps = steps
         self.latest = args.work_dir / "latest.pth"
         harmless = ["work_dir", "device", "resume_from", "fresh", "smoke", "test"]
-        flags = vars(args)
-        self.flags = {k: v for k, v in flags.items() if k not in harmless}
+        self.flags = {k: v for k, v in vars(args).items() if k not in harmless}
         self.run = describe_run(datasets)
         self.experiment = [*self.run["code"], *self.run["datasets"]]
         self.experiment += [f"flags {self.flags}"]
@@ -888,6 +765,129 @@ class Checkpoints:
         if path != self.latest:
             self.save(done)  # From now on, this folder has the run.
         return done
+
+
+# --- Checks and records, which change no result ---
+
+
+def require_classes(
+    classes: Sequence[str],
+    dataset: Any,
+    key: str,
+    names_of: Callable[[Any], list[str]] = classes_of,
+) -> None:
+    """An image folder that lacks one class, for one, numbers the others differently."""
+    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
+    for part in parts:
+        for trained, own in zip(classes, names_of(part), strict=False):
+            if str(trained) != own:
+                sys.exit(
+                    f"In {key}, {own!r} has the label that training gives {trained!r}."
+                )
+
+
+def largest_array(sample: Any) -> bytes:
+    """Its inputs, as a rule."""
+    if isinstance(sample, Mapping):
+        sample = list(sample.values())
+    if isinstance(sample, (list, tuple)):
+        return max(map(largest_array, sample), key=len, default=b"")
+    if isinstance(sample, Tensor):
+        sample = sample.detach().cpu().to_dense().double().numpy()
+    return sample.tobytes() if hasattr(sample, "tobytes") else b""
+
+
+def next_random_numbers() -> list[float]:
+    return [random.random(), np.random.random(), torch.rand(()).item()]
+
+
+def require_held_out(
+    dataset: Any, key: str, seeded: Callable[..., Any], train_set: Callable[[], Any]
+) -> None:
+    """It has just been built, with the training set's seed, as `random_split` needs."""
+    if next_random_numbers() == seeded(next_random_numbers):
+        return  # Its builder has drawn nothing.
+    both = [dataset, seeded(train_set)]
+    if any(isinstance(each, IterableDataset) for each in both):
+        return
+    first = range(min(8, *map(len, both)))
+    own, trained = ([largest_array(each[index]) for index in first] for each in both)
+    if own == trained and len(set(own)) > 1:
+        sys.exit(
+            f"{key} draws the samples of data.train. Give it a generator of its own."
+        )
+
+
+def imported_files() -> list[Path]:
+    """The sources of the modules that are imported, but for installed ones."""
+    modules = list(sys.modules.values())
+    names = [str(getattr(each, "__dict__", {}).get("__file__")) for each in modules]
+    library = re.compile(r"(site|dist)-packages|/lib/python3")
+    own = [name for name in names if name.endswith(".py") and not library.search(name)]
+    return [Path(os.path.abspath(name)) for name in own]
+
+
+def late_imports(name: str, source: bytes) -> Iterator[str]:
+    """The files that a module's functions import, which only a worker may ever do."""
+    pattern = r"(?m)^[ \t]+(?:from|import) (\.?)(\w[\w.]*)"
+    for dot, module in re.findall(pattern, source.decode(errors="replace")):
+        package = Path(name).parent if dot else Path()
+        yield f"{package.joinpath(*module.split('.')).as_posix()}.py"
+
+
+def bare_code(source: bytes | str) -> ast.Module:
+    """Without comments, docstrings and layout."""
+    tree = ast.parse(source)
+    definitions = (ast.ClassDef, ast.FunctionDef)
+    blocks: list[Any] = [tree]
+    while blocks:
+        block = blocks.pop()
+        if ast.get_docstring(block, clean=False) is not None:
+            del block.body[0]
+        blocks += [node for node in block.body if isinstance(node, definitions)]
+    return tree
+
+
+class Modules:
+    """Checksums of the modules below `folders` that the run has imported, by path."""
+
+    def __init__(self, folders: Sequence[str]) -> None:
+        self.folders = [Path(os.path.abspath(folder)) for folder in folders]
+        self.sources: dict[str, bytes] = {}  # as this process has first seen them
+        self.of_code: dict[int, int] = {}  # by that of the bytes, since parsing is slow
+        self.notice_imports()
+
+    def notice_imports(self) -> None:
+        for path in set(imported_files()) - {Path(os.path.abspath(__file__))}:
+            if folder := next(filter(path.is_relative_to, self.folders), None):
+                self.watch(path.relative_to(folder).as_posix())
+
+    def watch(self, name: str) -> None:
+        for path in (folder / name for folder in self.folders):
+            if name not in self.sources and path.is_file():
+                self.sources[name] = path.read_bytes()
+                for late in late_imports(name, self.sources[name]):
+                    self.watch(late)
+
+    def checksums(self, name: str) -> list[int]:
+        source = self.sources.get(name, b"")
+        of_bytes = zlib.crc32(source)
+        if of_bytes not in self.of_code:
+            with suppress(SyntaxError):  # It may never be imported.
+                source = ast.unparse(bare_code(source)).encode()
+            self.of_code[of_bytes] = zlib.crc32(source)
+        return [of_bytes, self.of_code[of_bytes]]
+
+    def changed_since(self, saved: dict[str, Any]) -> list[str]:
+        self.of_code.update(saved.values())
+        for name in saved:  # The run may import some of them only later.
+            self.watch(name)
+        changed = [name for name in saved if self.checksums(name)[1] != saved[name][1]]
+        return changed if self.folders else []
+
+    def state_dict(self) -> dict[str, list[int]]:
+        self.notice_imports()
+        return {name: self.checksums(name) for name in sorted(self.sources)}
 
 
 if __name__ == "__main__":

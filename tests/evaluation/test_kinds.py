@@ -148,7 +148,7 @@ def test_psnr_of_equal_images_of_clips_and_of_a_wrong_range(lab):
     store(lab, [(frames, torch.zeros(2, 3, 4, 5))])
     assert score(script).test_metrics["psnr"] == pytest.approx(-10 * np.log10(0.2))
     store(lab, [(255 * uniform(1, 4, 5), 255 * uniform(1, 4, 5, seed=1))] * 2)
-    assert "Set `eval.data_range`" in script.fail("--test", "empty.pth").output
+    assert "Set `eval.data_range`" in refusal(script)
 
 
 @pytest.mark.both_forms

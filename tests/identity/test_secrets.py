@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from lab import VAL, call
-from parts.base import secrets
+from parts.records import secrets
 from specgen.basis import identity
 from specgen.checks.doubts import doubts
 

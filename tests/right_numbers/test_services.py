@@ -6,7 +6,7 @@ from mlflow import MlflowClient
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from parts.base.devices import to_device
-from parts.files.trackers import (
+from parts.records.trackers import (
     Trackers,
     mlflow_run,
     mlflow_tracker,

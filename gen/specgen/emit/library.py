@@ -20,6 +20,7 @@ FOLDERS = (
     "runtime/core",
     "parts/schedules",
     "parts/datasets",
+    "parts/records",
     "runtime/data",
     "parts/training",
     "runtime/step",
@@ -135,11 +136,15 @@ def read_folder(name: str) -> list[Module]:
     return [modules[stem] for stem in TopologicalSorter(needs).static_order()]
 
 
+def heading_of(folder: str) -> str:
+    opening = asset_dir("templates") / folder / "__init__.py"
+    return opening.read_text("utf-8").strip('"\n')
+
+
 @cache
 def modules_in(name: str) -> list[tuple[str, Module]]:
     """Each with its heading in a script: the folder's docstring, or else its own."""
-    opening = asset_dir("templates") / name / "__init__.py"
-    heading = opening.read_text("utf-8").strip('"\n')
+    heading = heading_of(name)
     return [(heading or module.docstring, module) for module in read_folder(name)]
 
 

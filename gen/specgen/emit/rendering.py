@@ -9,7 +9,7 @@ from specgen.basis.identity import HARMLESS_KEY
 from specgen.basis.traits import Traits
 from specgen.checks.experiment import Experiment
 from specgen.emit import imports
-from specgen.emit.library import FOLDERS, SHARED_FOLDERS
+from specgen.emit.library import FOLDERS, SHARED_FOLDERS, heading_of
 from specgen.emit.link import Linked, Sources, join_definitions, link
 from specgen.emit.templating import fill, fill_code, formatted
 from specgen.plan import Plan, make_plan
@@ -73,8 +73,11 @@ def plain_text(plan: PlainPlan) -> str:
         is_harmless=HARMLESS_KEY.match,
     )
     experiment, heading, rest = formatted(header + body).rpartition(BOOKKEEPING)
-    experiment = f"{experiment.rstrip()}\n{join_definitions(linked.support)}"
-    return f"{experiment}\n{heading}{rest}\n\n{ENDING}"
+    last_heading = heading_of("parts/records")  # These parts change no result.
+    records = [each for each in linked.support if each.heading == last_heading]
+    support = [each for each in linked.support if each.heading != last_heading]
+    experiment = f"{experiment.rstrip()}\n{join_definitions(support)}"
+    return f"{experiment}\n{heading}{rest}{join_definitions(records)}\n\n{ENDING}"
 
 
 def render_files(experiment: Experiment) -> dict[str, str]:

@@ -16,17 +16,19 @@ class Identity:
     modules: str
     loss_keys: str  # a further argument of `LossState`
     scoring_has_flags: bool  # whether a var has a say in a validation score
-    old_files: str  # patterns for what a plain script's --fresh moves aside
+    old_files: str  # a pattern for what a plain script's --fresh moves aside
 
 
-def old_files(has: Switches) -> list[str]:
-    patterns = ["latest.pth", "best.pth", "epoch_*.pth", "iter_*.pth"]
-    patterns += ["train.log*", "metrics.json", "status.json"]
+def old_files(has: Switches) -> str:
+    patterns = [
+        r"(latest|best|(epoch|iter)_\d+)\.pth",
+        r"(train\.log|metrics|status)\.json",
+    ]
     if has.draws or has.visuals:
-        patterns.append("*visuals")
+        patterns.append("(eval_)?visuals")
     if has.trackers:
-        patterns += ["tensorboard", "*_run_id"]
-    return patterns
+        patterns += ["tensorboard", r"\w+_run_id"]
+    return f'r"{"|".join(patterns)}"'
 
 
 def plan_identity(has: Switches) -> Identity:
@@ -48,5 +50,5 @@ def plan_identity(has: Switches) -> Identity:
         modules=f"Modules({literal(folders if spec['resume.watch_code'].value else [])})",
         loss_keys=only_if(loss_keys, f", {literal(loss_keys)}"),
         scoring_has_flags=any(spec[key].variables() for key in SCORING_KEYS),
-        old_files=literal(old_files(has)),
+        old_files=old_files(has),
     )

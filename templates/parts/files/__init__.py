@@ -1,1 +1,1 @@
-"""Weight files and trackers"""
+"""Weight files"""

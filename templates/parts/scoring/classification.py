@@ -22,10 +22,8 @@ def true_classes(targets: Tensor, scores: Tensor, ignored: int = -100) -> Tensor
         targets = targets.double().argmax(1)
     labels = targets.flatten().long()
     is_class = (labels >= 0) & (labels < scores.shape[1]) | (labels == ignored)
-    if (
-        len(labels) != len(scores)
-        or not (is_class & (labels == targets.flatten())).all()
-    ):
+    is_whole = labels == targets.flatten()
+    if len(labels) != len(scores) or not (is_class & is_whole).all():
         expected = f"a label from 0 to {scores.shape[1] - 1} for each sample"
         raise ValueError(f"`eval.type` takes {expected}, but got {targets}.")
     return labels

@@ -15,11 +15,11 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from parts.base.modules import Modules, bare_code
-from parts.base.secrets import usable_flags, without_passwords
 from parts.datasets.labels import classes_of
-from parts.files.run_flags import flags_in
 from parts.files.unpickling import load_safely
+from parts.records.modules import Modules, bare_code
+from parts.records.run_flags import flags_in
+from parts.records.secrets import usable_flags, without_passwords
 from runtime.core.names import SOURCE, State
 from runtime.folder.work_folder import WorkFolder
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import nn
 
-from parts.base.secrets import without_passwords
+from parts.records.secrets import without_passwords
 from parts.training.buffers import set_buffers
 from runtime.checkpoints.experiment import Experiment
 from runtime.checkpoints.files import CheckpointFiles

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from parts.base.modules import imported_files
+from parts.records.modules import imported_files
 from runtime.core.names import SOURCE, State, log
 from runtime.core.world import world
 from runtime.folder.files import write_bytes

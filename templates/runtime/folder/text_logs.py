@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from parts.base.secrets import Secrets
+from parts.records.secrets import Secrets
 from runtime.core.names import State, log
 from runtime.core.world import world
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
-from parts.base.secrets import Secrets
+from parts.records.secrets import Secrets
 from runtime.core.names import log
 from runtime.core.world import on_main, world
 from runtime.folder.files import write_bytes

@@ -6,6 +6,7 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +33,13 @@ def late_imports(name: str, source: bytes) -> Iterator[str]:
 def bare_code(source: bytes | str) -> ast.Module:
     """Without comments, docstrings and layout."""
     tree = ast.parse(source)
-    for node in ast.walk(tree):
-        block: Any = node
-        is_block = isinstance(node, (ast.Module, ast.ClassDef, ast.FunctionDef))
-        if is_block and ast.get_docstring(block) is not None:
+    definitions = (ast.ClassDef, ast.FunctionDef)
+    blocks: list[Any] = [tree]
+    while blocks:
+        block = blocks.pop()
+        if ast.get_docstring(block, clean=False) is not None:
             del block.body[0]
+        blocks += [node for node in block.body if isinstance(node, definitions)]
     return tree
 
 
@@ -65,7 +68,9 @@ class Modules:
         source = self.sources.get(name, b"")
         of_bytes = zlib.crc32(source)
         if of_bytes not in self.of_code:
-            self.of_code[of_bytes] = zlib.crc32(ast.unparse(bare_code(source)).encode())
+            with suppress(SyntaxError):  # It may never be imported.
+                source = ast.unparse(bare_code(source)).encode()
+            self.of_code[of_bytes] = zlib.crc32(source)
         return [of_bytes, self.of_code[of_bytes]]
 
     def changed_since(self, saved: dict[str, Any]) -> list[str]:

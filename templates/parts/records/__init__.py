@@ -1,0 +1,1 @@
+"""Checks and records, which change no result"""
