@@ -167,6 +167,8 @@ def cases():
                     needs["ramp"] = "exp"
                 if kind == "YOLOX":
                     needs["warmup_iters"] = 3
+                if key.endswith("convention"):
+                    needs["paramwise"] = {"bias_decay_mult": 0}
                 if key.endswith("layer_decay.layers"):
                     needs["paramwise"] = {"layer_decay": {"rate": 0.5}}
                 if ("paramwise" in key and kind != "SGD") or (kind, key) in REFUSED:

@@ -464,7 +464,9 @@ def distribute(model: nn.Module) -> Any:
         return model
     unused = FIND_UNUSED_PARAMETERS
     parallel = DistributedDataParallel(
-        model, find_unused_parameters=unused, gradient_as_bucket_view=True
+        model,
+        find_unused_parameters=unused,
+        gradient_as_bucket_view=args.device == "cuda",
     )
     parallel.broadcast_buffers = False  # `copy_from_rank_0` shares them when needed.
     # DDP regroups gradients after its first pass, which changes how their sums round.

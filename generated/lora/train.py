@@ -1518,16 +1518,16 @@ def distribute(
     if world.size == 1:
         return model
     world.gather(None)  # Slow starters are awaited under the longer timeout.
+    on_cpu = world.device.type == "cpu"
+    is_exact = on_cpu or torch.are_deterministic_algorithms_enabled()
+    # A gradient that lies in DDP's bucket saves memory, but is divided with other rounding.
     parallel = DistributedDataParallel(
         model,
         find_unused_parameters=find_unused_parameters,
-        gradient_as_bucket_view=True,
+        gradient_as_bucket_view=not is_exact,
     )
     parallel.broadcast_buffers = broadcast_buffers  # after their first copy
     vars(parallel)["trained"] = [p.requires_grad for p in model.parameters()]
-    is_exact = (
-        world.device.type == "cpu" or torch.are_deterministic_algorithms_enabled()
-    )
     if world.size > 2 and is_exact:
         # DDP regroups gradients after its first pass, which reorders sums of three or
         # more. A throwaway pass makes a resumed run add up as an unbroken one does.

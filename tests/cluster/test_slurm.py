@@ -216,9 +216,9 @@ def test_a_sweep_is_an_array_whose_tasks_requeue_by_themselves(lab, slurm):
     wait_until(lambda: slurm.field(last, "Restarts") == "1" or slurm.ended(last))
     assert slurm.field(first, "JobState") == "RUNNING"
     slurm.run("scancel", "--batch", "--signal=USR1", first)
-    for seed, task, folder in zip((1, 2), (first, last), folders, strict=True):
+    for (*flags, _), task, folder in zip(lines, (first, last), folders, strict=True):
         result = slurm.restart(task, folder)
-        assert_same_run(result, script.run("--seed", seed, work=f"unbroken_{seed}"))
+        assert_same_run(result, script.run(*flags, work=f"unbroken_{task}"))
         for start in (result.folder / "runs.jsonl").read_text().splitlines():
             assert json.loads(start)["flags"]["text"] == text
     assert not (lab.folder / "ran").exists()

@@ -186,7 +186,19 @@ def fake_data_parallel():
     torch.nn.DataParallel.scatter = lambda _, inputs, options, __: ([inputs], [options])
 
 
+def gradients_beside_the_buckets():
+    """DDP makes its buckets in C++, where they get no tag."""
+    kind = torch.nn.parallel.DistributedDataParallel
+    build = kind.__init__
+
+    def without_views(self, *arguments, **options):
+        build(self, *arguments, **options | {"gradient_as_bucket_view": False})
+
+    kind.__init__ = without_views
+
+
 def install():
+    gradients_beside_the_buckets()
     count = int(os.getenv("GPUS", "2"))
     answers = {"is_available": True, "is_initialized": True, "is_bf16_supported": True}
     answers |= {"device_count": count, "max_memory_allocated": 2**20}

@@ -204,7 +204,7 @@ class Switches(Traits):
 
     @property
     def ema_follows(self) -> bool:
-        return self.may_unfreeze and self.ema
+        return self.changes_training and self.ema
 
     @property
     def zeroes_late(self) -> bool:
