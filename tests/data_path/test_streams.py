@@ -261,7 +261,9 @@ def test_webdataset_and_hugging_face_on_two_ranks(lab, library, shuffled):
 def test_the_script_splits_a_shuffled_stream_of_hugging_face(lab):
     write_shards(lab.folder / "shards", SHARDS)
     train = stream("tables", shuffled=True, by_rank=False)
-    script = lab.script(WITNESSED, **ITERS, **ROWS, data__train=train)
+    script = lab.script(
+        WITNESSED, **ITERS, **ROWS, data__train=train, data__split="script"
+    )
     resumed(script, "3 SIGTERM", "7 SIGKILL", ranks=2)
     assert set(seen(lab)) == set(range(sum(SHARDS)))
 

@@ -22,19 +22,20 @@ CHANGES_NO_RESULT = re.compile(
 RECORDED_AS_FLAGS = ("seed", "load_from.path")
 
 
-def compared(spec):
+def render(spec):
+    return render_files(load_experiment("exp.yaml", lambda *_: json.dumps(spec)))
+
+
+def compared(files):
     """What a full script compares, with its constants and builders spelt out."""
-    experiment = load_experiment("exp.yaml", lambda *_: json.dumps(spec))
     texts = {}
-    for node in ast.parse(render_files(experiment)["train.py"]).body:
+    for node in ast.parse(files["train.py"].partition("# Support code")[0]).body:
         name = node.targets[0].id if isinstance(node, ast.Assign) else None
         texts[name or getattr(node, "name", None)] = node
     tables = [each.value for each in texts["describe_experiment"].body[1:3]]
     names = {n.id for t in tables for n in ast.walk(t) if isinstance(n, ast.Name)}
     used = [texts[name] for name in sorted(names & texts.keys())]
-    return [ast.unparse(node) for node in tables + used], ast.unparse(
-        texts["make_parser"]
-    )
+    return list(map(ast.unparse, tables + used)), ast.unparse(texts["make_parser"])
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,8 @@ def compared(spec):
 def test_a_key_counts_unless_it_changes_no_result(make, values, request):
     key = request.node.callspec.id
     second = None if values[0] == values[1] else values[1]
-    (one, flags), (other, other_flags) = map(compared, map(make, [values[0], second]))
+    one, flags = compared(render(make(values[0])))
+    other, other_flags = compared(render(make(second)))
     if CHANGES_NO_RESULT.match(key):
         assert one == other
     elif key in RECORDED_AS_FLAGS:
@@ -74,4 +76,4 @@ def test_a_key_counts_unless_it_changes_no_result(make, values, request):
     ids=str,
 )
 def test_switching_a_feature_on_with_its_defaults_counts(feature):
-    assert compared(BASE)[0] != compared(BASE | feature)[0]
+    assert compared(render(BASE))[0] != compared(render(BASE | feature))[0]

@@ -75,9 +75,11 @@ FEATURES = {
     },
     "stateful_loss": {"loss": call("toys.models.CountingLoss")},
     "sampler": {"data__sampler": call("torch.utils.data.RandomSampler")},
-    "stream": ITERS | {"data__train": call("toys.data.Stream")},
+    "stream": ITERS
+    | {"data__train": call("toys.data.Stream"), "data__split": "script"},
     "stateful_stream": ITERS
-    | {"data__train": call("toys.data.StatefulStream"), "data__workers": 1},
+    | {"data__train": call("toys.data.StatefulStream"), "data__workers": 1}
+    | {"data__split": "script"},
     "sometimes_unused": {
         "model": call("toys.models.Moody", spare=True),
         "dist__find_unused_parameters": True,

@@ -161,7 +161,9 @@ def test_wandb(lab):
     files = sorted(result.folder.glob("wandb/offline-run-*/*.wandb"))
     records = [record for file in files for record in wandb_records(file)]
     history = [wandb_values(record.history.item) for record in records]
-    rows = {row["_step"]: row for row in history if row}
+    rows = {}
+    for row in filter(None, history):
+        rows.setdefault(row["step"], {}).update(row)
     flags = wandb_values(item for record in records for item in record.config.update)
     assert {"seed": 0, "device": "auto"}.items() <= flags.items()
     assert len({file.name for file in files}) == 1

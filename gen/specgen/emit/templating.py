@@ -50,9 +50,15 @@ def fill(template: str, /, **variables: Any) -> str:
     return templates().get_template(template).render(variables)
 
 
-@lru_cache(maxsize=1024)
-def formatted(source: str) -> str:
+@lru_cache(maxsize=4096)
+def formatted_piece(source: str) -> str:
     return black.format_str(source, mode=MODE)
+
+
+def formatted(source: str) -> str:
+    """Definition by definition, since most of them recur from one script to the next."""
+    pieces = re.split(r"\n{3,}(?=def |class |@)", source)
+    return "\n\n".join(map(formatted_piece, pieces))
 
 
 def fill_code(template: str, /, **variables: Any) -> str:

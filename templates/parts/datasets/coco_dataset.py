@@ -108,7 +108,7 @@ class CocoMaskDataset(CocoDataset):
         super().__init__(*arguments, **options)
         for image in self.images:
             for box in image.boxes or []:
-                if not box.outline:
+                if not box.outline and box.has_size():
                     lack = (
                         f"a {box.name!r} box of {image.path.name} has no `segmentation`"
                     )
@@ -117,7 +117,7 @@ class CocoMaskDataset(CocoDataset):
     def make_target(self, boxes: list[Box], size: tuple[int, int]) -> dict[str, Any]:
         masks = np.zeros((len(boxes), *size), np.uint8)
         for mask, box in zip(masks, boxes, strict=True):
-            outline = box.outline
+            outline = box.outline or []
             if isinstance(outline, list):
                 polygons = [polygon for polygon in outline if len(polygon) >= 6]
                 if polygons:
