@@ -490,6 +490,9 @@ def classes_of(dataset: Any, target_key: str = "") -> list[str]:
     found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
     if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
         found.append(description.get("classes"))  # mmengine's
+    numbers = getattr(getattr(dataset, "reader", None), "class_to_idx", None)  # timm's
+    if isinstance(numbers, dict) and sorted(numbers.values()) == [*range(len(numbers))]:
+        found.append(sorted(numbers, key=numbers.__getitem__))
     columns = getattr(dataset, "features", None)  # Hugging Face's
     if isinstance(columns, dict):
         chosen = [columns[target_key]] if target_key in columns else columns.values()
@@ -535,15 +538,18 @@ def require_upright(angle: Any) -> None:
         )
 
 
-def require_objects(images: Sequence[AnnotatedImage], training: bool) -> None:
+def require_objects(images: Sequence[AnnotatedImage]) -> None:
     """Crowds and difficult boxes are neither trained on nor scored."""
     boxes = [box for image in images for box in image.boxes or []]
     left_out = sum(box.iscrowd or box.difficult for box in boxes)
-    if boxes and (left_out == len(boxes) or (training and 2 * left_out > len(boxes))):
-        sys.exit(
-            f"{images[0].source}: {left_out} of {len(boxes)} objects would be left out as "
-            "`iscrowd` or `difficult`. Set that to 0 for ordinary objects."
+    if 2 * left_out > len(boxes):
+        found = f"{images[0].source}: {left_out} of {len(boxes)} objects are left out"
+        message = (
+            f"{found} as `iscrowd` or `difficult`. Set that to 0 for ordinary ones."
         )
+        if left_out == len(boxes):
+            sys.exit(message)
+        warn_once(message)
     for image in images:
         if not all(
             map(math.isfinite, (c for b in image.boxes or [] for c in b.corners))
@@ -600,7 +606,7 @@ class BoxDataset(Dataset[Any]):
         corners = [max(box.corners) for image in images for box in image.boxes or []]
         if corners and max(corners) <= 1:
             sys.exit(f"The boxes of {images[0].source} are fractions, and not pixels.")
-        require_objects(images, training)
+        require_objects(images)
         flawed = [
             i.path.name for i in images if not all(b.has_size() for b in i.boxes or [])
         ]

@@ -978,6 +978,9 @@ def classes_of(dataset: Any, target_key: str = "") -> list[str]:
     found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
     if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
         found.append(description.get("classes"))  # mmengine's
+    numbers = getattr(getattr(dataset, "reader", None), "class_to_idx", None)  # timm's
+    if isinstance(numbers, dict) and sorted(numbers.values()) == [*range(len(numbers))]:
+        found.append(sorted(numbers, key=numbers.__getitem__))
     columns = getattr(dataset, "features", None)  # Hugging Face's
     if isinstance(columns, dict):
         chosen = [columns[target_key]] if target_key in columns else columns.values()
@@ -1029,15 +1032,18 @@ def require_upright(angle: Any) -> None:
         )
 
 
-def require_objects(images: Sequence[AnnotatedImage], training: bool) -> None:
+def require_objects(images: Sequence[AnnotatedImage]) -> None:
     """Crowds and difficult boxes are neither trained on nor scored."""
     boxes = [box for image in images for box in image.boxes or []]
     left_out = sum(box.iscrowd or box.difficult for box in boxes)
-    if boxes and (left_out == len(boxes) or (training and 2 * left_out > len(boxes))):
-        sys.exit(
-            f"{images[0].source}: {left_out} of {len(boxes)} objects would be left out as "
-            "`iscrowd` or `difficult`. Set that to 0 for ordinary objects."
+    if 2 * left_out > len(boxes):
+        found = f"{images[0].source}: {left_out} of {len(boxes)} objects are left out"
+        message = (
+            f"{found} as `iscrowd` or `difficult`. Set that to 0 for ordinary ones."
         )
+        if left_out == len(boxes):
+            sys.exit(message)
+        warn_once(message)
     for image in images:
         if not all(
             map(math.isfinite, (c for b in image.boxes or [] for c in b.corners))
@@ -1094,7 +1100,7 @@ class BoxDataset(Dataset[Any]):
         corners = [max(box.corners) for image in images for box in image.boxes or []]
         if corners and max(corners) <= 1:
             sys.exit(f"The boxes of {images[0].source} are fractions, and not pixels.")
-        require_objects(images, training)
+        require_objects(images)
         flawed = [
             i.path.name for i in images if not all(b.has_size() for b in i.boxes or [])
         ]
@@ -1862,9 +1868,9 @@ def is_depthwise(module: nn.Module) -> bool:
 
 def is_norm(module: nn.Module) -> bool:
     """timm and transformers have many of their own, which share only a kind of name."""
-    if isinstance(module, NORM_LAYERS):
-        return True
     names = [kind.__name__ for kind in type(module).__mro__]
+    if isinstance(module, NORM_LAYERS) or names[0].endswith(("RMSNorm", "LayerNorm")):
+        return True
     is_named = any(re.search(r"Norm|GRN$", name) for name in names)
     sizes = [parameter.shape for parameter in module.parameters(recurse=False)]
     has_no_matrix = all(sum(side > 1 for side in size) <= 1 for size in sizes)
@@ -1922,7 +1928,9 @@ class FirstSteps:
 
     def require_frozen_statistics(self) -> None:
         for name, norm in self.norms_in_eval.items():
-            if norm.training and list(norm.parameters()) and not trainable(norm):
+            parent = self.model.get_submodule(name.rpartition(".")[0])
+            owner = norm if list(norm.parameters()) else parent
+            if norm.training and list(owner.parameters()) and not trainable(owner):
                 sys.exit(
                     f"{name} was built frozen and in eval mode, but training moves its "
                     "statistics. Name it in `freeze`, or build it in train mode."
@@ -3093,7 +3101,7 @@ def plain_average(plain: State) -> State:
         if torch.is_tensor(value) and not value.is_sparse
         if not value.equal(plain["state_dict"][name])
     }
-    return {"raw": raw, "updates": plain["updates"]}
+    return {"raw": raw, "updates": plain["ema"]["updates"]}
 
 
 def plain_hooks(plain: State) -> State:

@@ -46,6 +46,7 @@ from torch.utils.data import (
     DataLoader,
     Dataset,
     IterableDataset,
+    Subset,
     default_collate,
     get_worker_info,
 )
@@ -357,6 +358,9 @@ def classes_of(dataset: Any, target_key: str = "") -> list[str]:
     found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
     if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
         found.append(description.get("classes"))  # mmengine's
+    numbers = getattr(getattr(dataset, "reader", None), "class_to_idx", None)  # timm's
+    if isinstance(numbers, dict) and sorted(numbers.values()) == [*range(len(numbers))]:
+        found.append(sorted(numbers, key=numbers.__getitem__))
     columns = getattr(dataset, "features", None)  # Hugging Face's
     if isinstance(columns, dict):
         chosen = [columns[target_key]] if target_key in columns else columns.values()
@@ -924,21 +928,26 @@ def require_classes(
     names_of: Callable[[Any], list[str]] = classes_of,
 ) -> None:
     """An image folder that lacks one class, for one, numbers the others differently."""
-    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
-    for part in parts:
-        for trained, own in zip(classes, names_of(part), strict=False):
+    if isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            require_classes(classes, part, key, names_of)
+    elif type(dataset) is Subset and not hasattr(dataset, "classes"):
+        require_classes(classes, dataset.dataset, key, names_of)
+    elif getattr(dataset, "target_transform", None) is None:  # It may renumber them.
+        for trained, own in zip(classes, names_of(dataset), strict=False):
             if str(trained) != own:
-                sys.exit(
-                    f"In {key}, {own!r} has the label that training gives {trained!r}."
+                found = (
+                    f"In {key}, {own!r} has the label that training gives {trained!r}"
                 )
+                sys.exit(f"{found}. Give both the same classes, in the same order.")
 
 
-def largest_array(sample: Any) -> bytes:
-    """Its inputs, as a rule."""
+def content_of(sample: Any) -> bytes:
+    """Of its tensors, arrays and images."""
     if isinstance(sample, Mapping):
         sample = list(sample.values())
     if isinstance(sample, (list, tuple)):
-        return max(map(largest_array, sample), key=len, default=b"")
+        return b"".join(map(content_of, sample))
     if isinstance(sample, Tensor):
         sample = sample.detach().cpu().to_dense().double().numpy()
     return sample.tobytes() if hasattr(sample, "tobytes") else b""
@@ -958,7 +967,7 @@ def require_held_out(
     if any(isinstance(each, IterableDataset) for each in both):
         return
     first = range(min(8, *map(len, both)))
-    own, trained = ([largest_array(each[index]) for index in first] for each in both)
+    own, trained = ([content_of(each[index]) for index in first] for each in both)
     if own == trained and len(set(own)) > 1:
         sys.exit(
             f"{key} draws the samples of data.train. Give it a generator of its own."

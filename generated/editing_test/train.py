@@ -19,7 +19,7 @@ import shutil
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -30,13 +30,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch import distributed as dist
-from torch.utils.data import (
-    ConcatDataset,
-    DataLoader,
-    Dataset,
-    default_collate,
-    get_worker_info,
-)
+from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
 if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
     sys.exit("This script needs torch 2.4. The spec's `torch` sets an older one.")
@@ -104,8 +98,6 @@ def main() -> None:
     checkpoint = read_checkpoint(args.test)
     model.load_state_dict(bare_weights(model, checkpoint))
     dataset = seeded(build_test_set)
-    trained_classes = checkpoint.get("meta", {}).get("CLASSES") or []
-    require_classes(trained_classes, dataset, "the test's data")
     # An earlier test's images must not mix with these.
     if RANK == 0:
         shutil.rmtree(args.work_dir / "images", ignore_errors=True)
@@ -216,29 +208,6 @@ def val_batches(dataset: Any) -> Iterator[Any]:
     for (_, indices), batch in zip(jobs, load(dataset, jobs), strict=False):
         reseed(args.seed, "predict", indices.start)
         yield indices, batch
-
-
-# --- Datasets ---
-
-
-def classes_of(dataset: Any, target_key: str = "") -> list[str]:
-    """The class names of a dataset, or of the first one that it wraps."""
-    found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
-    if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
-        found.append(description.get("classes"))  # mmengine's
-    columns = getattr(dataset, "features", None)  # Hugging Face's
-    if isinstance(columns, dict):
-        chosen = [columns[target_key]] if target_key in columns else columns.values()
-        listed = [column.names for column in chosen if hasattr(column, "names")]
-        if len(listed) == 1:
-            found += listed
-    for names in found:
-        if isinstance(names, (list, tuple, np.ndarray)):
-            return [str(name) for name in names]
-    wrapped = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])
-    if isinstance(wrapped, list) and wrapped and wrapped[0] is not None:
-        return classes_of(wrapped[0], target_key)
-    return []
 
 
 # --- Losses, parameters and wrappers ---
@@ -352,22 +321,6 @@ def read_checkpoint(path: Path) -> Any:
 
 
 # --- Checks and records, which change no result ---
-
-
-def require_classes(
-    classes: Sequence[str],
-    dataset: Any,
-    key: str,
-    names_of: Callable[[Any], list[str]] = classes_of,
-) -> None:
-    """An image folder that lacks one class, for one, numbers the others differently."""
-    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
-    for part in parts:
-        for trained, own in zip(classes, names_of(part), strict=False):
-            if str(trained) != own:
-                sys.exit(
-                    f"In {key}, {own!r} has the label that training gives {trained!r}."
-                )
 
 
 def flags_in(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -77,7 +77,13 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
 from torch.serialization import add_safe_globals, clear_safe_globals, get_safe_globals
 from torch.utils.checkpoint import checkpoint as recomputed
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, default_collate
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    Subset,
+    default_collate,
+)
 from tqdm import tqdm
 
 sys.path.insert(0, os.getcwd())  # Import from the launch folder, as `python -m` does.
@@ -773,6 +779,9 @@ def classes_of(dataset: Any, target_key: str = "") -> list[str]:
     found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
     if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
         found.append(description.get("classes"))  # mmengine's
+    numbers = getattr(getattr(dataset, "reader", None), "class_to_idx", None)  # timm's
+    if isinstance(numbers, dict) and sorted(numbers.values()) == [*range(len(numbers))]:
+        found.append(sorted(numbers, key=numbers.__getitem__))
     columns = getattr(dataset, "features", None)  # Hugging Face's
     if isinstance(columns, dict):
         chosen = [columns[target_key]] if target_key in columns else columns.values()
@@ -804,21 +813,26 @@ def require_classes(
     names_of: Callable[[Any], list[str]] = classes_of,
 ) -> None:
     """An image folder that lacks one class, for one, numbers the others differently."""
-    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
-    for part in parts:
-        for trained, own in zip(classes, names_of(part), strict=False):
+    if isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            require_classes(classes, part, key, names_of)
+    elif type(dataset) is Subset and not hasattr(dataset, "classes"):
+        require_classes(classes, dataset.dataset, key, names_of)
+    elif getattr(dataset, "target_transform", None) is None:  # It may renumber them.
+        for trained, own in zip(classes, names_of(dataset), strict=False):
             if str(trained) != own:
-                sys.exit(
-                    f"In {key}, {own!r} has the label that training gives {trained!r}."
+                found = (
+                    f"In {key}, {own!r} has the label that training gives {trained!r}"
                 )
+                sys.exit(f"{found}. Give both the same classes, in the same order.")
 
 
-def largest_array(sample: Any) -> bytes:
-    """Its inputs, as a rule."""
+def content_of(sample: Any) -> bytes:
+    """Of its tensors, arrays and images."""
     if isinstance(sample, Mapping):
         sample = list(sample.values())
     if isinstance(sample, (list, tuple)):
-        return max(map(largest_array, sample), key=len, default=b"")
+        return b"".join(map(content_of, sample))
     if isinstance(sample, Tensor):
         sample = sample.detach().cpu().to_dense().double().numpy()
     return sample.tobytes() if hasattr(sample, "tobytes") else b""
@@ -838,7 +852,7 @@ def require_held_out(
     if any(isinstance(each, IterableDataset) for each in both):
         return
     first = range(min(8, *map(len, both)))
-    own, trained = ([largest_array(each[index]) for index in first] for each in both)
+    own, trained = ([content_of(each[index]) for index in first] for each in both)
     if own == trained and len(set(own)) > 1:
         sys.exit(
             f"{key} draws the samples of data.train. Give it a generator of its own."
@@ -1388,7 +1402,9 @@ class FirstSteps:
 
     def require_frozen_statistics(self) -> None:
         for name, norm in self.norms_in_eval.items():
-            if norm.training and list(norm.parameters()) and not trainable(norm):
+            parent = self.model.get_submodule(name.rpartition(".")[0])
+            owner = norm if list(norm.parameters()) else parent
+            if norm.training and list(owner.parameters()) and not trainable(owner):
                 sys.exit(
                     f"{name} was built frozen and in eval mode, but training moves its "
                     "statistics. Name it in `freeze`, or build it in train mode."
@@ -2525,7 +2541,7 @@ def plain_average(plain: State) -> State:
         if torch.is_tensor(value) and not value.is_sparse
         if not value.equal(plain["state_dict"][name])
     }
-    return {"raw": raw, "updates": plain["updates"]}
+    return {"raw": raw, "updates": plain["ema"]["updates"]}
 
 
 def plain_hooks(plain: State) -> State:
@@ -2994,7 +3010,7 @@ def shard_checkpoint(model: nn.Module, checkpoint: State) -> State:
 
 METADATA_NAMES = (
     r"torch\.distributed\.checkpoint\.metadata\.(Metadata(Index)?|StorageMeta"
-    r"|(Tensor|Chunk|Bytes)StorageMetadata|TensorProperties|_MEM_FORMAT_ENCODING)"
+    r"|(Tensor|Chunk)StorageMetadata|TensorProperties|_MEM_FORMAT_ENCODING)"
     r"|torch\.distributed\.checkpoint\.filesystem\._StorageInfo"
     r"|torch\.(Size|serialization\._get_layout)"
     r"|pathlib(\._local)?\.(Posix|Windows)Path"

@@ -315,6 +315,9 @@ def classes_of(dataset: Any, target_key: str = "") -> list[str]:
     found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
     if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
         found.append(description.get("classes"))  # mmengine's
+    numbers = getattr(getattr(dataset, "reader", None), "class_to_idx", None)  # timm's
+    if isinstance(numbers, dict) and sorted(numbers.values()) == [*range(len(numbers))]:
+        found.append(sorted(numbers, key=numbers.__getitem__))
     columns = getattr(dataset, "features", None)  # Hugging Face's
     if isinstance(columns, dict):
         chosen = [columns[target_key]] if target_key in columns else columns.values()

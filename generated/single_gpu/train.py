@@ -280,6 +280,9 @@ def classes_of(dataset: Any, target_key: str = "") -> list[str]:
     found = [getattr(dataset, "classes", None), getattr(dataset, "CLASSES", None)]
     if isinstance(description := getattr(dataset, "metainfo", None), Mapping):
         found.append(description.get("classes"))  # mmengine's
+    numbers = getattr(getattr(dataset, "reader", None), "class_to_idx", None)  # timm's
+    if isinstance(numbers, dict) and sorted(numbers.values()) == [*range(len(numbers))]:
+        found.append(sorted(numbers, key=numbers.__getitem__))
     columns = getattr(dataset, "features", None)  # Hugging Face's
     if isinstance(columns, dict):
         chosen = [columns[target_key]] if target_key in columns else columns.values()
@@ -339,9 +342,9 @@ def in_deformable_conv(model: nn.Module, owner: str) -> bool:
 
 def is_norm(module: nn.Module) -> bool:
     """timm and transformers have many of their own, which share only a kind of name."""
-    if isinstance(module, NORM_LAYERS):
-        return True
     names = [kind.__name__ for kind in type(module).__mro__]
+    if isinstance(module, NORM_LAYERS) or names[0].endswith(("RMSNorm", "LayerNorm")):
+        return True
     is_named = any(re.search(r"Norm|GRN$", name) for name in names)
     sizes = [parameter.shape for parameter in module.parameters(recurse=False)]
     has_no_matrix = all(sum(side > 1 for side in size) <= 1 for size in sizes)

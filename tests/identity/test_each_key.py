@@ -12,7 +12,7 @@ from specgen.checks.experiment import load_experiment
 from specgen.emit.rendering import render_files
 
 CHANGES_NO_RESULT = re.compile(
-    r"(name|script|work_dir|device|gpus|export)$"
+    r"(name|script|torch|work_dir|device|gpus|export)$"
     r"|(log|checkpoint|resume|slurm)\."
     r"|data\.(workers|persistent_workers)$"
     r"|dist\.(nodes|backend|timeout|wait_timeout)$"

@@ -4,10 +4,13 @@ import json
 
 import pytest
 from PIL import Image
+from torch.utils.data import ConcatDataset, Subset
 
 from lab import call
 from parts.datasets.coco_dataset import CocoDataset, CocoMaskDataset
 from parts.datasets.voc_dataset import VocDataset
+from parts.records.held_out_checks import require_classes
+from toys import pitfalls
 
 COLOURS = ["blue", "green", "red"]
 
@@ -83,8 +86,7 @@ def coco(folder, *changes):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ([{"iscrowd": 1}], "1 of 1 objects would be left out"),
-        ([{}, {"iscrowd": 1}, {"iscrowd": 1}], "2 of 3 objects"),
+        ([{"iscrowd": 1}], "1 of 1 objects are left out"),
         (
             [{}, {}, {"iscrowd": 1, "attributes": {"occluded": False}}],
             "annotation 2: CVAT",
@@ -97,6 +99,7 @@ def coco(folder, *changes):
         ([{"bbox": []}], "annotation 0: a `bbox` has four numbers"),
         ([{"bbox": [1, 1, float("nan"), 4]}], "not finite"),
         ([{"segmentation": []}], "has no `segmentation`"),
+        ([{"segmentation": [[]]}], "has no `segmentation`"),
         ([{"segmentation": None}], "has no `segmentation`"),
     ],
 )
@@ -125,3 +128,26 @@ def test_a_turned_box_of_voc_names_its_file(lab):
     lab.write("JPEGImages/a.jpg", "")
     with pytest.raises(SystemExit, match="a.xml: a box has a rotation of 45"):
         VocDataset(str(lab.folder), "val", ["cell"])
+
+
+def test_timms_folders_and_wrapped_parts_have_class_names_too(tmp_path):
+    from timm.data import ImageDataset
+    from torchvision.datasets import ImageFolder
+
+    for name in ("blue", "red"):
+        (tmp_path / name).mkdir()
+        Image.new("RGB", (2, 2)).save(tmp_path / name / "a.png")
+    joined = ConcatDataset([pitfalls.named(COLOURS), ImageFolder(tmp_path)])
+    for dataset in (ImageDataset(str(tmp_path)), Subset(joined, [0])):
+        with pytest.raises(SystemExit, match="'red' has the label"):
+            require_classes(COLOURS, dataset, "data.val")
+    require_classes(
+        COLOURS, ImageFolder(tmp_path, target_transform=[0, 2].__getitem__), ""
+    )
+
+
+@pytest.mark.both_forms
+def test_a_metric_of_the_users_may_score_other_classes(lab):
+    data = {"data__train": named(COLOURS, 0), "data__val": named(["ada", "bob"])}
+    metric = {"type": {"_ref_": "toys.streams.mean_score"}}
+    assert lab.script(**data, eval=metric).run().metrics

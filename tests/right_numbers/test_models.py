@@ -88,7 +88,7 @@ def real_models():
     sizes |= {"vocab_size": 9, "intermediate_size": 8}
     names = "convnextv2_atto resnetv2_50d_evos resnetv2_50d_frn nf_resnet26 vit_tiny_patch16_224"
     with torch.device("meta"):
-        yield nn.Sequential(nn.RMSNorm(4), nn.Linear(4, 4), nn.LayerNorm([2, 2]))
+        yield nn.Sequential(nn.RMSNorm([4, 8]), nn.Linear(4, 4), nn.LayerNorm([2, 2]))
         yield from (timm.create_model(name) for name in names.split())
         yield nn.Sequential(timm.layers.RmsNorm(4), timm.layers.SimpleNorm(4))
         yield transformers.LlamaModel(transformers.LlamaConfig(**sizes))

@@ -70,9 +70,10 @@ LISTING = """GPU 0: NVIDIA A100 (UUID: GPU-aa)
     [
         ({}, {"CUDA_VISIBLE_DEVICES": "MIG-b2"}),
         ({"ROCR_VISIBLE_DEVICES": "4,6"}, {"HIP_VISIBLE_DEVICES": "1"}),
+        ({"HIP_VISIBLE_DEVICES": "2,3"}, {"HIP_VISIBLE_DEVICES": "3"}),
         (
-            {"HIP_VISIBLE_DEVICES": "2,3", "CUDA_VISIBLE_DEVICES": "0"},
-            {"HIP_VISIBLE_DEVICES": "3"},
+            {"CUDA_VISIBLE_DEVICES": "2,3", "ROCR_VISIBLE_DEVICES": "2,3"},
+            {"CUDA_VISIBLE_DEVICES": "3"},
         ),
     ],
 )

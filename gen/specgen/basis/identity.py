@@ -9,7 +9,7 @@ from specgen.language.nodes import Node
 
 # All other keys make the experiment, so a new one counts unless it is added here.
 HARMLESS_KEY = re.compile(
-    r"(name|script|work_dir|device|gpus|log|checkpoint|resume|export|slurm)\b"
+    r"(name|script|torch|work_dir|device|gpus|log|checkpoint|resume|export|slurm)\b"
     r"|(extends|vars|sweep)\b"  # They count through what they bring in.
     r"|data\.(persistent_)?workers|dist\.(nodes|backend|(wait_)?timeout)"
     r"|hooks\.(checkpoint|visual|profiler|empty_cache)"

@@ -13,11 +13,11 @@ from contextlib import suppress
 PORTS = range(20000, 29000)
 
 
-def gpu_variable() -> str:
-    """The one that torch goes by. Under ROCm, it reads HIP's first."""
-    if "HIP_VISIBLE_DEVICES" in os.environ or "ROCR_VISIBLE_DEVICES" in os.environ:
-        return "HIP_VISIBLE_DEVICES"
-    return "CUDA_VISIBLE_DEVICES"
+def gpu_variables() -> list[str]:
+    """Those that torch may go by. Under ROCm it reads HIP's first, and Slurm sets several."""
+    own = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+    found = [name for name in own if name in os.environ]
+    return found or [own[0] if "ROCR_VISIBLE_DEVICES" in os.environ else own[1]]
 
 
 def listed_gpus() -> list[str]:
@@ -34,8 +34,8 @@ def listed_gpus() -> list[str]:
 
 
 def visible_gpus() -> list[str]:
-    """As `gpu_variable` names them. Asking torch would take seconds."""
-    if (named := os.getenv(gpu_variable())) is not None:
+    """As `gpu_variables` name them. Asking torch would take seconds."""
+    if (named := os.getenv(gpu_variables()[0])) is not None:
         names = [name.strip() for name in named.split(",")]
         # CUDA reads the list up to the first entry that names no device.
         ends = (n for n, name in enumerate(names) if name[:1] in ("", "-"))
@@ -66,7 +66,7 @@ class Gpus:
     def shown_to(self, wanted: int | list[int], picked: list[str]) -> dict[str, str]:
         """A script with a list of ids picks its own among all of them."""
         names = self.distinct if isinstance(wanted, list) else picked
-        return {gpu_variable(): ",".join(names)} if picked else {}
+        return dict.fromkeys(gpu_variables(), ",".join(names)) if picked else {}
 
 
 def free_port(taken: Collection[int]) -> int:

@@ -108,7 +108,7 @@ class CocoMaskDataset(CocoDataset):
         super().__init__(*arguments, **options)
         for image in self.images:
             for box in image.boxes or []:
-                if not box.outline and box.has_size():
+                if not any(box.outline or []) and box.has_size():
                     lack = (
                         f"a {box.name!r} box of {image.path.name} has no `segmentation`"
                     )

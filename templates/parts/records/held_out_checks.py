@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, IterableDataset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from parts.datasets.labels import classes_of
 
@@ -20,21 +20,26 @@ def require_classes(
     names_of: Callable[[Any], list[str]] = classes_of,
 ) -> None:
     """An image folder that lacks one class, for one, numbers the others differently."""
-    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
-    for part in parts:
-        for trained, own in zip(classes, names_of(part), strict=False):
+    if isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            require_classes(classes, part, key, names_of)
+    elif type(dataset) is Subset and not hasattr(dataset, "classes"):
+        require_classes(classes, dataset.dataset, key, names_of)
+    elif getattr(dataset, "target_transform", None) is None:  # It may renumber them.
+        for trained, own in zip(classes, names_of(dataset), strict=False):
             if str(trained) != own:
-                sys.exit(
-                    f"In {key}, {own!r} has the label that training gives {trained!r}."
+                found = (
+                    f"In {key}, {own!r} has the label that training gives {trained!r}"
                 )
+                sys.exit(f"{found}. Give both the same classes, in the same order.")
 
 
-def largest_array(sample: Any) -> bytes:
-    """Its inputs, as a rule."""
+def content_of(sample: Any) -> bytes:
+    """Of its tensors, arrays and images."""
     if isinstance(sample, Mapping):
         sample = list(sample.values())
     if isinstance(sample, (list, tuple)):
-        return max(map(largest_array, sample), key=len, default=b"")
+        return b"".join(map(content_of, sample))
     if isinstance(sample, Tensor):
         sample = sample.detach().cpu().to_dense().double().numpy()
     return sample.tobytes() if hasattr(sample, "tobytes") else b""
@@ -54,7 +59,7 @@ def require_held_out(
     if any(isinstance(each, IterableDataset) for each in both):
         return
     first = range(min(8, *map(len, both)))
-    own, trained = ([largest_array(each[index]) for index in first] for each in both)
+    own, trained = ([content_of(each[index]) for index in first] for each in both)
     if own == trained and len(set(own)) > 1:
         sys.exit(
             f"{key} draws the samples of data.train. Give it a generator of its own."

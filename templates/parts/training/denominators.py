@@ -71,7 +71,8 @@ def labels_in(batch: Any, model: nn.Module) -> Any:
     labels: Any = batch.get("labels") if isinstance(batch, Mapping) else None
     if not are_labels(labels):
         return None
-    return labels[..., 1:] if predicts_next_token(model) else labels
+    is_shifted = labels.dim() > 1 and predicts_next_token(model)
+    return labels[..., 1:] if is_shifted else labels
 
 
 def denominator(targets: Any, indices: Sequence[int], criterion: Any = None) -> float:

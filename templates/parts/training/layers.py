@@ -60,9 +60,9 @@ def is_depthwise(module: nn.Module) -> bool:
 
 def is_norm(module: nn.Module) -> bool:
     """timm and transformers have many of their own, which share only a kind of name."""
-    if isinstance(module, NORM_LAYERS):
-        return True
     names = [kind.__name__ for kind in type(module).__mro__]
+    if isinstance(module, NORM_LAYERS) or names[0].endswith(("RMSNorm", "LayerNorm")):
+        return True
     is_named = any(re.search(r"Norm|GRN$", name) for name in names)
     sizes = [parameter.shape for parameter in module.parameters(recurse=False)]
     has_no_matrix = all(sum(side > 1 for side in size) <= 1 for size in sizes)

@@ -30,7 +30,7 @@ def plain_average(plain: State) -> State:
         if torch.is_tensor(value) and not value.is_sparse
         if not value.equal(plain["state_dict"][name])
     }
-    return {"raw": raw, "updates": plain["updates"]}
+    return {"raw": raw, "updates": plain["ema"]["updates"]}
 
 
 def plain_hooks(plain: State) -> State:

@@ -51,7 +51,9 @@ class FirstSteps:
 
     def require_frozen_statistics(self) -> None:
         for name, norm in self.norms_in_eval.items():
-            if norm.training and list(norm.parameters()) and not trainable(norm):
+            parent = self.model.get_submodule(name.rpartition(".")[0])
+            owner = norm if list(norm.parameters()) else parent
+            if norm.training and list(owner.parameters()) and not trainable(owner):
                 sys.exit(
                     f"{name} was built frozen and in eval mode, but training moves its "
                     "statistics. Name it in `freeze`, or build it in train mode."

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.distributed import checkpoint as dcp
 
+# An entry that is stored as bytes would be unpickled too, so that kind is not here.
 METADATA_NAMES = (
     r"torch\.distributed\.checkpoint\.metadata\.(Metadata(Index)?|StorageMeta"
-    r"|(Tensor|Chunk|Bytes)StorageMetadata|TensorProperties|_MEM_FORMAT_ENCODING)"
+    r"|(Tensor|Chunk)StorageMetadata|TensorProperties|_MEM_FORMAT_ENCODING)"
     r"|torch\.distributed\.checkpoint\.filesystem\._StorageInfo"
     r"|torch\.(Size|serialization\._get_layout)"
     r"|pathlib(\._local)?\.(Posix|Windows)Path"
