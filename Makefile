@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo environments conda-environments test test-all test-old-torch test-openmmlab zoo test-gpu lint goldens bench
+.PHONY: demo environments conda-environments test test-all test-old-torch test-openmmlab zoo test-gpu test-gpu-rehearsal lint goldens bench
 
 demo: $(VENV)/.examples
 	$(BIN)/specgen render spec/examples/digits.yaml -o generated/
@@ -50,6 +50,10 @@ zoo: $(VENV)/.dev .venv-torch/mmcv/.ready .venv-torch/mmengine/.ready
 test-gpu:
 	$(PYTHON) -m pytest --confcutdir tests/gpu tests/gpu -rs
 	$(PYTHON) -m benchmarks.gpu
+
+# It shows that those tests run, and nothing about a GPU.
+test-gpu-rehearsal: $(VENV)/.dev
+	SPECGEN_NO_SKIPS= SPECGEN_TEST_DEVICE=cpu $(BIN)/pytest --confcutdir tests/gpu tests/gpu/test_gpu.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1967,7 +1967,10 @@ def record_failure(folder: WorkFolder, error: BaseException) -> None:
         # A refusal to start leaves the status of the run that the folder holds.
         has_ended = status.exists() and "running" not in status.read_text()
         if not (has_ended and is_on_all_ranks(error)):
-            status.write_text('{"state": "failed"}\n')
+            # It is written over in place: the disk may be full, and a kill must not empty it.
+            status.touch()
+            with status.open("r+") as file:
+                print('{"state": "failed"}'.ljust(24), file=file)
 
 
 @contextmanager

@@ -56,7 +56,7 @@ def test_a_tracker_that_does_not_open_stops_only_a_new_run(tmp_path):
 
 def test_tasks_with_gpus_of_their_own_still_see_their_peers(lab):
     script = lab.script(slurm={"options": {"gpus-per-task": 1}}, gpus=2)
-    assert "#SBATCH --gpu-bind=none" in script.path.with_suffix(".sbatch").read_text()
+    assert '#SBATCH --gpu-bind="none"' in script.path.with_suffix(".sbatch").read_text()
 
 
 LISTING = """GPU 0: NVIDIA A100 (UUID: GPU-aa)
