@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from group_checks import assert_real_groups
 from import_support import mmcv_path, opencv, release, run_import
 from PIL import Image
 from rate_checks import assert_real_rates
@@ -122,6 +123,7 @@ def test_a_release_imports_and_keeps_its_rates(name, pytestconfig, tmp_path):
     paths = [opencv(pytestconfig)] if "-3." in name else mmcv_path(pytestconfig)
     own = folder.parents[1] / POLICIES[name]
     assert_real_rates(list(schedules.values()), tmp_path, paths, [own])
+    assert_real_groups(configs.values(), tmp_path, paths)
 
 
 def test_policies_of_other_projects_keep_their_rates(pytestconfig, tmp_path):
