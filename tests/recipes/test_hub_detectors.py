@@ -149,3 +149,14 @@ def test_a_model_with_too_few_labels_is_refused(lab):
     model = LOADED | {"num_labels": 2, "ignore_mismatched_sizes": True}
     output = lab.script(SPEC, model=model).fail().output
     assert "3 or more classes; `num_labels` is 2" in output
+
+
+def test_images_are_normalised_once(lab):
+    prepare(lab, "Detr")
+    imagenet = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+    own = VOC | {"transforms": call("torchvision.transforms.v2.Normalize", **imagenet)}
+    data = {"data__train": own, "data__val": own}
+    assert "`data.normalized: true`" in lab.script(SPEC, **data).fail().output
+    told = lab.script(SPEC, **data, data__normalized=True).run(work="told")
+    by_script = lab.script(SPEC).run(work="by_script")
+    assert told.column("loss") == pytest.approx(by_script.column("loss"))

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from lab import VAL, assert_same_run, call, ref, wait_until
+from lab import VAL, assert_same_result, assert_same_run, call, ref, wait_until
 
 BEST = {"data__val": VAL, "eval": {"type": "accuracy", "save_best": "top1"}}
 
@@ -172,3 +172,20 @@ def test_an_error_in_an_evaluation_does_not_cost_the_epoch(lab):
         "latest.pth",
     ]
     assert_same_run(script.run(work="unbroken"), script.run())
+
+
+@pytest.mark.slow
+@pytest.mark.both_forms
+def test_a_start_in_a_new_folder_keeps_its_best_through_a_kill_at_any_write(lab):
+    scored = {"type": "loss", "save_best": "loss", "rule": "greater"}
+    spec = {"data__val": VAL, "eval": scored, "epochs": 3}
+    script = lab.script(
+        **spec, model=call("toys.disks.watched", model=call("toys.models.Net"))
+    )
+    script.fail(work="first", env={"TRIP": "step 8 SIGKILL"})
+    start = ("--resume-from", "first/latest.pth")
+    unbroken = script.run(*start, work="unbroken")
+    for number in range(1, 9):
+        work = f"killed_{number}"
+        script.fail(*start, work=work, env={"TRIP": f"disk {number} SIGKILL"})
+        assert_same_result(script.run(*start, work=work), unbroken)
