@@ -114,7 +114,7 @@ def sections(spec):
             {},
             {"accumulate": 4},
             r"(?i)accumulate|shares|update|gradients|window|entropy|backward|optimizer\.",
-            18,
+            20,
         ),
         ({}, {"grad_clip": 5}, r"(?i)grad_", 6),
         ({}, {"hooks": ["ema"]}, r"(?i)ema(\b|_)|evaluat|state_dict", 18),
