@@ -182,7 +182,7 @@ def loading(has: Switches, code: Code) -> str:
     skip = "" if has.tests_strictly else f", skip={code.value('load_from.skip')}"
     load = f"load_weights(model, args.test, strict={has.tests_strictly}{skip})"
     reads = has.built_in_datasets or has.pictures or has.tests_loss_parameters
-    reads |= has.own_test_set or has.trains
+    reads |= has.trains or (has.own_test_set and bool(has.kinds))
     if has.may_test_initial_weights:
         return (
             f"checkpoint = {load} if args.test else {{}}"
