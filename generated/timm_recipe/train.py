@@ -3741,7 +3741,7 @@ def largest_gap(found: State, expected: State) -> float:
         true = expected[name].double().cpu()
         # A masked score, such as -1e9, must not set the scale for the others.
         sizes = true.nan_to_num(0, 0, 0).abs()
-        greatest = float(sizes.where(sizes < 1e4, 0).max())
+        greatest = float(torch.where(sizes < 1e4, sizes, 0).max())
         differences = torch.where(own == true, 0, own - true).abs()
         gap = float(differences.max())
         gaps.append(float((differences / sizes.clamp(min=max(greatest, 1e-6))).max()))
