@@ -3,12 +3,16 @@
 The pictures are toy ones, large sizes are cut to a sixth, few boxes are sampled, and no
 weights are fetched. Where a script fails, the project's own train.py is tried for three
 steps on the same config. Where that fails too, both are tried at full size.
+
+Each outcome is added to a file. The next call goes on from there, and tries again where
+a script alone has failed.
 """
 
 import argparse
 import copy
 import json
 import re
+import resource
 import shutil
 import tempfile
 from collections import Counter
@@ -22,6 +26,8 @@ from specgen.importer.convert import import_config
 from specgen.importer.projects import Choices
 
 FAILS_THERE = "fails under the project's runner too"
+TOO_LARGE = "needs more memory than the limit"
+OUT_OF_MEMORY = re.compile(r"MemoryError|can't allocate memory|bad_alloc")
 
 
 def choose(project, folder):
@@ -71,6 +77,8 @@ def trial(project, config, home):
     is_well, output = project.attempt(home, "run", "train.py", "--smoke")
     if is_well:
         return "trains", "; ".join(imported.todos)
+    if OUT_OF_MEMORY.search(output):
+        return TOO_LARGE, last_words(output)
     if last_words(output).startswith("FileNotFoundError") and "data/" in output:
         return "needs data for which there is no toy set", last_words(output)
     is_possible, theirs = project.attempt(home, "finite_training", "config.py")
@@ -82,32 +90,53 @@ def trial(project, config, home):
     return "FAILS", last_words(output)
 
 
-def survey(base, names):
-    project, counts = Project(base, "mmdet"), Counter()
+def recorded(record, base):
+    """The last outcome of each folder."""
+    lines = record.read_text().splitlines() if record.exists() else []
+    entries = map(json.loads, lines)
+    return {each["folder"]: each["kind"] for each in entries if each["base"] == base}
+
+
+def write_toy_sets(project, home):
+    (home / "configs").symlink_to(project.configs)
+    project.run(home, "coco_classes")
+    write_coco(home / "data/coco", json.loads((home / "classes.json").read_text()))
+    write_voc(home / "data/VOCdevkit")
+    for year in (2019, 2021):
+        write_videos(home / f"data/youtube_vis_{year}")
+
+
+def survey(base, names, record):
+    project, earlier = Project(base, "mmdet"), recorded(record, base)
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)
-        (home / "configs").symlink_to(project.configs)
-        project.run(home, "coco_classes")
-        write_coco(home / "data/coco", json.loads((home / "classes.json").read_text()))
-        write_voc(home / "data/VOCdevkit")
-        for year in (2019, 2021):
-            write_videos(home / f"data/youtube_vis_{year}")
+        write_toy_sets(project, home)
         for folder in sorted(project.configs.glob("[!_]*/")):
-            if folder.name == "common" or (names and folder.name not in names):
+            is_open = earlier.get(folder.name, "FAILS") == "FAILS"
+            is_wanted = folder.name in names if names else is_open
+            if folder.name == "common" or not is_wanted:
                 continue
             path, config = choose(project, folder)
             if config:
                 kind, cause = outcome(project, config, home)
-                counts[kind] += 1
+                entry = {"base": base, "folder": folder.name, "kind": kind}
+                with record.open("a") as file:
+                    print(json.dumps(entry | {"cause": cause}), file=file)
                 print(f"{base} {folder.name}/{path.name}: {kind}. {cause}", flush=True)
     project.close()
+    counts = Counter(recorded(record, base).values())
     print(base, dict(counts))
     return counts["FAILS"]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", nargs="*", help="only these")
+    parser.add_argument("folders", nargs="*", help="only these, whether done or not")
     parser.add_argument("--base", nargs="+", default=["mmcv", "mmengine"])
+    parser.add_argument("--record", type=Path, default="work_dirs/zoo.jsonl")
+    parser.add_argument("--gigabytes", type=int, default=10, help="for one process")
     args = parser.parse_args()
-    raise SystemExit(sum(survey(base, args.folders) for base in args.base))
+    resource.setrlimit(resource.RLIMIT_DATA, (args.gigabytes * 2**30,) * 2)
+    args.record.parent.mkdir(parents=True, exist_ok=True)
+    failures = [survey(base, args.folders, args.record) for base in args.base]
+    raise SystemExit(sum(failures))
