@@ -75,6 +75,8 @@ bench: .venv-bench/.peers
 	$(BIN)/python -m benchmarks.rendering
 	$(BIN)/python -m benchmarks.results
 	$(BIN)/python -m benchmarks.sharding
+	$(BIN)/python -m benchmarks.opening
+	$(BIN)/python -m benchmarks.recomputing
 
 # The peers get an environment of their own, which borrows torch from the main one.
 .venv-bench/.peers: $(VENV)/.dev

@@ -31,6 +31,10 @@ SAMPLES = {
     "options": [{"qos": 1}, {"qos": 2}],
     "custom_keys": [{"a": {"lr_mult": 1}}, {"a": {"lr_mult": 2}}],
     "line_search_fn": ["strong_wolfe", "strong_wolfe"],
+    "val_sets": [{"a": call("a.B", x=1)}, {"a": call("a.B", x=2)}],
+    "with": [{"size": 1}, {"size": 2}],
+    "values": [[0, 7], [0, 8]],
+    "folds": [17, 18],
     "dynamic_intervals": [[[2, 3]], [[2, 4]]],
 }
 PAIRS = ("betas", "etas", "step_sizes", "range")
@@ -55,7 +59,7 @@ NEEDS = {
     "eval.save_images.pick": {"eval__type": "psnr", "eval__save_images__count": 3},
 }
 AROUND = {"include_loss": {"loss": call("a.Loss")}}
-HOMES = {"images": "data__test"}
+HOMES = {"images": "data__test", "holdout": "data__val"}
 REFUSED = [("LBFGS", "include_loss"), ("plateau", "by_epoch")]
 # Tested elsewhere, since they are the language or a whole block and not a value.
 STRUCTURE = (
@@ -69,6 +73,7 @@ STRUCTURE = (
     "policy",
     "paramwise_cfg",
 )
+HOLDOUT_SIZES = {"folds": {"fold": 0}, "fold": {"folds": 20}}
 # Values that also decide whether some line is needed at all.
 MORE_THAN_ONE_LINE = ("resume.optimizer", "data.persistent_workers")
 
@@ -152,6 +157,8 @@ def cases():
                 for key, _, values in keys
                 if key in found.get("x-required", ())
             }
+            if kind == "masks":
+                block["masks"] = "elsewhere"
             for key, rules, values in keys:
                 needs = (
                     {"warmup": "linear", "warmup_iters": 3}
@@ -165,6 +172,8 @@ def cases():
                 )
                 if (kind, key) == ("ema", "gamma"):
                     needs["ramp"] = "exp"
+                if kind == "holdout":
+                    needs |= HOLDOUT_SIZES.get(key, {"fraction": 0.5})
                 if kind == "YOLOX":
                     needs["warmup_iters"] = 3
                 if key.endswith("convention"):

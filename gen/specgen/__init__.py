@@ -17,12 +17,13 @@ if TYPE_CHECKING:
     )
     from specgen.language.diagnostics import Problem, SpecError
     from specgen.output.drift import Drift, State
-    from specgen.output.starters import init
     from specgen.output.write import Outcome
     from specgen.plots.plotting import Plot, plot
     from specgen.review.changes import Comparison
     from specgen.review.comparison import diff
     from specgen.review.explanation import Explanation, explain
+    from specgen.starting.from_data import init_from_data
+    from specgen.starting.starters import init
     from specgen.sweeps.running import RunReport, sweep
     from specgen.tables.collecting import Results, results
 
@@ -41,6 +42,7 @@ __all__ = [
     "diff",
     "explain",
     "init",
+    "init_from_data",
     "json_schema",
     "plot",
     "render",
@@ -65,7 +67,8 @@ _HOMES = {
     "output.drift": ("Drift", "State"),
     "review.explanation": ("Explanation", "explain"),
     "plots.plotting": ("Plot", "plot"),
-    "output.starters": ("init",),
+    "starting.from_data": ("init_from_data",),
+    "starting.starters": ("init",),
     "sweeps.running": ("RunReport", "sweep"),
     "tables.collecting": ("Results", "results"),
     "output.write": ("Outcome",),

@@ -508,6 +508,13 @@ def classes_of(dataset: Any, target_key: str = "") -> list[str]:
     return []
 
 
+def share_classes(dataset: Any, classes: Sequence[str]) -> None:
+    """Number the classes as training did, whatever ids the dataset's own file has."""
+    for part in getattr(dataset, "datasets", [dataset]):
+        if classes and hasattr(part, "use_classes"):
+            part.use_classes(classes)
+
+
 @dataclass
 class Box:
     name: str
@@ -689,13 +696,6 @@ class BoxDataset(Dataset[Any]):
                     "moved", "`transforms` moves boxes, and only a resize is undone."
                 )
         return image.as_subclass(torch.Tensor), target | {"image_id": entry.image_id}
-
-
-def share_classes(dataset: Any, classes: Sequence[str]) -> None:
-    """Number the classes as training did, whatever ids the dataset's own file has."""
-    for part in getattr(dataset, "datasets", [dataset]):
-        if classes and isinstance(part, BoxDataset):
-            part.use_classes(classes)
 
 
 def list_voc_images(root: Path, split: Path) -> list[AnnotatedImage]:

@@ -54,7 +54,7 @@ from collections.abc import (
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, fields, is_dataclass
 from datetime import timedelta
-from functools import cache, partial
+from functools import cache, partial, wraps
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
@@ -1357,6 +1357,71 @@ class Apply(nn.Module):
         return function(self.model, *arguments)
 
 
+def layers_of(model: nn.Module, classes: Sequence[str]) -> list[nn.Module]:
+    """The modules of the named classes, inner ones first."""
+    names = [name.rpartition(".")[2] for name in classes]
+    present = {type(module).__name__ for module in model.modules()}
+    if missing := sorted(set(names) - present):
+        sys.exit(f"The model has no module of class {missing}, only {sorted(present)}.")
+    layers = [module for module in model.modules() if type(module).__name__ in names]
+    return layers[::-1]
+
+
+def copied_buffers(layer: nn.Module) -> dict[nn.Module, dict[str, Tensor]]:
+    return {
+        module: {name: b.clone() for name, b in module.named_buffers(recurse=False)}
+        for module in layer.modules()
+    }
+
+
+@contextmanager
+def standing_in(buffers: dict[nn.Module, dict[str, Tensor]]) -> Iterator[None]:
+    """In the block, the modules have copies of these buffers in place of their own."""
+    live = {module: dict(module._buffers) for module in buffers}
+    for module, own in buffers.items():
+        module._buffers.update({name: buffer.clone() for name, buffer in own.items()})
+    try:
+        yield
+    finally:
+        for module, saved in live.items():
+            module._buffers.update(saved)
+
+
+def recomputing(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """The second pass sees the buffers that the first one saw, and changes none."""
+
+    @wraps(forward)
+    def checkpointed(layer: nn.Module, *inputs: Any, **options: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(layer, *inputs, **options)
+        before = copied_buffers(layer)
+        has_run = False
+
+        def run(*given: Any) -> Any:
+            if not has_run:
+                return forward(layer, *given, **options)
+            with standing_in(before):
+                return forward(layer, *given, **options)
+
+        outputs = recomputed(run, *inputs, use_reentrant=False)
+        has_run = True
+        return outputs
+
+    return checkpointed
+
+
+def recompute_activations(model: nn.Module, classes: Sequence[str]) -> None:
+    for layer in layers_of(model, classes):
+        # A subclass, since DataParallel's copies would share an attribute's layer.
+        kind = type(layer)
+        members = {"forward": recomputing(kind.forward), "__module__": kind.__module__}
+        layer.__class__ = type(kind.__name__, (kind,), members)
+    for module in model.modules():
+        config: Any = getattr(module, "config", None)
+        if getattr(config, "use_cache", False):  # Hugging Face's would fill twice.
+            config.use_cache = False
+
+
 # --- The training step ---
 
 
@@ -1638,7 +1703,7 @@ def headline(metrics: State) -> State:
 RUN_FILES = re.compile(
     r"(latest|best|(epoch|iter)_\d+)\.(pth|dcp)|(train|eval)\.log|train\.log\.json"
     r"|train(\.until_.*)?\.py|(metrics|status|modules)\.json|runs\.jsonl|uncommitted_.*"
-    r"|confusion\.(csv|png)|(eval_)?visuals|profile|tensorboard|\w+_run_id"
+    r"|confusion\.(csv|png)|(eval_)?visuals|val_sets|profile|tensorboard|\w+_run_id"
 )
 RUN_FOLDERS = {
     "test": "test.log",
@@ -2832,7 +2897,7 @@ def true_classes(targets: Tensor, scores: Tensor, ignored: int = -100) -> Tensor
         raise ValueError(f"Expected a score per class, but got {found}.")
     if targets.shape == scores.shape:
         if ((targets.double().sum(1) - 1).abs() > 0.02).any():
-            remedy = "`eval.type` needs a metric of your own"
+            remedy = "set `eval.type: multilabel`"
             raise ValueError(f"A sample has several classes, or none: {remedy}.")
         targets = targets.double().argmax(1)
     labels = targets.flatten().long()
@@ -2933,21 +2998,6 @@ class Spool:
 
 
 # --- Sharding with FSDP ---
-
-
-def layers_of(model: nn.Module, classes: Sequence[str]) -> list[nn.Module]:
-    """The modules of the named classes, inner ones first."""
-    names = [name.rpartition(".")[2] for name in classes]
-    present = {type(module).__name__ for module in model.modules()}
-    if missing := sorted(set(names) - present):
-        sys.exit(f"The model has no module of class {missing}, only {sorted(present)}.")
-    layers = [module for module in model.modules() if type(module).__name__ in names]
-    return layers[::-1]
-
-
-def recompute_activations(model: nn.Module, classes: Sequence[str]) -> None:
-    for layer in layers_of(model, classes):
-        layer.forward = partial(recomputed, layer.forward, use_reentrant=False)
 
 
 def parameter_uses(module: nn.Module) -> Counter[int]:

@@ -1724,7 +1724,7 @@ def headline(metrics: State) -> State:
 RUN_FILES = re.compile(
     r"(latest|best|(epoch|iter)_\d+)\.(pth|dcp)|(train|eval)\.log|train\.log\.json"
     r"|train(\.until_.*)?\.py|(metrics|status|modules)\.json|runs\.jsonl|uncommitted_.*"
-    r"|confusion\.(csv|png)|(eval_)?visuals|profile|tensorboard|\w+_run_id"
+    r"|confusion\.(csv|png)|(eval_)?visuals|val_sets|profile|tensorboard|\w+_run_id"
 )
 RUN_FOLDERS = {
     "test": "test.log",
@@ -2918,7 +2918,7 @@ def true_classes(targets: Tensor, scores: Tensor, ignored: int = -100) -> Tensor
         raise ValueError(f"Expected a score per class, but got {found}.")
     if targets.shape == scores.shape:
         if ((targets.double().sum(1) - 1).abs() > 0.02).any():
-            remedy = "`eval.type` needs a metric of your own"
+            remedy = "set `eval.type: multilabel`"
             raise ValueError(f"A sample has several classes, or none: {remedy}.")
         targets = targets.double().argmax(1)
     labels = targets.flatten().long()

@@ -593,7 +593,7 @@ def true_classes(targets: Tensor, scores: Tensor, ignored: int = -100) -> Tensor
         raise ValueError(f"Expected a score per class, but got {found}.")
     if targets.shape == scores.shape:
         if ((targets.double().sum(1) - 1).abs() > 0.02).any():
-            remedy = "`eval.type` needs a metric of your own"
+            remedy = "set `eval.type: multilabel`"
             raise ValueError(f"A sample has several classes, or none: {remedy}.")
         targets = targets.double().argmax(1)
     labels = targets.flatten().long()

@@ -15,6 +15,8 @@ SMALL = {
     "steps": "--only sgd --turns 1 --no-peers",
     "pipelines": "--only short --epochs 1 --no-peers",
     "rendering": "--specs 2",
+    "opening": "--rows 400 --files 20",
+    "recomputing": "--blocks 2 --tokens 16",
     "results": "--runs 10",
     "sharding": "--layers 2 --ranks 1",
     "scoring": "--images 50",

@@ -12,11 +12,13 @@ from ruamel.yaml import YAML
 import specgen
 from lab import Lab
 from specgen.cli.commands.init import missing_packages
-from specgen.output.starters import KINDS
+from specgen.starting.starters import KINDS
 
 HAS_LEARNT = {
     "classification": lambda metrics: metrics["top1"] > 0.95,
     "detection": lambda metrics: metrics["mAP"] > 0.9,
+    "segmentation": lambda metrics: metrics["mIoU"] > 0.85,
+    "text": lambda metrics: metrics["perplexity"] < 10,  # Guessing bytes gives 256.
     "restoration": lambda metrics: metrics["psnr"] > 26,  # The input has 20.
     "gan": lambda metrics: max(metrics.values()) < 0.6,  # A black image has about 2.5.
 }

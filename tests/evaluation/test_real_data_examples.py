@@ -3,8 +3,9 @@
 import pytest
 from scoring_cases import predictions, shared
 
+from examples.bccd_formats import write_masks, write_yolo
 from examples.cell_crops import write_crops
-from lab import ROOT
+from lab import ROOT, assert_same
 
 pytestmark = pytest.mark.slow
 
@@ -53,3 +54,26 @@ def test_a_classifier_trains_on_an_image_folder(lab):
     assert last < first
     assert result.metrics["top1"] > 0.9
     assert not result.weights["bn1.running_mean"].any()
+
+
+def test_bccd_in_yolos_format_trains_to_the_scores_of_its_voc_files(lab):
+    root = small_bccd(lab, 16, 6)
+    write_yolo(root, lab.folder / "data/bccd_yolo")
+    from_voc = example(lab, "bccd").run("--data-root", root, "--epochs", 1, work="voc")
+    from_yolo = example(lab, "bccd_yolo").run("--epochs", 1)
+    assert_same(from_yolo.weights, from_voc.weights)
+    assert from_yolo.metrics == from_voc.metrics
+
+
+def test_a_segmenter_learns_from_folders_of_masks(lab):
+    root = small_bccd(lab, 60, 1)
+    (root / "ImageSets/Main/train.txt").rename(root / "ImageSets/Main/trainval.txt")
+    write_masks(root, lab.folder / "data/bccd_masks")
+    assert example(lab, "masks").run().metrics["Dice/WBC"] > 0.7
+
+
+def test_a_fold_of_the_cell_crops_trains(lab):
+    write_crops(small_bccd(lab, 20, 1), "train", lab.folder / "data/cells")
+    result = example(lab, "folds").run("--no-pretrained", "--fold", 4, "--size", 32)
+    assert result.checkpoint()["meta"]["CLASSES"] == ["Platelets", "RBC", "WBC"]
+    assert result.metrics.keys() == {"top1", "loss"}

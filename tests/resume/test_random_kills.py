@@ -11,14 +11,20 @@ from collections import Counter
 
 import pytest
 
-from lab import Lab, assert_same_result, assert_same_run, wait_until
+from lab import Lab, Result, assert_same_result, assert_same_run, wait_until
 from options import combine, draw, ranks_for
+from task_specs import TASKS
 
 
-def kill_until_finished(lab, seed):
-    choices, generator, kills = draw(seed), random.Random(seed), Counter()
+def drawn_script(lab, seed, generator):
+    choices = draw(seed, lab.form)
     spec, ranks = combine(choices), ranks_for(choices, generator.randint(1, 3))
-    script = lab.script(spec, **({"epochs": 6} if "epochs" in spec else {"iters": 33}))
+    length = {"epochs": 6} if "epochs" in spec else {"iters": 33}
+    return lab.script(spec, **length), ranks
+
+
+def kill_until_finished(script, ranks, generator):
+    kills = Counter()
     unbroken = script.run(ranks=ranks, work="unbroken")
     duration = sum(
         (record["step"] - before) * record["time"]
@@ -48,10 +54,8 @@ def kill_until_finished(lab, seed):
         kills[number.name] += 1
 
 
-def kill_plain_until_finished(lab, seed):
-    choices, generator, kills = draw(seed, "plain"), random.Random(seed), Counter()
-    spec, ranks = combine(choices), ranks_for(choices, generator.randint(1, 3))
-    script = lab.script(spec, **({"epochs": 6} if "epochs" in spec else {"iters": 33}))
+def kill_plain_until_finished(script, ranks, generator):
+    kills = Counter()
 
     def started(**options):
         job = script.start(ranks=ranks, **options)
@@ -82,13 +86,30 @@ def kill_plain_until_finished(lab, seed):
         kills["SIGKILL"] += 1
 
 
+KILLERS = {"plain": kill_plain_until_finished, "full": kill_until_finished}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["full", "plain"])
 def test_nothing_is_lost(tmp_path, form):
-    kill = kill_plain_until_finished if form == "plain" else kill_until_finished
     wanted, kills, seed = int(os.getenv("SPECGEN_KILLS", "25")), Counter(), 0
     while kills["SIGKILL"] < wanted:
         print(f"seed {seed}: {draw(seed, form)}")
-        kills += kill(Lab(tmp_path / str(seed), form), seed)
+        generator = random.Random(seed)
+        script, ranks = drawn_script(Lab(tmp_path / str(seed), form), seed, generator)
+        kills += KILLERS[form](script, ranks, generator)
         seed += 1
     print(f"{dict(kills)} in {seed} specs")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", TASKS)
+def test_each_task_survives_kills_in_both_forms_to_the_same_result(tmp_path, task):
+    results = []
+    for form, kill in KILLERS.items():
+        lab = Lab(tmp_path / form, form)
+        script = lab.script(TASKS[task](lab), epochs=4)
+        ranks = 1 + list(TASKS).index(task) % 2
+        print(form, kill(script, ranks, random.Random(task)))
+        results.append(Result([], "", lab.folder / "work"))
+    assert_same_result(*results)

@@ -13,7 +13,7 @@ LOWER_IS_BETTER = re.compile(
 )
 HIGHER_IS_BETTER = re.compile(
     r"accuracy|top_?(\d|k)|psnr|ssim|recall|precision|f1|auroc|jaccard|^score$"
-    r"|(?<![a-z])[ma]?(acc|iou|dice|auc|ap|ar|nds|tpr)(?![a-z])",
+    r"|(?<![a-z])[ma]?(acc|iou|dice|auc|ap|ar|nds|tpr)(?![a-z])|^r2$",
     re.IGNORECASE,
 )
 # A fall in a score, or in an error, need not count as the score or the error does.
@@ -46,7 +46,10 @@ def names_of(kind: str, options: Node) -> list[str]:
         return [*(f"macro_{name}" for name in figures), *(f"{n}/" for n in figures)]
     fixed = {
         "voc": ["mAP", "AP/", "recall/"],
-        "miou": ["mIoU", "mAcc", "aAcc", "IoU/", "Acc/"],
+        "miou": ["mIoU", "mDice", "mAcc", "aAcc", "IoU/", "Dice/", "Acc/"],
+        "binary": ["auroc", "ap", "f1", "accuracy"],
+        "multilabel": ["mAP", "macro_f1", "micro_f1", "AP/", "f1/"],
+        "regression": ["mae", "rmse", "r2"],
         "dataset": [],
         "evaluator": [],
     }
@@ -69,7 +72,8 @@ def known_names(traits: Traits) -> list[str]:
         for name in names_of(kind, traits.spec["eval"]):
             endings = classes if name.endswith("/") else [""]
             names += [name + ending for ending in endings]
-    return names
+    further = [key for key, _ in traits.spec["data.val_sets"].items()]
+    return names + [f"{key}.{name}" for key in further for name in names]
 
 
 def user_metric_names(traits: Traits) -> list[str]:
@@ -85,6 +89,8 @@ def user_metric_names(traits: Traits) -> list[str]:
 
 def may_produce(traits: Traits, name: str) -> bool:
     if traits.user_metrics or {"dataset", "evaluator"} & set(traits.kinds):
+        return True
+    if "loss" in traits.kinds and traits.may_name_terms:
         return True
     has_terms = traits.forward != "supervised" or traits.takes_turns
     if "loss" in traits.kinds and has_terms and "loss" in name:

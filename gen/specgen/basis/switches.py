@@ -236,8 +236,20 @@ class Switches(Traits):
         return any(part.is_call for part in parts)
 
     @property
+    def shares_classes(self) -> bool:
+        return self.box_datasets or self.named_datasets
+
+    @property
+    def further_sets(self) -> bool:
+        return self.evaluates and self.spec["data.val_sets"].exists
+
+    @property
+    def tests_further_sets(self) -> bool:
+        return self.further_sets and not self.spec["data.test"]
+
+    @property
     def own_order(self) -> bool:
-        return self.groups or self.spec["data.sampler"].exists
+        return self.groups or self.balances or self.spec["data.sampler"].exists
 
     @property
     def collate_name(self) -> str:
@@ -402,7 +414,10 @@ class Switches(Traits):
         )
         return (self.evaluates and at_zero) or opens_with_val
 
-    optional_predictions = Written("eval.save_predictions")
+    @property
+    def optional_predictions(self) -> bool:
+        """A language model's logits are large, so they are written only on request."""
+        return self.spec["eval.save_predictions"].written or "perplexity" in self.kinds
 
     @property
     def draws(self) -> bool:
@@ -433,7 +448,7 @@ class Switches(Traits):
         """Whether training has shown that batches and outputs have the right form."""
         is_plain = self.trains and self.uses_forward and self.supervised
         keys = ("loss", "eval.predict", "data.test")
-        return is_plain and not any(self.spec[key] for key in keys)
+        return is_plain and not (self.own_loss or any(self.spec[key] for key in keys))
 
     @property
     def counts_top1(self) -> bool:

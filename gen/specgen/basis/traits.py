@@ -8,6 +8,7 @@ from specgen.language.nodes import Node
 
 DETECTION_KINDS = frozenset({"coco", "voc", "recall"})
 IMAGE_KINDS = frozenset({"psnr", "ssim"})
+BOX_DATASETS = frozenset({"coco", "voc", "yolo"})
 
 
 def unit_of(interval: Node) -> str:
@@ -52,8 +53,13 @@ def may_have_scales(optimizer: Node) -> bool:
     return has_users_groups(optimizer) or optimizer["paramwise.layer_decay"].exists
 
 
+def dataset_type(dataset: Node) -> str:
+    """Empty for one of the user's."""
+    return "" if dataset.is_call else str(dataset["type"].value)
+
+
 def is_pictures(dataset: Node) -> bool:
-    return not dataset.is_call and dataset["type"].value == "images"
+    return dataset_type(dataset) == "images"
 
 
 @dataclass(frozen=True)
@@ -216,9 +222,34 @@ class Traits:
 
     @property
     def own_loss(self) -> bool:
-        """Whether the spec's `loss` is in use."""
+        """Whether a loss other than plain cross-entropy is in use."""
         is_used = self.uses_forward and self.forward == "supervised"
-        return is_used and self.spec["loss"].exists
+        return is_used and bool(self.spec["loss"] or self.implied_loss)
+
+    @property
+    def implied_loss(self) -> str:
+        """What the targets are, where the task tells: `numbers`, `tags` or `classes`."""
+        kinds = set(self.kinds)
+        tables = self.datasets_of("csv")
+        has_tags = any(
+            t["separator"] or isinstance(t["label"].value, list) for t in tables
+        )
+        if "regression" in kinds:
+            return "numbers"
+        if "multilabel" in kinds or (has_tags and kinds <= {"loss"}):
+            return "tags"
+        has_one_logit = "miou" in kinds and self.spec["eval.num_classes"].value == 1
+        is_implied = "binary" in kinds or has_one_logit or self.datasets_of("masks")
+        return "classes" if is_implied else ""
+
+    @property
+    def torchs_loss(self) -> bool:
+        return str(self.spec["loss"].callee.value).startswith("torch.nn.")
+
+    @property
+    def may_name_terms(self) -> bool:
+        """Whether the spec's `loss` may give a mapping, as none of torch's does."""
+        return self.own_loss and self.spec["loss"].exists and not self.torchs_loss
 
     @property
     def wraps_in_ddp(self) -> bool:
@@ -292,7 +323,17 @@ class Traits:
     @property
     def kinds(self) -> list[str]:
         """The built-in kinds of evaluation."""
-        return [kind.value for kind in self.spec["eval.type"] if not kind.is_call]
+        kinds = [kind.value for kind in self.spec["eval.type"] if not kind.is_call]
+        if self.perplexity_from_loss and "loss" not in kinds:
+            kinds.append("loss")
+        return kinds
+
+    @property
+    def perplexity_from_loss(self) -> bool:
+        """A model that takes `labels` knows best how they align with its logits."""
+        is_wanted = any(kind.value == "perplexity" for kind in self.spec["eval.type"])
+        takes_labels = self.spec["forward"].value == "loss_dict"
+        return is_wanted and takes_labels and not self.spec["eval.predict"]
 
     @property
     def user_metrics(self) -> list[Node]:
@@ -317,6 +358,9 @@ class Traits:
 
     @property
     def predicts(self) -> bool:
+        if self.perplexity_from_loss and len(self.kinds) == 2 and not self.user_metrics:
+            wish = self.spec["eval.save_predictions"]
+            return self.tests and wish.written and is_on(wish)
         if self.kinds == ["loss"] and not self.user_metrics:
             return self.tests and (
                 self.spec["eval.predict"].exists
@@ -348,14 +392,37 @@ class Traits:
         return "coco" in self.kinds and "segm" in self.spec["eval.iou_types"].plain()
 
     @property
-    def datasets(self) -> list[Node]:
-        roles = ("train", "val", "test")
-        return [part for role in roles for part in self.spec[f"data.{role}"]]
+    def validation_datasets(self) -> list[Node]:
+        sets = [
+            self.spec["data.val"],
+            *(n for _, n in self.spec["data.val_sets"].items()),
+        ]
+        return [part for node in sets for part in node]
 
     @property
-    def built_in_datasets(self) -> bool:
-        """Whether there is a `coco` or a `voc` one."""
-        return any(not d.is_call and not is_pictures(d) for d in self.datasets)
+    def datasets(self) -> list[Node]:
+        spec = self.spec
+        return [*spec["data.train"], *self.validation_datasets, *spec["data.test"]]
+
+    def datasets_of(self, *types: str) -> list[Node]:
+        return [node for node in self.datasets if dataset_type(node) in types]
+
+    @property
+    def box_datasets(self) -> bool:
+        return bool(self.datasets_of(*BOX_DATASETS))
+
+    @property
+    def named_datasets(self) -> bool:
+        """Whether there are tables or masks, whose classes are matched by name."""
+        return bool(self.datasets_of("csv", "masks"))
+
+    @property
+    def holds_out(self) -> bool:
+        return self.trains and dataset_type(self.spec["data.val"]) == "holdout"
+
+    @property
+    def balances(self) -> bool:
+        return is_on(self.spec["data.balance"])
 
     @property
     def pictures(self) -> bool:
@@ -369,7 +436,7 @@ class Traits:
         )
         is_told = self.spec["forward"].value == "transformers"
         on_pictures = self.pictures and is_detector
-        return self.scores_boxes or self.built_in_datasets or is_told or on_pictures
+        return self.scores_boxes or self.box_datasets or is_told or on_pictures
 
     @property
     def prediction_kind(self) -> str:

@@ -72,8 +72,10 @@ def written_secrets(spec: Node) -> Iterator[Problem]:
 
 def validates_on_training_data(traits: Traits) -> Iterator[Problem]:
     train = traits.spec["data.train"]
-    for key in ("data.val", "data.test"):
-        held_out = traits.spec[key]
+    sets = {key: traits.spec[key] for key in ("data.val", "data.test")}
+    for name, node in traits.spec["data.val_sets"].items():
+        sets[f"data.val_sets.{name}"] = node
+    for key, held_out in sets.items():
         if train and held_out.plain() == train.plain() and not train.variables():
             yield Problem(f"`{key}` is the same as `data.train`", held_out.where)
 

@@ -18,13 +18,16 @@ WHOLE_KEYS = names("""
     device model prepare_model loss forward select freeze epochs iters workflow optimizer
     optimizers lr_schedule momentum_schedule auto_scale_lr accumulate weigh_by grad_clip gpus
     fp16 bf16 compile channels_last cudnn_benchmark tf32 hooks load_from
+    activation_checkpointing
 """)
 SECTIONS = {
     "data": names("""
         train val test batch_size val_batch_size workers persistent_workers shuffle
-        drop_last collate val_collate batch_transform group_by sampler
+        drop_last collate val_collate batch_transform group_by sampler balance val_sets
     """),
-    "dist": names("mode find_unused_parameters broadcast_buffers sync_bn"),
+    "dist": names(
+        "mode find_unused_parameters broadcast_buffers sync_bn activation_checkpointing"
+    ),
     "eval": names("""
         type every start dynamic_intervals save_best rule predict ensemble save_images
         save_predictions min_score topk iou_types max_dets library iou mode plus_one
@@ -41,7 +44,9 @@ CHOICES = {
     "data.val_collate": names("stack list"),
     "data.group_by": names("aspect_ratio"),
     "dist.mode": names("none dp ddp"),
-    "eval.type": names("loss accuracy coco voc recall psnr ssim miou"),
+    "eval.type": names(
+        "loss accuracy coco voc recall psnr ssim miou binary multilabel regression perplexity"
+    ),
     "eval.predict": names(""),
     "eval.save_images.pick": names("first"),
 }

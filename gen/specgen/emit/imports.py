@@ -15,6 +15,7 @@ DISTRIBUTIONS = {
     "sklearn": "scikit-learn",
     "skimage": "scikit-image",
     "mlflow": "mlflow",
+    "yaml": "pyyaml",
 } | {
     name: name
     for name in (

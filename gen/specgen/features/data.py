@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 from specgen.basis.code import Builder, Code
 from specgen.basis.literals import call, only_if
-from specgen.basis.rule import Problems, conflict, rule
 from specgen.basis.switches import Switches
-from specgen.basis.traits import Traits, is_pictures
+from specgen.features.balance import balanced_order
+from specgen.features.datasets import plan_dataset
+from specgen.features.further_sets import plan_further_sets
+from specgen.features.holdout import plan_holdout
 from specgen.features.streams import Streams
-from specgen.language.calls import arguments
-from specgen.language.diagnostics import Problem
 from specgen.language.nodes import Node
 
 
@@ -31,36 +31,17 @@ class Data:
     loader: str = ""
 
 
-def pictures_call(node: Node, has: Switches, code: Code) -> str:
-    options = code.keywords(arguments(node, ("type",)))
-    if has.selects_inputs:
-        key = code.value("select.inputs")
-        first_key = f"{key}[0]" if has.named_inputs else key
-        return f"NamedPictures({first_key}, {options})"
-    return f"{'DetectorPictures' if has.may_find_boxes else 'PictureFolder'}({options})"
-
-
-def dataset_call(node: Node, role: str, has: Switches, code: Code) -> str:
-    if node.is_call:
-        return code.call(node)
-    if is_pictures(node):
-        return pictures_call(node, has, code)
-    has_masks = node["masks"].value if node["masks"] else has.scores_masks
-    coco = "CocoMaskDataset" if has_masks else "CocoDataset"
-    name = "VocDataset" if node["type"].value == "voc" else coco
-    purpose = "training=True," if role == "train" else ""
-    return f"{name}({code.keywords(arguments(node, ('type', 'masks')))}{purpose})"
-
-
-def plan_dataset(role: str, has: Switches, code: Code) -> str:
-    node = has.spec[f"data.{role}"]
-    calls = [dataset_call(part, role, has, code) for part in node]
-    expression = (
-        calls[0] if len(calls) == 1 else f"ConcatDataset([{', '.join(calls)},])"
-    )
-    return code.builder(
-        Builder(f"build_{role}_set", f"data.{role}", expression, "Any"), node
-    )
+def plan_datasets(has: Switches, code: Code) -> str:
+    """Gives the builder of the dataset that a test scores."""
+    if has.holds_out:
+        plan_holdout(has, code)
+    elif has.trains:
+        plan_dataset("train", has, code)
+        if has.validates:
+            plan_dataset("val", has, code)
+    if has.further_sets:
+        plan_further_sets(has, code)
+    return plan_dataset("test", has, code) if has.spec["data.test"] else "build_val_set"
 
 
 def device_count(has: Switches, code: Code) -> str:
@@ -72,6 +53,8 @@ def device_count(has: Switches, code: Code) -> str:
 def plan_order(has: Switches, code: Code, devices: str) -> str:
     """A function from an epoch to its indices."""
     spec = has.spec
+    if has.balances:
+        return balanced_order(code)
     if sampler := spec["data.sampler"]:
         made = code.call(sampler, first="dataset")
         builder = Builder("build_sampler", "data.sampler", made, "Any", "dataset: Any")
@@ -123,8 +106,12 @@ def reader_options(has: Switches, code: Code) -> list[str]:
     options = []
     if has.spec["data.reseed"]:
         roles = ("train", "val", "test")
-        joins = any(len(list(has.spec[f"data.{role}"])) > 1 for role in roles)
+        sets = [has.spec[f"data.{role}"] for role in roles]
+        sets += [node for _, node in has.spec["data.val_sets"].items()]
+        joins = any(len(list(node)) > 1 for node in sets)
         wrapper = "reseed_each" if joins else "reseed_dataset"
+        if has.holds_out:
+            wrapper = "reseed_whole"
         options.append(f"partial({wrapper}, {code.function('data.reseed', 'reseed')})")
     # Whether all that `__getitems__` gives goes to a function of the user's.
     if has.own_val_collate and not (has.trains and has.collate_name):
@@ -195,8 +182,7 @@ def with_training(
 
 def plan_data(has: Switches, code: Code, streams: Streams | None) -> Data:
     spec = has.spec
-    used = {"train": has.trains, "val": has.validates, "test": spec["data.test"]}
-    builders = {role: plan_dataset(role, has, code) for role in used if used[role]}
+    test_builder = plan_datasets(has, code)
     val_key = "val_collate" if spec["data.val_collate"] else "collate"
     val_collate = plan_collate(val_key, has, code)
     reader = "TolerantReader" if has.own_val_collate else "HeldOutReader"
@@ -204,29 +190,10 @@ def plan_data(has: Switches, code: Code, streams: Streams | None) -> Data:
         collate=plan_collate("collate", has, code),
         val_collate=val_collate,
         test_key='"data.test"' if spec["data.test"] else '"data.val"',
-        test_builder=builders.get("test", "build_val_set"),
+        test_builder=test_builder,
         held_out_reader=call(
             reader, "dataset", val_collate, *reader_options(has, code)
         ),
         held_out_options=held_out_options(has, code),
     )
     return with_training(data, has, code, streams) if has.trains else data
-
-
-@rule
-def pictures_are_tested(spec: Node, traits: Traits) -> Problems:
-    for part in filter(is_pictures, [*spec["data.train"], *spec["data.val"]]):
-        message = "`images` has no labels, so it can only be `data.test`"
-        hint = "for a folder per class, use `torchvision.datasets.ImageFolder`"
-        yield Problem(message, part["type"].where, hint)
-    if not traits.pictures:
-        return
-    test = spec["data.test"]
-    if len(list(test)) > 1:
-        hint = "name a folder that holds them all; links are followed"
-        yield Problem("`images` cannot be joined with other data", test.where, hint)
-    elif not traits.predicts:
-        message = "`images` has no labels for a loss, and nothing here predicts"
-        yield conflict(message, test, spec["eval.type"], "set `eval.predict`")
-    elif traits.named_inputs and len(spec["select.inputs"].value) > 1:
-        yield conflict("`images` gives one input only", test, spec["select.inputs"])

@@ -71,12 +71,6 @@ def sharding_options_apply(spec: Node, traits: Traits) -> Problems:
             dist["mode"],
             hint,
         )
-    if dist["activation_checkpointing"].value is True and not dist["shard"]:
-        yield conflict(
-            "`activation_checkpointing: true` needs the classes in `shard`",
-            dist["activation_checkpointing"],
-            dist["mode"],
-        )
     if not traits.half_type:
         yield from idle(
             dist, "low_precision_params", "without `fp16` or `bf16`", "dist."
@@ -97,15 +91,6 @@ def sharding(has: Switches, code: Code) -> str:
         unused = code.value("dist.find_unused_parameters", "FIND_UNUSED_PARAMETERS")
         options += f", find_unused_parameters={unused}"
     return f"shard(model, {code.value('dist.shard', 'SHARD', default=[])}{options})"
-
-
-def recomputed_classes(has: Switches, code: Code) -> str:
-    choice = has.spec["dist.activation_checkpointing"].value
-    if not (has.sharded and choice):
-        return ""
-    if choice is True:
-        return code.value("dist.shard", "SHARD")
-    return code.value("dist.activation_checkpointing", "ACTIVATION_CHECKPOINTING")
 
 
 def room_for_whole_tensors(has: Switches) -> str:

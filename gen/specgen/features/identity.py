@@ -6,7 +6,13 @@ from specgen.basis.identity import credentials, harmless_variables
 from specgen.basis.literals import literal, only_if
 from specgen.basis.switches import Switches
 
-SCORING_KEYS = ("data.val", "data.val_collate", "eval.type", "eval.predict")
+SCORING_KEYS = (
+    "data.val",
+    "data.val_sets",
+    "data.val_collate",
+    "eval.type",
+    "eval.predict",
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,8 @@ def old_files(has: Switches) -> str:
     ]
     if has.draws or has.visuals:
         patterns.append("(eval_)?visuals")
+    if has.further_sets:
+        patterns.append("val_sets")
     if has.trackers:
         patterns += ["tensorboard", r"\w+_run_id"]
     return f'r"{"|".join(patterns)}"'
@@ -44,11 +52,12 @@ def plan_identity(has: Switches) -> Identity:
     if not has.plain:
         harmless += ["no_validate", "export"] if has.exports else ["no_validate"]
     harmless += sorted({*harmless_variables(has), *credentials(spec)})
+    scoring_keys = [*SCORING_KEYS, "data.train"] if has.holds_out else SCORING_KEYS
     return Identity(
         harmless_flags=harmless,
         unadopted_flags=harmless if needs_start else [*harmless, "load_from"],
         modules=f"Modules({literal(folders if spec['resume.watch_code'].value else [])})",
         loss_keys=only_if(loss_keys, f", {literal(loss_keys)}"),
-        scoring_has_flags=any(spec[key].variables() for key in SCORING_KEYS),
+        scoring_has_flags=any(spec[key].variables() for key in scoring_keys),
         old_files=old_files(has),
     )

@@ -6,7 +6,8 @@ from specgen.basis.code import Builder, Code
 from specgen.basis.literals import call
 from specgen.basis.switches import Switches
 from specgen.features.freezing import Freezing, plan_freezing
-from specgen.features.fsdp import recomputed_classes
+from specgen.features.losses import plan_loss
+from specgen.features.recomputing import recomputed_classes
 from specgen.language.nodes import Node
 
 
@@ -75,22 +76,11 @@ def plan_loads(has: Switches, code: Code) -> list[Load]:
 def plan_model(has: Switches, code: Code) -> Model:
     spec = has.spec
     model = spec["model"]
-    loss = spec["loss"]
     code.builder(Builder("build_model", "model", code.call(model), "nn.Module"), model)
     if has.uses_forward:
         code.note("forward")
     if has.own_loss:
-        code.builder(
-            Builder(
-                "build_loss",
-                "loss",
-                code.call(loss),
-                "Any",
-                cached=True,
-                moved="criterion",
-            ),
-            loss,
-        )
+        plan_loss(has, code)
     return Model(
         scoping=scoping(has, code),
         imports=code.value("imports") if has.imports else "",

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from specgen.basis.code import Builder, Code
+from specgen.basis.literals import only_if
 from specgen.basis.rule import Problems, conflict, exclusive, idle, rule
 from specgen.basis.switches import Switches
 from specgen.basis.traits import Traits
 from specgen.features.hub_detectors import with_normalization
+from specgen.features.losses import named_losses
 from specgen.features.weighing import Weighing, plan_weighing
 from specgen.language.diagnostics import Problem
 from specgen.language.nodes import Node
@@ -29,7 +31,7 @@ class Step:
     optimizer_parameter: str
     inputs_and_targets: str
     output: str
-    criterion: str
+    supervised_losses: str
     reader: str
     held_out_losses: str
     held_out_call: str
@@ -191,7 +193,9 @@ def plan_step(has: Switches, code: Code) -> Step:
         optimizer_parameter=", optimizer: Any" if has.passes_optimizer else "",
         inputs_and_targets=inputs_and_targets(has, code, False) if unpacks else "",
         output=output,
-        criterion="criterion" if has.own_loss else "cross_entropy",
+        supervised_losses=only_if(
+            unpacks, named_losses(has, code, "output" if has.visuals else output)
+        ),
         reader=reader,
         held_out_losses=held_out_losses,
         weighing=weighing,

@@ -65,12 +65,13 @@ def plan_weighing(has: Switches, code: Code, is_unpacked: bool = False) -> Weigh
     """With `is_unpacked`, the loop has the batch's `targets` by that name."""
     criterion = only_if(has.own_loss, "build_loss()")
     targets = "" if has.takes_turns or has.detects else targets_in_batch(has, code)
+    scored = "scored_labels(batch, model)" if has.perplexity_from_loss else targets
     return Weighing(
         labels="targets" if is_unpacked else only_if(has_labels(has), targets),
         ignored=only_if(criterion, ", ignored_by(build_loss())"),
         shares=label_shares(has, criterion),
         held_out=(
-            call("denominator", targets, "indices", criterion)
+            call("denominator", scored, "indices", criterion)
             if targets
             else "len(indices)"
         ),

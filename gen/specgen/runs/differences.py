@@ -6,13 +6,23 @@ from dataclasses import replace
 from typing import Any
 
 from specgen.runs.settings import Run
-from specgen.runs.spec_settings import SCRIPT
+from specgen.runs.spec_settings import SCRIPT, is_of_data
 
 MOST_BETWEEN_EXPERIMENTS = 6  # columns, where the rows' names tell them apart already
 
 
 def varies(values: Sequence[Any]) -> bool:
     return len({json.dumps(value, sort_keys=True) for value in values}) > 1
+
+
+def follows_from_over(name: str, runs: Sequence[Run]) -> bool:
+    """As the size of a fold does."""
+    by_values: dict[str, list[Any]] = {}
+    for run in runs:
+        own = by_values.setdefault(str(run.averaged_values), [])
+        own.append(run.spec_settings.get(name))
+    is_explained = not any(map(varies, by_values.values()))
+    return is_explained and is_of_data(name)
 
 
 def differing_settings(runs: Sequence[Run]) -> list[str]:
@@ -22,10 +32,11 @@ def differing_settings(runs: Sequence[Run]) -> list[str]:
         return []
     flags = {name for run in runs for name in run.values}
     shown = [[run.values.get(name) for run in runs] for name in flags]
+    shown += map(list, zip(*(run.averaged_values for run in runs), strict=True))
     found = []
     for name in sorted({name for run in runs for name in run.spec_settings}):
         values = [run.spec_settings.get(name) for run in runs]
-        if varies(values) and values not in shown:
+        if varies(values) and values not in shown and not follows_from_over(name, runs):
             found.append(name)
     if all(run.starts[-1].get("is_as_rendered") for run in runs):
         return [name for name in found if name != SCRIPT]  # The settings tell all.
@@ -68,7 +79,8 @@ def with_differences(runs: Sequence[Run]) -> list[Run]:
         names = {*everywhere, *differing_settings(same)}
         for run in same:
             settings = run.spec_settings
-            values = {name: settings.get(name) for name in sorted(names) if settings}
+            own_names = [n for n in sorted(names) if not (run.over and is_of_data(n))]
+            values = {name: settings.get(name) for name in own_names if settings}
             own = run.folder.modules
             values |= {name: f"{own[name][1]:08x}" for name in modules if name in own}
             told.append(replace(run, differences=values))

@@ -1,4 +1,4 @@
-"""Which runs are one setting of one experiment, and differ in their seeds alone."""
+"""Which runs are one setting of one experiment, and differ only in their seeds or folds."""
 
 import json
 import os
@@ -58,13 +58,14 @@ def by_experiment(runs: list[Run]) -> list[list[Run]]:
 def seed_by_seed(runs: list[Run]) -> Iterator[Group]:
     """A seed that comes twice shows two sets of runs, or else a run that was repeated."""
     parts = [runs]
-    if len({run.seed for run in runs}) < len(runs):
+    if len({str(run.repetition) for run in runs}) < len(runs):
         parts = split(runs, lambda r: (r.path.parent, *map(r.code, CODE_KEYS)))
     for part in parts:
         in_order = sorted(part, key=lambda run: str(run.starts[-1].get("time")))
-        latest = {run.seed: run for run in in_order}
-        repeats = [(r, latest[r.seed]) for r in part if r is not latest[r.seed]]
-        kept = sorted(latest.values(), key=lambda run: sort_key(run.seed))
+        latest = {str(run.repetition): run for run in in_order}
+        pairs = [(run, latest[str(run.repetition)]) for run in part]
+        repeats = [(run, later) for run, later in pairs if run is not later]
+        kept = sorted(latest.values(), key=lambda run: sort_key(run.repetition))
         yield Group(kept[0].experiment, kept, repeats)
 
 

@@ -1,11 +1,12 @@
 """Words for groups of runs: what tells them apart, and what is doubtful in one."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from specgen.language.diagnostics import listing
-from specgen.runs.differences import between_experiments, varies
+from specgen.runs.differences import between_experiments, follows_from_over, varies
 from specgen.runs.grouping import Group, as_key, differing
 from specgen.runs.settings import CODE_KEYS, settings_of, vars_of
 from specgen.runs.spec_settings import is_of_data
@@ -49,10 +50,12 @@ def doubts_about(group: Group, label: str) -> Iterator[str]:
                 yield f"the code changed between the starts of `{label}`: {', '.join(changed)}"
                 break
     for name in filter(is_of_data, group.runs[0].spec_settings):
-        if varies([run.spec_settings.get(name) for run in group.runs]):
+        values = [run.spec_settings.get(name) for run in group.runs]
+        if varies(values) and not follows_from_over(name, group.runs):
             yield f"the runs of `{label}` differ in the {name}"
     tests = (s for run in group.runs if run.tested for s in run.job.starts[-1:])
-    if len({as_key(vars_of(start)) for start in tests}) > 1:
+    averaged = dict.fromkeys(group.runs[0].over)
+    if len({as_key(vars_of(start) | averaged) for start in tests}) > 1:
         yield f"the runs of `{label}` were tested with different flags"
     for run in (run for run in group.runs if len(run.starts) > 1):
         earlier = [settings_of(start) for start in run.starts[:-1]]
@@ -63,6 +66,20 @@ def doubts_about(group: Group, label: str) -> Iterator[str]:
                 was = value_text(others[-1])
                 now = value_text(value)
                 yield f"`{run.path}` was started with {name}={was}, and later with {now}"
+
+
+def unequal_repetitions(groups: Sequence[Group]) -> Iterator[str]:
+    """A mean over other folds, or over one fold twice, does not compare."""
+    held = [
+        Counter(value_text(r.averaged_values)[1:-1] for r in g.runs) for g in groups
+    ]
+    everywhere = {values for own in held for values in own}
+    for group, own, label in zip(groups, held, labels_of(groups), strict=True):
+        over = ", ".join(group.runs[0].over)
+        if lacking := sorted(everywhere - own.keys()):
+            yield f"`{label}` has no run with {over} = {' or '.join(lacking)}"
+        elif len(set(own.values())) > 1:
+            yield f"`{label}` has more runs for some values of {over} than for others"
 
 
 def unshown_differences(groups: Sequence[Group]) -> Iterator[str]:
@@ -89,5 +106,5 @@ def doubts_about_tests(groups: Sequence[Group]) -> Iterator[str]:
                 for name, value in vars_of(start).items():
                     seen.setdefault((group.name, name), set()).add(json.dumps(value))
     unequal = {name for (_, name), values in seen.items() if len(values) > 1}
-    for name in sorted(unequal.difference(columns)):
+    for name in sorted(unequal.difference(columns, *(run.over for run in runs))):
         yield f"the rows were tested with different values of `{name}`"

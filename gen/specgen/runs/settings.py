@@ -45,6 +45,7 @@ class Run:
     folder: WorkFolder
     tested: bool = False
     differences: dict[str, Any] = field(default_factory=dict, compare=False)
+    over: tuple[str, ...] = ()  # the vars that are averaged over, as the seed is
 
     @property
     def path(self) -> Path:
@@ -67,6 +68,16 @@ class Run:
     @property
     def seed(self) -> Any:
         return self.starts[-1]["flags"].get("seed") if self.starts else None
+
+    @property
+    def averaged_values(self) -> list[Any]:
+        flags = self.starts[-1]["flags"] if self.starts else {}
+        return [flags.get(name) for name in self.over]
+
+    @property
+    def repetition(self) -> list[Any]:
+        """What tells this run from the others that it is averaged with."""
+        return [*self.averaged_values, self.seed]
 
     @cached_property
     def script(self) -> PurePath:
@@ -97,7 +108,8 @@ class Run:
                 if file := start["flags"].get("test"):
                     is_own = is_own_file(start, "test")
                     values["test"] = os.path.basename(file) if is_own else file
-        return self.differences | values | vars_of(last)
+        values = self.differences | values | vars_of(last)
+        return {name: value for name, value in values.items() if name not in self.over}
 
     @property
     def is_plain(self) -> bool:

@@ -9,15 +9,16 @@ from pathlib import Path
 from specgen.basis.metric_names import direction
 from specgen.language.diagnostics import Problem, SpecError, did_you_mean, listing
 from specgen.output.discover import Paths, as_paths
-from specgen.runs.folders import find_work_folders
+from specgen.runs.folders import WorkFolder, find_work_folders
 from specgen.runs.grouping import Group, differing, group_runs, sort_key
 from specgen.runs.labels import (
     doubts_about,
     doubts_about_tests,
     labels_of,
+    unequal_repetitions,
     unshown_differences,
 )
-from specgen.runs.settings import Run
+from specgen.runs.settings import Run, vars_of
 from specgen.tables.evaluations import (
     Scores,
     best_scores,
@@ -65,6 +66,17 @@ def chosen_metrics(wanted: Sequence[str], found: Iterable[Scores]) -> list[str]:
             raise SpecError(Problem(f"no finished run has `{pattern}`", help=hint))
         chosen += [pattern] if pattern in names else matches
     return list(dict.fromkeys(chosen))
+
+
+def averaged_vars(over: Sequence[str], folders: list[WorkFolder]) -> tuple[str, ...]:
+    jobs = (job for folder in folders for job in (folder, folder.test) if over)
+    known = sorted({name for job in jobs for s in job.starts for name in vars_of(s)})
+    names = [name.replace("-", "_") for name in over if name != "seed"]
+    for name in names:
+        if name not in known:
+            hint = did_you_mean(name, known) or f"they have {listing(known) or 'none'}"
+            raise SpecError(Problem(f"no run has a var `{name}`", help=hint))
+    return tuple(dict.fromkeys(names))
 
 
 def summarized(values: list[float]) -> Score:
@@ -127,12 +139,14 @@ def results(
     evaluation: str | None = None,
     rule: str | None = None,
     sort: str | None = None,
+    over: Sequence[str] = (),
 ) -> Results:
     """The finished runs at and below `folders`. `metrics` are names or patterns.
 
     `evaluation` is `last`, `best` or `test`; by default the last, or the test where
     nothing else is named or has run. `rule` says whether the first metric is better
-    when `greater` or `less`, where its name does not tell.
+    when `greater` or `less`, where its name does not tell. `over` has the vars to
+    average over, as over the seed.
     """
     if evaluation not in (None, *EVALUATIONS) or rule not in (None, *RULES):
         raise ValueError(f"`evaluation` is one of {EVALUATIONS}, and `rule` of {RULES}")
@@ -141,7 +155,8 @@ def results(
     names_tests = {folder.test.path for folder in found}.issuperset(paths)
     is_testing = names_tests or not any(folder.has_trained for folder in found)
     evaluation = evaluation or ("test" if is_testing else "last")
-    runs = [Run(folder, evaluation == "test") for folder in found]
+    averaged = averaged_vars([over] if isinstance(over, str) else over, found)
+    runs = [Run(folder, evaluation == "test", over=averaged) for folder in found]
     reasons = {run.path: reason for run in runs if (reason := why_unusable(run))}
     runs = [run for run in runs if run.path not in reasons]
 
@@ -167,6 +182,8 @@ def results(
     groups = group_runs([run for run in runs if run.path not in reasons])
     columns = differing(groups)
     warnings = [*unshown_differences(groups), *doubts_about_tests(groups)]
+    if averaged:
+        warnings += unequal_repetitions(groups)
     rows = [row_of(group, scores, columns, names) for group in groups]
     for group, row, label in zip(groups, rows, labels_of(groups), strict=True):
         reasons |= {a.path: f"the same run as `{b.path}`" for a, b in group.repeats}
@@ -179,5 +196,7 @@ def results(
     elif len(rows) > 1:
         warnings.append(f"the name `{names[0]}` tells no best row: {RULE_HINT}")
     left_out = [LeftOut(f.path, reasons[f.path]) for f in found if f.path in reasons]
-    table = Results(rows, columns, names, evaluation, rule, left_out, warnings)
+    table = Results(
+        rows, columns, names, evaluation, rule, left_out, warnings, averaged
+    )
     return replace(table, rows=in_order(table, sort)) if sort and rows else table

@@ -36,7 +36,9 @@ def caption(table: Table) -> str:
         shown = (
             f"Each run's {'test' if table.evaluation == 'test' else 'last evaluation'}"
         )
-    return f"{shown}: mean ± sample standard deviation over n seeds."
+    varied = " and ".join(map(value_text, table.over))
+    runs = f"runs that differ in {varied} or the seed" if varied else "seeds"
+    return f"{shown}: mean ± sample standard deviation over n {runs}."
 
 
 def best_is(table: Table) -> str:

@@ -46,3 +46,4 @@ class Table:
     rule: str | None
     left_out: list[LeftOut]
     warnings: list[str]
+    over: tuple[str, ...] = ()  # the vars that are averaged over, beside the seed

@@ -198,10 +198,3 @@ class BoxDataset(Dataset[Any]):
                     "moved", "`transforms` moves boxes, and only a resize is undone."
                 )
         return image.as_subclass(torch.Tensor), target | {"image_id": entry.image_id}
-
-
-def share_classes(dataset: Any, classes: Sequence[str]) -> None:
-    """Number the classes as training did, whatever ids the dataset's own file has."""
-    for part in getattr(dataset, "datasets", [dataset]):
-        if classes and isinstance(part, BoxDataset):
-            part.use_classes(classes)

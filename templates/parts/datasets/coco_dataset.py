@@ -101,7 +101,7 @@ class CocoDataset(BoxDataset):
         }
 
 
-class CocoMaskDataset(CocoDataset):
+class WithMasks(BoxDataset):
     """Also draws each object's mask."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -128,3 +128,7 @@ class CocoMaskDataset(CocoDataset):
             else:
                 mask[:] = coco_masks.decode(outline)
         return super().make_target(boxes, size) | {"masks": torch.from_numpy(masks)}
+
+
+class CocoMaskDataset(WithMasks, CocoDataset):
+    """Its annotations have polygons or run lengths."""

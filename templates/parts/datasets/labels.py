@@ -1,6 +1,6 @@
 """The class names of any dataset."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,3 +33,10 @@ def class_meta(dataset: Any, target_key: str = "") -> dict[str, Any]:
     """What a checkpoint's `meta` says of the classes."""
     classes = classes_of(dataset, target_key)
     return {"CLASSES": classes} if classes else {}
+
+
+def share_classes(dataset: Any, classes: Sequence[str]) -> None:
+    """Number the classes as training did, whatever ids the dataset's own file has."""
+    for part in getattr(dataset, "datasets", [dataset]):
+        if classes and hasattr(part, "use_classes"):
+            part.use_classes(classes)

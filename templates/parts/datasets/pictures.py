@@ -1,6 +1,7 @@
 """Reading pictures, and the `images` dataset."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -31,32 +32,30 @@ def read_rgb(path: Path, exif: bool, labelled_size: Any = None) -> Tensor:
         raise OSError(f"{path}: {error}") from error
 
 
-def find_pictures(root: Path) -> list[Path]:
-    """Hidden files and folders are passed over, and other kinds of file are named."""
-    endings = [
-        "jpg",
-        "jpeg",
-        "jfif",
-        "png",
-        "bmp",
-        "gif",
-        "tif",
-        "tiff",
-        "webp",
-        "avif",
-        "ppm",
-        "pgm",
-    ]
+IMAGE_NAME = re.compile(r"(?is).*\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|p[pg]m)")
+
+
+def visible_files(root: Path) -> list[str]:
     files = []
     for folder, inner, names in os.walk(root, followlinks=True):
         inner[:] = [name for name in inner if not name.startswith(".")]
-        files += [Path(folder, name) for name in names if not name.startswith(".")]
-    paths = sorted(path for path in files if path.suffix[1:].lower() in endings)
+        files += [os.path.join(folder, n) for n in names if not n.startswith(".")]
+    return sorted(files, key=lambda file: file.split(os.sep))
+
+
+def list_images(root: Path) -> list[Path]:
+    paths = [Path(file) for file in visible_files(root) if IMAGE_NAME.fullmatch(file)]
     if not paths:
         sys.exit(
-            f"{root} holds no pictures." if root.is_dir() else f"{root} is no folder."
+            f"{root} holds no images." if root.is_dir() else f"{root} is no folder."
         )
-    if others := sorted({*files} - {*paths}):
+    return paths
+
+
+def find_pictures(root: Path) -> list[Path]:
+    """Hidden files and folders are passed over, and other kinds of file are named."""
+    paths = list_images(root)
+    if others := sorted({*map(Path, visible_files(root))} - {*paths}):
         warn_once(f"Passing over {len(others)} other files, such as {others[0]}.")
     for path in paths:
         try:
@@ -64,6 +63,14 @@ def find_pictures(root: Path) -> list[Path]:
         except OSError as error:
             sys.exit(f"{path} is no picture: {error}")
     return paths
+
+
+def prepared_image(image: Tensor, transform: Callable[..., Any] | None) -> Any:
+    """A transform gets a PIL image, as in torchvision's own datasets."""
+    if not transform:
+        return image
+    made = transform(to_pil_image((255 * image).round().byte()))
+    return pil_to_tensor(made) / 255 if isinstance(made, Image.Image) else made
 
 
 class PictureFolder:
@@ -85,14 +92,8 @@ class PictureFolder:
         """With its ending, the name is unique."""
         return self.paths[index].relative_to(self.root).as_posix()
 
-    def prepared(self, image: Tensor) -> Any:
-        if not self.transform:
-            return image
-        made = self.transform(to_pil_image((255 * image).round().byte()))
-        return pil_to_tensor(made) / 255 if isinstance(made, Image.Image) else made
-
     def __getitem__(self, index: int) -> Any:
-        return (self.prepared(read_rgb(self.paths[index], self.exif)),)
+        return (prepared_image(read_rgb(self.paths[index], self.exif), self.transform),)
 
 
 class NamedPictures(PictureFolder):
@@ -111,7 +112,7 @@ class DetectorPictures(PictureFolder):
 
     def __getitem__(self, index: int) -> Any:
         original = read_rgb(self.paths[index], self.exif)
-        image = self.prepared(original)
+        image = prepared_image(original, self.transform)
         height, width = original.shape[-2:]
         back = (width / image.shape[-1], height / image.shape[-2])
         return image.as_subclass(Tensor), {"image_id": index, "to_original": back}

@@ -11,5 +11,9 @@ def as_tv_tensors(image: Any, target: dict[str, Any]) -> tuple[Any, dict[str, An
     return image, target
 
 
+def with_its_mask(image: Tensor, mask: Tensor) -> tuple[Any, Any]:
+    return image, mask
+
+
 def on_gradient(parameter: Tensor, action: Callable[[Tensor], None]) -> None:
     parameter.register_hook(action)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
+from parts.base.warning import warn_once
 from parts.datasets.labels import classes_of
 
 
@@ -64,3 +65,22 @@ def require_held_out(
         sys.exit(
             f"{key} draws the samples of data.train. Give it a generator of its own."
         )
+
+
+def require_unaugmented(dataset: Any, is_chosen: bool) -> None:
+    """A holdout has the training set's transform, unless the spec has chosen another."""
+    places = range(0, len(dataset), max(len(dataset) // 16, 1))
+    if any(content_of(dataset[i]) != content_of(dataset[i]) for i in places):
+        found = "The samples of data.val are augmented: they differ from load to load."
+        if not is_chosen:
+            sys.exit(f"{found} Give it a transform of its own, in `data.val.with`.")
+        warn_once(found)
+
+
+def describe_further_sets(sets: Mapping[str, Any]) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    for name, dataset in sets.items():
+        facts[f"classes of data.val_sets.{name}"] = classes_of(dataset)
+        if not isinstance(dataset, IterableDataset):
+            facts[f"samples in data.val_sets.{name}"] = len(dataset)
+    return facts

@@ -11,13 +11,13 @@ from parts.scoring.ranks import Gather, alone
 
 
 def label_map(prediction: Tensor) -> Tensor:
-    """A class per pixel, from such a map or from scores by class."""
+    """A class per pixel, from such a map, from scores by class, or from one logit."""
     if prediction.isnan().any():
         raise ValueError("Expected a score per class, but got NaN.")
     if prediction.dim() > 2 and len(prediction) > 1:
         return prediction.argmax(0)
     if prediction.is_floating_point():
-        raise ValueError(f"Expected a score per class, but got {prediction.shape}.")
+        prediction = (prediction > 0).long()
     return prediction.reshape(prediction.shape[-2:])
 
 
@@ -25,15 +25,20 @@ class PixelCounts:
     """Pixels by true and predicted class."""
 
     def __init__(self, classes: int, ignore_index: int, ignored: int) -> None:
-        self.classes = classes
+        self.classes = max(classes, 2)  # One logit tells two classes apart.
         self.ignore_index = ignore_index
         self.ignored = ignored  # by the loss
-        self.counts = torch.zeros(classes * classes, dtype=torch.long)
+        self.counts = torch.zeros(self.classes**2, dtype=torch.long)
         self.has_left_out = False  # any pixel, for its `ignore_index`
 
     def add(self, predictions: Any, targets: Any) -> None:
         for prediction, target in zip(predictions, targets, strict=True):
             predicted = label_map(prediction)
+            has_one_logit = prediction.numel() == predicted.numel()
+            if has_one_logit and prediction.is_floating_point() and self.classes > 2:
+                raise ValueError(
+                    f"Expected a score per class, but got {prediction.shape}."
+                )
             target = torch.as_tensor(target, device=predicted.device)
             true = target.long()
             if (true != target).any():
@@ -64,21 +69,25 @@ class PixelCounts:
         right = counts.diagonal()
         true = counts.sum(1)
         predicted = counts.sum(0)
-        if any(gather(self.has_left_out)) and self.classes > 1 and not true[1:].any():
+        if any(gather(self.has_left_out)) and not true[1:].any():
             sys.exit(
                 f"The masks hold only 0 and {self.ignore_index}, which is `eval.ignore_index`. "
-                "Give the objects the label 1."
+                "Give the objects the label 1; `type: masks` does with `values: [0, 255]`."
             )
         iou = right / (true + predicted - right)
         for label in {self.ignore_index, self.ignored} & set(range(self.classes)):
             iou[label] = torch.nan  # It is in no mean, though it may be predicted.
         accuracy = right / true
+        dice = 2 * iou / (1 + iou)
         metrics = {
             "mIoU": iou.nanmean(),
+            "mDice": dice.nanmean(),
             "mAcc": accuracy.nanmean(),
             "aAcc": right.sum() / true.sum(),
         }
         names = classes_of(dataset) or range(self.classes)
-        for name, own_iou, own_accuracy in zip(names, iou, accuracy, strict=False):
-            metrics |= {f"IoU/{name}": own_iou, f"Acc/{name}": own_accuracy}
+        for name, label in zip(names, range(self.classes), strict=False):
+            metrics[f"IoU/{name}"] = iou[label]
+            metrics[f"Dice/{name}"] = dice[label]
+            metrics[f"Acc/{name}"] = accuracy[label]
         return {name: float(value) for name, value in metrics.items()}

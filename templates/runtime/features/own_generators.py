@@ -6,6 +6,8 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset
 
+from parts.datasets.holdout import SplitPart
+
 
 def reseed_dataset(function: Callable[..., Any], dataset: Any, *position: Any) -> None:
     """Call `data.reseed` with a seed of its own, and one that any library takes."""
@@ -19,3 +21,10 @@ def reseed_each(function: Callable[..., Any], dataset: Any, *position: Any) -> N
             reseed_each(function, part, *position, number)
     else:
         reseed_dataset(function, dataset, *position)
+
+
+def reseed_whole(function: Callable[..., Any], dataset: Any, *position: Any) -> None:
+    """The same for each dataset that a holdout has taken a part of."""
+    for number, part in enumerate(getattr(dataset, "datasets", [dataset])):
+        source = part.dataset if isinstance(part, SplitPart) else part
+        reseed_dataset(function, source, *position, number)

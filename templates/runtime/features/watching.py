@@ -13,7 +13,7 @@ from runtime.core.progress import Progress
 class BestScore(Best):
     """A score counts only on the same data, and by the same measure."""
 
-    data_keys: Sequence[str] = ()  # the vars that `data.val` uses
+    data_keys: Sequence[str] = ()  # whatever else decides the validation data
 
     def is_outdated_by(self, key: str) -> bool:
         is_timing = key.startswith(("eval.every", "eval.start", "eval.dynamic"))

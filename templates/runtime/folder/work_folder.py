@@ -22,7 +22,7 @@ from runtime.folder.text_logs import logging_to
 RUN_FILES = re.compile(
     r"(latest|best|(epoch|iter)_\d+)\.(pth|dcp)|(train|eval)\.log|train\.log\.json"
     r"|train(\.until_.*)?\.py|(metrics|status|modules)\.json|runs\.jsonl|uncommitted_.*"
-    r"|confusion\.(csv|png)|(eval_)?visuals|profile|tensorboard|\w+_run_id"
+    r"|confusion\.(csv|png)|(eval_)?visuals|val_sets|profile|tensorboard|\w+_run_id"
 )
 # A folder of the user's may have such a name, so each counts only with this file in it.
 RUN_FOLDERS = {

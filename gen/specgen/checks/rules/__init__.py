@@ -8,16 +8,21 @@ from specgen.basis.traits import Traits
 # Importing a module registers its rules.
 from specgen.checks.rules import forms, structure, versions  # noqa: F401
 from specgen.features import (  # noqa: F401
-    data,
+    balance,
+    datasets,
     devices,
     ema,
     export,
     fsdp,
+    further_sets,
+    holdout,
     hooks,
     hub_detectors,
+    losses,
     openmmlab,
     optimizers,
     precise_bn,
+    recomputing,
     secrets,
     slurm,
     step,

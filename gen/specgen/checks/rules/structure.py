@@ -7,7 +7,7 @@ from specgen.language.nodes import Node
 
 TRAINING_KEYS = (
     "data.train data.shuffle data.drop_last data.group_by data.sampler data.persistent_workers "
-    "data.batch_transform "
+    "data.batch_transform data.balance data.val_sets activation_checkpointing "
     "optimizer optimizers lr_schedule momentum_schedule auto_scale_lr accumulate grad_clip "
     "init_weights workflow freeze fp16 bf16 hooks resume log.every log.to"
 )

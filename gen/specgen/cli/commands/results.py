@@ -5,6 +5,7 @@ finished are listed apart, on stderr.
 examples:
   specgen results work_dirs/exp
   specgen results work_dirs --metrics top1 loss --evaluation best --sort top1
+  specgen results work_dirs/exp --over fold
   specgen results work_dirs/exp --format latex > table.tex
 """
 
@@ -39,6 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["greater", "less"],
         help="which is better, where the first metric's name does not tell",
     )
+    add(
+        "--over",
+        nargs="+",
+        default=[],
+        metavar="VAR",
+        help="average over these vars, as over seeds",
+    )
     add("--sort", metavar="NAME", help="by a metric, best first, or by a var")
 
 
@@ -51,6 +59,7 @@ def run(args: argparse.Namespace) -> int:
         evaluation=args.evaluation,
         rule=args.rule,
         sort=args.sort,
+        over=args.over,
     )
     if table.rows:
         show(table.text(args.format), {})

@@ -22,6 +22,8 @@ def own_predict(has: Switches, code: Code) -> str:
     node = has.spec["eval.predict"]
     if has.detects_by_adapter:
         return with_normalization("detect", has)
+    if has.perplexity_from_loss:
+        return "token_logits"
     if node.is_call or not node:
         return code.function("eval.predict", "predict") if node else ""
     if has.scores_boxes:

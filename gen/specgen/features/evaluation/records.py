@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from specgen.basis.code import Code
 from specgen.basis.literals import only_if
 from specgen.basis.switches import Switches
+from specgen.features.further_sets import output_dir
+from specgen.language.nodes import Node
 
 
 @dataclass(frozen=True)
@@ -18,8 +20,18 @@ class Records:
     drawn: str = ""  # what else must hold, where a record may turn out to have boxes
 
 
+def wish_for_predictions(has: Switches, code: Code) -> str:
+    """Empty where a test always writes them."""
+    if not has.optional_predictions:
+        return ""
+    node = has.spec["eval.save_predictions"]
+    return code.value(
+        "eval.save_predictions", node=node if node.written else Node(False)
+    )
+
+
 def keeps_predictions(has: Switches, code: Code) -> str:
-    wish = code.value("eval.save_predictions") if has.optional_predictions else ""
+    wish = wish_for_predictions(has, code)
     return " and ".join(filter(None, [only_if(has.trains, "args.test"), wish]))
 
 
@@ -64,7 +76,7 @@ def plan_records(has: Switches, code: Code, keeps: str) -> Records:
         "scores": "class_record(index, prediction)",
         "image": f'{{"index": index, "file": save_image(pictures, index, prediction{white})}}',
         "label_map": '{"index": index, "file": save_label_map(pictures, index, prediction)}',
-        "plain": "plain_record(args.work_dir, index, prediction)",
+        "plain": f"plain_record({output_dir(has)}, index, prediction)",
         "any": f"{guess}(pictures, index, prediction, target_at(targets, indices.index(index)))",
     }[has.prediction_kind]
     if not has.draws:

@@ -11,6 +11,9 @@ SCORED = {
     **dict.fromkeys(DETECTION_KINDS, "boxes"),
     **dict.fromkeys(IMAGE_KINDS, "images"),
     "accuracy": "class scores",
+    "binary": "class scores",
+    "multilabel": "a logit for each tag",
+    "regression": "numbers",
     "miou": "label maps",
 }
 
@@ -86,12 +89,10 @@ def options_fit_the_kinds(spec: Node, traits: Traits) -> Problems:
         reason = "on class scores, unless it has `pick: worst`"
         yield from idle(options, "save_images", reason, "eval.")
     if not traits.predicts:
-        yield from idle(
-            options,
-            "save_images save_predictions ensemble",
-            "where only the loss is computed",
-            "eval.",
-        )
+        keys = "save_images ensemble"
+        if not traits.perplexity_from_loss:  # There, it decides whether to predict.
+            keys += " save_predictions"
+        yield from idle(options, keys, "where only the loss is computed", "eval.")
     start = options["start"]
     every = options["every"]
     run_unit = "epochs" if traits.by_epoch else "iters"
@@ -106,6 +107,7 @@ def options_fit_the_kinds(spec: Node, traits: Traits) -> Problems:
 def kinds_can_share_a_pass(spec: Node, traits: Traits) -> Problems:
     scored = {SCORED[kind]: kind for kind in traits.kinds if kind in SCORED}
     has_classes = not (traits.scores_images or traits.detects) or traits.scores_boxes
+    has_classes &= not {"multilabel", "regression"} & set(traits.kinds)
     if "confusion" in traits.kinds and not has_classes:
         message = "`confusion` counts class scores, the pixels of `miou`, or the boxes of `coco` or `voc`"
         yield Problem(message, spec["eval.type"].where)
@@ -117,7 +119,8 @@ def kinds_can_share_a_pass(spec: Node, traits: Traits) -> Problems:
             "keep one, or combine them in a metric of your own",
         )
     if "dataset" in traits.kinds:
-        for role in ("val", "test"):
+        further = [f"val_sets.{name}" for name, _ in spec["data.val_sets"].items()]
+        for role in ("val", "test", *further):
             parts = list(spec[f"data.{role}"])
             if len(parts) > 1 or not all(part.is_call for part in parts):
                 yield conflict(

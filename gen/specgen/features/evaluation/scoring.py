@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from specgen.basis.code import Code
-from specgen.basis.literals import literal, only_if
+from specgen.basis.literals import call, literal, only_if
 from specgen.basis.metric_names import user_metric_names
 from specgen.basis.switches import Switches
 from specgen.features.evaluation.prediction import (
@@ -18,8 +18,10 @@ from specgen.features.evaluation.records import (
     inputs_in_batch,
     min_score,
     plan_records,
+    wish_for_predictions,
 )
 from specgen.features.evaluation.validating import held_out_contexts
+from specgen.features.further_sets import output_dir
 from specgen.features.step import ignored_label, in_evaluation, plan_step
 from specgen.features.weighing import plan_weighing
 
@@ -71,13 +73,41 @@ def options(names: str, code: Code) -> str:
     return ", ".join(code.value(f"eval.{name}") for name in names.split())
 
 
-def batch_scorers(has: Switches, code: Code) -> list[Scorer]:
+def mean_result(has: Switches, gather: str) -> str:
+    result = f"means.result({gather})"
+    return f"with_perplexity({result})" if has.perplexity_from_loss else result
+
+
+def task_scorers(has: Switches, gather: str) -> list[Scorer]:
+    """Those that are the same in both forms of script."""
+    pair = "predictions, targets"
+    ignored = ignored_label(has)
     scorers = []
+    if "binary" in has.kinds:
+        result = call("answers.result", gather)
+        scorers.append(Scorer("answers", f"BinaryScores({ignored})", pair, result))
+    if "multilabel" in has.kinds:
+        result = call("answers.result", "dataset", gather)
+        scorers.append(Scorer("answers", f"MultilabelScores({ignored})", pair, result))
+    if "regression" in has.kinds:
+        result = call("errors.result", gather)
+        scorers.append(Scorer("errors", "RegressionErrors()", pair, result))
+    if "perplexity" in has.kinds and not has.perplexity_from_loss:
+        # torch's own losses take the classes as the second axis.
+        classes_last = has.may_name_terms or not (has.uses_forward and has.supervised)
+        start = f"TokenLosses(model, {ignored}, classes_last={classes_last})"
+        result = call("tokens.result", gather)
+        scorers.append(Scorer("tokens", start, f"{pair}, batch", result))
+    return scorers
+
+
+def batch_scorers(has: Switches, code: Code) -> list[Scorer]:
+    scorers = task_scorers(has, "world.gather")
     kinds = has.kinds
     pair = "predictions, targets"
     if has.scores_images or "loss" in kinds:
         start = plan_weighing(has, code).means if "loss" in has.kinds else "Means()"
-        scorers.append(Scorer("means", start, result="means.result(world.gather)"))
+        scorers.append(Scorer("means", start, result=mean_result(has, "world.gather")))
     if has.counts_top1:
         hits = "np.concatenate(world.gather(hits))" if has.distributed else "hits"
         result = f'{{"top1": float(np.mean({hits}))}}'
@@ -141,15 +171,13 @@ def whole_set_result(kind: str, has: Switches, code: Code) -> str:
         return f"report_recall(records, {options('proposals plus_one', code)})"
     if kind == "confusion" and has.scores_boxes:
         names = '["background", *class_names(dataset)]'
-        return f"score_confusion(box_pairs(records, {pairing(has, code)}), {names}, args.work_dir, of_boxes=True)"
+        return f"score_confusion(box_pairs(records, {pairing(has, code)}), {names}, {output_dir(has)}, of_boxes=True)"
     if kind == "confusion":
         ignored = [ignored_label(has)]
         if has.prediction_kind == "label_map":
             ignored.append(code.value("eval.ignore_index"))
         names = f"classes_of(dataset{target_key(has, code)})"
-        return (
-            f"score_confusion(confused, {names}, args.work_dir, [{', '.join(ignored)}])"
-        )
+        return f"score_confusion(confused, {names}, {output_dir(has)}, [{', '.join(ignored)}])"
     if kind == "dataset":
         given = f", **{code.value('eval.options')}" if has.spec["eval.options"] else ""
         return f'named_numbers(dataset.evaluate(results{given}), "score")'
@@ -181,7 +209,7 @@ def confused(has: Switches) -> str:
 def loading(has: Switches, code: Code) -> str:
     skip = "" if has.tests_strictly else f", skip={code.value('load_from.skip')}"
     load = f"load_weights(model, args.test, strict={has.tests_strictly}{skip})"
-    reads = has.built_in_datasets or has.pictures or has.tests_loss_parameters
+    reads = has.shares_classes or has.pictures or has.tests_loss_parameters
     reads |= has.trains or (has.own_test_set and bool(has.kinds))
     if has.may_test_initial_weights:
         return (
@@ -203,9 +231,9 @@ def outputs(has: Switches, code: Code) -> list[Scorer]:
         scorers.append(Scorer("worst", start))
     if (has.draws or has.picks_worst) and has.trains:
         folder = '("images" if args.test else "eval_visuals")'
-        return [*scorers, Scorer("pictures", f"args.work_dir / {folder}")]
+        return [*scorers, Scorer("pictures", f"{output_dir(has)} / {folder}")]
     if has.draws or has.picks_worst or kind in ("image", "label_map", "any"):
-        return [*scorers, Scorer("pictures", 'args.work_dir / "images"')]
+        return [*scorers, Scorer("pictures", f'{output_dir(has)} / "images"')]
     return scorers
 
 
@@ -242,7 +270,7 @@ def plan_evaluation(has: Switches, code: Code) -> Evaluation:
     if (
         is_plain
         and has.inlines_loss
-        and "evaluator" not in has.kinds
+        and not {"evaluator", "perplexity"} & set(has.kinds)
         and kind != "boxes"
         and not (has.picks_worst or has.exports)
     ):
@@ -294,9 +322,7 @@ def plan_evaluation(has: Switches, code: Code) -> Evaluation:
             if kind
             else None
         ),
-        keeps_predictions=(
-            code.value("eval.save_predictions") if has.optional_predictions else ""
-        ),
+        keeps_predictions=wish_for_predictions(has, code),
         converter=converter(has) if kind else "",
         results=results + [scorer.result for scorer in users] or ["{}"],
     )

@@ -6,6 +6,7 @@ from specgen.basis.code import Code
 from specgen.basis.intervals import due, section_due, section_interval
 from specgen.basis.literals import call, literal, only_if
 from specgen.basis.switches import Switches
+from specgen.features.holdout import HOLDOUT_KEYS
 from specgen.features.hooks import watcher
 from specgen.language.nodes import Node
 
@@ -15,6 +16,7 @@ class Validation:
     due: str
     evaluation_due: str
     evaluation: str
+    scoring: str  # the same, as a function of a further set
     best: str  # the metric and the rule of `best.pth`
     data_keys: str  # a further argument of `BestScore`
     logged: str
@@ -52,6 +54,17 @@ def best_watcher(has: Switches, code: Code) -> str:
     return watcher("eval.save_best", "BEST", options, [options["save_best"]], has, code)
 
 
+def validation_data_keys(has: Switches) -> list[str]:
+    """What decides the validation data, beside `data.val` itself."""
+    keys = [*HOLDOUT_KEYS] if has.holds_out else []
+    if has.further_sets:
+        keys.append("data.val_sets")
+    names = set().union(*(has.spec[key].variables() for key in ["data.val", *keys]))
+    for name in has.spec["data.val_sets"].value or ():
+        keys.append(f"samples in data.val_sets.{name}")
+    return keys + [f"vars.{name}" for name in sorted(names)]
+
+
 def plan_validation(has: Switches, code: Code) -> Validation:
     evaluates = evaluation_due(has, code) if has.evaluates else ""
     units = f"val_units({code.value('workflow')}, progress)" if has.val_phases else ""
@@ -69,16 +82,14 @@ def plan_validation(has: Switches, code: Code) -> Validation:
     contexts = held_out_contexts(has, True)
     if has.user_hooks:
         contexts.append("val_stages(hooks, loader)")
-    data_keys = [f"vars.{name}" for name in sorted(has.spec["data.val"].variables())]
+    data_keys = validation_data_keys(has)
+    passed = only_if(passes_optimizer, f"optimizer={optimizer}")
+    folder = only_if(has.further_sets, "output_dir=args.work_dir")
     return Validation(
         due=" or ".join(filter(None, [evaluates, units])),
         evaluation_due=evaluates,
-        evaluation=call(
-            "evaluate",
-            scored,
-            "val_loader",
-            only_if(passes_optimizer, f"optimizer={optimizer}"),
-        ),
+        evaluation=call("evaluate", scored, "val_loader", passed, folder),
+        scoring=call("partial", "evaluate", scored, passed),
         best=best_watcher(has, code),
         data_keys=only_if(data_keys, f", data_keys={literal(data_keys)}"),
         logged=" | ".join(filter(None, logged)),

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from specgen.basis.code import Builder, Code
+from specgen.features.balance import balanced_order
 from specgen.features.data import (
     device_count,
     plan_collate,
-    plan_dataset,
+    plan_datasets,
     plan_val_batch_size,
 )
 from specgen.plan.plain.shape import Shape
@@ -25,6 +26,7 @@ class Data:
     global_batch: str = ""
     samples: str = ""  # in an epoch
     groups: str = ""  # the function that gives each sample's
+    balanced_order: str = ""
     rank: str = "0"
 
 
@@ -55,8 +57,7 @@ def times(count: str, factor: str) -> str:
 
 def plan_data(has: Shape, code: Code) -> Data:
     spec = has.spec
-    used = {"train": has.trains, "val": has.validates, "test": spec["data.test"]}
-    builders = {role: plan_dataset(role, has, code) for role in used if used[role]}
+    test_builder = plan_datasets(has, code)
     devices = "RANKS" if has.distributed else "1"
     workers = code.value("data.workers")
     if has.mode == "dp" and has.trains:
@@ -76,12 +77,13 @@ def plan_data(has: Shape, code: Code) -> Data:
             "3", code.value("accumulate") if has.trains and has.accumulates else "1"
         ),
         val_batch_size=plan_val_batch_size(has, code),
-        test_builder=builders.get("test", "build_val_set"),
+        test_builder=test_builder,
         devices=devices,
         global_batch=(
             times(code.value("data.batch_size"), devices) if has.trains else ""
         ),
         samples=samples,
         groups=plan_groups(has, code) if has.trains else "",
+        balanced_order=balanced_order(code) if has.trains and has.balances else "",
         rank="RANK" if has.distributed else "0",
     )

@@ -16,7 +16,14 @@ from specgen.features.evaluation.records import (
     keeps_predictions,
     plan_records,
 )
-from specgen.features.evaluation.scoring import Scorer, converted, labelled, options
+from specgen.features.evaluation.scoring import (
+    Scorer,
+    converted,
+    labelled,
+    mean_result,
+    options,
+    task_scorers,
+)
 from specgen.features.step import ignored_label
 from specgen.features.weighing import plan_weighing
 from specgen.plan.plain.shape import Shape
@@ -55,10 +62,10 @@ class Evaluation:
 def batch_scorers(has: Shape, code: Code) -> list[Scorer]:
     gather = "gather" if has.distributed else ""
     ignored = ignored_label(has)
-    scorers = []
+    scorers = task_scorers(has, gather)
     if has.scores_images or "loss" in has.kinds:
         start = plan_weighing(has, code).means if "loss" in has.kinds else "Means()"
-        scorers.append(Scorer("means", start, result=f"means.result({gather})"))
+        scorers.append(Scorer("means", start, result=mean_result(has, gather)))
     if has.counts_top1:
         share = (
             "sum(gather(correct)) / sum(gather(total))" if gather else "correct / total"
@@ -127,7 +134,8 @@ def plan_evaluation(has: Shape, code: Code) -> Evaluation:
     batch = "batch"
     prediction = f"{pair} = {'predict' if predictor else own}(model, batch)"
     is_textbook = predictor == Predictor("", False, "batch", "model(inputs)")
-    if is_textbook and not has.scores_loss and kind != "boxes":
+    needs_batch = has.scores_loss or kind == "boxes" or "perplexity" in has.kinds
+    if is_textbook and not needs_batch:
         predictor = None
         batch = "(inputs, targets)" if reads_targets else "(inputs, _)"
         prediction = "predictions = model(inputs)"

@@ -15,7 +15,7 @@ class Shape(Switches):
 
     @property
     def named_losses(self) -> bool:
-        return self.models_losses or self.keeps_outputs
+        return self.models_losses or self.keeps_outputs or self.may_name_terms
 
     @property
     def unpacks_batches(self) -> bool:
@@ -49,7 +49,8 @@ class Shape(Switches):
     @property
     def writes_predictions(self) -> bool:
         wish = self.spec["eval.save_predictions"]
-        is_wanted = is_on(wish) if wish.written else self.spec["data.test"].exists
+        is_usual = self.spec["data.test"].exists and "perplexity" not in self.kinds
+        is_wanted = is_on(wish) if wish.written else is_usual
         return self.predicts and is_wanted
 
     @property
@@ -73,5 +74,6 @@ class Shape(Switches):
     @property
     def scores_by_class(self) -> bool:
         """Whether there may be metrics with a `/`, which are too many to print."""
-        has_tables = self.scores_boxes or "miou" in self.kinds or self.user_metrics
+        by_class = {"miou", "multilabel"} & set(self.kinds)
+        has_tables = self.scores_boxes or by_class or self.user_metrics
         return self.evaluates and bool(has_tables)

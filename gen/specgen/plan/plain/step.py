@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from specgen.basis.code import Code
+from specgen.features.losses import loss_call, named_losses
 from specgen.features.step import (
     forward_calls,
     in_training,
@@ -22,7 +23,8 @@ class Step:
     scaler: str
     scaler_update: str  # the argument that keeps a fixed scale
     optimizers: str
-    criterion: str
+    trained_loss: str  # a tensor or, where the script has named losses, their mapping
+    supervised_losses: str  # on held-out data
     inputs_and_targets: str
     trained_output: str
     # For a model that gives its own losses:
@@ -57,6 +59,8 @@ def plan_step(has: Shape, code: Code) -> Step:
     is_pair = has.uses_forward and has.supervised
     called = "parallel" if has.wraps_model else "model"
     fixed_scale = has.fp16 and has.fixed_scale
+    trained_output = model_output(has, code, model=called) if is_pair else ""
+    loss_of = named_losses if has.named_losses else loss_call
     return Step(
         batch="(inputs, targets)" if has.unpacks_batches else "batch",
         transformed=transformed_batch(has, code, has.unpacks_batches),
@@ -68,9 +72,10 @@ def plan_step(has: Shape, code: Code) -> Step:
             else ""
         ),
         optimizers=optimizers,
-        criterion="criterion" if has.own_loss else "cross_entropy",
+        trained_loss=loss_of(has, code, "output" if has.visuals else trained_output),
+        supervised_losses=named_losses(has, code, output),
         inputs_and_targets=inputs_and_targets(has, code, False) if is_pair else "",
-        trained_output=model_output(has, code, model=called) if is_pair else "",
+        trained_output=trained_output,
         losses=in_training(has, "compute_losses", passed),
         output=output,
         reader=reader,

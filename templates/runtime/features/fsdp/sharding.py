@@ -3,7 +3,6 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,27 +11,12 @@ from torch import distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.utils.checkpoint import checkpoint as recomputed
 
 from parts.training.parallel import Apply
+from parts.training.recomputing import layers_of
 from runtime.checkpoints.optimizer_state import each_optimizer
 from runtime.core.names import State
 from runtime.core.world import copy_from_main, world
-
-
-def layers_of(model: nn.Module, classes: Sequence[str]) -> list[nn.Module]:
-    """The modules of the named classes, inner ones first."""
-    names = [name.rpartition(".")[2] for name in classes]
-    present = {type(module).__name__ for module in model.modules()}
-    if missing := sorted(set(names) - present):
-        sys.exit(f"The model has no module of class {missing}, only {sorted(present)}.")
-    layers = [module for module in model.modules() if type(module).__name__ in names]
-    return layers[::-1]
-
-
-def recompute_activations(model: nn.Module, classes: Sequence[str]) -> None:
-    for layer in layers_of(model, classes):
-        layer.forward = partial(recomputed, layer.forward, use_reentrant=False)
 
 
 def compile_layers(model: nn.Module, classes: Sequence[str], **options: Any) -> None:

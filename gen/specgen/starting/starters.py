@@ -9,7 +9,7 @@ from specgen.language.schema import schema_text
 from specgen.output.discover import AnyPath
 from specgen.output.transaction import change_files
 
-KINDS = ("classification", "detection", "restoration", "gan")
+KINDS = ("classification", "detection", "segmentation", "restoration", "gan", "text")
 SCHEMA_FILE = "specgen.schema.json"  # Each starter's spec points editors at it.
 IGNORED = b"__pycache__/\nwork_dirs/\n"
 
@@ -20,7 +20,13 @@ def init(kind: str, folder: AnyPath = ".") -> list[Path]:
         hint = f"choose from {listing(KINDS)}"
         raise SpecError(Problem(f"there is no starter `{kind}`", help=hint))
     sources = sorted((asset_dir("templates") / "starters" / kind).iterdir())
-    contents = {Path(folder, p.name): p.read_bytes() for p in sources if p.is_file()}
+    return write_project(
+        {p.name: p.read_bytes() for p in sources if p.is_file()}, folder
+    )
+
+
+def write_project(files: dict[str, bytes], folder: AnyPath) -> list[Path]:
+    contents = {Path(folder, name): content for name, content in files.items()}
     contents[Path(folder, SCHEMA_FILE)] = schema_text().encode()
     taken = [
         path
@@ -29,7 +35,7 @@ def init(kind: str, folder: AnyPath = ".") -> list[Path]:
         and not (path.is_file() and path.read_bytes() == content)
     ]
     if taken:
-        hint = f"name a new folder: `specgen init {kind} DIR`"
+        hint = "name a new folder as the last argument"
         raise SpecError(Problem(f"refusing to overwrite {listing(taken)}", help=hint))
     if not os.path.lexists(Path(folder, ".gitignore")):
         contents[Path(folder, ".gitignore")] = IGNORED
