@@ -2,7 +2,7 @@
 # that render look at everything. `args` says where the specs and the scripts lie.
 - id: specgen-check
   name: specgen render --check
-  description: Fail when a script is stale, edited by hand, missing or orphaned.
+  description: Fail when a script is stale, has unrecorded edits or conflict markers, or is missing or orphaned.
   entry: specgen render --check
   args: [specs, -o, generated]
   language: python
@@ -11,7 +11,7 @@
 
 - id: specgen-render
   name: specgen render
-  description: Render the specs again. Hand edits are never overwritten.
+  description: Render the specs again. Recorded hand edits are kept, and others are never overwritten.
   entry: specgen render
   args: [specs, -o, generated]
   language: python

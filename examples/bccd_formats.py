@@ -17,7 +17,9 @@ Boxes = list[tuple[int, list[float]]]
 def labelled_images(root: Path, split: str) -> Iterator[tuple[Path, Boxes]]:
     for name in (root / "ImageSets" / "Main" / f"{split}.txt").read_text().split():
         boxes = []
-        for entry in ElementTree.parse(root / "Annotations" / f"{name}.xml").iter("object"):
+        for entry in ElementTree.parse(root / "Annotations" / f"{name}.xml").iter(
+            "object"
+        ):
             corners = [float(entry.findtext(f"bndbox/{key}", "")) for key in CORNERS]
             boxes.append((CLASSES.index(entry.findtext("name", "")), corners))
         yield root / "JPEGImages" / f"{name}.jpg", boxes
@@ -41,7 +43,9 @@ def write_yolo(root: Path, output: Path) -> None:
                 lines.append(f"{label} {centre} {size}\n")
             labels = made(output / "labels" / split) / f"{path.stem}.txt"
             labels.write_text("".join(lines))
-    description = f"train: images/train\nval: images/val\nnames: {json.dumps(CLASSES)}\n"
+    description = (
+        f"train: images/train\nval: images/val\nnames: {json.dumps(CLASSES)}\n"
+    )
     (output / "data.yaml").write_text(description)
 
 

@@ -16,11 +16,15 @@ class Paragraphs(Dataset[Tensor]):
         topic_of: dict[str, str] = {}
         for topic, text in sorted(topics.items()):
             paragraphs = (" ".join(each.split()) for each in text.split("\n\n"))
-            prose = [each for each in paragraphs if each.endswith(".") and len(each) > 40]
+            prose = [
+                each for each in paragraphs if each.endswith(".") and len(each) > 40
+            ]
             for paragraph in prose[:per_topic]:
                 topic_of.setdefault(paragraph, topic)  # Some come in several topics.
         encode = AutoTokenizer.from_pretrained(tokenizer)
-        self.tokens = encode(list(topic_of), truncation=True, max_length=length).input_ids
+        self.tokens = encode(
+            list(topic_of), truncation=True, max_length=length
+        ).input_ids
         self.topics = list(topic_of.values())
 
     def __len__(self) -> int:

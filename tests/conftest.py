@@ -7,6 +7,7 @@ import pytest
 
 from lab import Lab
 from projects import Project
+from specgen.output import bases
 
 
 def pytest_generate_tests(metafunc):
@@ -40,6 +41,14 @@ def pytest_runtest_makereport(item):
     if report.skipped and os.getenv("SPECGEN_NO_SKIPS") and not is_excused:
         report.outcome, report.longrepr = "failed", f"In CI: {report.longrepr[2]}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    """`render` keeps a copy of each script in the user's cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr(bases, "user_cache_path", lambda name: folder / name)
+    return folder
 
 
 @pytest.fixture

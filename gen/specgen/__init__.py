@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     )
     from specgen.language.diagnostics import Problem, SpecError
     from specgen.output.drift import Drift, State
-    from specgen.output.write import Outcome
+    from specgen.output.folder_update import Outcome
     from specgen.plots.plotting import Plot, plot
     from specgen.review.changes import Comparison
     from specgen.review.comparison import diff
@@ -71,7 +71,7 @@ _HOMES = {
     "starting.starters": ("init",),
     "sweeps.running": ("RunReport", "sweep"),
     "tables.collecting": ("Results", "results"),
-    "output.write": ("Outcome",),
+    "output.folder_update": ("Outcome",),
 }
 
 

@@ -11,7 +11,8 @@ from specgen.language.schema import schema_text
 from specgen.output.batch import render_all, render_spec
 from specgen.output.discover import AnyPath, Paths, all_or_errors, attempt, find_specs
 from specgen.output.drift import Drift, drift_of, orphans
-from specgen.output.write import Outcome, update_output
+from specgen.output.folder_update import Outcome
+from specgen.output.write import update_output
 
 
 def render(spec: AnyPath) -> dict[str, str]:
@@ -25,11 +26,16 @@ def render_into(
     *,
     force: bool = False,
     prune: bool = False,
+    merge: bool = False,
     jobs: int = 1,
 ) -> list[Outcome]:
-    """Write `output/<name>/` for each spec: either all of them or none."""
+    """Write `output/<name>/` for each spec: either all of them or none.
+
+    Edits that `edits.patch` records are kept, and with `merge` new ones too. A file
+    that is left with conflict markers has the outcome `conflict`.
+    """
     rendered = render_all(find_specs(specs, Path(output)), jobs)
-    return update_output(rendered, Path(output), force, prune)
+    return update_output(rendered, Path(output), force, prune, merge)
 
 
 def check(specs: Paths, output: AnyPath, *, jobs: int = 1) -> list[Drift]:

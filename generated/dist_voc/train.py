@@ -27,7 +27,7 @@ import zlib
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from difflib import unified_diff
 from functools import cache
@@ -82,6 +82,7 @@ RANK = int(os.getenv("RANK", "0"))
 RANKS = int(os.getenv("WORLD_SIZE", "1"))
 SOURCE = Path(__file__).read_bytes()  # as it was when this run started
 args = argparse.Namespace()  # filled by parse_flags
+cleanup = ExitStack()  # what to undo when main ends
 
 
 def build_model() -> nn.Module:
@@ -117,7 +118,7 @@ def compute_losses(model: Any, batch: Any) -> dict[str, Any]:
     return sum_losses(call_with_batch(model, batch))
 
 
-def train(model: nn.Module) -> None:
+def train(model: nn.Module) -> nn.Module:
     optimizer = build_optimizer(model)
     parallel = distribute(model)
     train_set = seeded(build_train_set)
@@ -130,6 +131,7 @@ def train(model: nn.Module) -> None:
     require_held_out(val_set, "data.val", seeded, lambda: train_set)
     steps = math.ceil(order.samples / (BATCH_SIZE * RANKS))  # in an epoch
     state = {"state_dict": model, "optimizer": optimizer}
+    # Add what else must survive a kill, as in `state["name"] = module`.
     checkpoints = Checkpoints(state, steps, train_set, val_set)
     done = checkpoints.resume(EPOCHS * steps)
     log = Log(done, EPOCHS * steps, steps, checkpoints.run)
@@ -163,6 +165,7 @@ def train(model: nn.Module) -> None:
         if args.smoke:
             break
     log.write("finished", log.reached, modules=checkpoints.modules.state_dict())
+    return model
 
 
 def predict(model: Any, batch: Any) -> tuple[Any, Any]:
@@ -191,11 +194,16 @@ def in_dataset_order(by_index: dict[int, Any]) -> list[Any]:
     return [by_index[index] for index in sorted(by_index)]
 
 
-def main() -> None:
-    parse_flags()
+def main(argv: Sequence[Any] | None = None) -> nn.Module:
+    """Takes the flags as a list, and gives the model."""
+    parse_flags(None if argv is None else list(map(str, argv)))
+    with cleanup:
+        return run().eval()
+
+
+def run() -> nn.Module:
     if args.smoke:
-        scratch = TemporaryDirectory()  # It is removed when main ends.
-        args.work_dir = Path(scratch.name)
+        args.work_dir = Path(cleanup.enter_context(TemporaryDirectory()))
     if args.test:
         args.work_dir /= "test"
     args.work_dir.mkdir(parents=True, exist_ok=True)
@@ -218,10 +226,11 @@ def main() -> None:
             flags = json.dumps(vars(args), default=str)
             (args.work_dir / "flags.json").write_text(flags)
     else:
-        train(model)
+        model = train(model)
     if RANKS > 1:
         time.sleep(0.05)  # torch 2.4 deadlocks if gloo is still tidying up.
         dist.destroy_process_group()
+    return model
 
 
 # --- Devices and processes ---
@@ -240,8 +249,10 @@ def set_up_process() -> None:
         print("WARNING: `gpus` asks for", GPUS, f"processes, but {RANKS} started.")
     if RANKS > 1:
         store, _, _ = next(dist.rendezvous("env://"))
-        # A group that torchrun restarts must not find the addresses of the dead one.
-        store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
+        # A group must not find the addresses of a dead one, or of an earlier call's.
+        attempt = os.getenv("TORCHELASTIC_RESTART_COUNT", "")
+        call = store.add(f"{attempt} calls of {RANK}", 1)
+        store = dist.PrefixStore(f"{attempt} {call}", store)
         backend = "nccl" if args.device == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=RANK, world_size=RANKS)
 
@@ -327,6 +338,7 @@ def load(dataset: Any, jobs: list[tuple[str, Any]]) -> Iterator[Any]:
     if WORKERS:  # Before Python 3.12, a fork can hang while gloo is busy.
         time.sleep(0.005)
     if id(dataset) not in LOADERS:
+        cleanup.callback(LOADERS.clear)
         LOADERS[id(dataset)] = DataLoader(
             Reader(dataset),
             batch_size=None,
@@ -761,7 +773,7 @@ def score_voc(
 # --- Flags, logs and checkpoints. Code from here on changes no result. ---
 
 
-def parse_flags() -> None:
+def parse_flags(argv: list[str] | None) -> None:
     parser = argparse.ArgumentParser(allow_abbrev=False)
     add = parser.add_argument
     add("--work-dir", type=Path, default="work_dirs/dist_voc", help="folder of the run")
@@ -771,11 +783,11 @@ def parse_flags() -> None:
     add("--fresh", action="store_true", help="move the old run aside, and start anew")
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     add("--test", type=Path, help="score this checkpoint, and train nothing")
-    if tested := parser.parse_args().test:
+    if tested := parser.parse_args(argv).test:
         flags = flags_in(read_checkpoint(tested))
         parser.set_defaults(**flags)
         print(f"Unless they are given, these flags are the tested run's: {flags}")
-    parser.parse_args(namespace=args)
+    vars(args).update(vars(parser.parse_args(argv)))
     if args.fresh and args.resume_from:
         parser.error("Give --fresh or --resume-from, and not both.")
 
@@ -854,7 +866,10 @@ OWN_FILES = r"(latest|best|(epoch|iter)_\d+)\.pth|(train\.log|metrics|status)\.j
 
 @cache
 def lock_file() -> int:
-    return os.open(args.work_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    lock = os.open(args.work_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    cleanup.callback(os.close, lock)
+    cleanup.callback(lock_file.cache_clear)
+    return lock
 
 
 def own_file(name: str) -> Path:
@@ -868,7 +883,7 @@ def own_file(name: str) -> Path:
 def claim_work_dir() -> None:
     lock = lock_file()
     try:
-        os.lockf(lock, os.F_TLOCK, 0)  # It lasts until this process ends.
+        os.lockf(lock, os.F_TLOCK, 0)  # It lasts until it is closed, or a kill.
     except (BlockingIOError, PermissionError):
         sys.exit(f"{args.work_dir} is in use by {os.read(lock, 99).decode().strip()}.")
     except (AttributeError, OSError):
@@ -1062,6 +1077,13 @@ def bare_code(source: bytes | str) -> ast.Module:
     return tree
 
 
+def require_current(path: Path, source: bytes) -> None:
+    """A notebook goes on running the code that it has imported."""
+    first = vars(sys).setdefault("watched_sources", {}).setdefault(path, source)
+    if first != source and "IPython.extensions.autoreload" not in sys.modules:
+        sys.exit(f"{path} has changed since it was imported. Restart Python.")
+
+
 class Modules:
     """Checksums of the modules below `folders` that the run has imported, by path."""
 
@@ -1080,6 +1102,7 @@ class Modules:
         for path in (folder / name for folder in self.folders):
             if name not in self.sources and path.is_file():
                 self.sources[name] = path.read_bytes()
+                require_current(path, self.sources[name])
                 for late in late_imports(name, self.sources[name]):
                     self.watch(late)
 

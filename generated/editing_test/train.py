@@ -19,7 +19,8 @@ import shutil
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -45,6 +46,7 @@ WORKERS = 0
 RANK = int(os.getenv("RANK", "0"))
 RANKS = int(os.getenv("WORLD_SIZE", "1"))
 args = argparse.Namespace()  # filled by parse_flags
+cleanup = ExitStack()  # what to undo when main ends
 
 
 def build_model() -> nn.Module:
@@ -86,11 +88,16 @@ def in_dataset_order(by_index: dict[int, Any]) -> list[Any]:
     return [by_index[index] for index in sorted(by_index)]
 
 
-def main() -> None:
-    parse_flags()
+def main(argv: Sequence[Any] | None = None) -> nn.Module:
+    """Takes the flags as a list, and gives the model."""
+    parse_flags(None if argv is None else list(map(str, argv)))
+    with cleanup:
+        return run().eval()
+
+
+def run() -> nn.Module:
     if args.smoke:
-        scratch = TemporaryDirectory()  # It is removed when main ends.
-        args.work_dir = Path(scratch.name)
+        args.work_dir = Path(cleanup.enter_context(TemporaryDirectory()))
     args.work_dir /= "test"
     args.work_dir.mkdir(parents=True, exist_ok=True)
     set_up_process()
@@ -112,6 +119,7 @@ def main() -> None:
     if RANKS > 1:
         time.sleep(0.05)  # torch 2.4 deadlocks if gloo is still tidying up.
         dist.destroy_process_group()
+    return model
 
 
 # --- Devices and processes ---
@@ -126,8 +134,10 @@ def set_up_process() -> None:
         torch.cuda.set_device(int(os.getenv("LOCAL_RANK", "0")))
     if RANKS > 1:
         store, _, _ = next(dist.rendezvous("env://"))
-        # A group that torchrun restarts must not find the addresses of the dead one.
-        store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
+        # A group must not find the addresses of a dead one, or of an earlier call's.
+        attempt = os.getenv("TORCHELASTIC_RESTART_COUNT", "")
+        call = store.add(f"{attempt} calls of {RANK}", 1)
+        store = dist.PrefixStore(f"{attempt} {call}", store)
         backend = "nccl" if args.device == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=RANK, world_size=RANKS)
 
@@ -290,7 +300,7 @@ def save_image(folder: Path, index: int, image: Tensor, data_range: float = 1.0)
 # --- Flags and weights ---
 
 
-def parse_flags() -> None:
+def parse_flags(argv: list[str] | None) -> None:
     parser = argparse.ArgumentParser(allow_abbrev=False)
     add = parser.add_argument
     add(
@@ -303,11 +313,11 @@ def parse_flags() -> None:
     add("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     add("--test", type=Path, help="score this checkpoint, and train nothing")
-    if tested := parser.parse_args().test:
+    if tested := parser.parse_args(argv).test:
         flags = flags_in(read_checkpoint(tested))
         parser.set_defaults(**flags)
         print(f"Unless they are given, these flags are the tested run's: {flags}")
-    parser.parse_args(namespace=args)
+    vars(args).update(vars(parser.parse_args(argv)))
     if not args.test:
         parser.error("There are no weights to test. Give --test CHECKPOINT.")
 

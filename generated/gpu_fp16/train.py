@@ -24,7 +24,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from difflib import unified_diff
 from functools import cache
@@ -63,6 +63,7 @@ LOG_EVERY_ITERS = 10  # changes no result
 
 SOURCE = Path(__file__).read_bytes()  # as it was when this run started
 args = argparse.Namespace()  # filled by parse_flags
+cleanup = ExitStack()  # what to undo when main ends
 
 
 def build_model() -> nn.Module:
@@ -83,7 +84,7 @@ def make_model() -> nn.Module:
     return model
 
 
-def train(model: nn.Module) -> None:
+def train(model: nn.Module) -> nn.Module:
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=args.device != "mps")
     scaler = torch.amp.GradScaler(args.device, **LOSS_SCALE)
     parallel = distribute(model)
@@ -95,6 +96,7 @@ def train(model: nn.Module) -> None:
     require_held_out(val_set, "data.val", seeded, lambda: train_set)
     steps = math.ceil(len(train_set) / (BATCH_SIZE * args.gpus))  # in an epoch
     state = {"state_dict": model, "optimizer": optimizer, "scaler": scaler}
+    # Add what else must survive a kill, as in `state["name"] = module`.
     checkpoints = Checkpoints(state, steps, train_set, val_set)
     done = checkpoints.resume(EPOCHS * steps)
     log = Log(done, EPOCHS * steps, steps, checkpoints.run)
@@ -127,6 +129,7 @@ def train(model: nn.Module) -> None:
         if args.smoke:
             break
     log.write("finished", log.reached, modules=checkpoints.modules.state_dict())
+    return model
 
 
 @torch.no_grad()
@@ -141,11 +144,16 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
     return {"top1": correct / total}
 
 
-def main() -> None:
-    parse_flags()
+def main(argv: Sequence[Any] | None = None) -> nn.Module:
+    """Takes the flags as a list, and gives the model."""
+    parse_flags(None if argv is None else list(map(str, argv)))
+    with cleanup:
+        return run().eval()
+
+
+def run() -> nn.Module:
     if args.smoke:
-        scratch = TemporaryDirectory()  # It is removed when main ends.
-        args.work_dir = Path(scratch.name)
+        args.work_dir = Path(cleanup.enter_context(TemporaryDirectory()))
     if args.test:
         args.work_dir /= "test"
     args.work_dir.mkdir(parents=True, exist_ok=True)
@@ -166,7 +174,8 @@ def main() -> None:
         flags = json.dumps(vars(args), default=str)
         (args.work_dir / "flags.json").write_text(flags)
     else:
-        train(model)
+        model = train(model)
+    return model
 
 
 # --- Devices ---
@@ -239,6 +248,7 @@ LOADERS = {}  # by the id of their dataset, so that workers stay between passes
 
 def load(dataset: Any, jobs: list[tuple[str, Any]]) -> Iterator[Any]:
     if id(dataset) not in LOADERS:
+        cleanup.callback(LOADERS.clear)
         LOADERS[id(dataset)] = DataLoader(
             Reader(dataset),
             batch_size=None,
@@ -383,7 +393,7 @@ def true_classes(targets: Tensor, scores: Tensor, ignored: int = -100) -> Tensor
 # --- Flags, logs and checkpoints. Code from here on changes no result. ---
 
 
-def parse_flags() -> None:
+def parse_flags(argv: list[str] | None) -> None:
     parser = argparse.ArgumentParser(allow_abbrev=False)
     add = parser.add_argument
     add("--gpus", type=int, default=1, help="%(default)s")
@@ -394,11 +404,11 @@ def parse_flags() -> None:
     add("--fresh", action="store_true", help="move the old run aside, and start anew")
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     add("--test", type=Path, help="score this checkpoint, and train nothing")
-    if tested := parser.parse_args().test:
+    if tested := parser.parse_args(argv).test:
         flags = flags_in(read_checkpoint(tested))
         parser.set_defaults(**flags)
         print(f"Unless they are given, these flags are the tested run's: {flags}")
-    parser.parse_args(namespace=args)
+    vars(args).update(vars(parser.parse_args(argv)))
     if args.fresh and args.resume_from:
         parser.error("Give --fresh or --resume-from, and not both.")
     if not (args.gpus >= 1):
@@ -464,7 +474,10 @@ OWN_FILES = r"(latest|best|(epoch|iter)_\d+)\.pth|(train\.log|metrics|status)\.j
 
 @cache
 def lock_file() -> int:
-    return os.open(args.work_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    lock = os.open(args.work_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    cleanup.callback(os.close, lock)
+    cleanup.callback(lock_file.cache_clear)
+    return lock
 
 
 def own_file(name: str) -> Path:
@@ -478,7 +491,7 @@ def own_file(name: str) -> Path:
 def claim_work_dir() -> None:
     lock = lock_file()
     try:
-        os.lockf(lock, os.F_TLOCK, 0)  # It lasts until this process ends.
+        os.lockf(lock, os.F_TLOCK, 0)  # It lasts until it is closed, or a kill.
     except (BlockingIOError, PermissionError):
         sys.exit(f"{args.work_dir} is in use by {os.read(lock, 99).decode().strip()}.")
     except (AttributeError, OSError):
@@ -667,6 +680,13 @@ def bare_code(source: bytes | str) -> ast.Module:
     return tree
 
 
+def require_current(path: Path, source: bytes) -> None:
+    """A notebook goes on running the code that it has imported."""
+    first = vars(sys).setdefault("watched_sources", {}).setdefault(path, source)
+    if first != source and "IPython.extensions.autoreload" not in sys.modules:
+        sys.exit(f"{path} has changed since it was imported. Restart Python.")
+
+
 class Modules:
     """Checksums of the modules below `folders` that the run has imported, by path."""
 
@@ -685,6 +705,7 @@ class Modules:
         for path in (folder / name for folder in self.folders):
             if name not in self.sources and path.is_file():
                 self.sources[name] = path.read_bytes()
+                require_current(path, self.sources[name])
                 for late in late_imports(name, self.sources[name]):
                     self.watch(late)
 

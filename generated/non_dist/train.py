@@ -26,7 +26,7 @@ import zlib
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from difflib import unified_diff
 from functools import cache
@@ -67,6 +67,7 @@ LOG_EVERY_ITERS = 5  # changes no result
 
 SOURCE = Path(__file__).read_bytes()  # as it was when this run started
 args = argparse.Namespace()  # filled by parse_flags
+cleanup = ExitStack()  # what to undo when main ends
 
 
 def build_model() -> nn.Module:
@@ -118,7 +119,7 @@ def compute_losses(model: Any, batch: Any) -> dict[str, Any]:
     return step_losses(batch_processor(model, batch, True))
 
 
-def train(model: nn.Module) -> None:
+def train(model: nn.Module) -> nn.Module:
     optimizer = build_optimizer(model)
     parallel = distribute(Apply(model))
     train_set = seeded(build_train_set)
@@ -126,6 +127,7 @@ def train(model: nn.Module) -> None:
         sys.exit("data.train is a stream, which needs `script: full`.")
     steps = math.ceil(len(train_set) / (BATCH_SIZE * GPUS))  # in an epoch
     state = {"state_dict": model, "optimizer": optimizer}
+    # Add what else must survive a kill, as in `state["name"] = module`.
     checkpoints = Checkpoints(state, steps, train_set)
     done = checkpoints.resume(EPOCHS * steps)
     log = Log(done, EPOCHS * steps, steps, checkpoints.run)
@@ -156,17 +158,24 @@ def train(model: nn.Module) -> None:
         if args.smoke:
             break
     log.write("finished", log.reached, modules=checkpoints.modules.state_dict())
+    return model
 
 
-def main() -> None:
-    parse_flags()
+def main(argv: Sequence[Any] | None = None) -> nn.Module:
+    """Takes the flags as a list, and gives the model."""
+    parse_flags(None if argv is None else list(map(str, argv)))
+    with cleanup:
+        return run().eval()
+
+
+def run() -> nn.Module:
     if args.smoke:
-        scratch = TemporaryDirectory()  # It is removed when main ends.
-        args.work_dir = Path(scratch.name)
+        args.work_dir = Path(cleanup.enter_context(TemporaryDirectory()))
     args.work_dir.mkdir(parents=True, exist_ok=True)
     set_up_device()
     model = seeded(build_model).to(args.device)
-    train(model)
+    model = train(model)
+    return model
 
 
 # --- Devices ---
@@ -239,6 +248,7 @@ LOADERS = {}  # by the id of their dataset, so that workers stay between passes
 
 def load(dataset: Any, jobs: list[tuple[str, Any]]) -> Iterator[Any]:
     if id(dataset) not in LOADERS:
+        cleanup.callback(LOADERS.clear)
         LOADERS[id(dataset)] = DataLoader(
             Reader(dataset),
             batch_size=None,
@@ -442,7 +452,7 @@ def is_norm(module: nn.Module) -> bool:
 # --- Flags, logs and checkpoints. Code from here on changes no result. ---
 
 
-def parse_flags() -> None:
+def parse_flags(argv: list[str] | None) -> None:
     parser = argparse.ArgumentParser(allow_abbrev=False)
     add = parser.add_argument
     add("--work-dir", type=Path, default="work_dirs/non_dist", help="folder of the run")
@@ -451,7 +461,7 @@ def parse_flags() -> None:
     add("--resume-from", type=Path, help="go on from here, even after a change")
     add("--fresh", action="store_true", help="move the old run aside, and start anew")
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
-    parser.parse_args(namespace=args)
+    vars(args).update(vars(parser.parse_args(argv)))
     if args.fresh and args.resume_from:
         parser.error("Give --fresh or --resume-from, and not both.")
 
@@ -524,7 +534,10 @@ OWN_FILES = r"(latest|best|(epoch|iter)_\d+)\.pth|(train\.log|metrics|status)\.j
 
 @cache
 def lock_file() -> int:
-    return os.open(args.work_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    lock = os.open(args.work_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    cleanup.callback(os.close, lock)
+    cleanup.callback(lock_file.cache_clear)
+    return lock
 
 
 def own_file(name: str) -> Path:
@@ -538,7 +551,7 @@ def own_file(name: str) -> Path:
 def claim_work_dir() -> None:
     lock = lock_file()
     try:
-        os.lockf(lock, os.F_TLOCK, 0)  # It lasts until this process ends.
+        os.lockf(lock, os.F_TLOCK, 0)  # It lasts until it is closed, or a kill.
     except (BlockingIOError, PermissionError):
         sys.exit(f"{args.work_dir} is in use by {os.read(lock, 99).decode().strip()}.")
     except (AttributeError, OSError):
@@ -674,6 +687,13 @@ def bare_code(source: bytes | str) -> ast.Module:
     return tree
 
 
+def require_current(path: Path, source: bytes) -> None:
+    """A notebook goes on running the code that it has imported."""
+    first = vars(sys).setdefault("watched_sources", {}).setdefault(path, source)
+    if first != source and "IPython.extensions.autoreload" not in sys.modules:
+        sys.exit(f"{path} has changed since it was imported. Restart Python.")
+
+
 class Modules:
     """Checksums of the modules below `folders` that the run has imported, by path."""
 
@@ -692,6 +712,7 @@ class Modules:
         for path in (folder / name for folder in self.folders):
             if name not in self.sources and path.is_file():
                 self.sources[name] = path.read_bytes()
+                require_current(path, self.sources[name])
                 for late in late_imports(name, self.sources[name]):
                     self.watch(late)
 

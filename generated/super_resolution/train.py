@@ -27,7 +27,7 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from difflib import unified_diff
 from functools import cache
@@ -76,6 +76,7 @@ RANK = int(os.getenv("RANK", "0"))
 RANKS = int(os.getenv("WORLD_SIZE", "1"))
 SOURCE = Path(__file__).read_bytes()  # as it was when this run started
 args = argparse.Namespace()  # filled by parse_flags
+cleanup = ExitStack()  # what to undo when main ends
 
 
 def build_model() -> nn.Module:
@@ -119,7 +120,7 @@ def loss_module() -> nn.Module:
     return criterion if isinstance(criterion, nn.Module) else nn.Module()
 
 
-def train(model: nn.Module) -> None:
+def train(model: nn.Module) -> nn.Module:
     optimizer = torch.optim.Adam(model.parameters(), lr=LR, fused=args.device != "mps")
     criterion = seeded(build_loss)
     parallel = distribute(model)
@@ -135,6 +136,7 @@ def train(model: nn.Module) -> None:
         "optimizer": optimizer,
         "loss": OnEachRank(loss_module()),
     }
+    # Add what else must survive a kill, as in `state["name"] = module`.
     checkpoints = Checkpoints(state, steps, train_set, val_set)
     done = checkpoints.resume(args.iters)
     last = args.iters
@@ -172,6 +174,7 @@ def train(model: nn.Module) -> None:
             if iteration % CHECKPOINT_EVERY_ITERS == 0 or is_last:
                 checkpoints.save(iteration)
     log.write("finished", log.reached, modules=checkpoints.modules.state_dict())
+    return model
 
 
 def predict(model: Any, batch: Any) -> tuple[Any, Any]:
@@ -196,11 +199,17 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
     return means.result(gather)
 
 
-def main() -> None:
-    parse_flags()
+def main(argv: Sequence[Any] | None = None) -> nn.Module:
+    """Takes the flags as a list, and gives the model."""
+    parse_flags(None if argv is None else list(map(str, argv)))
+    with cleanup:
+        return run().eval()
+
+
+def run() -> nn.Module:
+    cleanup.callback(build_loss.cache_clear)
     if args.smoke:
-        scratch = TemporaryDirectory()  # It is removed when main ends.
-        args.work_dir = Path(scratch.name)
+        args.work_dir = Path(cleanup.enter_context(TemporaryDirectory()))
     if args.test:
         args.work_dir /= "test"
     args.work_dir.mkdir(parents=True, exist_ok=True)
@@ -225,10 +234,11 @@ def main() -> None:
             flags = json.dumps(vars(args), default=str)
             (args.work_dir / "flags.json").write_text(flags)
     else:
-        train(model)
+        model = train(model)
     if RANKS > 1:
         time.sleep(0.05)  # torch 2.4 deadlocks if gloo is still tidying up.
         dist.destroy_process_group()
+    return model
 
 
 # --- Devices and processes ---
@@ -243,8 +253,10 @@ def set_up_process() -> None:
         torch.cuda.set_device(int(os.getenv("LOCAL_RANK", "0")))
     if RANKS > 1:
         store, _, _ = next(dist.rendezvous("env://"))
-        # A group that torchrun restarts must not find the addresses of the dead one.
-        store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
+        # A group must not find the addresses of a dead one, or of an earlier call's.
+        attempt = os.getenv("TORCHELASTIC_RESTART_COUNT", "")
+        call = store.add(f"{attempt} calls of {RANK}", 1)
+        store = dist.PrefixStore(f"{attempt} {call}", store)
         backend = "nccl" if args.device == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=RANK, world_size=RANKS)
 
@@ -330,6 +342,7 @@ def load(dataset: Any, jobs: list[tuple[str, Any]]) -> Iterator[Any]:
     if WORKERS:  # Before Python 3.12, a fork can hang while gloo is busy.
         time.sleep(0.005)
     if id(dataset) not in LOADERS:
+        cleanup.callback(LOADERS.clear)
         LOADERS[id(dataset)] = DataLoader(
             Reader(dataset),
             batch_size=None,
@@ -662,7 +675,7 @@ def save_image(folder: Path, index: int, image: Tensor, data_range: float = 1.0)
 # --- Flags, logs and checkpoints. Code from here on changes no result. ---
 
 
-def parse_flags() -> None:
+def parse_flags(argv: list[str] | None) -> None:
     parser = argparse.ArgumentParser(allow_abbrev=False)
     add = parser.add_argument
     add("--iters", type=int, default=3000, help="%(default)s")
@@ -678,11 +691,11 @@ def parse_flags() -> None:
     add("--fresh", action="store_true", help="move the old run aside, and start anew")
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     add("--test", type=Path, help="score this checkpoint, and train nothing")
-    if tested := parser.parse_args().test:
+    if tested := parser.parse_args(argv).test:
         flags = flags_in(read_checkpoint(tested))
         parser.set_defaults(**flags)
         print(f"Unless they are given, these flags are the tested run's: {flags}")
-    parser.parse_args(namespace=args)
+    vars(args).update(vars(parser.parse_args(argv)))
     if args.fresh and args.resume_from:
         parser.error("Give --fresh or --resume-from, and not both.")
     if not (args.iters >= 1):
@@ -764,7 +777,10 @@ OWN_FILES = r"(latest|best|(epoch|iter)_\d+)\.pth|(train\.log|metrics|status)\.j
 
 @cache
 def lock_file() -> int:
-    return os.open(args.work_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    lock = os.open(args.work_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    cleanup.callback(os.close, lock)
+    cleanup.callback(lock_file.cache_clear)
+    return lock
 
 
 def own_file(name: str) -> Path:
@@ -778,7 +794,7 @@ def own_file(name: str) -> Path:
 def claim_work_dir() -> None:
     lock = lock_file()
     try:
-        os.lockf(lock, os.F_TLOCK, 0)  # It lasts until this process ends.
+        os.lockf(lock, os.F_TLOCK, 0)  # It lasts until it is closed, or a kill.
     except (BlockingIOError, PermissionError):
         sys.exit(f"{args.work_dir} is in use by {os.read(lock, 99).decode().strip()}.")
     except (AttributeError, OSError):
@@ -977,6 +993,13 @@ def bare_code(source: bytes | str) -> ast.Module:
     return tree
 
 
+def require_current(path: Path, source: bytes) -> None:
+    """A notebook goes on running the code that it has imported."""
+    first = vars(sys).setdefault("watched_sources", {}).setdefault(path, source)
+    if first != source and "IPython.extensions.autoreload" not in sys.modules:
+        sys.exit(f"{path} has changed since it was imported. Restart Python.")
+
+
 class Modules:
     """Checksums of the modules below `folders` that the run has imported, by path."""
 
@@ -995,6 +1018,7 @@ class Modules:
         for path in (folder / name for folder in self.folders):
             if name not in self.sources and path.is_file():
                 self.sources[name] = path.read_bytes()
+                require_current(path, self.sources[name])
                 for late in late_imports(name, self.sources[name]):
                     self.watch(late)
 

@@ -41,6 +41,7 @@ import threading
 import time
 import traceback
 import warnings
+import weakref
 import zlib
 from bisect import bisect_right
 from collections import Counter, OrderedDict, UserDict
@@ -126,6 +127,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--fresh", action="store_true", help="move the old run aside, and start anew")
     add("--load-from", metavar="WEIGHTS", help="initial weights")
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
+    add("--overfit", type=int, metavar="N", help="learn N batches by heart")
     add("--no-validate", action="store_true", help="train without evaluating")
     add("--test", metavar="CHECKPOINT", help="score these weights, and train nothing")
     add(
@@ -192,7 +194,7 @@ def build_optimizer(model: nn.Module) -> Optimizer:
     return optimizer
 
 
-def train(folder: "WorkFolder") -> None:
+def train(folder: "WorkFolder") -> nn.Module:
     model = seeded(build_model).to(world.device)
     require_wide_parameters(model)
     optimizer = build_optimizer(model)
@@ -237,11 +239,16 @@ def train(folder: "WorkFolder") -> None:
     if not checkpoints.resume(args.resume_from):
         load_initial_weights(model)
         ema.restart()
+    if args.overfit is not None:
+        overfitting = Overfitting(reader, args.overfit, history, args.seed)
+        loader = overfitting.loader(progress)
+        val_loader = held_out_loader(overfitting)
+        checkpoints.is_off = True
 
     record_run(folder, vars(args), progress, experiment)
     if progress.is_complete:
         announce_end(folder, progress, experiment)
-        return
+        return ema.averaged_model()
     announce_start(folder, progress)
     history.open()
     log_parameters(model, optimizer)
@@ -285,7 +292,10 @@ def train(folder: "WorkFolder") -> None:
 
     if args.smoke:
         checkpoints.resume(None)  # Does the checkpoint load?
+    if args.overfit is not None:
+        overfitting.report()
     announce_end(folder, progress, experiment)
+    return ema.averaged_model()
 
 
 def predict(model: Any, batch: Any) -> tuple[Any, Any]:
@@ -320,7 +330,7 @@ def evaluate(
     return metrics
 
 
-def test(folder: "WorkFolder") -> None:
+def test(folder: "WorkFolder") -> nn.Module:
     model = seeded(build_model).to(world.device)
     checkpoint = load_weights(model, args.test, strict=True)
     on_main(lambda: record_start(folder, vars(args)))
@@ -335,15 +345,16 @@ def test(folder: "WorkFolder") -> None:
     metrics = with_values(evaluate(model, loader, spool))
     tested = {"checkpoint": os.path.abspath(args.test), "data": "data.val"}
     folder.write_json(
-        "tested.json", tested | {"samples": loader.samples, "command": sys.argv}
+        "tested.json", tested | {"samples": loader.samples, "command": folder.command}
     )
     folder.write_json("metrics.json", metrics)
     log.info(f"test {describe(headline(metrics))}  (written to {folder.path})")
     spool.write()
     folder.write_status("finished")
+    return model
 
 
-def export(folder: "WorkFolder") -> None:
+def export(folder: "WorkFolder") -> nn.Module:
     model = seeded(build_model).to(world.device)
     checkpoint = load_weights(model, args.export, strict=True)
     warn_of_edits(Modules(["."]), checkpoint)
@@ -366,16 +377,18 @@ def export(folder: "WorkFolder") -> None:
     folder.write_json("../export/exported.json", description | {"differences": gaps})
     log.info(f"The export is in {target}.")
     folder.write_status("finished")
+    return model
 
 
-def read_flags() -> None:
+def read_flags(argv: Sequence[str]) -> None:
     parser = make_parser()
-    given = parser.parse_args()
+    given = parser.parse_args(argv)
     if given.test and given.export:
         parser.error("--test and --export exclude each other")
     if given.export or given.test:
         adopt_flags(
             parser,
+            given,
             given.export or given.test,
             [
                 "work_dir",
@@ -386,12 +399,17 @@ def read_flags() -> None:
                 "test",
                 "no_validate",
                 "export",
+                "overfit",
                 "load_from",
             ],
         )
-    vars(args).update(vars(parser.parse_args()))
+    vars(args).update(vars(parser.parse_args(argv)))
     if args.fresh and (args.resume_from or args.export or args.test):
         parser.error("--fresh starts a new run, so it takes no checkpoint")
+    if args.overfit is not None and (
+        args.smoke or args.resume_from or args.export or args.test
+    ):
+        parser.error("--overfit is a trial of its own, from the initial weights")
     if args.fresh and args.load_from and is_run_file(args.load_from, args.work_dir):
         parser.error(
             "--fresh would move the initial weights aside. Copy them elsewhere"
@@ -404,12 +422,27 @@ def read_flags() -> None:
         args.device = "cpu"  # A graph stays on the device that it was traced on.
 
 
-def main() -> None:
-    read_flags()
+def main(argv: Sequence[Any] | None = None) -> nn.Module:
+    """Takes the flags as a list, and gives the model."""
+    flags = sys.argv[1:] if argv is None else list(map(str, argv))
+    read_flags(flags)
+    stop.agreed = False
+    build_batch_transform.cache_clear()
     choose_device(args.device)
-    join_processes(timeout=600, wait_timeout=7200)
-    if args.smoke:
-        args.work_dir = scratch_folder()
+    with ExitStack() as cleanup:
+        join_processes(timeout=600, wait_timeout=7200)
+        cleanup.push(leave_processes)
+        if argv is not None or is_interactive():  # Otherwise they end with the process.
+            cleanup.callback(close_loaders)
+        if args.smoke or args.overfit is not None:
+            args.work_dir = cleanup.enter_context(scratch_folder())
+        model = run_job(cleanup, sys.argv if argv is None else [__file__, *flags])
+    if stop.agreed and argv is not None:  # The caller must not take it for trained.
+        raise KeyboardInterrupt("The run has saved and stopped. The same call goes on.")
+    return model.eval()
+
+
+def run_job(cleanup: ExitStack, command: list[str]) -> nn.Module:
     args.work_dir = Path(args.work_dir).expanduser()
     if args.export:
         job = export
@@ -423,11 +456,11 @@ def main() -> None:
     with open_work_folder(
         args.work_dir, f"{job.__name__}.log", secrets, args.fresh
     ) as folder:
+        folder.command = command
         if job is train:
             folder.cleanup.enter_context(stop.listening())  # A signal saves and stops.
             log_evaluations_to(folder.path / "eval.log")
-        job(folder)
-    leave_processes()
+        return job(folder)
 
 
 # --- How this experiment uses the support code ---
@@ -505,6 +538,7 @@ def describe_experiment(
         "test",
         "no_validate",
         "export",
+        "overfit",
     ]
     flags = {k: v for k, v in vars(args).items() if k not in harmless}
     return Experiment(folder, settings, options, datasets, flags, Modules(["."]))
@@ -642,9 +676,10 @@ def choose_device(wish: str, gpus: Sequence[int] = (), mps: bool = True) -> None
 
 def meet_on_one_node(timeout: timedelta) -> Meeting:
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    # A restarted group must not find the addresses of the dead one.
+    # A group must not find the addresses of a dead one, or of an earlier call's.
     attempt = os.getenv("TORCHELASTIC_RESTART_COUNT", "")
-    return dist.PrefixStore(attempt, store), rank, size
+    call = store.add(f"{attempt} calls of {rank}", 1)
+    return dist.PrefixStore(f"{attempt} {call}", store), rank, size
 
 
 def join_processes(
@@ -670,8 +705,9 @@ def join_processes(
     world.group = dist.new_group(backend="gloo", timeout=patience)
 
 
-def leave_processes() -> None:
-    if dist.is_initialized():
+def leave_processes(error_type: object = None, *_: object) -> None:
+    """After an error the other ranks may never come, and the process ends anyway."""
+    if dist.is_initialized() and (world.size == 1 or not error_type):
         world.gather(None)
         time.sleep(0.05)  # torch 2.4 deadlocks if gloo is still tidying up.
         dist.destroy_process_group()
@@ -779,6 +815,11 @@ def reseed(*position: int | str) -> None:
         torch.mps.manual_seed(seed)
 
 
+def is_interactive() -> bool:
+    """Whether this is a notebook's kernel or a prompt, which outlives the run."""
+    return hasattr(sys, "ps1")
+
+
 def kill_workers() -> None:
     """They ignore the SIGTERM with which Python would end them."""
     for worker in multiprocessing.active_children():
@@ -810,13 +851,16 @@ class Stop:
         try:
             yield
         finally:
+            self.signalled = False
             for number, handler in handlers.items():
                 signal.signal(number, handler)
             signal.set_wakeup_fd(earlier_socket)
             sender.shutdown(socket.SHUT_WR)
             sender.close()
 
-    def notice_signal(self, *_: object) -> None:
+    def notice_signal(self, number: int, _: object) -> None:
+        if self.signalled and number == signal.SIGINT and is_interactive():
+            raise KeyboardInterrupt
         self.signalled = True
 
     def watch(self, receiver: socket.socket) -> None:
@@ -830,6 +874,8 @@ class Stop:
                     log.warning(
                         "The run will save and stop. Ctrl-C now ends it unsaved."
                     )
+                elif is_interactive():
+                    continue
                 # torchrun passes one Ctrl-C on twice, within a moment.
                 elif number == signal.SIGINT and time.monotonic() > (first_at or 0) + 1:
                     faulthandler.dump_traceback(2)
@@ -1021,6 +1067,13 @@ def bare_code(source: bytes | str) -> ast.Module:
     return tree
 
 
+def require_current(path: Path, source: bytes) -> None:
+    """A notebook goes on running the code that it has imported."""
+    first = vars(sys).setdefault("watched_sources", {}).setdefault(path, source)
+    if first != source and "IPython.extensions.autoreload" not in sys.modules:
+        sys.exit(f"{path} has changed since it was imported. Restart Python.")
+
+
 class Modules:
     """Checksums of the modules below `folders` that the run has imported, by path."""
 
@@ -1039,6 +1092,7 @@ class Modules:
         for path in (folder / name for folder in self.folders):
             if name not in self.sources and path.is_file():
                 self.sources[name] = path.read_bytes()
+                require_current(path, self.sources[name])
                 for late in late_imports(name, self.sources[name]):
                     self.watch(late)
 
@@ -1100,10 +1154,9 @@ def without_passwords(value: Any) -> Any:
 
 
 def usable_flags(
-    parser: argparse.ArgumentParser, saved: dict[str, Any]
+    parser: argparse.ArgumentParser, given: argparse.Namespace, saved: dict[str, Any]
 ) -> dict[str, Any]:
     """A run's flags, but for those that it has saved without their secrets."""
-    given = parser.parse_args()
     for name, value in saved.items():
         default = parser.get_default(name)
         pattern = ".*".join(map(re.escape, str(value).split(HIDDEN)))
@@ -1208,6 +1261,9 @@ class Reader:
         return self.collate(self.samples(seed, indices))
 
 
+open_loaders = weakref.WeakSet[Any]()
+
+
 def ignore_stop_signals(_worker: int) -> None:
     for number in stop.signals:
         signal.signal(number, signal.SIG_IGN)
@@ -1238,6 +1294,19 @@ def end_workers() -> None:
     kill_workers()
 
 
+@contextmanager
+def signals_blocked() -> Iterator[None]:
+    """New workers inherit the block, which covers them until they ignore signals."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def start_loading(loader: Any) -> Any:
     """An iterator over its batches."""
     if loader.num_workers == 0:  # The loader would only add its own cost.
@@ -1245,14 +1314,17 @@ def start_loading(loader: Any) -> Any:
     if world.size > 1:
         time.sleep(0.005)  # Before Python 3.12, a fork can hang while gloo is busy.
     atexit.register(end_workers)
-    if not hasattr(signal, "pthread_sigmask"):
-        return iter(loader)
-    # New workers inherit the block, which covers them until they ignore signals.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
-    try:
-        return iter(loader)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    with signals_blocked():
+        loaded = iter(loader)
+    open_loaders.add(loaded)
+    return loaded
+
+
+def close_loaders() -> None:
+    """A traceback or a cycle would keep them, and so their workers, after `main`."""
+    for loaded in list(open_loaders):
+        loaded._shutdown_workers()
+    open_loaders.clear()
 
 
 class HeldOutReader(Reader):
@@ -1818,6 +1890,9 @@ def logging_to(path: Path, secrets: Secrets, level: str) -> Iterator[None]:
             log.removeHandler(each)
             with suppress(OSError):  # A full disk has been named already.
                 each.close()
+        log.setLevel(logging.NOTSET)
+        log.propagate = True
+        warn_once.cache_clear()
 
 
 def log_evaluations_to(path: Path) -> None:
@@ -1863,11 +1938,11 @@ def is_run_file(file: str, folder: str) -> bool:
     return is_there and bool(RUN_FILES.fullmatch(path.name))
 
 
-def scratch_folder(parent: str | None = None) -> Path:
-    """The same one on all ranks. It is removed when the process ends."""
-    scratch = TemporaryDirectory(prefix="smoke_", dir=parent)
-    atexit.register(scratch.cleanup)
-    return Path(world.gather(scratch.name)[0])
+@contextmanager
+def scratch_folder(parent: str | None = None) -> Iterator[Path]:
+    """The same one on all ranks."""
+    with TemporaryDirectory(prefix="trial_", dir=parent) as scratch:
+        yield Path(world.gather(scratch)[0])
 
 
 class WorkFolder:
@@ -1876,6 +1951,7 @@ class WorkFolder:
     def __init__(self, path: Path, secrets: Secrets) -> None:
         self.path = path
         self.secrets = secrets
+        self.command = sys.argv
         self.cleanup = ExitStack()  # for what must be closed when the job ends
         self.lock_file: int | None = None  # Rank 0 has it.
         self.warnings: list[str] = []  # from before the log was open
@@ -1996,7 +2072,8 @@ def open_work_folder(
             if folder.is_lost():
                 raise
             record_failure(folder, error)
-            if isinstance(error, Exception) or is_on_all_ranks(error):
+            is_told = isinstance(error, Exception) or is_on_all_ranks(error)
+            if is_told and not is_interactive():  # There, a debugger may want it.
                 sys.exit(1)
             raise
 
@@ -2052,6 +2129,7 @@ class History:
         self.rates: State = {}  # of the latest step
         self.sizes: dict[str, int] = {}  # of the logs, at the checkpoint
         self.track: Callable[[State], None] | None = None
+        self.observe: Callable[[list[Any]], None] | None = None  # the logged steps
 
     def open(self) -> None:
         on_main(lambda: rewind_logs(self.folder, self.sizes))
@@ -2099,6 +2177,8 @@ class History:
         """One line, with the means over the samples and ranks since the last one."""
         steps = self.gather_steps()
         self.require_finite(steps)
+        if self.observe:
+            self.observe(steps)
         values = self.rates | mean_losses(steps) | counts
         now = time.perf_counter()
         values["time"] = (now - self.logged_at) / len(self.waits)
@@ -2115,7 +2195,7 @@ class History:
         self.folder.write_json("metrics.json", metrics)
         self.write("val", metrics, describe(headline(metrics)))
 
-    def write(self, mode: str, values: State, text: str) -> None:
+    def write(self, mode: str, values: State, text: str = "") -> None:
         """As in mmcv's logs, `epoch` and `iter` count from 1."""
         progress = self.progress
         has_ended_epoch = progress.between_epochs and progress.iteration > 0
@@ -2130,7 +2210,7 @@ class History:
             append_record(self.folder, record)
             if self.track:
                 self.track(record)
-        log.info(f"{mode} epoch {epoch}  iter {inner}  {text}")
+        log.info(f"{mode} epoch {epoch}  iter {inner}  {text or describe(values)}")
 
     def state_dict(self) -> State:
         logs = self.folder.path.glob("*.log*")
@@ -2191,7 +2271,7 @@ def record_start(
     commit = git("rev-parse", "HEAD").decode().strip() or None
     dirty = commit and bool(git("status", "--porcelain", "--untracked-files=no"))
     start = {
-        "command": sys.argv,
+        "command": folder.command,
         "flags": folder.secrets.public(flags),
         "commit": commit,
         "dirty": dirty,
@@ -2278,7 +2358,10 @@ def is_as_rendered() -> bool:
 
 
 def adopt_flags(
-    parser: argparse.ArgumentParser, path: str, others: Sequence[str]
+    parser: argparse.ArgumentParser,
+    given: argparse.Namespace,
+    path: str,
+    others: Sequence[str],
 ) -> None:
     """Make the flags of the run that saved `path` the defaults, but for `others`."""
     file = Path(path).expanduser()
@@ -2289,8 +2372,8 @@ def adopt_flags(
         saved = flags_in(checkpoint)
     except Exception:  # noqa: BLE001 - It is no checkpoint of a script, or damaged.
         return
-    names = sorted(saved.keys() & vars(parser.parse_args()).keys() - set(others))
-    flags = usable_flags(parser, {name: saved[name] for name in names})
+    names = sorted(saved.keys() & vars(given).keys() - set(others))
+    flags = usable_flags(parser, given, {name: saved[name] for name in names})
     parser.set_defaults(**flags)
     if flags and os.getenv("RANK", "0") == "0":
         shown = without_passwords(flags)
@@ -2826,6 +2909,7 @@ class Checkpoints:
         self.meta = meta
         self.unit = unit  # what a checkpoint at an epoch's end is named after
         self.progress = state["progress"]
+        self.is_off = False  # in a trial that nobody will resume
         self.folder = files.folder.path
         self.names: list[str] = []  # of this run's checkpoints, the oldest first
         self.origins: list[str] = []  # the paths and checksums of where it has started
@@ -2861,6 +2945,8 @@ class Checkpoints:
         require_all_saved(self.state, self.model)
 
     def save(self, unit: str = "") -> None:
+        if self.is_off:
+            return
         self.require_sound_state()
         stem = f"iter_{self.progress.iteration}"
         if (unit or self.unit) == "epoch" and self.progress.between_epochs:
@@ -2871,6 +2957,8 @@ class Checkpoints:
         self.names = self.names[-self.files.keep :]
 
     def save_best(self) -> None:
+        if self.is_off:
+            return
         self.require_sound_state()
         checkpoint = self.collect()
         checkpoint["run"]["evaluation_owed"] = False  # It comes of this evaluation.
@@ -3294,6 +3382,11 @@ class MovingAverage:
         weights.update(self.fitted_vectors())
         return weights
 
+    def averaged_model(self) -> nn.Module:
+        """Once training has ended, the model takes the average for good."""
+        self.model.load_state_dict(self.averaged_weights())
+        return self.model
+
     def state_dict(self) -> State:
         """The trained weights, since a checkpoint's own are the average."""
         raw = {name: self.raw[name].detach() for name in self.average}
@@ -3398,6 +3491,68 @@ class AveragedWeights:
         self.ema.model.load_state_dict(weights)
         self.ema.restart()
         self.ema.loaded = weights
+
+
+# --- `--overfit`: can the model learn a few batches by heart? ---
+
+
+class Overfitting:
+    """Some training samples, loaded once so that their augmentation is fixed too."""
+
+    def __init__(
+        self, reader: Reader, batches: int, history: History, seed: int
+    ) -> None:
+        if batches < 1:
+            sys.exit("--overfit takes a number of batches, from 1 up.")
+        self.dataset = reader.dataset
+        self.collate = reader.collate
+        self.history = history
+        self.seed = seed
+        self.fixed = self.load(batches * history.progress.batch)
+        self.batches = batches
+        self.steps: list[Any] = []
+        history.observe = self.steps.extend
+        history.progress.allowed = max(200, 20 * batches)
+        history.progress.advance(0)
+
+    def load(self, count: int) -> list[Any]:
+        reseed(self.seed, "overfit")
+        if isinstance(self.dataset, IterableDataset):
+            return list(itertools.islice(self.dataset, count))
+        indices = np.random.permutation(len(self.dataset))[:count].tolist()
+        return [self.dataset[index] for index in indices]
+
+    def __len__(self) -> int:
+        return len(self.fixed)
+
+    def __getitem__(self, index: int) -> Any:
+        return copy.deepcopy(self.fixed[index])
+
+    def loader(self, progress: Progress) -> TrainLoader:
+        order = np.arange(len(self))  # It repeats until the epoch is full.
+        return TrainLoader(
+            Reader(self, self.collate), progress, lambda _: order, self.seed, 0
+        )
+
+    def report(self) -> None:
+        """Compares the first pass over the batches with the last one."""
+        last = self.history.progress.iteration
+        if last < 2 * self.batches or not self.steps:
+            log.warning(f"WARNING: {last} steps are too few to tell if the loss falls.")
+            return
+        before = mean_losses([s for s in self.steps if s[0] <= self.batches])
+        after = mean_losses([s for s in self.steps if s[0] > last - self.batches])
+        names = ["loss"] if "loss" in before else [n for n in before if "loss" in n]
+        for name in filter(after.__contains__, names):
+            change = f"from {before[name]:.4g} to {after[name]:.4g} in {last} steps"
+            if after[name] < before[name] - abs(before[name]) / 2:
+                log.warning(f"The {name} fell {change} on {len(self)} samples.")
+            else:
+                rate = f"the learning rate, which ended at {self.history.rates['lr']}"
+                log.warning(
+                    f"The {name} did NOT fall by half: it went {change}. "
+                    f"Check the labels, the loss, what is frozen, and {rate}."
+                )
 
 
 # --- The state of schedulers ---

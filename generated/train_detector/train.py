@@ -29,10 +29,11 @@ import zlib
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from difflib import unified_diff
 from functools import cache, cached_property
+from importlib import import_module
 from itertools import chain
 from numbers import Real
 from pathlib import Path
@@ -44,7 +45,7 @@ import torch
 from hotcoco import COCO, COCOeval
 from torch import Tensor, nn
 from torch import distributed as dist
-from torch.nn.functional import embedding
+from torch.nn.functional import embedding, pad
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
@@ -96,6 +97,7 @@ RANK = int(os.getenv("RANK", "0"))
 RANKS = int(os.getenv("WORLD_SIZE", "1"))
 SOURCE = Path(__file__).read_bytes()  # as it was when this run started
 args = argparse.Namespace()  # filled by parse_flags
+cleanup = ExitStack()  # what to undo when main ends
 
 
 def build_model() -> nn.Module:
@@ -171,7 +173,7 @@ def compute_losses(model: Any, batch: Any, optimizer: Any) -> dict[str, Any]:
     return with_outputs(step_losses(outputs), outputs)
 
 
-def train(model: nn.Module) -> None:
+def train(model: nn.Module) -> nn.Module:
     optimizer = build_optimizer(model)
     parallel = distribute(Apply(model))
     train_set = seeded(build_train_set)
@@ -186,6 +188,7 @@ def train(model: nn.Module) -> None:
     runner = Runner(model, optimizer, train_set, steps)
     hooks = Hooks(seeded(build_hooks), runner, steps)
     state = {"state_dict": model, "optimizer": optimizer, "hooks": OnEachRank(hooks)}
+    # Add what else must survive a kill, as in `state["name"] = module`.
     checkpoints = Checkpoints(state, steps, train_set, val_set)
     model.train()
     done = checkpoints.resume(EPOCHS * steps, hooks.begin)
@@ -195,6 +198,7 @@ def train(model: nn.Module) -> None:
     if runner.should_stop:
         last = done
     log = Log(done, last, steps, checkpoints.run)
+    hooks.log = log
 
     history = []  # since the last line of the log
     for epoch in range(done // steps, math.ceil(last / steps)):
@@ -220,6 +224,7 @@ def train(model: nn.Module) -> None:
             optimizer.step()
             runner.set_outputs(losses, batch)
             hooks.call(iteration - 1, "after_train_iter")
+            hooks.call(iteration - 1, "after_update")
             optimizer.zero_grad()  # after the hooks, which may look at gradients
 
             if step == steps:
@@ -248,6 +253,7 @@ def train(model: nn.Module) -> None:
         if log.last < last:  # The run has ended early.
             break
     log.write("finished", log.reached, modules=checkpoints.modules.state_dict())
+    return model
 
 
 def predict(model: Any, batch: Any) -> tuple[Any, Any]:
@@ -276,11 +282,16 @@ def in_dataset_order(by_index: dict[int, Any]) -> list[Any]:
     return [by_index[index] for index in sorted(by_index)]
 
 
-def main() -> None:
-    parse_flags()
+def main(argv: Sequence[Any] | None = None) -> nn.Module:
+    """Takes the flags as a list, and gives the model."""
+    parse_flags(None if argv is None else list(map(str, argv)))
+    with cleanup:
+        return run().eval()
+
+
+def run() -> nn.Module:
     if args.smoke:
-        scratch = TemporaryDirectory()  # It is removed when main ends.
-        args.work_dir = Path(scratch.name)
+        args.work_dir = Path(cleanup.enter_context(TemporaryDirectory()))
     if args.test:
         args.work_dir /= "test"
     args.work_dir.mkdir(parents=True, exist_ok=True)
@@ -303,10 +314,11 @@ def main() -> None:
             flags = json.dumps(vars(args), default=str)
             (args.work_dir / "flags.json").write_text(flags)
     else:
-        train(model)
+        model = train(model)
     if RANKS > 1:
         time.sleep(0.05)  # torch 2.4 deadlocks if gloo is still tidying up.
         dist.destroy_process_group()
+    return model
 
 
 # --- Hooks ---
@@ -334,6 +346,10 @@ class Runner:
         self.logger.setLevel("INFO" if RANK == 0 else "ERROR")
         self.logger.handlers = [logging.StreamHandler(sys.stdout)]
         self.logger.propagate = False
+        cleanup.callback(self.logger.handlers.clear)
+        self._records = HookRecords(args.work_dir, self.rank)
+        self.log = self._records.log
+        self.log_image = self._records.log_image
         self.metrics = {}
         self.should_stop = False
         vars(self)["outputs"] = None  # until the first step
@@ -352,7 +368,11 @@ class Runner:
 
     def added_values(self) -> dict[str, Any]:
         """The `log_vars`, if a hook has looked at them and so may have added some."""
-        return self.outputs["log_vars"] if "outputs" in vars(self) else {}
+        seen = self.outputs["log_vars"] if "outputs" in vars(self) else {}
+        return seen | self._records.take_from_step()
+
+    def averaged(self) -> Any:
+        sys.exit("runner.averaged() needs `ema` among the spec's `hooks`.")
 
 
 def loader_for_hooks(dataset: Any, steps: int, batch_size: int) -> DataLoader:
@@ -368,6 +388,7 @@ class Hooks:
         self.hooks = hooks
         self.runner = runner
         self.steps = steps
+        self.log: Any = None  # until the opening stages are over
         # A vote on the GPU would wait for the step.
         self.voters: Any = dist.new_group(backend="gloo") if RANKS > 1 else None
         for group in runner.optimizer.param_groups:
@@ -384,12 +405,17 @@ class Hooks:
             runner.mode = "train"
         if stage == "before_train_iter":
             runner.inner_iter = done % self.steps
-        if not stage.endswith("iter"):
+        runner._records.is_in_step = stage.endswith(("train_iter", "update"))
+        if not stage.endswith(("iter", "update")):
             reseed(args.seed, stage, done, RANK)
         general = stage.replace("train_", "").replace("val_", "")
         for hook in self.hooks[among]:
             if method := getattr(hook, stage, None) or getattr(hook, general, None):
                 method(runner)
+        if self.log:
+            runner._records.flush(
+                done, lambda mode, values: self.log.write(mode, done, **values)
+            )
 
     def begin(
         self, done: int, restore: Callable[[], None], goes_on: bool = False
@@ -400,6 +426,8 @@ class Hooks:
         if done % self.steps != 0:
             self.call(done, "before_train_epoch")
             restore()
+        if done:
+            self.runner._records.forget()
         if goes_on:
             self.runner.should_stop = False
 
@@ -446,8 +474,10 @@ def set_up_process() -> None:
         print("WARNING: `gpus` asks for", len(GPUS), f"processes, but {RANKS} started.")
     if RANKS > 1:
         store, _, _ = next(dist.rendezvous("env://"))
-        # A group that torchrun restarts must not find the addresses of the dead one.
-        store = dist.PrefixStore(os.getenv("TORCHELASTIC_RESTART_COUNT", ""), store)
+        # A group must not find the addresses of a dead one, or of an earlier call's.
+        attempt = os.getenv("TORCHELASTIC_RESTART_COUNT", "")
+        call = store.add(f"{attempt} calls of {RANK}", 1)
+        store = dist.PrefixStore(f"{attempt} {call}", store)
         backend = "nccl" if args.device == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=RANK, world_size=RANKS)
 
@@ -547,6 +577,7 @@ def load(dataset: Any, jobs: list[tuple[str, Any]]) -> Iterator[Any]:
     if WORKERS:  # Before Python 3.12, a fork can hang while gloo is busy.
         time.sleep(0.005)
     if id(dataset) not in LOADERS:
+        cleanup.callback(LOADERS.clear)
         LOADERS[id(dataset)] = DataLoader(
             Reader(dataset),
             batch_size=None,
@@ -832,6 +863,79 @@ def step_losses(outputs: Any) -> dict[str, Any]:
 def with_outputs(losses: dict[str, Any], outputs: Any) -> dict[str, Any]:
     """The losses together with all else that the step returned, for hooks to see."""
     return {**outputs, **losses} if isinstance(outputs, Mapping) else losses
+
+
+def logged_image(image: Any) -> Any:
+    """A PIL image. A tensor has its channels first, and a batch becomes a grid."""
+    if hasattr(image, "save"):
+        return image.copy()
+    if isinstance(image, np.ndarray) and image.ndim > 2:
+        image = np.moveaxis(image, -1, -3)
+    pixels = torch.as_tensor(image).detach().cpu()
+    if pixels.dtype != torch.uint8:
+        pixels = (255 * pixels.float().clamp(0, 1)).round().byte()
+    batch = pixels[(None,) * (4 - pixels.dim())]
+    if pixels.dim() not in (2, 3, 4) or batch.shape[1] not in (1, 3, 4):
+        raise ValueError(f"Expected 1, 3 or 4 channels first, but got {pixels.shape}.")
+    if len(batch) > 1:
+        batch = pad(batch, (1, 1, 1, 1), value=128)
+    columns = math.ceil(math.sqrt(len(batch)))
+    rows = [torch.cat(row.unbind(), -1) for row in batch.split(columns)]
+    rows[-1] = pad(rows[-1], (0, rows[0].shape[-1] - rows[-1].shape[-1]), value=128)
+    grid = torch.cat(rows, -2).permute(1, 2, 0).squeeze(2)
+    return import_module("PIL.Image").fromarray(grid.numpy())
+
+
+class HookRecords:
+    """Numbers from within a step join its losses. Others get a line of their own."""
+
+    def __init__(self, work_dir: Path, rank: int) -> None:
+        self.work_dir = work_dir
+        self.rank = rank
+        self.is_in_step = False
+        self.of_step: dict[str, Any] = {}
+        self.numbers: dict[str, float] = {}
+        self.images: dict[str, Any] = {}
+
+    def log(self, /, **values: Any) -> None:
+        for name, value in values.items():
+            is_single = math.prod(getattr(value, "shape", ())) == 1
+            if not (is_single and hasattr(value, "__float__")):
+                raise ValueError(
+                    f"runner.log takes numbers, but `{name}` is {value!r}."
+                )
+            if name in ("mode", "epoch", "iter", "step", "lr", "loss"):
+                raise ValueError(f"The log has `{name}` already. Choose another name.")
+            if self.is_in_step:  # A tensor is read later, so that no step waits.
+                is_tensor = torch.is_tensor(value)
+                self.of_step[name] = (
+                    value.detach().clone() if is_tensor else float(value)
+                )
+            else:
+                self.numbers[name] = float(value)
+
+    def log_image(self, name: str, image: Any) -> None:
+        if self.rank == 0:
+            self.images[re.sub(r"[^\w-]", "_", name)] = logged_image(image)
+
+    def take_from_step(self) -> dict[str, Any]:
+        values = self.of_step
+        self.of_step = {}
+        return values
+
+    def forget(self) -> None:
+        self.numbers = {}
+        self.images = {}
+
+    def flush(self, step: int, write: Callable[[str, dict[str, Any]], None]) -> None:
+        if self.numbers:
+            write("hook", self.numbers)
+        for name, image in self.images.items():
+            file = self.work_dir / "visuals" / name / f"iter_{step}.png"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            image.save(file)
+            write("image", {"name": name, "file": f"visuals/{name}/{file.name}"})
+        self.forget()
 
 
 def stateful_hooks(hooks: Iterable[Any]) -> dict[str, Any]:
@@ -1161,7 +1265,7 @@ def score_coco(
 # --- Flags, logs and checkpoints. Code from here on changes no result. ---
 
 
-def parse_flags() -> None:
+def parse_flags(argv: list[str] | None) -> None:
     parser = argparse.ArgumentParser(allow_abbrev=False)
     add = parser.add_argument
     add(
@@ -1176,11 +1280,11 @@ def parse_flags() -> None:
     add("--fresh", action="store_true", help="move the old run aside, and start anew")
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     add("--test", type=Path, help="score this checkpoint, and train nothing")
-    if tested := parser.parse_args().test:
+    if tested := parser.parse_args(argv).test:
         flags = flags_in(read_checkpoint(tested))
         parser.set_defaults(**flags)
         print(f"Unless they are given, these flags are the tested run's: {flags}")
-    parser.parse_args(namespace=args)
+    vars(args).update(vars(parser.parse_args(argv)))
     if args.fresh and args.resume_from:
         parser.error("Give --fresh or --resume-from, and not both.")
 
@@ -1267,12 +1371,15 @@ def describe_run(datasets: Sequence[Any]) -> dict[str, Any]:
     return {"code": lines, "datasets": facts, "ranks": RANKS}
 
 
-OWN_FILES = r"(latest|best|(epoch|iter)_\d+)\.pth|(train\.log|metrics|status)\.json"
+OWN_FILES = r"(latest|best|(epoch|iter)_\d+)\.pth|(train\.log|metrics|status)\.json|(eval_)?visuals"
 
 
 @cache
 def lock_file() -> int:
-    return os.open(args.work_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    lock = os.open(args.work_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    cleanup.callback(os.close, lock)
+    cleanup.callback(lock_file.cache_clear)
+    return lock
 
 
 def own_file(name: str) -> Path:
@@ -1286,7 +1393,7 @@ def own_file(name: str) -> Path:
 def claim_work_dir() -> None:
     lock = lock_file()
     try:
-        os.lockf(lock, os.F_TLOCK, 0)  # It lasts until this process ends.
+        os.lockf(lock, os.F_TLOCK, 0)  # It lasts until it is closed, or a kill.
     except (BlockingIOError, PermissionError):
         sys.exit(f"{args.work_dir} is in use by {os.read(lock, 99).decode().strip()}.")
     except (AttributeError, OSError):
@@ -1489,6 +1596,13 @@ def bare_code(source: bytes | str) -> ast.Module:
     return tree
 
 
+def require_current(path: Path, source: bytes) -> None:
+    """A notebook goes on running the code that it has imported."""
+    first = vars(sys).setdefault("watched_sources", {}).setdefault(path, source)
+    if first != source and "IPython.extensions.autoreload" not in sys.modules:
+        sys.exit(f"{path} has changed since it was imported. Restart Python.")
+
+
 class Modules:
     """Checksums of the modules below `folders` that the run has imported, by path."""
 
@@ -1507,6 +1621,7 @@ class Modules:
         for path in (folder / name for folder in self.folders):
             if name not in self.sources and path.is_file():
                 self.sources[name] = path.read_bytes()
+                require_current(path, self.sources[name])
                 for late in late_imports(name, self.sources[name]):
                     self.watch(late)
 

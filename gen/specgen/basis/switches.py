@@ -70,6 +70,17 @@ class Switches(Traits):
         return [job for job, is_offered in jobs.items() if is_offered]
 
     @property
+    def overfits(self) -> bool:
+        """Whether the script has `--overfit`. A var of that name keeps the flag."""
+        return self.trains and not self.plain and "overfit" not in self.spec.variables()
+
+    @property
+    def scores_training_samples(self) -> bool:
+        """OpenMMLab's scorers take only what their own validation sets give."""
+        is_adapted = isinstance(self.spec["eval.predict"].value, str)
+        return not (is_adapted or {"dataset", "evaluator"} & set(self.kinds))
+
+    @property
     def exported_role(self) -> str:
         """The dataset on which an export is checked."""
         if self.validates:

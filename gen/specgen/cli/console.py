@@ -16,8 +16,8 @@ Styles = dict[str, str]  # the colour of what each pattern finds in a line
 MESSAGES = {
     r"^error:|(?<=\|) +\^+$": f"{BOLD};{RED}",
     r"^(help|note):|^ *-->": CYAN,
-    r"^(wrote|removed)\b": GREEN,
-    r"^(warning|kept|missing|stale|edited|orphaned|taken)\b": f"{BOLD};{YELLOW}",
+    r"^(wrote|merged|removed)\b": GREEN,
+    r"^(warning|kept|missing|stale|edited|conflict|conflicted|orphaned|taken)\b": f"{BOLD};{YELLOW}",
 }
 PATCHES = {
     r"^(--- |\+\+\+ |Settings, ).*": BOLD,

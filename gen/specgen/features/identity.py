@@ -30,7 +30,7 @@ def old_files(has: Switches) -> str:
         r"(latest|best|(epoch|iter)_\d+)\.pth",
         r"(train\.log|metrics|status)\.json",
     ]
-    if has.draws or has.visuals:
+    if has.draws or has.visuals or has.user_hooks:
         patterns.append("(eval_)?visuals")
     if has.further_sets:
         patterns.append("val_sets")
@@ -51,6 +51,8 @@ def plan_identity(has: Switches) -> Identity:
     harmless = ["work_dir", "device", "resume_from", "fresh", "smoke", "test"]
     if not has.plain:
         harmless += ["no_validate", "export"] if has.exports else ["no_validate"]
+    if has.overfits:
+        harmless.append("overfit")
     harmless += sorted({*harmless_variables(has), *credentials(spec)})
     scoring_keys = [*SCORING_KEYS, "data.train"] if has.holds_out else SCORING_KEYS
     return Identity(

@@ -143,6 +143,18 @@ def name_the_rest(config: Section, original: Mapping[str, Any], draft: Draft) ->
         draft.note("", f"Taken for variables, and left out: {listing(unread)}.")
 
 
+def name_random_sizes(config: Mapping[str, Any], draft: Draft) -> None:
+    parts = (part for part in parts_of(config["model"]) if isinstance(part, Mapping))
+    kinds = {str(part.get("type")).rpartition(".")[2] for part in parts}
+    is_mmdet_2 = "YOLOX" in kinds and "data_preprocessor" not in config["model"]
+    if is_mmdet_2 or "BatchSyncRandomResize" in kinds:
+        draft.note(
+            "model",
+            "The model draws a random input size now and then, and keeps it outside of "
+            "its weights. So a resumed run trains on, but not bit for bit as an unbroken one.",
+        )
+
+
 def make_draft(config: Mapping[str, Any], choices: Choices) -> Draft:
     has_optimizer = any(
         config.get(k) for k in ("optimizer", "optimizers", "optim_wrapper")
@@ -176,6 +188,7 @@ def make_draft(config: Mapping[str, Any], choices: Choices) -> Draft:
         hooks.carry_hook(hook, project, draft)
     running.carry_start(rest, is_engine, draft)
     carry_torch(project, draft)
+    name_random_sizes(config, draft)
     name_the_rest(rest, config, draft)
     return draft
 

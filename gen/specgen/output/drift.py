@@ -2,21 +2,34 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
 
 from specgen.checks.experiment import load_experiment
 from specgen.language.diagnostics import Problem, SpecError
+from specgen.output.bases import read_journal
 from specgen.output.batch import Rendered
+from specgen.output.edits import (
+    EDITABLE,
+    EDITS,
+    MARKER,
+    is_recorded,
+    sections,
+    with_newlines,
+)
+from specgen.output.git import patched
 from specgen.output.manifest import MANIFEST, Manifest, digest, read_manifest
 from specgen.output.patches import unified_diff
+
+CUT_SHORT = "a render of it was cut short, and it has been changed since"
 
 
 class State(Enum):
     MISSING = "missing"  # rendered, but not on the disk
     STALE = "stale"  # as specgen left it, but the spec gives something else now
     EDITED = "edited"  # not as specgen left it, or never written by specgen
+    CONFLICTED = "conflicted"  # It has the markers of a merge.
     ORPHANED = "orphaned"  # no longer rendered
     TAKEN = "taken"  # rendered from another spec of the same name
 
@@ -31,14 +44,24 @@ class Drift:
     is_ours: bool  # Replacing or removing it loses nothing.
     found: bytes | None = field(repr=False)
     fresh: str | None = field(repr=False)
+    base: str = field(default="", repr=False)  # the hash of the render that it began as
+    edits: bytes = field(default=b"", repr=False)  # those that are recorded for it
+
+    @property
+    def can_be_merged(self) -> bool:
+        is_own = self.state in (State.MISSING, State.STALE, State.EDITED)
+        is_known = bool(self.base) and self.path.name in EDITABLE
+        return is_own and is_known and not self.is_ours
 
     @property
     def patch(self) -> str:
-        """What rendering would change, as a unified diff."""
+        """What rendering would change, as a unified diff. Recorded edits stay."""
         found = (self.found or b"").decode(errors="replace").replace("\r\n", "\n")
+        fresh = (self.fresh or "").encode()
+        kept = self.edits and patched(self.path.name, fresh, self.edits)
         return unified_diff(
             found,
-            self.fresh or "",
+            (kept or fresh).decode(errors="replace"),
             f"{self.path}\t(on disk)",
             f"{self.path}\t(rendered)",
         )
@@ -74,33 +97,72 @@ def leftovers(folder: Path, hashes: dict[str, str], reason: str) -> Iterator[Dri
             yield Drift(folder / name, State.ORPHANED, remark, is_ours, found, None)
 
 
+def origin(found: bytes | None, recorded: str, journal: dict[str, str]) -> str:
+    """The hash of the render that a file began as. Empty where that is not known.
+
+    After a kill the manifest may lag behind the file, and the journal tells.
+    """
+    if found is None or not journal:
+        return recorded
+    bases = set(journal.values())
+    return journal.get(digest(found), bases.pop() if len(bases) == 1 else "")
+
+
+def judged(drift: Drift, spec: Path, owner: Path | None) -> Drift | None:
+    """`drift` takes the file for edited. None if it is as it should be."""
+    fresh = with_newlines((drift.fresh or "").encode())
+    found = with_newlines(drift.found or b"")
+    is_current = drift.base == digest(fresh)
+    if drift.found is None:
+        reason = f"`{spec}` is not rendered yet"
+        base = drift.base or digest(fresh)
+        return replace(
+            drift,
+            state=State.MISSING,
+            reason=reason,
+            is_ours=not drift.edits,
+            base=base,
+        )
+    if found == fresh and not drift.edits:
+        return None
+    if owner:
+        reason = f"it comes from `{owner}`, which has the same name as `{spec}`"
+        return replace(drift, state=State.TAKEN, reason=reason)
+    stale = replace(
+        drift, state=State.STALE, reason=f"`{spec}` renders differently now"
+    )
+    if digest(found) == drift.base and not drift.edits:
+        return replace(stale, is_ours=True)
+    if MARKER.search(found):
+        return replace(drift, state=State.CONFLICTED, reason="it has conflict markers")
+    if not drift.edits:
+        return drift
+    if is_recorded(drift.path.name, fresh, found, drift.edits):
+        return None
+    if is_current or not drift.base:
+        reason = f"it is not the render plus {EDITS}"
+        return replace(drift, reason=reason) if drift.base else drift
+    return stale
+
+
 def drift_of(rendered: Rendered, folder: Path) -> Iterator[Drift]:
     record = read_manifest(folder)
     hashes = record.hashes if record else {}
     owner = rival(record, rendered)
+    edits = sections(content_of(folder / EDITS) or b"")
+    journal = read_journal(folder)
     for name, fresh in rendered.files.items():
         found = content_of(folder / name)
-        if found is None:
-            state = State.MISSING
-            reason = f"`{rendered.spec}` is not rendered yet"
-        elif digest(found) == digest(fresh.encode()):
-            continue
-        elif owner:
-            state = State.TAKEN
-            reason = (
-                f"it comes from `{owner}`, which has the same name as `{rendered.spec}`"
-            )
-        elif digest(found) == hashes.get(name):
-            state = State.STALE
-            reason = f"`{rendered.spec}` renders differently now"
-        elif name in hashes:
-            state = State.EDITED
-            reason = "it was changed by hand"
-        else:
-            state = State.EDITED
-            reason = f"{MANIFEST} has no record of it"
-        is_ours = state in (State.MISSING, State.STALE)
-        yield Drift(folder / name, state, reason, is_ours, found, fresh)
+        base = origin(found, hashes.get(name, ""), journal.get(name, {}))
+        reason = "it was changed by hand" if base else f"{MANIFEST} has no record of it"
+        if name in journal and not base:
+            reason = CUT_SHORT
+        own = edits.get(name, b"")
+        edited = Drift(
+            folder / name, State.EDITED, reason, False, found, fresh, base, own
+        )
+        if drift := judged(edited, rendered.spec, owner):
+            yield drift
     dropped = {name: hashes[name] for name in hashes if name not in rendered.files}
     yield from leftovers(folder, dropped, f"`{rendered.spec}` no longer renders it")
 

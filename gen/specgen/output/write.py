@@ -1,82 +1,60 @@
 """Bringing an output folder up to date without losing anyone's work."""
 
-import itertools
-import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from specgen.language.diagnostics import Problem, SpecError
+from specgen.output.bases import JOURNAL, keep_render
 from specgen.output.batch import Rendered
-from specgen.output.drift import Drift, State, drift_of, orphans, rival
-from specgen.output.manifest import MANIFEST, hashes_of, manifest_bytes, read_manifest
+from specgen.output.discover import all_or_errors
+from specgen.output.drift import orphans
+from specgen.output.edits import EDITABLE
+from specgen.output.folder_update import FolderUpdate, Outcome
+from specgen.output.manifest import (
+    MANIFEST,
+)
 from specgen.output.transaction import change_files
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """What happened to one file. An orphan that stays is `kept`, for a `reason`."""
-
-    path: Path
-    action: Literal["wrote", "unchanged", "removed", "kept"]
-    backup: Path | None = None
-    reason: str = ""
-    could_be_plain: bool = False  # for a full script that was written
-
-
-def refusal(drift: Drift) -> Problem:
-    verb = "remove" if drift.fresh is None else "overwrite"
-    hint = (
-        "give one of the two specs another `name`"
-        if drift.state is State.TAKEN
-        else "`--check` shows the difference. Move it into the spec, or copy the file "
-        "elsewhere and own it; then pass `--force`, which keeps a backup"
-    )
-    return Problem(f"refusing to {verb} `{drift.path}`: {drift.reason}", help=hint)
+def planned(
+    rendered: Rendered, output: Path, force: bool, merge: bool
+) -> FolderUpdate | SpecError:
+    try:
+        update = FolderUpdate(rendered, output / rendered.name)
+        update.plan(force, merge)
+    except SpecError as error:
+        return error
+    return update
 
 
-def free_backup(path: Path) -> Path:
-    endings = itertools.chain([""], (f".{n}" for n in itertools.count(2)))
-    backups = (path.with_name(f"{path.name}{ending}.bak") for ending in endings)
-    return next(backup for backup in backups if not os.path.lexists(backup))
-
-
-def needs_manifest(rendered: Rendered, folder: Path) -> bool:
-    """Another version of specgen alone is no reason: upgrades must cause no churn."""
-    record = read_manifest(folder)
-    if not record or record.hashes != hashes_of(rendered.files):
-        return True
-    is_own = os.path.isfile(record.spec) and record.spec.samefile(rendered.spec)
-    return not (is_own or rival(record, rendered))
+def refuse_conflicts(outcomes: dict[Path, Outcome]) -> None:
+    hint = "run `specgen render`, resolve the markers that it leaves, and add `--merge`"
+    problems = [
+        Problem(f"the edits of `{path}` conflict with its new render", help=hint)
+        for path, outcome in outcomes.items()
+        if outcome.action == "conflict"
+    ]
+    if problems:
+        raise SpecError(*problems)
 
 
 def update_output(
-    rendered: Sequence[Rendered], output: Path, force: bool, prune: bool
+    rendered: Sequence[Rendered],
+    output: Path,
+    force: bool = False,
+    prune: bool = False,
+    merge: bool = False,
+    leaves_conflicts: bool = True,
 ) -> list[Outcome]:
-    drifts = [list(drift_of(each, output / each.name)) for each in rendered]
-    foreign = [drift for own in drifts for drift in own if not drift.is_ours]
-    if foreign and not force:
-        raise SpecError(*map(refusal, foreign))
-
-    backups = {drift.path: free_backup(drift.path) for drift in foreign}
-    contents = {backups[drift.path]: drift.found for drift in foreign}
+    updates = all_or_errors(planned(each, output, force, merge) for each in rendered)
+    contents: dict[Path, bytes | None] = {}
     outcomes: dict[Path, Outcome] = {}
-    for each, own in zip(rendered, drifts, strict=True):
-        folder = output / each.name
-        for name in each.files:
-            outcomes[folder / name] = Outcome(folder / name, "unchanged")
-        for drift in own:
-            contents[drift.path] = drift.fresh.encode() if drift.fresh else None
-            outcomes[drift.path] = Outcome(
-                drift.path,
-                "wrote" if drift.fresh else "removed",
-                backups.get(drift.path),
-                could_be_plain=each.could_be_plain and drift.path.name == "train.py",
-            )
-        if needs_manifest(each, folder):
-            contents[folder / MANIFEST] = manifest_bytes(folder, each.spec, each.files)
+    for update in updates:
+        contents |= update.changes()
+        outcomes |= update.outcomes
+    if not leaves_conflicts:
+        refuse_conflicts(outcomes)
 
     pruned = []
     for folder, own in orphans(rendered, output).items():
@@ -87,7 +65,12 @@ def update_output(
         else:
             outcomes |= {d.path: Outcome(d.path, "kept", None, d.reason) for d in own}
 
+    for each in rendered:
+        for name in each.files.keys() & EDITABLE:
+            keep_render(each.files[name].encode())
     change_files(contents)
+    for update in updates:
+        (update.folder / JOURNAL).unlink(missing_ok=True)
     for folder in pruned:
         with suppress(OSError):  # Whatever else lies in it is the user's.
             folder.rmdir()

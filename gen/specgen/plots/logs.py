@@ -54,6 +54,8 @@ def read_records(file: Path) -> Iterator[Record]:
                 yield record
             case {"mode": "train" | "val" | "start", "step": int()}:  # a plain script's
                 yield {"iter": record["step"]} | record
+            case {"mode": "hook", "step": int()}:
+                yield {"iter": record["step"]} | record | {"mode": "train"}
             case {"step": int()} if "mode" not in record:
                 yield from_mmengine(record)
 

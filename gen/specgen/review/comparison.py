@@ -10,6 +10,7 @@ from specgen.language.diagnostics import Problem, SpecError
 from specgen.output.discover import AnyPath, all_or_errors, attempt
 from specgen.output.patches import unified_diff
 from specgen.review.changes import Change, Comparison, Reach, SettingChange
+from specgen.review.edited_scripts import recorded_edits, with_edits
 from specgen.review.revisions import Revision, Tree, from_here, locate
 from specgen.review.settings import settings_of
 from specgen.review.work_folders import compare_runs, is_work_folder
@@ -31,7 +32,8 @@ def setting_changes(before: Experiment, after: Experiment) -> list[SettingChange
 class Sides:
     """Two trees, and the experiments compared between them so far."""
 
-    def __init__(self, old: Tree, new: Tree) -> None:
+    def __init__(self, old: Tree, new: Tree, output: Path) -> None:
+        self.output = output
         self.old = old
         self.new = new
         self.changes: dict[tuple[Path | None, Path | None], Change] = {}
@@ -46,7 +48,11 @@ class Sides:
         patches = {}
         if first and second:
             settings = setting_changes(*loaded)
-            old, new = map(render_files, loaded)
+            sides = zip((self.old, self.new), loaded, strict=True)
+            edits = [
+                recorded_edits(tree, self.output / each.name) for tree, each in sides
+            ]
+            old, new = with_edits([render_files(each) for each in loaded], edits)
             patches = {
                 name: unified_diff(
                     old.get(name, ""),
@@ -116,10 +122,11 @@ def compare_folders(sides: Sides, first: Path, second: Path) -> list[Change]:
     )
 
 
-def diff(before: AnyPath, after: AnyPath) -> Comparison:
+def diff(before: AnyPath, after: AnyPath, output: AnyPath = "generated") -> Comparison:
     """Each side is a spec, a folder of specs, `REV:path` of either, or a work folder.
 
-    Two revisions of a base spec also stand for the specs that extend it.
+    Two revisions of a base spec also stand for the specs that extend it. Each
+    script is compared with the hand edits that are recorded for it below `output`.
     """
     are_runs = [is_work_folder(Path(side)) for side in (before, after)]
     if all(are_runs):
@@ -129,7 +136,7 @@ def diff(before: AnyPath, after: AnyPath) -> Comparison:
             Problem(f"only one of `{before}` and `{after}` is a work folder")
         )
     (old, first), (new, second) = (locate(os.fspath(side)) for side in (before, after))
-    sides = Sides(old, new)
+    sides = Sides(old, new, Path(output))
     in_git = isinstance(old, Revision) or isinstance(new, Revision)
     are_versions = in_git and from_here(first) == from_here(second)
     if are_versions:

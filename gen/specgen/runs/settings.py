@@ -21,7 +21,10 @@ CODE_KEYS = {"script": "script", "commit": "commit", "diff": "uncommitted change
 
 
 def vars_of(start: Start) -> dict[str, Any]:
-    return {k: v for k, v in start["flags"].items() if k not in NO_SETTINGS}
+    flags = {k: v for k, v in start["flags"].items() if k not in NO_SETTINGS}
+    if flags.get("overfit") is None:  # Any other value is that of a var.
+        flags.pop("overfit", None)
+    return flags
 
 
 def settings_of(start: Start) -> dict[str, Any]:

@@ -277,7 +277,7 @@ def sweep(
     program = interpreter(python)
     experiments = list(map(load_experiment, files))
     tasks.refuse_several_nodes(experiments)
-    update_output(rendered, folder, force=False, prune=False)
+    update_output(rendered, folder, leaves_conflicts=False)
     todo = [task for each in experiments for task in tasks.tasks_of(each, folder)]
     tasks.refuse_shared_folders(todo)
     on_start(len(todo))

@@ -4,7 +4,8 @@ import argparse
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 HIDDEN = "***"
@@ -26,10 +27,9 @@ def without_passwords(value: Any) -> Any:
 
 
 def usable_flags(
-    parser: argparse.ArgumentParser, saved: dict[str, Any]
+    parser: argparse.ArgumentParser, given: argparse.Namespace, saved: dict[str, Any]
 ) -> dict[str, Any]:
     """A run's flags, but for those that it has saved without their secrets."""
-    given = parser.parse_args()
     for name, value in saved.items():
         default = parser.get_default(name)
         pattern = ".*".join(map(re.escape, str(value).split(HIDDEN)))
@@ -91,9 +91,13 @@ class DiscreetStream:
         return getattr(self.stream, name)
 
 
-def hide_in_output(hide: Callable[[str], str]) -> None:
-    sys.stdout = DiscreetStream(sys.stdout, hide)
-    sys.stderr = DiscreetStream(sys.stderr, hide)
+@contextmanager
+def hidden_in_output(hide: Callable[[str], str]) -> Iterator[None]:
+    sys.stdout = out = DiscreetStream(sys.stdout, hide)
+    sys.stderr = err = DiscreetStream(sys.stderr, hide)
+    yield  # After an error they stay, since its traceback is still to come.
+    sys.stdout = out.stream
+    sys.stderr = err.stream
 
 
 def require_environment(names: Sequence[str]) -> None:

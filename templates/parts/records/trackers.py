@@ -6,9 +6,11 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import wandb
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
@@ -56,8 +58,15 @@ def tensorboard_tracker(
             file_writer.add_summary(summary)
 
         def track(record: dict[str, Any]) -> None:
-            for tag, value in tagged(record).items():
-                writer.add_scalar(tag, value, record["step"])
+            if record["mode"] == "image":
+                with import_module("PIL.Image").open(folder / record["file"]) as image:
+                    pixels = np.array(image.convert("RGB"))
+                writer.add_image(
+                    record["name"], pixels, record["step"], dataformats="HWC"
+                )
+            else:
+                for tag, value in tagged(record).items():
+                    writer.add_scalar(tag, value, record["step"])
             writer.flush()
 
         yield track
@@ -108,13 +117,15 @@ def mlflow_tracker(
         mode: max(
             (m.step for m in client.get_metric_history(run, f"{mode}/step")), default=-1
         )
-        for mode in ("train", "val")
+        for mode in ("train", "val", "hook")
     }
 
     def track(record: dict[str, Any]) -> None:
         step = record["step"]
         now = int(1000 * time.time())
-        if step > sent[record["mode"]]:
+        if record["mode"] == "image":
+            client.log_artifact(run, str(folder / record["file"]), record["name"])
+        elif step > sent[record["mode"]]:
             values = tagged(record) | {f"{record['mode']}/step": step}
             allowed = {mlflow_name(tag): v for tag, v in values.items()}
             client.log_batch(run, [Metric(k, v, now, step) for k, v in allowed.items()])
@@ -138,7 +149,16 @@ def wandb_tracker(folder: Path, _step: int, flags: dict[str, Any]) -> Iterator[T
         run.config.update(as_parameters(flags), allow_val_change=True)
         # wandb drops a record at a step of its own that a resumed run has had already.
         run.define_metric("*", step_metric="step")
-        yield lambda record: run.log(tagged(record) | {"step": record["step"]})
+
+        def track(record: dict[str, Any]) -> None:
+            values: dict[str, Any] = {"step": record["step"]}
+            if record["mode"] == "image":
+                values[record["name"]] = wandb.Image(str(folder / record["file"]))
+            else:
+                values |= tagged(record)
+            run.log(values)
+
+        yield track
 
 
 class Trackers(ExitStack):

@@ -71,7 +71,10 @@ def is_as_rendered() -> bool:
 
 
 def adopt_flags(
-    parser: argparse.ArgumentParser, path: str, others: Sequence[str]
+    parser: argparse.ArgumentParser,
+    given: argparse.Namespace,
+    path: str,
+    others: Sequence[str],
 ) -> None:
     """Make the flags of the run that saved `path` the defaults, but for `others`."""
     file = Path(path).expanduser()
@@ -82,8 +85,8 @@ def adopt_flags(
         saved = flags_in(checkpoint)
     except Exception:  # noqa: BLE001 - It is no checkpoint of a script, or damaged.
         return
-    names = sorted(saved.keys() & vars(parser.parse_args()).keys() - set(others))
-    flags = usable_flags(parser, {name: saved[name] for name in names})
+    names = sorted(saved.keys() & vars(given).keys() - set(others))
+    flags = usable_flags(parser, given, {name: saved[name] for name in names})
     parser.set_defaults(**flags)
     if flags and os.getenv("RANK", "0") == "0":
         shown = without_passwords(flags)

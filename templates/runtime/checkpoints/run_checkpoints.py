@@ -45,6 +45,7 @@ class Checkpoints:
         self.meta = meta
         self.unit = unit  # what a checkpoint at an epoch's end is named after
         self.progress = state["progress"]
+        self.is_off = False  # in a trial that nobody will resume
         self.folder = files.folder.path
         self.names: list[str] = []  # of this run's checkpoints, the oldest first
         self.origins: list[str] = []  # the paths and checksums of where it has started
@@ -80,6 +81,8 @@ class Checkpoints:
         require_all_saved(self.state, self.model)
 
     def save(self, unit: str = "") -> None:
+        if self.is_off:
+            return
         self.require_sound_state()
         stem = f"iter_{self.progress.iteration}"
         if (unit or self.unit) == "epoch" and self.progress.between_epochs:
@@ -90,6 +93,8 @@ class Checkpoints:
         self.names = self.names[-self.files.keep :]
 
     def save_best(self) -> None:
+        if self.is_off:
+            return
         self.require_sound_state()
         checkpoint = self.collect()
         checkpoint["run"]["evaluation_owed"] = False  # It comes of this evaluation.

@@ -38,9 +38,10 @@ def require_one_process() -> None:
 
 def meet_on_one_node(timeout: timedelta) -> Meeting:
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    # A restarted group must not find the addresses of the dead one.
+    # A group must not find the addresses of a dead one, or of an earlier call's.
     attempt = os.getenv("TORCHELASTIC_RESTART_COUNT", "")
-    return dist.PrefixStore(attempt, store), rank, size
+    call = store.add(f"{attempt} calls of {rank}", 1)
+    return dist.PrefixStore(f"{attempt} {call}", store), rank, size
 
 
 def join_processes(
@@ -66,8 +67,9 @@ def join_processes(
     world.group = dist.new_group(backend="gloo", timeout=patience)
 
 
-def leave_processes() -> None:
-    if dist.is_initialized():
+def leave_processes(error_type: object = None, *_: object) -> None:
+    """After an error the other ranks may never come, and the process ends anyway."""
+    if dist.is_initialized() and (world.size == 1 or not error_type):
         world.gather(None)
         time.sleep(0.05)  # torch 2.4 deadlocks if gloo is still tidying up.
         dist.destroy_process_group()

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -13,6 +14,11 @@ from contextlib import contextmanager
 
 from runtime.core.names import log
 from runtime.core.world import world
+
+
+def is_interactive() -> bool:
+    """Whether this is a notebook's kernel or a prompt, which outlives the run."""
+    return hasattr(sys, "ps1")
 
 
 def kill_workers() -> None:
@@ -46,13 +52,16 @@ class Stop:
         try:
             yield
         finally:
+            self.signalled = False
             for number, handler in handlers.items():
                 signal.signal(number, handler)
             signal.set_wakeup_fd(earlier_socket)
             sender.shutdown(socket.SHUT_WR)
             sender.close()
 
-    def notice_signal(self, *_: object) -> None:
+    def notice_signal(self, number: int, _: object) -> None:
+        if self.signalled and number == signal.SIGINT and is_interactive():
+            raise KeyboardInterrupt
         self.signalled = True
 
     def watch(self, receiver: socket.socket) -> None:
@@ -66,6 +75,8 @@ class Stop:
                     log.warning(
                         "The run will save and stop. Ctrl-C now ends it unsaved."
                     )
+                elif is_interactive():
+                    continue
                 # torchrun passes one Ctrl-C on twice, within a moment.
                 elif number == signal.SIGINT and time.monotonic() > (first_at or 0) + 1:
                     faulthandler.dump_traceback(2)

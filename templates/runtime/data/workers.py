@@ -3,6 +3,9 @@
 import atexit
 import signal
 import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +13,8 @@ from torch.utils.data import DataLoader
 
 from runtime.core.stopping import kill_workers, stop
 from runtime.core.world import world
+
+open_loaders = weakref.WeakSet[Any]()
 
 
 def ignore_stop_signals(_worker: int) -> None:
@@ -42,6 +47,19 @@ def end_workers() -> None:
     kill_workers()
 
 
+@contextmanager
+def signals_blocked() -> Iterator[None]:
+    """New workers inherit the block, which covers them until they ignore signals."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def start_loading(loader: Any) -> Any:
     """An iterator over its batches."""
     if loader.num_workers == 0:  # The loader would only add its own cost.
@@ -49,11 +67,14 @@ def start_loading(loader: Any) -> Any:
     if world.size > 1:
         time.sleep(0.005)  # Before Python 3.12, a fork can hang while gloo is busy.
     atexit.register(end_workers)
-    if not hasattr(signal, "pthread_sigmask"):
-        return iter(loader)
-    # New workers inherit the block, which covers them until they ignore signals.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, stop.signals)
-    try:
-        return iter(loader)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    with signals_blocked():
+        loaded = iter(loader)
+    open_loaders.add(loaded)
+    return loaded
+
+
+def close_loaders() -> None:
+    """A traceback or a cycle would keep them, and so their workers, after `main`."""
+    for loaded in list(open_loaders):
+        loaded._shutdown_workers()
+    open_loaders.clear()

@@ -88,6 +88,11 @@ class MovingAverage:
         weights.update(self.fitted_vectors())
         return weights
 
+    def averaged_model(self) -> nn.Module:
+        """Once training has ended, the model takes the average for good."""
+        self.model.load_state_dict(self.averaged_weights())
+        return self.model
+
     def state_dict(self) -> State:
         """The trained weights, since a checkpoint's own are the average."""
         raw = {name: self.raw[name].detach() for name in self.average}

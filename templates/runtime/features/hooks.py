@@ -5,7 +5,7 @@ import io
 import itertools
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +18,8 @@ from torch.utils.data import DataLoader
 
 from parts.base.devices import to_cpu
 from parts.files.unpickling import load_safely
+from parts.training.buffers import left_as_it_was
+from parts.training.hook_records import HookRecords
 from parts.training.hooks import placed, placement_of, stateful_hooks
 from parts.training.losses import scalars
 from runtime.core.names import State, log
@@ -75,6 +77,7 @@ class Runner:
         data_loader: LoaderView,
         progress: Progress,
         work_dir: Path,
+        averaging: Callable[[], Any] | None = None,
     ) -> None:
         if not hasattr(model, "module"):
             vars(model)["module"] = model  # mmcv's model was always wrapped.
@@ -89,6 +92,18 @@ class Runner:
         self.metrics: dict[str, float] = {}
         self.meta: State = {}
         self.log_buffer = LogBuffer()
+        self._averaging = averaging
+        self._records = HookRecords(work_dir, world.rank)
+        self.log = self._records.log
+        self.log_image = self._records.log_image
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """After the block, the model's weights, buffers and modes are as they were."""
+        if not self._averaging:
+            sys.exit("runner.averaged() needs `ema` among the spec's `hooks`.")
+        with left_as_it_was(self.model), self._averaging():
+            yield
 
     @cached_property
     def outputs(self) -> Any:
@@ -108,7 +123,7 @@ class Runner:
 
     def take_additions(self) -> State:
         """What the hooks have added to the log since the step before."""
-        values = self.log_buffer.output
+        values = self.log_buffer.output | self._records.take_from_step()
         self.log_buffer.output = {}
         if self._latest and vars(self).get("outputs"):
             log_vars = self.outputs.get("log_vars", {})
@@ -138,11 +153,12 @@ class Hooks:
         self.has_schedule = has_schedule
         self.train_loader = runner.data_loader
         self.resumed: State = {}
+        self.write: Any = None  # into the log, once the opening stages are over
         self.own_weights: State = {}  # in the checkpoint, but not yet in the model
         for group in groups_of(runner.optimizer):
             group.setdefault("initial_lr", group["lr"])
         self.initial_rates = self.rates()
-        stages = ["before_run", "after_run", "after_evaluate"]
+        stages = ["before_run", "after_run", "after_evaluate", "after_update"]
         for when, unit in itertools.product(("before", "after"), ("epoch", "iter")):
             stages += [f"{when}_{mode}{unit}" for mode in ("", "train_", "val_")]
         for hook in hooks:
@@ -174,7 +190,9 @@ class Hooks:
     def call(self, stage: str, among: slice = slice(None)) -> None:
         """A hook may have `after_iter` in place of `after_train_iter`, and so on."""
         self.set_counters(stage)
-        if not stage.endswith("iter"):
+        records = self.runner._records
+        records.is_in_step = stage.endswith(("train_iter", "update"))
+        if not stage.endswith(("iter", "update")):
             reseed(self.seed, stage, self.progress.iteration, world.rank)
         general = stage.replace("train_", "").replace("val_", "")
         for hook in self.hooks[among]:
@@ -184,6 +202,8 @@ class Hooks:
                     method(self.runner)
             elif method:
                 method(self.runner)
+        if self.write:
+            records.flush(self.progress.iteration, self.write)
 
     @contextmanager
     def keeping_rates(self, hook: Any) -> Iterator[None]:
@@ -204,7 +224,7 @@ class Hooks:
         if on_any_rank(bool(self.runner.should_stop)):
             self.progress.end_early()
 
-    def begin(self) -> None:
+    def begin(self, write: Callable[[str, State], None]) -> None:
         """Call the opening stages. After a resume they repeat, but change no state."""
         model = self.runner.model
         weights = copy.deepcopy(model.state_dict()) if self.resumed else {}
@@ -217,6 +237,9 @@ class Hooks:
         elif not self.progress.between_epochs:
             self.call("before_train_epoch")
         self.undo_opening()
+        self.write = write
+        if self.progress.iteration:
+            self.runner._records.forget()
         if self.resumed:
             outcome = model.load_state_dict(weights | self.own_weights, strict=False)
             if unknown := outcome.unexpected_keys:

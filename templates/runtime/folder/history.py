@@ -74,6 +74,7 @@ class History:
         self.rates: State = {}  # of the latest step
         self.sizes: dict[str, int] = {}  # of the logs, at the checkpoint
         self.track: Callable[[State], None] | None = None
+        self.observe: Callable[[list[Any]], None] | None = None  # the logged steps
 
     def open(self) -> None:
         on_main(lambda: rewind_logs(self.folder, self.sizes))
@@ -121,6 +122,8 @@ class History:
         """One line, with the means over the samples and ranks since the last one."""
         steps = self.gather_steps()
         self.require_finite(steps)
+        if self.observe:
+            self.observe(steps)
         values = self.rates | mean_losses(steps) | counts
         now = time.perf_counter()
         values["time"] = (now - self.logged_at) / len(self.waits)
@@ -137,7 +140,7 @@ class History:
         self.folder.write_json("metrics.json", metrics)
         self.write("val", metrics, describe(headline(metrics)))
 
-    def write(self, mode: str, values: State, text: str) -> None:
+    def write(self, mode: str, values: State, text: str = "") -> None:
         """As in mmcv's logs, `epoch` and `iter` count from 1."""
         progress = self.progress
         has_ended_epoch = progress.between_epochs and progress.iteration > 0
@@ -152,7 +155,7 @@ class History:
             append_record(self.folder, record)
             if self.track:
                 self.track(record)
-        log.info(f"{mode} epoch {epoch}  iter {inner}  {text}")
+        log.info(f"{mode} epoch {epoch}  iter {inner}  {text or describe(values)}")
 
     def state_dict(self) -> State:
         logs = self.folder.path.glob("*.log*")

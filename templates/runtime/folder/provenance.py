@@ -4,7 +4,6 @@ import json
 import os
 import platform
 import subprocess
-import sys
 import time
 import zlib
 from contextlib import suppress
@@ -67,7 +66,7 @@ def record_start(
     commit = git("rev-parse", "HEAD").decode().strip() or None
     dirty = commit and bool(git("status", "--porcelain", "--untracked-files=no"))
     start = {
-        "command": sys.argv,
+        "command": folder.command,
         "flags": folder.secrets.public(flags),
         "commit": commit,
         "dirty": dirty,

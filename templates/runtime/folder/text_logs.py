@@ -9,6 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from parts.base.warning import warn_once
 from parts.records.secrets import Secrets
 from runtime.core.names import State, log
 from runtime.core.world import world
@@ -50,6 +51,9 @@ def logging_to(path: Path, secrets: Secrets, level: str) -> Iterator[None]:
             log.removeHandler(each)
             with suppress(OSError):  # A full disk has been named already.
                 each.close()
+        log.setLevel(logging.NOTSET)
+        log.propagate = True
+        warn_once.cache_clear()
 
 
 def log_evaluations_to(path: Path) -> None:

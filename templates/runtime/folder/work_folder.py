@@ -1,6 +1,5 @@
 """Holding the work folder, and saying there how the run stands."""
 
-import atexit
 import json
 import os
 import platform
@@ -15,6 +14,7 @@ from typing import Any
 
 from parts.records.secrets import Secrets
 from runtime.core.names import log
+from runtime.core.stopping import is_interactive
 from runtime.core.world import on_main, world
 from runtime.folder.files import write_bytes
 from runtime.folder.text_logs import logging_to
@@ -38,11 +38,11 @@ def is_run_file(file: str, folder: str) -> bool:
     return is_there and bool(RUN_FILES.fullmatch(path.name))
 
 
-def scratch_folder(parent: str | None = None) -> Path:
-    """The same one on all ranks. It is removed when the process ends."""
-    scratch = TemporaryDirectory(prefix="smoke_", dir=parent)
-    atexit.register(scratch.cleanup)
-    return Path(world.gather(scratch.name)[0])
+@contextmanager
+def scratch_folder(parent: str | None = None) -> Iterator[Path]:
+    """The same one on all ranks."""
+    with TemporaryDirectory(prefix="trial_", dir=parent) as scratch:
+        yield Path(world.gather(scratch)[0])
 
 
 class WorkFolder:
@@ -51,6 +51,7 @@ class WorkFolder:
     def __init__(self, path: Path, secrets: Secrets) -> None:
         self.path = path
         self.secrets = secrets
+        self.command = sys.argv
         self.cleanup = ExitStack()  # for what must be closed when the job ends
         self.lock_file: int | None = None  # Rank 0 has it.
         self.warnings: list[str] = []  # from before the log was open
@@ -171,6 +172,7 @@ def open_work_folder(
             if folder.is_lost():
                 raise
             record_failure(folder, error)
-            if isinstance(error, Exception) or is_on_all_ranks(error):
+            is_told = isinstance(error, Exception) or is_on_all_ranks(error)
+            if is_told and not is_interactive():  # There, a debugger may want it.
                 sys.exit(1)
             raise

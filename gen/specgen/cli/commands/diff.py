@@ -18,13 +18,20 @@ from specgen.cli.console import PATCHES, show
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("before", metavar="A", help="the old side")
     parser.add_argument("after", metavar="B", help="the new side")
+    parser.add_argument(
+        "-o",
+        "--output",
+        default="generated",
+        metavar="DIR",
+        help="where the scripts' hand edits are recorded (default: generated)",
+    )
     parser.add_argument("--format", choices=["text", "markdown"], default="text")
 
 
 def run(args: argparse.Namespace) -> int:
     from specgen.review.summaries import as_markdown, as_text
 
-    comparison = specgen.diff(args.before, args.after)
+    comparison = specgen.diff(args.before, args.after, args.output)
     if args.format == "markdown":
         show(as_markdown(comparison), {})
     else:

@@ -4,6 +4,7 @@ any failure everything is as it was.
 
 examples:
   specgen render exp.yaml -o generated
+  specgen render exp.yaml -o generated --merge   # keep hand edits, in edits.patch
   specgen render specs -o generated --check   # in CI: write nothing, fail on drift
   specgen render specs -o generated --prune   # also drop scripts of deleted specs
 """
@@ -19,7 +20,8 @@ from specgen.output.cores import usable_cores
 REMEDIES = {
     "missing": "`specgen render` writes missing and stale files",
     "stale": "`specgen render` writes missing and stale files",
-    "edited": "move an edit into the spec or a copy; `--force` then overwrites it, with a backup",
+    "edited": "`--merge` keeps and records hand edits; `--force` overwrites them, with a backup",
+    "conflicted": "resolve the conflict markers, and run `specgen render --merge`",
     "orphaned": "`--prune` removes orphaned files, unless they were changed by hand",
     "taken": "give one of two specs of the same name another `name`",
 }
@@ -30,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("specs", nargs="+", metavar="SPEC", help="a spec, or a folder of specs")
     add("-o", "--output", default="generated", metavar="DIR", help="default: generated")
     add("--check", action="store_true", help="write nothing; show the drift and fail")
+    add("--merge", action="store_true", help="keep hand edits, and record them")
     add("--force", action="store_true", help="overwrite hand edits, keeping a backup")
     add("--prune", action="store_true", help="remove unedited scripts without a spec")
     add(
@@ -57,12 +60,21 @@ def check(args: argparse.Namespace) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.check and (args.force or args.prune):
-        args.wrong_usage("--check writes nothing, so it takes no --force or --prune")
+    if args.check and (args.force or args.prune or args.merge):
+        args.wrong_usage(
+            "--check writes nothing, so it takes no --force, --prune or --merge"
+        )
+    if args.force and args.merge:
+        args.wrong_usage("--force drops hand edits and --merge keeps them: give one")
     if args.check:
         return check(args)
     outcomes = specgen.render_into(
-        args.specs, args.output, force=args.force, prune=args.prune, jobs=args.jobs
+        args.specs,
+        args.output,
+        force=args.force,
+        prune=args.prune,
+        merge=args.merge,
+        jobs=args.jobs,
     )
     show_warnings(args.specs, args.output)
     for outcome in outcomes:
@@ -72,7 +84,9 @@ def run(args: argparse.Namespace) -> int:
     if names := [each.path.parent.name for each in outcomes if each.could_be_plain]:
         which = listing(names) if len(names) <= 3 else f"{len(names)} of these"
         show(f"note: `script: plain` would serve {which}, with a far shorter script")
-    if any(outcome.action == "kept" for outcome in outcomes):
+    actions = {outcome.action for outcome in outcomes}
+    if "kept" in actions:
         warn(f"help: {REMEDIES['orphaned']}")
-        return 1 if args.prune else 0
-    return 0
+    if "conflict" in actions:
+        warn(f"help: {REMEDIES['conflicted']}")
+    return int("conflict" in actions or ("kept" in actions and args.prune))
