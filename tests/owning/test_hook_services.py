@@ -10,6 +10,7 @@ from PIL import Image
 from lab import ROOT, VAL, assert_same, call
 from parts.training.hook_records import HookRecords, logged_image
 from task_specs import TASKS
+from toys.faults import read_trace
 
 HOOKS = """
 import torch
@@ -126,7 +127,7 @@ def test_overfitting_scores_the_batches_that_it_trains_on(lab):
     result = script.run("--overfit", 2, ranks=2, env={"TRACE": trace})
     assert re.search(r"The loss fell from .* in 200 steps on 16 samples", result.output)
     assert re.findall(r"val epoch .* top1 (\S+)", result.output)[-1] == "1"
-    assert len(trace.read_text().splitlines()) == 2 * 16
+    assert len(read_trace(trace, "load 0")) == 2 * 16
     assert not result.folder.exists()
     stuck = lab.script(optimizer__lr=1e-7).run("--overfit", 1)
     assert "did NOT fall" in stuck.output

@@ -168,7 +168,10 @@ def test_the_job_file_is_merged_and_diff_shows_the_edits(project):
     project.edit(SCRIPT, "def build_model", "# mine\ndef build_model")
     project.edit("specs/a.yaml", "time: 5", "time: 7")
     project.run(*MERGE)
-    assert "module load cuda" in job.read_text() and "--time=7" in job.read_text()
+    fresh = specgen.render("specs/a.yaml")["train.sbatch"]
+    assert job.read_text() == fresh.replace(
+        "export OMP", "module load cuda\nexport OMP"
+    )
     shown = project.run("diff", "HEAD:specs", "specs").out
     assert "\n+module load cuda\n" in shown and "\n+# mine\n" in shown
     project.write("specs/a.yaml")
@@ -214,28 +217,32 @@ def test_edits_survive_any_changes_kills_and_full_disks(project, own_cache, seed
     draw, marks = random.Random(seed), []
     project.write("specs/a.yaml", PLAIN)
     project.run(*RENDER)
-    for turn in range(6):
+    for _ in range(6):
         lines = SCRIPT.read_text().splitlines(keepends=True)
-        marks.append(f"# edit {turn}\n")
+        marks.append(f"# edit {len(marks)}\n")
         lines.insert(draw.randrange(60, 180), marks[-1])
         SCRIPT.write_text("".join(lines), newline=draw.choice(["\n", "\r\n"]))
         for _ in range(draw.randint(0, 2)):
             project.write("specs/a.yaml", PLAIN + draw.choice(CHANGES))
             fault, before = draw.choice(["kill", "full disk"]), project.snapshot()
-            status = with_fault(MERGE, draw.randint(1, 4), fault)
+            status = with_fault(MERGE, draw.randint(1, 5), fault)
             assert status in (0, 1, -signal.SIGKILL)
             assert all(mark in SCRIPT.read_text() for mark in marks)
             if status == 1 and "<<<<<<<" not in SCRIPT.read_text():
                 assert project.snapshot() == before
+            if draw.random() < 0.5:
+                marks.append(f"# edit {len(marks)}\n")
+                SCRIPT.write_text(SCRIPT.read_text() + marks[-1])
         change = draw.choice(CHANGES)
         project.write("specs/a.yaml", PLAIN + change)
         while with_fault(MERGE, 0, None) == 1:
             assert specgen.check("specs", "generated")
             resolve(marks)
         found = SCRIPT.read_text()
-        assert sorted(re.findall(r"# edit \d\n", found)) == marks
-        assert re.sub(r"# edit \d\n", "", found) == render_of(change, specgen.render)
+        assert sorted(re.findall(r"# edit \d+\n", found)) == sorted(marks)
+        assert re.sub(r"# edit \d+\n", "", found) == render_of(change, specgen.render)
         assert not specgen.check("specs", "generated")
+        assert not (SCRIPT.parent / ".rendering.json").exists()
 
 
 def resolve(marks):

@@ -1,6 +1,5 @@
 """Finding the render that an edited script began as. Its hash is in the manifest."""
 
-import json
 import os
 import zlib
 from collections.abc import Iterator
@@ -11,15 +10,11 @@ from platformdirs import user_cache_path
 
 from specgen.checks.experiment import load_experiment
 from specgen.emit.rendering import render_files
-from specgen.language.diagnostics import Place, Problem, SpecError
+from specgen.language.diagnostics import Place, SpecError
 from specgen.language.sources import spec_text
 from specgen.output.edits import EDITS, with_newlines
 from specgen.output.git import patched, revisions_of, stored
 from specgen.output.manifest import digest
-
-JOURNAL = ".rendering.json"
-# For each file, the render that each of its contents began as, by their hashes.
-Journal = dict[str, dict[str, str]]
 
 
 def kept_copy(checksum: str) -> Path:
@@ -84,13 +79,3 @@ def find_base(
     )
     candidates = (text for source in sources for text in source if text is not None)
     return next((text for text in candidates if digest(text) == checksum), None)
-
-
-def read_journal(folder: Path) -> Journal:
-    """A render writes it before it replaces a script, and removes it at its end."""
-    try:
-        return dict(json.loads((folder / JOURNAL).read_bytes()))
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError, TypeError) as error:
-        raise SpecError(Problem(f"cannot read `{folder / JOURNAL}`: {error}")) from None

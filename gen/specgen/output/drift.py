@@ -8,7 +8,6 @@ from pathlib import Path
 
 from specgen.checks.experiment import load_experiment
 from specgen.language.diagnostics import Problem, SpecError
-from specgen.output.bases import read_journal
 from specgen.output.batch import Rendered
 from specgen.output.edits import (
     EDITABLE,
@@ -19,10 +18,9 @@ from specgen.output.edits import (
     with_newlines,
 )
 from specgen.output.git import patched
+from specgen.output.journal import bases_in_journal
 from specgen.output.manifest import MANIFEST, Manifest, digest, read_manifest
 from specgen.output.patches import unified_diff
-
-CUT_SHORT = "a render of it was cut short, and it has been changed since"
 
 
 class State(Enum):
@@ -97,17 +95,6 @@ def leftovers(folder: Path, hashes: dict[str, str], reason: str) -> Iterator[Dri
             yield Drift(folder / name, State.ORPHANED, remark, is_ours, found, None)
 
 
-def origin(found: bytes | None, recorded: str, journal: dict[str, str]) -> str:
-    """The hash of the render that a file began as. Empty where that is not known.
-
-    After a kill the manifest may lag behind the file, and the journal tells.
-    """
-    if found is None or not journal:
-        return recorded
-    bases = set(journal.values())
-    return journal.get(digest(found), bases.pop() if len(bases) == 1 else "")
-
-
 def judged(drift: Drift, spec: Path, owner: Path | None) -> Drift | None:
     """`drift` takes the file for edited. None if it is as it should be."""
     fresh = with_newlines((drift.fresh or "").encode())
@@ -145,24 +132,27 @@ def judged(drift: Drift, spec: Path, owner: Path | None) -> Drift | None:
     return stale
 
 
-def drift_of(rendered: Rendered, folder: Path) -> Iterator[Drift]:
+def drift_of(
+    rendered: Rendered, folder: Path, drops_edits: bool = False
+) -> Iterator[Drift]:
+    """With `drops_edits`, those that are recorded count as drift too."""
     record = read_manifest(folder)
     hashes = record.hashes if record else {}
     owner = rival(record, rendered)
     edits = sections(content_of(folder / EDITS) or b"")
-    journal = read_journal(folder)
+    bases = hashes | bases_in_journal(folder)
     for name, fresh in rendered.files.items():
         found = content_of(folder / name)
-        base = origin(found, hashes.get(name, ""), journal.get(name, {}))
+        base = bases.get(name, "")
         reason = "it was changed by hand" if base else f"{MANIFEST} has no record of it"
-        if name in journal and not base:
-            reason = CUT_SHORT
         own = edits.get(name, b"")
         edited = Drift(
             folder / name, State.EDITED, reason, False, found, fresh, base, own
         )
         if drift := judged(edited, rendered.spec, owner):
             yield drift
+        elif own and drops_edits:
+            yield edited
     dropped = {name: hashes[name] for name in hashes if name not in rendered.files}
     yield from leftovers(folder, dropped, f"`{rendered.spec}` no longer renders it")
 

@@ -1,17 +1,16 @@
 """What a render changes in one experiment's folder."""
 
 import itertools
-import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from specgen.language.diagnostics import Problem, SpecError
-from specgen.output.bases import JOURNAL, read_journal
 from specgen.output.batch import Rendered
-from specgen.output.drift import CUT_SHORT, Drift, State, content_of, drift_of, rival
+from specgen.output.drift import Drift, State, content_of, drift_of, rival
 from specgen.output.edits import EDITS, joined_sections, sections
+from specgen.output.journal import Journal
 from specgen.output.manifest import (
     MANIFEST,
     digest,
@@ -20,6 +19,7 @@ from specgen.output.manifest import (
     read_manifest,
 )
 from specgen.output.merging import merge_edits
+from specgen.output.transaction import Content
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,6 @@ def refusal(drift: Drift) -> Problem:
     hint = "`--check` shows the difference, and `--force` drops it but keeps a backup"
     if drift.can_be_merged:
         hint = f"`--merge` keeps the edits. {hint}"
-    elif drift.reason == CUT_SHORT:
-        hint = f"undo that change, render, and make it again. Or else: {hint}"
     elif drift.state is State.TAKEN:
         hint = "give one of the two specs another `name`"
     elif drift.state is State.CONFLICTED:
@@ -68,22 +66,26 @@ class FolderUpdate:
 
     rendered: Rendered
     folder: Path
-    contents: dict[Path, bytes | None] = field(default_factory=dict)
+    contents: dict[Path, Content] = field(default_factory=dict)
     outcomes: dict[Path, Outcome] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.edits = sections(content_of(self.folder / EDITS) or b"")
         self.earlier_edits = joined_sections(self.edits)
-        self.journal = read_journal(self.folder)
+        self.journal = Journal(self.folder)
         for name in self.rendered.files:
             self.outcomes[self.folder / name] = Outcome(self.folder / name, "unchanged")
 
     def write(self, drift: Drift, content: bytes | None) -> None:
-        if drift.found is not None and drift.fresh and content is not None:
-            known = self.journal.setdefault(drift.path.name, {})
-            known[digest(drift.found)] = drift.base
-            known[digest(content)] = digest(drift.fresh.encode())
-        if content != drift.found:
+        if (
+            drift.fresh
+            and content is not None
+            and (drift.found is not None or drift.edits)
+        ):
+            after = digest(drift.fresh.encode())
+            staged = self.journal.stage(drift.path.name, content, drift.base, after)
+            self.contents[drift.path] = staged
+        else:
             self.contents[drift.path] = content
 
     def overwrite(self, drift: Drift) -> None:
@@ -104,7 +106,10 @@ class FolderUpdate:
 
     def keep_edits(self, drift: Drift, takes_new_edits: bool) -> None:
         result = merge_edits(drift, self.rendered.spec, takes_new_edits)
-        self.write(drift, result.content)
+        if result.content != drift.found or drift.base != digest(
+            (drift.fresh or "").encode()
+        ):
+            self.write(drift, result.content)
         self.edits[drift.path.name] = result.edits
         if result.has_conflicts:
             self.outcomes[drift.path] = Outcome(drift.path, "conflict")
@@ -113,7 +118,7 @@ class FolderUpdate:
 
     def plan(self, force: bool, takes_new_edits: bool) -> None:
         problems = []
-        for drift in drift_of(self.rendered, self.folder):
+        for drift in drift_of(self.rendered, self.folder, drops_edits=force):
             if drift.is_ours or force:
                 self.overwrite(drift)
             elif drift.can_be_merged and (takes_new_edits or drift.edits):
@@ -123,12 +128,9 @@ class FolderUpdate:
         if problems:
             raise SpecError(*problems)
 
-    def changes(self) -> dict[Path, bytes | None]:
+    def changes(self) -> dict[Path, Content]:
         """In an order that a kill may cut short anywhere."""
-        changes: dict[Path, bytes | None] = {}
-        if self.journal and self.contents:
-            changes[self.folder / JOURNAL] = json.dumps(self.journal).encode()
-        changes |= self.contents
+        changes = self.journal.opening() | self.contents
         if (edits := joined_sections(self.edits)) != self.earlier_edits:
             path = self.folder / EDITS
             changes[path] = edits or None

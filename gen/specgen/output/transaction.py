@@ -8,6 +8,8 @@ from pathlib import Path
 
 from specgen.language.diagnostics import Problem, SpecError
 
+Content = bytes | Path | None  # a file's bytes, a file to move in its place, or none
+
 
 def make_folder(folder: Path, undo: ExitStack) -> None:
     if not folder.is_dir():
@@ -20,13 +22,15 @@ def make_folder(folder: Path, undo: ExitStack) -> None:
                 raise
 
 
-def change(path: Path, content: bytes | None, undo: ExitStack) -> Path:
+def change(path: Path, content: Content, undo: ExitStack) -> Path:
     """Returns where the file's old content waits until all changes are made."""
     old, new = (path.with_name(f".{path.name}.{os.getpid()}.{end}") for end in "01")
     make_folder(path.parent, undo)
     for scratch in (old, new):
         undo.callback(scratch.unlink, missing_ok=True)
-    if content is not None:
+    if isinstance(content, Path):
+        new = content
+    elif content is not None:
         new.write_bytes(content)
     if os.path.lexists(path):
         shutil.copy2(path, old, follow_symlinks=False)
@@ -39,11 +43,13 @@ def change(path: Path, content: bytes | None, undo: ExitStack) -> Path:
         path.unlink()
     else:
         new.replace(path)
+    if isinstance(content, Path):  # Whoever staged it may go by its presence.
+        undo.callback(content.touch)
     return old
 
 
 def change_files(
-    contents: Mapping[Path, bytes | None], hint: str | None = "nothing was changed"
+    contents: Mapping[Path, Content], hint: str | None = "nothing was changed"
 ) -> None:
     """None removes a file. After an error or Ctrl-C, everything is as it was."""
     copies = []

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from specgen.language.diagnostics import Problem, SpecError
-from specgen.output.bases import JOURNAL, keep_render
+from specgen.output.bases import keep_render
 from specgen.output.batch import Rendered
 from specgen.output.discover import all_or_errors
 from specgen.output.drift import orphans
@@ -14,7 +14,7 @@ from specgen.output.folder_update import FolderUpdate, Outcome
 from specgen.output.manifest import (
     MANIFEST,
 )
-from specgen.output.transaction import change_files
+from specgen.output.transaction import Content, change_files
 
 
 def planned(
@@ -48,7 +48,7 @@ def update_output(
     leaves_conflicts: bool = True,
 ) -> list[Outcome]:
     updates = all_or_errors(planned(each, output, force, merge) for each in rendered)
-    contents: dict[Path, bytes | None] = {}
+    contents: dict[Path, Content] = {}
     outcomes: dict[Path, Outcome] = {}
     for update in updates:
         contents |= update.changes()
@@ -70,7 +70,7 @@ def update_output(
             keep_render(each.files[name].encode())
     change_files(contents)
     for update in updates:
-        (update.folder / JOURNAL).unlink(missing_ok=True)
+        update.journal.close()
     for folder in pruned:
         with suppress(OSError):  # Whatever else lies in it is the user's.
             folder.rmdir()
