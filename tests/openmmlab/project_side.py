@@ -184,7 +184,14 @@ def logged(folder, output, name, *arguments):
     globals()[name](*arguments)
 
 
+def stay_on_loopback(event, arguments):
+    """A config may name weights to download, in a place that `stock` does not know."""
+    if event == "socket.getaddrinfo" and arguments[0] not in (None, "localhost", "127.0.0.1"):
+        raise RuntimeError(f"It would download from {arguments[0]}.")
+
+
 if __name__ == "__main__":
+    sys.addaudithook(stay_on_loopback)
     for part in ("models", "datasets", "apis"):
         importlib.import_module(f"{PACKAGE}.{part}")
     answers = os.fdopen(int(sys.argv[2]), "w", buffering=1)

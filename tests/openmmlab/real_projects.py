@@ -55,11 +55,12 @@ class Project:
         config = read_config(self.configs / name)
         config["load_from"] = None
         for part in dictionaries(config):
-            starts = part.get("init_cfg")
-            if isinstance(starts, dict) and starts.get("type") == "Pretrained":
+            starts = dictionaries(part.get("init_cfg"))
+            if any(s.get("type") == "Pretrained" or "checkpoint" in s for s in starts):
                 part["init_cfg"] = None
-            if isinstance(part.get("pretrained"), str):
-                part["pretrained"] = None
+            for key in ("pretrained", "teacher_ckpt"):
+                if isinstance(part.get(key), str):
+                    part[key] = None
             for key in part.keys() & {"workers_per_gpu", "num_workers"}:
                 part[key] = 0
             if "persistent_workers" in part or "num_workers" in part:

@@ -79,6 +79,8 @@ def trial(project, config, home):
         return "trains", "; ".join(imported.todos)
     if OUT_OF_MEMORY.search(output):
         return TOO_LARGE, last_words(output)
+    if "implementation for device cpu not found" in output:
+        return "needs an operator that mmcv has only for GPUs", last_words(output)
     if last_words(output).startswith("FileNotFoundError") and "data/" in output:
         return "needs data for which there is no toy set", last_words(output)
     is_possible, theirs = project.attempt(home, "finite_training", "config.py")
