@@ -49,7 +49,7 @@ from torch import distributed as dist
 from torch.nn.functional import embedding
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, get_worker_info
 from torchvision import tv_tensors
 from torchvision.models import resnet18
 from torchvision.models.detection import FasterRCNN
@@ -166,6 +166,7 @@ def train(model: nn.Module) -> nn.Module:
     classes = with_background(class_names(train_set))
     share_classes(train_set, classes)  # It may join sets that number them differently.
     share_classes(val_set, classes)
+    require_other_files(train_set, val_set, "data.val")
     steps = math.ceil(len(train_set) / (BATCH_SIZE * RANKS))  # in an epoch
     best = Best(BEST_METRIC, BEST_RULE)
     state = {"state_dict": model, "optimizer": optimizer, "best": best}
@@ -513,6 +514,58 @@ def list_images(root: Path) -> list[Path]:
             f"{root} holds no images." if root.is_dir() else f"{root} is no folder."
         )
     return paths
+
+
+def name_in(entry: Any) -> str:
+    """An entry's file, or else its first text. Empty if it has neither."""
+    fields = list(entry.values()) if isinstance(entry, Mapping) else entry
+    fields = fields if isinstance(fields, (tuple, list)) else [entry]
+    paths = (getattr(field, "path", field) for field in fields)
+    texts = [str(path) for path in paths if isinstance(path, (str, os.PathLike))]
+    return max(texts, key=lambda text: "." in text, default="")
+
+
+def listings_of(dataset: Any) -> Iterator[Any]:
+    """Its attributes, and the columns of its tables, that have an entry a sample."""
+    owner = getattr(dataset, "reader", dataset)  # as in timm
+    for value in getattr(owner, "__dict__", {}).values():
+        is_table = hasattr(value, "iloc") and hasattr(value, "columns")  # of pandas
+        for entries in (value[n] for n in value.columns) if is_table else [value]:
+            is_array = isinstance(entries, np.ndarray) or hasattr(entries, "iloc")
+            is_row = isinstance(entries, (list, tuple)) or (is_array and entries.ndim)
+            if is_row and len(entries) == len(dataset):
+                yield entries
+
+
+def sample_names(dataset: Any) -> list[str]:
+    """Each sample's file or id, if the dataset keeps a list of them."""
+    if isinstance(dataset, ConcatDataset):
+        names = [name for part in dataset.datasets for name in sample_names(part)]
+        return names if len(names) == len(dataset) else []
+    if isinstance(dataset, Subset):
+        whole = sample_names(dataset.dataset)
+        return [whole[index] for index in dataset.indices] if whole else []
+    found = []
+    for entries in listings_of(dataset):
+        if not all(map(name_in, entries[:100])):
+            continue
+        names = [name_in(entry) for entry in entries]
+        are_files = all("." in name for name in names)
+        distinct = len(set(names))
+        if are_files or distinct == len(names):  # Other texts may be labels.
+            found.append((distinct, are_files, names))
+    return max(found, key=lambda listing: listing[:2])[2] if found else []
+
+
+def require_other_files(train_set: Any, dataset: Any, key: str) -> None:
+    """To score only training images is a choice. To score some among others is a leak."""
+    own = {os.path.abspath(name) for name in sample_names(dataset)}
+    shared = sorted(own.intersection(map(os.path.abspath, sample_names(train_set))))
+    if shared and len(shared) < len(own):
+        found = f"{len(shared)} of the {len(own)} images of {key} are in data.train too"
+        sys.exit(f"{found}, such as {shared[0]}. Take them out of one of the two.")
+    if shared:
+        warn_once(f"All images of {key} are in data.train too.")
 
 
 def classes_of(dataset: Any, target_key: str = "") -> list[str]:

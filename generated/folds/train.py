@@ -415,6 +415,47 @@ def warn_once(text: str) -> None:
 # --- Datasets ---
 
 
+def name_in(entry: Any) -> str:
+    """An entry's file, or else its first text. Empty if it has neither."""
+    fields = list(entry.values()) if isinstance(entry, Mapping) else entry
+    fields = fields if isinstance(fields, (tuple, list)) else [entry]
+    paths = (getattr(field, "path", field) for field in fields)
+    texts = [str(path) for path in paths if isinstance(path, (str, os.PathLike))]
+    return max(texts, key=lambda text: "." in text, default="")
+
+
+def listings_of(dataset: Any) -> Iterator[Any]:
+    """Its attributes, and the columns of its tables, that have an entry a sample."""
+    owner = getattr(dataset, "reader", dataset)  # as in timm
+    for value in getattr(owner, "__dict__", {}).values():
+        is_table = hasattr(value, "iloc") and hasattr(value, "columns")  # of pandas
+        for entries in (value[n] for n in value.columns) if is_table else [value]:
+            is_array = isinstance(entries, np.ndarray) or hasattr(entries, "iloc")
+            is_row = isinstance(entries, (list, tuple)) or (is_array and entries.ndim)
+            if is_row and len(entries) == len(dataset):
+                yield entries
+
+
+def sample_names(dataset: Any) -> list[str]:
+    """Each sample's file or id, if the dataset keeps a list of them."""
+    if isinstance(dataset, ConcatDataset):
+        names = [name for part in dataset.datasets for name in sample_names(part)]
+        return names if len(names) == len(dataset) else []
+    if isinstance(dataset, Subset):
+        whole = sample_names(dataset.dataset)
+        return [whole[index] for index in dataset.indices] if whole else []
+    found = []
+    for entries in listings_of(dataset):
+        if not all(map(name_in, entries[:100])):
+            continue
+        names = [name_in(entry) for entry in entries]
+        are_files = all("." in name for name in names)
+        distinct = len(set(names))
+        if are_files or distinct == len(names):  # Other texts may be labels.
+            found.append((distinct, are_files, names))
+    return max(found, key=lambda listing: listing[:2])[2] if found else []
+
+
 def targets_of(dataset: Any) -> Any:
     """An array with a row for each sample, or None where the dataset lists none."""
     if isinstance(dataset, ConcatDataset):
@@ -501,34 +542,9 @@ def classes_of(dataset: Any, target_key: str = "") -> list[str]:
     return []
 
 
-def file_name_in(entry: Any) -> str:
-    """Empty for an entry that names no file."""
-    first = entry[0] if isinstance(entry, (tuple, list)) and entry else entry
-    path = getattr(first, "path", first)
-    is_file = isinstance(path, os.PathLike) or (isinstance(path, str) and "." in path)
-    return str(path) if is_file else ""
-
-
-def file_names(dataset: Any) -> list[str]:
-    """Each sample's file, if the dataset or its reader keeps a list of them."""
-    if isinstance(dataset, ConcatDataset):
-        names = [name for part in dataset.datasets for name in file_names(part)]
-        return names if len(names) == len(dataset) else []
-    if isinstance(dataset, Subset):
-        whole = file_names(dataset.dataset)
-        return [whole[index] for index in dataset.indices] if whole else []
-    owner = getattr(dataset, "reader", dataset)  # as in timm
-    listings = []
-    for entries in getattr(owner, "__dict__", {}).values():
-        is_listing = isinstance(entries, (list, tuple)) and len(entries) == len(dataset)
-        if is_listing and all(map(file_name_in, entries[:100])):
-            listings.append([file_name_in(entry) for entry in entries])
-    return max(listings, key=lambda names: len(set(names)), default=[])
-
-
 def groups_in_file_names(pattern: str, dataset: Any) -> list[str]:
     """What the pattern finds, or its first parentheses. With a `/`, it sees folders."""
-    paths = [name.replace(os.sep, "/") for name in file_names(dataset)]
+    paths = [name.replace(os.sep, "/") for name in sample_names(dataset)]
     if not paths:
         sys.exit("data.val.group.pattern needs a dataset with a list of its files.")
     groups = []
@@ -538,6 +554,14 @@ def groups_in_file_names(pattern: str, dataset: Any) -> list[str]:
             sys.exit(f"data.val.group.pattern finds nothing in {path}.")
         groups.append(found[1] if found.groups() else found[0])
     return groups
+
+
+def plain_id(value: Any) -> Any:
+    """Two tensors are different keys, even where they hold the same number."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if value is None or (isinstance(value, float) and np.isnan(value)):
+        sys.exit(f"data.val.group gave {value} for a sample. Each one needs a group.")
+    return tuple(map(plain_id, value)) if isinstance(value, (list, tuple)) else value
 
 
 def deal_samples(strata: Any, fraction: float, folds: int, generator: Any) -> Any:
@@ -569,13 +593,19 @@ def deal_groups(
     held = [dict.fromkeys(totals, 0) for _ in shares]
     filled = [0] * len(shares)
     fold_of = np.zeros(len(sizes), int)
-    for group in in_turn.tolist():
+    # Else each class is rounded alone, and all may be rounded the same way.
+    size_weight = 3 * len(totals) / len(groups) ** 2
+    for turn, group in enumerate(in_turn.tolist()):
         own = contents[group].items()
+        size = int(sizes[group])
+        is_needed = filled.count(0) >= len(sizes) - turn  # by a fold that is empty
         costs = []
         for fold, share in enumerate(shares):
             cost = sum(n * (held[fold][k] + n / 2) / totals[k] ** 2 for k, n in own)
-            costs.append((cost / share, filled[fold] / share, fold))
-        chosen = min(costs)[2]
+            cost += size_weight * size * (filled[fold] + size / 2)
+            if not (is_needed and filled[fold]):
+                costs.append((cost / share, fold))
+        chosen = min(costs)[1]
         fold_of[group] = chosen
         for kind, count in own:
             held[chosen][kind] += count
@@ -638,7 +668,7 @@ class Holdout:
         self.whole = self.built()
         if isinstance(self.whole, IterableDataset) or len(self.whole) < 2:
             sys.exit("`holdout` needs data.train to be an indexed set of samples.")
-        self.names = file_names(self.whole)
+        self.names = sample_names(self.whole)
         order = sorted(range(len(self.names)), key=self.names.__getitem__)
         self.order = np.array(order or range(len(self.whole)))
         self.is_held_out = self.folds_of(fraction, folds, group) == fold
@@ -662,7 +692,7 @@ class Holdout:
         if len(ids) != len(strata):
             sys.exit(f"data.val.group gave {len(ids)} ids for {len(strata)} samples.")
         numbers: dict[Any, int] = {}
-        listed = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+        listed = [plain_id(each) for each in ids]
         groups = [numbers.setdefault(listed[i], len(numbers)) for i in self.order]
         shares = [1 / folds for _ in range(folds)] or [fraction, 1 - fraction]
         return deal_groups(strata, np.array(groups), shares, generator)
@@ -673,7 +703,7 @@ class Holdout:
     def validation_part(self, **changes: Any) -> Any:
         """It is built anew, so that nothing done to the training set reaches it."""
         other = self.built(**changes)
-        if len(other) != len(self.whole) or file_names(other) != self.names:
+        if len(other) != len(self.whole) or sample_names(other) != self.names:
             sys.exit("With data.val.with, data.train must list the same samples.")
         return some_of(other, self.order[self.is_held_out])
 

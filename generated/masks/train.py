@@ -466,6 +466,62 @@ def list_images(root: Path) -> list[Path]:
     return paths
 
 
+def by_stem(
+    paths: Sequence[Path], root: Path | None = None, suffix: str = ""
+) -> dict[str, Path]:
+    """With a `root`, a stem includes the folders below that."""
+    found: dict[str, Path] = {}
+    for path in paths:
+        name = path.relative_to(root or path.parent)
+        stem = name.with_suffix("").as_posix().removesuffix(suffix)
+        if found.setdefault(stem, path) != path:
+            sys.exit(
+                f"{found[stem]} and {path} have one stem, so neither can be paired."
+            )
+    return found
+
+
+def name_in(entry: Any) -> str:
+    """An entry's file, or else its first text. Empty if it has neither."""
+    fields = list(entry.values()) if isinstance(entry, Mapping) else entry
+    fields = fields if isinstance(fields, (tuple, list)) else [entry]
+    paths = (getattr(field, "path", field) for field in fields)
+    texts = [str(path) for path in paths if isinstance(path, (str, os.PathLike))]
+    return max(texts, key=lambda text: "." in text, default="")
+
+
+def listings_of(dataset: Any) -> Iterator[Any]:
+    """Its attributes, and the columns of its tables, that have an entry a sample."""
+    owner = getattr(dataset, "reader", dataset)  # as in timm
+    for value in getattr(owner, "__dict__", {}).values():
+        is_table = hasattr(value, "iloc") and hasattr(value, "columns")  # of pandas
+        for entries in (value[n] for n in value.columns) if is_table else [value]:
+            is_array = isinstance(entries, np.ndarray) or hasattr(entries, "iloc")
+            is_row = isinstance(entries, (list, tuple)) or (is_array and entries.ndim)
+            if is_row and len(entries) == len(dataset):
+                yield entries
+
+
+def sample_names(dataset: Any) -> list[str]:
+    """Each sample's file or id, if the dataset keeps a list of them."""
+    if isinstance(dataset, ConcatDataset):
+        names = [name for part in dataset.datasets for name in sample_names(part)]
+        return names if len(names) == len(dataset) else []
+    if isinstance(dataset, Subset):
+        whole = sample_names(dataset.dataset)
+        return [whole[index] for index in dataset.indices] if whole else []
+    found = []
+    for entries in listings_of(dataset):
+        if not all(map(name_in, entries[:100])):
+            continue
+        names = [name_in(entry) for entry in entries]
+        are_files = all("." in name for name in names)
+        distinct = len(set(names))
+        if are_files or distinct == len(names):  # Other texts may be labels.
+            found.append((distinct, are_files, names))
+    return max(found, key=lambda listing: listing[:2])[2] if found else []
+
+
 def targets_of(dataset: Any) -> Any:
     """An array with a row for each sample, or None where the dataset lists none."""
     if isinstance(dataset, ConcatDataset):
@@ -537,17 +593,6 @@ def share_classes(dataset: Any, classes: Sequence[str]) -> None:
             part.use_classes(classes)
 
 
-def by_stem(paths: Sequence[Path], root: Path, suffix: str = "") -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    for path in paths:
-        stem = path.relative_to(root).with_suffix("").as_posix().removesuffix(suffix)
-        if found.setdefault(stem, path) != path:
-            sys.exit(
-                f"{found[stem]} and {path} have one stem, so neither can be paired."
-            )
-    return found
-
-
 def pair_masks(images: Path, masks: Path, suffix: str) -> list[tuple[Path, Path]]:
     mask_paths = [path for path in list_images(masks) if path.stem.endswith(suffix)]
     image_paths = sorted({*list_images(images)} - {*mask_paths})
@@ -566,8 +611,18 @@ def colour_codes(colours: Any) -> Any:
     return np.asarray(colours, np.int64) @ [65536, 256, 1]
 
 
+def without_alpha(mask: Image.Image) -> Image.Image:
+    """What is transparent is black. A mask with nothing but black is in its alpha."""
+    alpha = mask.getchannel("A")
+    visible = np.asarray(mask.convert("RGB")) * (np.asarray(alpha) > 0)[..., None]
+    is_opaque = np.asarray(alpha).all()
+    return Image.fromarray(visible) if visible.any() or is_opaque else alpha
+
+
 def mask_values(mask: Image.Image, listed: Sequence[Any]) -> Any:
     """Each pixel's number or, where `listed` has colours, the code of its colour."""
+    if mask.mode in ("RGBA", "LA"):
+        mask = without_alpha(mask)
     if any(isinstance(value, (list, tuple)) for value in listed):
         return colour_codes(mask.convert("RGB"))
     if mask.mode == "1" and 255 in listed and 1 not in listed:
@@ -667,29 +722,12 @@ class MaskDataset(Dataset[Any]):
         return image.as_subclass(Tensor), mask.as_subclass(Tensor)
 
 
-def file_name_in(entry: Any) -> str:
-    """Empty for an entry that names no file."""
-    first = entry[0] if isinstance(entry, (tuple, list)) and entry else entry
-    path = getattr(first, "path", first)
-    is_file = isinstance(path, os.PathLike) or (isinstance(path, str) and "." in path)
-    return str(path) if is_file else ""
-
-
-def file_names(dataset: Any) -> list[str]:
-    """Each sample's file, if the dataset or its reader keeps a list of them."""
-    if isinstance(dataset, ConcatDataset):
-        names = [name for part in dataset.datasets for name in file_names(part)]
-        return names if len(names) == len(dataset) else []
-    if isinstance(dataset, Subset):
-        whole = file_names(dataset.dataset)
-        return [whole[index] for index in dataset.indices] if whole else []
-    owner = getattr(dataset, "reader", dataset)  # as in timm
-    listings = []
-    for entries in getattr(owner, "__dict__", {}).values():
-        is_listing = isinstance(entries, (list, tuple)) and len(entries) == len(dataset)
-        if is_listing and all(map(file_name_in, entries[:100])):
-            listings.append([file_name_in(entry) for entry in entries])
-    return max(listings, key=lambda names: len(set(names)), default=[])
+def plain_id(value: Any) -> Any:
+    """Two tensors are different keys, even where they hold the same number."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if value is None or (isinstance(value, float) and np.isnan(value)):
+        sys.exit(f"data.val.group gave {value} for a sample. Each one needs a group.")
+    return tuple(map(plain_id, value)) if isinstance(value, (list, tuple)) else value
 
 
 def deal_samples(strata: Any, fraction: float, folds: int, generator: Any) -> Any:
@@ -721,13 +759,19 @@ def deal_groups(
     held = [dict.fromkeys(totals, 0) for _ in shares]
     filled = [0] * len(shares)
     fold_of = np.zeros(len(sizes), int)
-    for group in in_turn.tolist():
+    # Else each class is rounded alone, and all may be rounded the same way.
+    size_weight = 3 * len(totals) / len(groups) ** 2
+    for turn, group in enumerate(in_turn.tolist()):
         own = contents[group].items()
+        size = int(sizes[group])
+        is_needed = filled.count(0) >= len(sizes) - turn  # by a fold that is empty
         costs = []
         for fold, share in enumerate(shares):
             cost = sum(n * (held[fold][k] + n / 2) / totals[k] ** 2 for k, n in own)
-            costs.append((cost / share, filled[fold] / share, fold))
-        chosen = min(costs)[2]
+            cost += size_weight * size * (filled[fold] + size / 2)
+            if not (is_needed and filled[fold]):
+                costs.append((cost / share, fold))
+        chosen = min(costs)[1]
         fold_of[group] = chosen
         for kind, count in own:
             held[chosen][kind] += count
@@ -790,7 +834,7 @@ class Holdout:
         self.whole = self.built()
         if isinstance(self.whole, IterableDataset) or len(self.whole) < 2:
             sys.exit("`holdout` needs data.train to be an indexed set of samples.")
-        self.names = file_names(self.whole)
+        self.names = sample_names(self.whole)
         order = sorted(range(len(self.names)), key=self.names.__getitem__)
         self.order = np.array(order or range(len(self.whole)))
         self.is_held_out = self.folds_of(fraction, folds, group) == fold
@@ -814,7 +858,7 @@ class Holdout:
         if len(ids) != len(strata):
             sys.exit(f"data.val.group gave {len(ids)} ids for {len(strata)} samples.")
         numbers: dict[Any, int] = {}
-        listed = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+        listed = [plain_id(each) for each in ids]
         groups = [numbers.setdefault(listed[i], len(numbers)) for i in self.order]
         shares = [1 / folds for _ in range(folds)] or [fraction, 1 - fraction]
         return deal_groups(strata, np.array(groups), shares, generator)
@@ -825,7 +869,7 @@ class Holdout:
     def validation_part(self, **changes: Any) -> Any:
         """It is built anew, so that nothing done to the training set reaches it."""
         other = self.built(**changes)
-        if len(other) != len(self.whole) or file_names(other) != self.names:
+        if len(other) != len(self.whole) or sample_names(other) != self.names:
             sys.exit("With data.val.with, data.train must list the same samples.")
         return some_of(other, self.order[self.is_held_out])
 
@@ -974,12 +1018,20 @@ def require_one_each(predictions: Any, indices: Sized) -> None:
 
 
 def loss_terms(result: Any) -> dict[str, Any]:
-    """A mapping's total is the sum of the values with `loss` in their names, or of all."""
+    """Unless a mapping has a `loss`, that is the sum of the values so named, or of all."""
     if not isinstance(result, Mapping):
         return {"loss": result}
     values = {name: reduced_term(value) for name, value in result.items()}
-    terms = [values[name] for name in values if "loss" in name] or values.values()
-    return {"loss": sum(terms)} | values
+    if "loss" in values:
+        return values
+    terms = [name for name in values if "loss" in name] or list(values)
+    for name, value in values.items():
+        is_left_out = name not in terms and getattr(value, "requires_grad", False)
+        is_total = name in ("total", "total_loss", "loss_total") and len(values) > 1
+        if is_left_out or is_total:
+            found = f"It is unclear whether `{name}` is a term to add to {terms}"
+            raise ValueError(f"{found}. Return the total too, under the name `loss`.")
+    return {"loss": sum(values[name] for name in terms)} | values
 
 
 # --- Scorers ---
@@ -1066,6 +1118,16 @@ def label_map(prediction: Tensor) -> Tensor:
     return prediction.reshape(prediction.shape[-2:])
 
 
+def warn_of_sigmoid(prediction: Tensor) -> None:
+    """Above 0 is the object, so a sigmoid's output would make it every pixel's class."""
+    if not prediction.is_floating_point():
+        return
+    has_fractions = bool(prediction.frac().any())
+    if has_fractions and prediction.min() >= 0 and prediction.max() <= 1:
+        advice = "`miou` takes logits, so the model must not end in a sigmoid."
+        warn_once(f"All outputs for an image lie between 0 and 1. {advice}")
+
+
 class PixelCounts:
     """Pixels by true and predicted class."""
 
@@ -1084,6 +1146,8 @@ class PixelCounts:
                 raise ValueError(
                     f"Expected a score per class, but got {prediction.shape}."
                 )
+            if has_one_logit:
+                warn_of_sigmoid(prediction)
             target = torch.as_tensor(target, device=predicted.device)
             true = target.long()
             if (true != target).any():

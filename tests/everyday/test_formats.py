@@ -10,6 +10,7 @@ from PIL import Image
 from parts.datasets.csv_dataset import CsvFlags, CsvLabels, CsvNumbers, CsvTags
 from parts.datasets.labels import share_classes
 from parts.datasets.mask_dataset import MaskDataset
+from parts.datasets.voc_folder import VocFolder
 from parts.datasets.yolo_dataset import YoloDataset, YoloMaskDataset
 from task_specs import save, write_yolo
 
@@ -72,8 +73,8 @@ def test_a_spreadsheets_table_reads_as_a_clean_one(table, tmp_path, form):
         (labels(), "no rows"),
         (labels(0, 1, -1), "line 4: '-1' is no label"),
         (labels(0, 1, "l"), "line 4: 'l' is no label"),
-        (labels(0.5, 1.5, "?"), "line 4: its 'label' is '?'"),
-        ("image;label\na.png;0,5\nb.png;1.500\n", "line 3: '1.500' has a point"),
+        (labels(0, 0.5, 1), "line 3: '0.5' is no label"),
+        (CLEAN.replace("20", '"20'), "t.csv, line 3: unexpected end of data"),
     ],
 )
 def test_a_fault_in_a_table_is_named_with_its_line(table, text, message):
@@ -81,11 +82,18 @@ def test_a_fault_in_a_table_is_named_with_its_line(table, text, message):
         table(text)
 
 
+def test_a_fault_among_numbers_is_named_with_its_line(table):
+    with pytest.raises(SystemExit, match="line 4: its 'label' is '[?]'"):
+        table(labels(0.5, 1.5, "?"), fractions=True)
+    with pytest.raises(SystemExit, match="line 3: '1.500' has a point"):
+        table("image;label\na.png;0,5\nb.png;1.500\n", fractions=True)
+
+
 def test_each_kind_of_label(table):
     assert table(labels(10, "2.0", 0)).targets.tolist() == [10, 2, 0]
     assert table(labels(-1, 1), classes=[1, -1]).targets.tolist() == [1, 0]
     assert table(labels("a", "A"), classes=["A", "a"]).targets.tolist() == [1, 0]
-    assert table(labels(0.5, 2))[0][1] == torch.tensor(0.5)
+    assert table(labels(0.5, 2), fractions=True)[0][1] == torch.tensor(0.5)
     tagged = table(labels("b | a", "", "b"), CsvTags, separator="|")
     assert [target.tolist() for _, target in tagged] == [[1, 1], [0, 0], [0, 1]]
     flagged = table("image,x,y\na.png,TRUE,0\nb.png,0.0,1\n", CsvFlags, ["y", "x"])
@@ -152,6 +160,13 @@ def test_each_kind_of_mask_gives_the_same_labels(masks, mask, values):
     image, found = masks(mask, values=values)[0]
     assert image.shape == (3, 2, 3) and found.dtype == torch.long
     assert found.tolist() == LABELS.tolist()
+
+
+@pytest.mark.parametrize("colour", [0, 255])
+@pytest.mark.parametrize("inside", [LABELS > 0, LABELS > 9])
+def test_a_mask_may_be_kept_in_the_alpha_channel(masks, colour, inside):
+    mask = grey(np.dstack([np.full((2, 3, 3), colour), 255 * inside]))
+    assert (masks(mask, values=[0, 255])[0][1].numpy() == inside).all()
 
 
 def test_two_values_and_pixels_that_do_not_count(masks):
@@ -288,3 +303,22 @@ def test_a_fault_in_a_yolo_export_is_named(tmp_path, file, text, message):
     (tmp_path / file).write_text(text)
     with pytest.raises(SystemExit, match=message):
         yolo(tmp_path)
+
+
+def test_voc_files_are_paired_by_stem_wherever_they_lie(tmp_path):
+    corners = "<xmin>1</xmin><ymin>2</ymin><xmax>5</xmax><ymax>6</ymax>"
+    text = f"<annotation><object><name>cat</name><bndbox>{corners}</bndbox></object></annotation>"
+    for name in ("a.png", "images/b.jpg", "unlabelled.png"):
+        save(tmp_path / name, np.zeros((8, 8, 3)))
+    for name in ("a.xml", "b.XML"):
+        (tmp_path / name).write_text(text)
+    dataset = VocFolder(str(tmp_path), ["dog", "cat"])
+    assert [image.path.name for image in dataset.images] == ["a.png", "b.jpg"]
+    assert dataset[1][1]["boxes"].tolist() == [[1, 2, 5, 6]]
+    assert dataset[1][1]["labels"].tolist() == [2]
+    (tmp_path / "c.xml").write_text(text)
+    with pytest.raises(SystemExit, match="c.xml has no image"):
+        VocFolder(str(tmp_path), ["cat"])
+    (tmp_path / "ImageSets").mkdir()
+    with pytest.raises(SystemExit, match="Name one as `split`"):
+        VocFolder(str(tmp_path), ["cat"])

@@ -93,6 +93,48 @@ def voc(root):
     lab.write("ImageSets/Main/default.txt", "\n".join("012345"))
 
 
+def voc_files(*folders):
+    def write(root):
+        voc(root.parent / "source")
+        for images, annotations in folders:
+            shutil.copytree(root.parent / "source/JPEGImages", root / images)
+            source = root.parent / "source/Annotations"
+            shutil.copytree(source, root / annotations, dirs_exist_ok=True)
+
+    return write
+
+
+def masks_by_class(root):
+    for kind in ("benign", "malignant", "normal"):
+        for number in range(3):
+            save(root / f"{kind}/{number}.png", np.zeros((8, 8, 3)))
+            save(
+                root / f"{kind}/{number}_mask.png",
+                np.eye(8)[..., None] * [0, 0, 0, 255],
+            )
+
+
+def numbered_images(header, row):
+    def write(root):
+        for number in range(20):
+            save(root / f"images/{number}.jpg", np.zeros((8, 8, 3)))
+        (root / "t.csv").write_text("\n".join([header, *map(row, range(20))]))
+        (root / "meta.json").write_text("{}\n{}\n")
+
+    return write
+
+
+def with_split(number):
+    return f"{number},{number % 2},{['train', 'train', 'Valid', 'test'][number // 5]}"
+
+
+def doubled_folders(root):
+    for split in ("seg_train", "seg_test"):
+        for name in ("mask", "no_mask"):
+            for number in range(5):
+                save(root / split / split / f"{name}/{number}.jpg", np.zeros((8, 8, 3)))
+
+
 # What writes it; what `init` must say; the model's classes; and a metric of the run.
 LAYOUTS = {
     "class folders": (class_folders, "3 classes: blue, green, red", 3, "top1"),
@@ -112,6 +154,22 @@ LAYOUTS = {
     "YOLO": (write_yolo, "2 classes: red, green", 2, "bbox_mAP"),
     "Label Studio YOLO": (label_studio_yolo, "no, ${red}", 2, "bbox_mAP"),
     "Roboflow COCO": (coco, "split by source image", 2, "bbox_mAP"),
+    "Roboflow VOC": (
+        voc_files(["train"] * 2, ["valid"] * 2),
+        "a validation set",
+        1,
+        "bbox_mAP",
+    ),
+    "Kaggle VOC": (voc_files(["images", "annotations"]), "6 images", 1, "bbox_mAP"),
+    "masks by class": (masks_by_class, "9 images", 2, "mDice"),
+    "split column": (numbered_images("id,y,split", with_split), "10 images", 2, "top1"),
+    "index column": (
+        numbered_images(",label,id,site", lambda n: f"{n},{n % 2},{n},{n % 2}"),
+        "images in `id` and the labels in ['label']",
+        2,
+        "top1",
+    ),
+    "doubled folders": (doubled_folders, "2 classes: mask, no_mask", 2, "top1"),
     "CVAT VOC": (voc, "Pascal VOC", 1, "bbox_mAP"),
 }
 DATA = "my ${data}"
@@ -143,6 +201,10 @@ def test_data_that_it_cannot_read_is_refused_and_nothing_is_written(project):
     assert "no labelled images" in project.run_untouched("init", "--data", "data").err
     project.write("data/t.csv", "file,a,b\na.png,x,y\n")
     assert "may be the labels" in project.run_untouched("init", "--data", "data").err
+    project.write("data/t.csv", "file,age,male\na.png,34,1\n")
+    assert "may be the labels" in project.run_untouched("init", "--data", "data").err
+    project.write("data/t.csv", "file,class,xmin\na.png,x,3\n")
+    assert "lists boxes" in project.run_untouched("init", "--data", "data").err
     project.write("data/t.csv", b"file,a\n\xff")
     assert "cannot read" in project.run_untouched("init", "--data", "data").err
     project.run_untouched("init", "gan", "--data", "data", code=2)

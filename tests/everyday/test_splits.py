@@ -10,6 +10,7 @@ from statistics import mean, stdev
 
 import numpy as np
 import pytest
+import torch
 from torch.utils.data import ConcatDataset
 
 import specgen
@@ -253,3 +254,47 @@ def test_a_sweep_of_folds_ends_in_one_row(project, monkeypatch, script):
     assert (
         "`fold`" in project.run("results", "work_dirs", "--over", "folds", code=1).err
     )
+
+
+@pytest.mark.parametrize(
+    "group",
+    [
+        partial(groups_in_column, "groups"),
+        lambda joined: [(n, "left") for part in joined.datasets for n in part.groups],
+    ],
+)
+def test_ids_that_are_tensors_are_compared_by_value(group):
+    part = Labelled([0] * 40, torch.arange(40) // 4)
+    holdout = Holdout(lambda: ConcatDataset([part, part]), 0.3, group=group)
+    train, val = (
+        {index // 4 for part in whole.datasets for index in part.indices}
+        for whole in (holdout.training_part(), holdout.validation_part())
+    )
+    assert len(val) == 3 and not train & val
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        list,
+        np.array,
+        lambda names: [{"label": 0, "id": name} for name in names],
+        lambda names: pytest.importorskip("pandas").DataFrame({"id": names}),
+    ],
+)
+def test_no_kind_of_listing_moves_the_split(keep):
+    def chosen(names):
+        build = partial(Labelled, [0] * 20, keep(names))
+        return {names[index] for index in held_out(build, fraction=0.2)}
+
+    names = [f"scan{number}" for number in range(20)]
+    assert chosen(names) == chosen(names[::-1])
+
+
+@pytest.mark.parametrize("fraction", [0.1, 0.2, 0.3])
+@pytest.mark.parametrize(("groups", "classes"), [(6, 2), (20, 10), (30, 10), (90, 30)])
+def test_groups_of_one_class_each_give_the_fraction(groups, classes, fraction):
+    ids = np.repeat(np.arange(groups), 10)
+    build = partial(Labelled, ids % classes, ids)
+    part = held_out(build, fraction=fraction, group=partial(groups_in_column, "groups"))
+    assert abs(len(part) / 10 - fraction * groups) <= max(1, 0.2 * fraction * groups)

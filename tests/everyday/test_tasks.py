@@ -2,6 +2,7 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,12 +11,13 @@ from sklearn import metrics as reference
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
-from lab import assert_same, call, changed, ref
+from lab import BASE, assert_same, call, changed, ref
+from parts.base.warning import warn_once
 from parts.scoring.perplexity import TokenLosses
 from parts.scoring.regression import RegressionErrors
 from parts.scoring.segmentation import PixelCounts
 from parts.scoring.yes_or_no import BinaryScores, MultilabelScores
-from parts.training.task_losses import ClassLoss, fitted_loss
+from parts.training.task_losses import ClassLoss, TokenLoss, fitted_loss, loss_terms
 from task_specs import NAMES, TASKS, on_a_table, segmentation, table, text, write_table
 from toys import tasks
 from toys.faults import read_trace
@@ -58,10 +60,16 @@ def test_binary(seed):
         "f1": reference.f1_score(true, chosen),
         "accuracy": reference.accuracy_score(true, chosen),
     }
+    named = SimpleNamespace(classes=["ill", "well"])
+    for label, name in enumerate(named.classes):
+        is_own, own = true == label, logits * (2 * label - 1)
+        expected[f"AP/{name}"] = reference.average_precision_score(is_own, own)
+    expected["f1/ill"] = reference.f1_score(true, chosen, pos_label=0)
+    expected["f1/well"] = expected["f1"]
     if truth.dtype == torch.long:
         outputs = torch.cat([outputs, outputs[:3]])
         truth = torch.cat([truth, torch.full([3], -100)])
-    found = scored(lambda: BinaryScores(-100), outputs, truth, seed)
+    found = scored(lambda: BinaryScores(-100), outputs, truth, seed, named)
     assert found == pytest.approx(expected, abs=1e-9)
 
 
@@ -277,3 +285,63 @@ def test_a_loss_on_probabilities_is_refused(lab):
     assert "scores logits" in lab.error(
         TASKS["binary"](lab), loss=call("torch.nn.BCELoss")
     )
+
+
+def test_no_term_is_left_out_or_added_twice_in_silence():
+    term = torch.tensor(2.0, requires_grad=True)
+    assert loss_terms({"a_loss": term, "b_loss": term, "acc": 0.5})["loss"] == 4
+    assert loss_terms({"loss": 3 * term, "ce": term})["loss"] == 6
+    for name in ("ce", "total_loss"):
+        with pytest.raises(ValueError, match=f"`{name}` is a term"):
+            loss_terms({name: term, "reg_loss": term})
+
+
+def test_one_logit_takes_the_positive_share_of_mixed_labels():
+    logits, shares = torch.tensor([[0.3], [-1], [2]]), torch.tensor([0.2, 1, 0.6])
+    both, criterion = torch.stack([1 - shares, shares], 1), torch.nn.BCEWithLogitsLoss()
+    expected = criterion(logits[:, 0], shares)
+    assert ClassLoss()(logits, both) == pytest.approx(expected)
+    assert fitted_loss(criterion, logits, both) == expected
+
+
+def test_a_sigmoid_before_miou_is_named(caplog):
+    warn_once.cache_clear()
+    PixelCounts(1, 255, -100).add(torch.full((1, 1, 2, 2), 0.1), torch.zeros(1, 2, 2))
+    assert "must not end in a sigmoid" in caplog.text
+
+
+@pytest.mark.both_forms
+def test_tokens_need_no_loss_in_the_spec(lab):
+    logits, labels = torch.randn(2, 3, 5), torch.randint(5, (2, 3))
+    assert TokenLoss()(logits, labels) == pytest.approx(TokenLoss()(logits.mT, labels))
+    letters = call("toys.tasks.next_letters")
+    changes = {"model": call("torch.nn.Embedding", num_embeddings=7, embedding_dim=7)}
+    changes |= {"data__train": letters, "data__val": letters}
+    spec = changed(BASE, changes | {"eval": ["perplexity", "loss"]})
+    found = lab.script(spec).run().metrics
+    assert found["perplexity"] == pytest.approx(math.exp(found["loss"]))
+
+
+@pytest.mark.both_forms
+def test_faults_across_tables_stop_the_run_before_a_step(lab):
+    spec = on_a_table(lab, "red", 1, "binary")
+    header, *rows = (lab.folder / "labels.csv").read_text().splitlines()
+    lab.write("first.csv", "\n".join([header, *rows[:14]]))
+    lab.write("second.csv", "\n".join([header, *rows[10:]]))
+    sets = {
+        "data__train": table("red", "first.csv"),
+        "data__val": table("red", "second.csv"),
+    }
+    assert (
+        "4 of the 14 images of data.val"
+        in lab.script(changed(spec, sets)).fail().output
+    )
+    result = lab.script(on_a_table(lab, "patient", 1, "binary")).fail()
+    assert "takes 0 and 1, but data.train has the labels [0, 1, 2" in result.output
+
+
+def test_joined_tables_are_numbered_alike_before_they_are_split(lab):
+    spec = on_a_table(lab, "tags", 3, "multilabel", separator="|")
+    write_table(lab.folder, "more.csv", size=1, seed=1)
+    parts = [table("tags", name, separator="|") for name in ("labels.csv", "more.csv")]
+    assert "AP/blue" in lab.script(changed(spec, {"data__train": parts})).run().metrics

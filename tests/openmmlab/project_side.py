@@ -186,7 +186,11 @@ def logged(folder, output, name, *arguments):
 
 def stay_on_loopback(event, arguments):
     """A config may name weights to download, in a place that `stock` does not know."""
-    if event == "socket.getaddrinfo" and arguments[0] not in (None, "localhost", "127.0.0.1"):
+    if event == "socket.getaddrinfo" and arguments[0] not in (
+        None,
+        "localhost",
+        "127.0.0.1",
+    ):
         raise RuntimeError(f"It would download from {arguments[0]}.")
 
 

@@ -107,3 +107,8 @@ class Patients(Dataset):
         trace("sample", number, self.noise)
         point = torch.randn(4, generator=torch.Generator().manual_seed(number))
         return point + self.noise * torch.randn(4), self.targets[index]
+
+
+def next_letters(size=12):
+    letters = torch.arange(3 * size).reshape(size, 3) % 7
+    return torch.utils.data.TensorDataset(letters, (letters + 1) % 7)

@@ -47,7 +47,7 @@ def names_of(kind: str, options: Node) -> list[str]:
     fixed = {
         "voc": ["mAP", "AP/", "recall/"],
         "miou": ["mIoU", "mDice", "mAcc", "aAcc", "IoU/", "Dice/", "Acc/"],
-        "binary": ["auroc", "ap", "f1", "accuracy"],
+        "binary": ["auroc", "ap", "f1", "accuracy", "AP/", "f1/"],
         "multilabel": ["mAP", "macro_f1", "micro_f1", "AP/", "f1/"],
         "regression": ["mae", "rmse", "r2"],
         "dataset": [],

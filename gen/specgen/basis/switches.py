@@ -251,6 +251,11 @@ class Switches(Traits):
         return self.box_datasets or self.named_datasets
 
     @property
+    def lists_files(self) -> bool:
+        """Two tables, or two lists of YOLO's, may name the same image."""
+        return bool(self.datasets_of("csv", "yolo"))
+
+    @property
     def further_sets(self) -> bool:
         return self.evaluates and self.spec["data.val_sets"].exists
 

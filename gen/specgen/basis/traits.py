@@ -228,7 +228,7 @@ class Traits:
 
     @property
     def implied_loss(self) -> str:
-        """What the targets are, where the task tells: `numbers`, `tags` or `classes`."""
+        """What the targets are, where the task tells: `numbers`, `tags`, `tokens` or `classes`."""
         kinds = set(self.kinds)
         tables = self.datasets_of("csv")
         has_tags = any(
@@ -238,6 +238,8 @@ class Traits:
             return "numbers"
         if "multilabel" in kinds or (has_tags and kinds <= {"loss"}):
             return "tags"
+        if "perplexity" in kinds:
+            return "tokens"
         has_one_logit = "miou" in kinds and self.spec["eval.num_classes"].value == 1
         is_implied = "binary" in kinds or has_one_logit or self.datasets_of("masks")
         return "classes" if is_implied else ""

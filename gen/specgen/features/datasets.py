@@ -29,6 +29,8 @@ def box_construction(node: Node, role: str, has: Switches, code: Code) -> Constr
     if kind == "yolo" and not node["split"]:
         options += f"split={literal(role)},"
     options += only_if(role == "train", "training=True,")
+    if kind == "voc" and not node["split"]:
+        return "VocFolder", options
     return f"{kind.title()}{masks}Dataset", options
 
 
@@ -40,6 +42,11 @@ def table_class(node: Node, has: Traits) -> str:
     return "CsvTags" if node["separator"] else "CsvLabels"
 
 
+def takes_only_classes(has: Traits) -> bool:
+    is_cross_entropy = has.forward == "supervised" and not has.spec["loss"]
+    return is_cross_entropy or bool({"accuracy", "confusion", "binary"} & {*has.kinds})
+
+
 def construction(node: Node, role: str, has: Switches, code: Code) -> Construction:
     kind = dataset_type(node)
     if kind == "images":
@@ -48,7 +55,9 @@ def construction(node: Node, role: str, has: Switches, code: Code) -> Constructi
         return box_construction(node, role, has, code)
     options = code.keywords(arguments(node, ("type",)))
     if kind == "csv":
-        return table_class(node, has), options
+        name = table_class(node, has)
+        may_be_numbers = name == "CsvLabels" and not takes_only_classes(has)
+        return name, options + only_if(may_be_numbers, "fractions=True,")
     if "miou" in has.kinds:
         for name in ("num_classes", "ignore_index"):
             options += f"{name}={code.value(f'eval.{name}')},"

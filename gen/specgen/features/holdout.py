@@ -44,7 +44,10 @@ def plan_holdout(has: Switches, code: Code) -> None:
     else:
         calls = [dataset_call(part, "train", has, code) for part in train]
     parameters = only_if(changes, "**changes: Any")
-    whole = Builder("build_whole_set", "data.train", joined(calls), "Any", parameters)
+    made = joined(calls)
+    if has.joins_train_sets and has.named_datasets:
+        made = f"numbered_alike({made})"
+    whole = Builder("build_whole_set", "data.train", made, "Any", parameters)
     code.builder(whole, train)
     options = code.keywords(arguments(holdout, ("type", "group", "with")))
     if holdout["group"]:

@@ -18,7 +18,12 @@ def void_label(has: Switches, code: Code) -> str:
 def implied_loss(has: Switches, code: Code) -> str:
     if has.implied_loss == "classes":
         return call("ClassLoss", void_label(has, code))
-    return "nn.MSELoss()" if has.implied_loss == "numbers" else "nn.BCEWithLogitsLoss()"
+    names = {
+        "numbers": "nn.MSELoss",
+        "tags": "nn.BCEWithLogitsLoss",
+        "tokens": "TokenLoss",
+    }
+    return call(names[has.implied_loss])
 
 
 def plan_loss(has: Switches, code: Code) -> None:

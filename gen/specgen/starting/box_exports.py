@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -19,6 +20,7 @@ from specgen.starting.survey import (
     refusal,
     role_of,
     subfolders,
+    unused,
 )
 
 
@@ -110,7 +112,13 @@ def survey_coco(path: Path) -> Survey | None:
         root = root.parent
     contents = {}
     for file in given_or_near(path, ".json", depth=1):
-        content = json.loads(file.read_bytes())
+        text = file.read_bytes()
+        if b'"annotations"' not in text:
+            continue
+        try:
+            content = json.loads(text)
+        except ValueError as error:
+            raise refusal(f"cannot read `{file}` as JSON: {error}") from None
         annotations = content.get("annotations") if isinstance(content, dict) else None
         if annotations and content.get("images") and "bbox" in annotations[0]:
             contents[file] = content
@@ -128,14 +136,26 @@ def survey_coco(path: Path) -> Survey | None:
         datasets[role] = {"type": "coco", "images": images, "annotations": file}
         datasets[role]["classes"] = classes
     names = [Path(image["file_name"]) for image in train["images"]]
-    return Survey("coco", "a COCO export", datasets, classes, names)
+    remarks = unused(contents, files.values())
+    return Survey("coco", "a COCO export", datasets, classes, names, remarks)
+
+
+def voc_classes(files: Iterable[Path]) -> list[str]:
+    names = set()
+    for file in files:
+        try:
+            objects = ElementTree.parse(file).findall("object")
+        except ElementTree.ParseError as error:
+            raise refusal(f"cannot read `{file}` as XML: {error}") from None
+        names |= {entry.findtext("name", "").strip() for entry in objects}
+    return sorted(names)
 
 
 def survey_voc(root: Path) -> Survey | None:
-    annotations = [p for p in entries(root / "Annotations") if p.suffix == ".xml"]
-    if not annotations:
-        return None
     folder = root / "ImageSets" / "Main"
+    classes = voc_classes(files_near(root / "Annotations", ".xml", depth=0))
+    if not (classes and folder.parent.exists()):
+        return None
     lists = [p for p in entries(folder) if p.stem in ("train", "val", "test")]
     if not any(path.stem == "train" for path in lists):
         whole = [p for p in entries(folder) if p.stem in ("trainval", "default")]
@@ -146,12 +166,28 @@ def survey_voc(root: Path) -> Survey | None:
             "it needs `JPEGImages`, and a list of names in `ImageSets/Main/train.txt`"
         )
         raise refusal(f"`{root}` has a part of Pascal VOC's layout", hint)
-    trees = map(ElementTree.parse, annotations)
-    objects = (entry for tree in trees for entry in tree.findall("object"))
-    classes = sorted({entry.findtext("name", "").strip() for entry in objects})
     datasets = {
         role: {"type": "voc", "root": root, "split": file.stem, "classes": classes}
         for role, file in splits.items()
     }
     names = list(map(Path, splits["train"].read_text("utf-8-sig").split()))
     return Survey("coco", "a Pascal VOC export", datasets, classes, names)
+
+
+def survey_voc_folders(root: Path) -> Survey | None:
+    """XML files beside their images, or in a folder beside theirs."""
+    files = files_near(root, ".xml")
+    if len(subfolders(root)) == 1 and not files_near(root, ".xml", depth=0):
+        return None  # It is the folder into which an archive was unpacked.
+    if not (classes := voc_classes(files)):
+        return None
+    splits = [inner for inner in subfolders(root) if role_of(inner, root)]
+    labelled = [inner for inner in splits if files_near(inner, ".xml", depth=1)]
+    folders = by_role(labelled, root) or {"train": root}
+    datasets = {
+        role: {"type": "voc", "root": folder, "classes": classes}
+        for role, folder in folders.items()
+    }
+    trained = [file for file in files if file.is_relative_to(folders["train"])]
+    remarks = unused(labelled, folders.values())
+    return Survey("coco", "Pascal VOC files", datasets, classes, trained, remarks)

@@ -10,6 +10,7 @@ from specgen.starting.survey import (
     refusal,
     role_of,
     subfolders,
+    unused,
 )
 
 
@@ -17,9 +18,16 @@ def classes_in(folder: Path) -> list[str]:
     return [inner.name for inner in subfolders(folder) if has_images(inner)]
 
 
+def unwrapped(folder: Path) -> Path:
+    """An archive often unpacks into a second folder of its own name."""
+    inner = folder / folder.name
+    return inner if subfolders(folder) == [inner] else folder
+
+
 def survey_class_folders(root: Path) -> Survey | None:
     splits = [inner for inner in subfolders(root) if role_of(inner, root)]
-    found = by_role([inner for inner in splits if classes_in(inner)], root)
+    labelled = list(filter(classes_in, map(unwrapped, splits)))
+    found = by_role(labelled, root)
     if splits and not found and len(splits) == len(subfolders(root)):
         return None  # They are splits of images without labels.
     folders = found or {"train": root}
@@ -35,4 +43,7 @@ def survey_class_folders(root: Path) -> Survey | None:
         for role, folder in folders.items()
     }
     images = list(images_below(folders["train"]))
-    return Survey("accuracy", "a folder for each class", datasets, classes, images)
+    remarks = unused(labelled, folders.values())
+    return Survey(
+        "accuracy", "a folder for each class", datasets, classes, images, remarks
+    )

@@ -6,7 +6,6 @@ import os
 import re
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 from ruamel.yaml.error import YAMLError
 
@@ -17,6 +16,7 @@ from specgen.starting.box_exports import (
     survey_bare_yolo,
     survey_coco,
     survey_voc,
+    survey_voc_folders,
     survey_yolo,
 )
 from specgen.starting.class_folders import survey_class_folders
@@ -31,6 +31,7 @@ SURVEYS = (
     survey_bare_yolo,
     survey_coco,
     survey_voc,
+    survey_voc_folders,
     survey_masks,
     survey_tables,
     survey_class_folders,
@@ -38,11 +39,10 @@ SURVEYS = (
 UNREADABLE = (
     OSError,
     ValueError,
-    KeyError,
     csv.Error,
     YAMLError,
-    ElementTree.ParseError,
 )
+YAML_WORDS = ("true", "false", "null", "none", "yes", "no", "on", "off")
 PROJECTS = {"coco": "detection", "miou": "segmentation"}
 ROBOFLOW_SOURCE = r"^(.+)\.rf\."  # It exports several augmented copies of an image.
 
@@ -52,8 +52,10 @@ def survey_of(path: Path) -> Survey:
         raise refusal(f"there is no `{path}`")
     try:
         found = next(filter(None, (survey(path) for survey in SURVEYS)), None)
+    except KeyError as error:
+        raise refusal(f"an export in `{path}` lacks the key {error}") from None
     except UNREADABLE as error:
-        raise refusal(f"cannot read the data in `{path}`: {error!r}") from None
+        raise refusal(f"cannot read the data in `{path}`: {error}") from None
     if found:
         return found
     if len(subfolders(path)) == 1:  # as an archive often unpacks
@@ -75,16 +77,7 @@ def in_yaml(value: Any, project: Path) -> str:
         value = Path(os.path.relpath(value, project) if is_near else value).as_posix()
     if not isinstance(value, str):
         return json.dumps(value)
-    is_word = value.lower() in (
-        "true",
-        "false",
-        "null",
-        "none",
-        "yes",
-        "no",
-        "on",
-        "off",
-    )
+    is_word = value.lower() in YAML_WORDS
     if re.fullmatch(r"(\.\./|/)*[A-Za-z_][\w./-]*", value) and not is_word:
         return value
     return json.dumps(value.replace("${", "$${"), ensure_ascii=False)

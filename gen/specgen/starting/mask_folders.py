@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from specgen.language.diagnostics import listing
 from specgen.starting.survey import (
     Dataset,
     Survey,
     by_role,
     entries,
+    images_below,
     is_image,
     refusal,
     role_of,
@@ -53,11 +55,34 @@ def pairings(root: Path) -> dict[Path, Pairing]:
             if 2 * len(wanted & others) > len(wanted) and (suffix or folder != masks)
             if role_of(folder, root) == role_of(masks, root)
             if "segmentationobject" not in folder.name.lower()
+            if suffix or not MASK_FOLDER.search(folder.relative_to(root).as_posix())
         ]
         if matching:
             nearest = max(matching, key=lambda p: len(os.path.commonpath([p, masks])))
             found[masks] = (nearest, suffix)
     return found
+
+
+def one_pairing(
+    paired: dict[Path, Pairing], role: str, root: Path
+) -> tuple[Path, Pairing]:
+    """Several folders of one role, such as one for each city, are read from above."""
+    own = {m: p for m, p in paired.items() if role_of(m, root) == role}
+    masks = Path(os.path.commonpath(list(own)))
+    images = Path(os.path.commonpath([folder for folder, _ in own.values()]))
+    suffixes = {suffix for _, suffix in own.values()}
+    are_alike = all(
+        m.relative_to(masks) == p[0].relative_to(images) for m, p in own.items()
+    )
+    holds_others = any(
+        other.is_relative_to(masks) for other in paired.keys() - own.keys()
+    )
+    if len(suffixes) > 1 or holds_others or not are_alike:
+        hint = "give `--data` a folder with one of them, and add others to `data.train`"
+        raise refusal(
+            f"there are several folders of masks: {listing(list(own)[:6])}", hint
+        )
+    return masks, (images, suffixes.pop())
 
 
 def values_in(paths: list[Path]) -> list[Any]:
@@ -71,7 +96,14 @@ def values_in(paths: list[Path]) -> list[Any]:
     numbers: set[int] = set()
     colours: set[tuple[int, ...]] = set()
     for path in paths:
-        with Image.open(path) as mask:
+        with Image.open(path) as file:
+            mask: Image.Image = file
+            if mask.mode in ("RGBA", "LA"):  # as the script reads it
+                alpha = np.asarray(mask.getchannel("A"))
+                visible = np.asarray(mask.convert("RGB")) * (alpha > 0)[..., None]
+                mask = Image.fromarray(
+                    visible if visible.any() or alpha.all() else alpha
+                )
             if len(mask.getbands()) == 1:
                 numbers.update(map(int, np.unique(np.asarray(mask)).tolist()))
             else:
@@ -105,12 +137,12 @@ def survey_masks(root: Path) -> Survey | None:
         return None
     datasets: dict[str, Dataset] = {}
     masks = []
-    for role, folder in folders.items():
-        images, suffix = paired[folder]
+    for role, first in folders.items():
+        folder, (images, suffix) = one_pairing(paired, role_of(first, root), root)
         datasets[role] = {"type": "masks", "images": images, "masks": folder}
         if suffix:
             datasets[role]["suffix"] = suffix
-        masks += [p for p in entries(folder) if is_image(p) and p.stem.endswith(suffix)]
+        masks += [path for path in images_below(folder) if path.stem.endswith(suffix)]
     remarks = []
     if legend := legend_near(root, folders["train"]):
         values = [value for value, _ in legend]
@@ -125,7 +157,7 @@ def survey_masks(root: Path) -> Survey | None:
         keys = {"values": values}
     if len(values) < 2:
         raise refusal(f"the masks in `{folders['train']}` hold only the value {values}")
-    trained = set(filter(is_image, entries(paired[folders["train"]][0]))) - set(masks)
+    trained = set(images_below(datasets["train"]["images"])) - set(masks)
     datasets = {role: own | keys for role, own in datasets.items()}
     return Survey(
         "miou", "images with masks", datasets, classes, sorted(trained), remarks

@@ -1,7 +1,7 @@
 """What a look at the user's data has found, and what all such looks need."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -91,3 +91,8 @@ def by_role(paths: Sequence[Path], root: Path) -> dict[str, Path]:
     if "train" not in found and len(found) == 1:
         return {"train": paths[0]}
     return {role: found[role] for role in ROLES if role in found and "train" in found}
+
+
+def unused(paths: Iterable[Path], used: Iterable[Path]) -> list[str]:
+    """A remark on each file or folder that might have served as well."""
+    return [f"The spec does not use {path}." for path in sorted({*paths} - {*used})]

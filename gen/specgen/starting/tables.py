@@ -1,96 +1,41 @@
 """A CSV file that lists images and their labels."""
 
-import csv
-import itertools
 import re
-from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from specgen.starting.survey import (
     Dataset,
     Survey,
     by_role,
-    entries,
     files_near,
-    is_image,
     refusal,
-    role_of,
-    subfolders,
+    unused,
 )
+from specgen.starting.table_files import Table, read_table, split_by_column, text_of
 
 LABEL = re.compile(
     r"(?i)(labels?|class(es)?|categor(y|ies)|target|tags?|choice|diagnosis|y)([ _]?(id|name))?"
 )
 GROUP = re.compile(r"(?i)(patient|subject|case|study|scene|video|group|site)([ _]?id)?")
+BOX = re.compile(r"(?i)[xy]_?(min|max)|bbox(es)?|bbox_\w+|boxes")
+FEWEST_GROUPS = 5  # to hold a fifth of them out
 FLAGS = frozenset({"0", "1", "0.0", "1.0", "true", "false", "yes", "no"})
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 MOST_NUMBERED_CLASSES = 20  # More numbers, with gaps between them, are measures.
 
 
-@dataclass(frozen=True)
-class Table:
-    file: Path
-    root: Path  # of its images
-    image: str
-    columns: dict[str, list[str]]
-
-
-@cache
-def image_names(folder: Path) -> frozenset[str]:
-    images = list(filter(is_image, entries(folder)))
-    return frozenset(name.casefold() for p in images for name in (p.name, p.stem))
-
-
-def is_listed_image(cell: str, root: Path) -> bool:
-    folder, _, name = cell.replace("\\", "/").rpartition("/")
-    if not name or not cell.isprintable() or len(cell.encode()) > 250:
-        return False
-    is_upload = folder.startswith("/data/upload/")  # as Label Studio names it
-    return name.casefold() in image_names(root if is_upload else root / folder)
-
-
-def rows_of(file: Path, delimiter: str, count: int | None = None) -> list[list[str]]:
-    with file.open(encoding="utf-8-sig", newline="") as text:
-        rows = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
-        stripped = ([cell.strip() for cell in row] for row in rows)
-        return list(itertools.islice(filter(any, stripped), count))
-
-
-def image_roots(file: Path) -> list[Path]:
-    """Those whose names have the file's role come first, as `train_images` may."""
-    home = file.parent
-    inner = [*subfolders(home), *(b for a in subfolders(home) for b in subfolders(a))]
-    role = role_of(file, home) or "train"
-    return [home, *sorted(inner, key=lambda p: role_of(p, home) != role), home.parent]
-
-
-def read_table(file: Path) -> Table | None:
-    """The header is the row above the first that names an image."""
-    for root, delimiter in itertools.product(image_roots(file), ",;\t|"):
-        first_rows = rows_of(file, delimiter, 40)
-        for above, (header, row) in enumerate(itertools.pairwise(first_rows)):
-            named = [p for p, cell in enumerate(row) if is_listed_image(cell, root)]
-            if not named or len(header) < max(len(row), 2):
-                continue
-            if is_listed_image(header[named[0]], root):
-                hint = "add a first line such as `image,label`"
-                raise refusal(f"`{file}` has no header", hint)
-            rows = rows_of(file, delimiter)[above + 1 :]
-            cells = itertools.zip_longest(*rows, fillvalue="")
-            columns = {n: list(own) for n, own in zip(header, cells, strict=False) if n}
-            image = max(named, key=lambda place: is_image(Path(row[place])))
-            return Table(file, root, header[image], columns)
-    return None
-
-
 def label_columns(table: Table) -> list[str]:
+    if boxes := list(filter(BOX.fullmatch, table.columns)):
+        hint = "export them as YOLO, COCO or VOC"
+        raise refusal(f"`{table.file}` lists boxes, in {boxes}", hint)
     others = [n for n in table.columns if n != table.image and not GROUP.fullmatch(n)]
     if named := [name for name in others if LABEL.fullmatch(name)]:
         return named[:1]
     flags = [n for n in others if {cell.lower() for cell in table.columns[n]} <= FLAGS]
-    if flags or len(others) < 2:
-        return flags or others
+    if len(others) < 2:
+        return others
+    if len(flags) > len(others) / 2:
+        return flags
     hint = "call the column of the labels `label`"
     raise refusal(f"any of {others} may be the labels in `{table.file}`", hint)
 
@@ -108,7 +53,6 @@ def separator_in(name: str, cells: list[str]) -> str:
 
 
 def one_column(name: str, cells: list[str]) -> tuple[str, list[str], Dataset]:
-    """The task, the names of the outputs, and the dataset's keys that tell of those."""
     distinct = set(cells) - {""}
     if distinct and all(map(NUMBER.fullmatch, distinct)):
         numbers = sorted({float(cell.replace(",", ".")) for cell in distinct})
@@ -132,38 +76,58 @@ def one_spelling_each(names: set[str]) -> list[str]:
     return [spellings[key] for key in sorted(spellings)]
 
 
+def has_labels(table: Table, labels: list[str]) -> bool:
+    return all(any(table.columns.get(name, ())) for name in labels)
+
+
+def task_of(table: Table, labels: list[str]) -> tuple[str, list[str], Dataset]:
+    """The task, the names of the outputs, and the dataset's keys that tell of those."""
+    if len(labels) == 1:
+        task, outputs, keys = one_column(labels[0], table.columns[labels[0]])
+        return task, outputs, {"label": labels[0]} | keys
+    rows = zip(*(table.columns[name] for name in labels), strict=True)
+    is_one_hot = all(sum(c.lower()[0] in "1ty" for c in row) == 1 for row in rows)
+    return "accuracy" if is_one_hot else "multilabel", labels, {"label": labels}
+
+
+def group_column(table: Table) -> str:
+    named = filter(GROUP.fullmatch, table.columns)
+    return next((n for n in named if len(set(table.columns[n])) >= FEWEST_GROUPS), "")
+
+
 def survey_tables(path: Path) -> Survey | None:
     is_table = path.suffix.lower() in (".csv", ".tsv")
     files = [path] if is_table else files_near(path, ".csv", ".tsv", depth=1)
     read = (read_table(file) for file in files if "submission" not in file.name.lower())
     tables = {table.file: table for table in read if table}
     chosen = by_role(list(tables), path.parent if is_table else path)
-    train = tables[chosen["train"]] if chosen else None
-    if not train or not (labels := label_columns(train)):
+    if not chosen:
         return None
-    labelled = {
-        role: tables[file]
-        for role, file in chosen.items()
-        if set(labels) <= tables[file].columns.keys()
-    }
-    if labels[1:]:
-        rows = zip(*(train.columns[name] for name in labels), strict=True)
-        is_one_hot = all(sum(c.lower()[0] in "1ty" for c in row) == 1 for row in rows)
-        task = "accuracy" if is_one_hot else "multilabel"
-        outputs = labels
-        keys: Dataset = {"label": labels}
-    else:
-        task, outputs, keys = one_column(labels[0], train.columns[labels[0]])
-        keys = {"label": labels[0]} | keys
-    datasets = {
-        role: {"type": "csv", "file": t.file, "root": t.root, "image": t.image} | keys
-        for role, t in labelled.items()
-    }
-    return Survey(
-        task,
-        f"a table with the images in `{train.image}` and the labels in {labels}",
-        datasets,
-        outputs,
-        [train.root / cell for cell in train.columns[train.image]],
-        group=next(filter(GROUP.fullmatch, train.columns), ""),
+    remarks = unused(tables, chosen.values())
+    by_file = {role: tables[file] for role, file in chosen.items()}
+    parts = split_by_column(by_file["train"])
+    copies = {part.file.name: text_of(part) for part in parts.values()}
+    if parts:
+        remarks.append(
+            f"A column splits its rows, so the project has copies: {', '.join(copies)}."
+        )
+    sets = by_file | parts
+    train = sets["train"]
+    if not (labels := label_columns(train)):
+        return None
+    task, outputs, keys = task_of(train, labels)
+    datasets = {}
+    for role, table in sets.items():
+        file = table.file.name if role in parts else table.file
+        place = {"file": file, "root": table.root, "image": table.image}
+        if role == "train" or has_labels(table, labels):
+            datasets[role] = {"type": "csv"} | place | keys
+    group = group_column(train)
+    for name in filter(GROUP.fullmatch, train.columns):
+        if not group and "val" not in datasets:
+            remarks.append(f"`{name}` has too few values to split by.")
+    description = (
+        f"a table with the images in `{train.image}` and the labels in {labels}"
     )
+    images = [train.root / cell for cell in train.columns[train.image]]
+    return Survey(task, description, datasets, outputs, images, remarks, group, copies)

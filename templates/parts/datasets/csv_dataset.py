@@ -118,15 +118,24 @@ def labels_by_name(
         as_number = name if number is None else f"{number:.15g}"
         label = exact.get(name, known.get(name.casefold(), known.get(as_number)))
         if label is None:
-            table.refuse(row, f"{name!r} is not among the classes {classes[:30]}")
+            remedy = "If it is one, list all names in the `classes` of data.train"
+            table.refuse(
+                row, f"{name!r} is not among the classes {classes[:30]}. {remedy}"
+            )
         labels[name] = label
     return labels
 
 
 class CsvLabels(CsvImages):
-    """One class for each image. A column with fractions in it gives numbers."""
+    """One class for each image. With `fractions`, a column that has any gives numbers."""
 
-    def __init__(self, label: str, classes: Sequence[Any] = (), **options: Any) -> None:
+    def __init__(
+        self,
+        label: str,
+        classes: Sequence[Any] = (),
+        fractions: bool = False,
+        **options: Any,
+    ) -> None:
         super().__init__(columns=[label], **options)
         self.label = label
         self.classes: list[str] = []
@@ -136,7 +145,7 @@ class CsvLabels(CsvImages):
         parsed = map(self.table.number_in, self.first_rows)
         numbers = [number for number in parsed if number is not None]
         is_numeric = 2 * len(numbers) > len(self.first_rows) and not classes
-        if is_numeric and any(number % 1 for number in numbers):
+        if is_numeric and fractions and any(number % 1 for number in numbers):
             self.targets = np.array(self.table.numbers(label))
         elif is_numeric:
             self.number_classes(self.counted_classes())
@@ -149,7 +158,7 @@ class CsvLabels(CsvImages):
         highest = 0
         for cell, row in self.first_rows.items():
             number = self.table.number_in(cell)
-            if number is None or not 0 <= number < 100_000:
+            if number is None or number % 1 or not 0 <= number < 100_000:
                 self.table.refuse(
                     row, f"{cell!r} is no label from 0 to 99999. {remedy}"
                 )

@@ -9,18 +9,26 @@ from pathlib import Path
 from typing import NoReturn
 
 
-def csv_rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def csv_rows(
+    path: Path, delimiter: str, strict: bool = False
+) -> Iterator[tuple[int, list[str]]]:
     """Those that are not empty, each with the number of its line."""
+    line = 0
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+            reader = csv.reader(
+                file, delimiter=delimiter, skipinitialspace=True, strict=strict
+            )
             for row in reader:
+                line = reader.line_num
                 cells = [cell.strip() for cell in row]
                 if any(cells):
-                    yield reader.line_num, cells
+                    yield line, cells
     except UnicodeDecodeError as error:
         sys.exit(f"Cannot read {path}: {error}. Save it as CSV in UTF-8.")
-    except (OSError, csv.Error) as error:
+    except csv.Error as error:
+        sys.exit(f"{path}, line {line + 1}: {error}. Is a quotation mark left open?")
+    except OSError as error:
         sys.exit(f"Cannot read {path}: {error}")
 
 
@@ -45,7 +53,9 @@ class CsvTable:
     def __init__(self, path: Path, columns: Sequence[str]) -> None:
         self.path = path
         self.delimiter, above = find_header(path, columns)
-        rows = itertools.islice(csv_rows(path, self.delimiter), above, None)
+        # Else a quotation mark that is left open would swallow the rows below it.
+        all_rows = csv_rows(path, self.delimiter, strict=True)
+        rows = itertools.islice(all_rows, above, None)
         _, self.header = next(rows)
         self.lines: list[int] = []
         self.cells: list[list[str]] = [[] for _ in self.header]

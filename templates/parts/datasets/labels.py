@@ -35,6 +35,12 @@ def class_meta(dataset: Any, target_key: str = "") -> dict[str, Any]:
     return {"CLASSES": classes} if classes else {}
 
 
+def numbered_alike(joined: Any) -> Any:
+    """A split of joined datasets goes by their labels, so those must agree first."""
+    share_classes(joined, classes_of(joined))
+    return joined
+
+
 def share_classes(dataset: Any, classes: Sequence[str]) -> None:
     """Number the classes as training did, whatever ids the dataset's own file has."""
     for part in getattr(dataset, "datasets", [dataset]):

@@ -12,18 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision import tv_tensors
 
-from parts.datasets.pictures import list_images, read_rgb
-
-
-def by_stem(paths: Sequence[Path], root: Path, suffix: str = "") -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    for path in paths:
-        stem = path.relative_to(root).with_suffix("").as_posix().removesuffix(suffix)
-        if found.setdefault(stem, path) != path:
-            sys.exit(
-                f"{found[stem]} and {path} have one stem, so neither can be paired."
-            )
-    return found
+from parts.datasets.pictures import by_stem, list_images, read_rgb
 
 
 def pair_masks(images: Path, masks: Path, suffix: str) -> list[tuple[Path, Path]]:
@@ -44,8 +33,18 @@ def colour_codes(colours: Any) -> Any:
     return np.asarray(colours, np.int64) @ [65536, 256, 1]
 
 
+def without_alpha(mask: Image.Image) -> Image.Image:
+    """What is transparent is black. A mask with nothing but black is in its alpha."""
+    alpha = mask.getchannel("A")
+    visible = np.asarray(mask.convert("RGB")) * (np.asarray(alpha) > 0)[..., None]
+    is_opaque = np.asarray(alpha).all()
+    return Image.fromarray(visible) if visible.any() or is_opaque else alpha
+
+
 def mask_values(mask: Image.Image, listed: Sequence[Any]) -> Any:
     """Each pixel's number or, where `listed` has colours, the code of its colour."""
+    if mask.mode in ("RGBA", "LA"):
+        mask = without_alpha(mask)
     if any(isinstance(value, (list, tuple)) for value in listed):
         return colour_codes(mask.convert("RGB"))
     if mask.mode == "1" and 255 in listed and 1 not in listed:

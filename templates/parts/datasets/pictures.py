@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,21 @@ def list_images(root: Path) -> list[Path]:
             f"{root} holds no images." if root.is_dir() else f"{root} is no folder."
         )
     return paths
+
+
+def by_stem(
+    paths: Sequence[Path], root: Path | None = None, suffix: str = ""
+) -> dict[str, Path]:
+    """With a `root`, a stem includes the folders below that."""
+    found: dict[str, Path] = {}
+    for path in paths:
+        name = path.relative_to(root or path.parent)
+        stem = name.with_suffix("").as_posix().removesuffix(suffix)
+        if found.setdefault(stem, path) != path:
+            sys.exit(
+                f"{found[stem]} and {path} have one stem, so neither can be paired."
+            )
+    return found
 
 
 def find_pictures(root: Path) -> list[Path]:

@@ -69,3 +69,12 @@ class BalancedOrder:
         points = np.arange(self.samples) + generator.random_sample()
         drawn = by_class.take(np.searchsorted(ends, points), mode="clip")
         return generator.permutation(drawn)
+
+
+def require_two_classes(dataset: Any) -> None:
+    """A single logit would train on any other label without an error."""
+    targets = targets_of(dataset)
+    if targets is not None and targets.max() > 1:
+        found = f"data.train has the labels {np.unique(targets)[:10].tolist()}"
+        remedy = "For a table, list the negative and then the positive in `classes`"
+        sys.exit(f"`eval.type: binary` takes 0 and 1, but {found}. {remedy}.")

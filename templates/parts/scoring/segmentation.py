@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parts.base.warning import warn_once
 from parts.datasets.labels import classes_of
 from parts.scoring.ranks import Gather, alone
 
@@ -19,6 +20,16 @@ def label_map(prediction: Tensor) -> Tensor:
     if prediction.is_floating_point():
         prediction = (prediction > 0).long()
     return prediction.reshape(prediction.shape[-2:])
+
+
+def warn_of_sigmoid(prediction: Tensor) -> None:
+    """Above 0 is the object, so a sigmoid's output would make it every pixel's class."""
+    if not prediction.is_floating_point():
+        return
+    has_fractions = bool(prediction.frac().any())
+    if has_fractions and prediction.min() >= 0 and prediction.max() <= 1:
+        advice = "`miou` takes logits, so the model must not end in a sigmoid."
+        warn_once(f"All outputs for an image lie between 0 and 1. {advice}")
 
 
 class PixelCounts:
@@ -39,6 +50,8 @@ class PixelCounts:
                 raise ValueError(
                     f"Expected a score per class, but got {prediction.shape}."
                 )
+            if has_one_logit:
+                warn_of_sigmoid(prediction)
             target = torch.as_tensor(target, device=predicted.device)
             true = target.long()
             if (true != target).any():

@@ -91,17 +91,25 @@ class BinaryScores(Answers):
             raise ValueError(f"`eval.type: binary` takes {expected}, but got {found}.")
         self.keep(logits.diff() if logits.shape[1] == 2 else logits, labels)
 
-    def result(self, gather: Gather = alone) -> dict[str, float]:
+    def result(self, dataset: Any, gather: Gather = alone) -> dict[str, float]:
         questions = self.joined(gather)
         if not (questions and len(questions[0][0])):
             return {}
         logits, truth = questions[0]
-        return {
+        scores = {
             "auroc": area_under_roc(logits, truth),
             "ap": precision_over_recall(logits, truth),
             "f1": f1_of(logits, truth),
             "accuracy": float(((logits > 0) == truth).mean()),
         }
+        if len(names := classes_of(dataset)) == 2:
+            # `ap` and `f1` are those of label 1, which may not be the class of interest.
+            negative, positive = names
+            scores[f"AP/{negative}"] = precision_over_recall(-logits, ~truth)
+            scores[f"f1/{negative}"] = f1_of(logits <= 0, ~truth)
+            scores[f"AP/{positive}"] = scores["ap"]
+            scores[f"f1/{positive}"] = scores["f1"]
+        return scores
 
 
 class MultilabelScores(Answers):

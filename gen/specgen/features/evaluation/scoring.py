@@ -84,7 +84,7 @@ def task_scorers(has: Switches, gather: str) -> list[Scorer]:
     ignored = ignored_label(has)
     scorers = []
     if "binary" in has.kinds:
-        result = call("answers.result", gather)
+        result = call("answers.result", "dataset", gather)
         scorers.append(Scorer("answers", f"BinaryScores({ignored})", pair, result))
     if "multilabel" in has.kinds:
         result = call("answers.result", "dataset", gather)
@@ -94,7 +94,7 @@ def task_scorers(has: Switches, gather: str) -> list[Scorer]:
         scorers.append(Scorer("errors", "RegressionErrors()", pair, result))
     if "perplexity" in has.kinds and not has.perplexity_from_loss:
         # torch's own losses take the classes as the second axis.
-        classes_last = has.may_name_terms or not (has.uses_forward and has.supervised)
+        classes_last = not (has.own_loss and has.torchs_loss)
         start = f"TokenLosses(model, {ignored}, classes_last={classes_last})"
         result = call("tokens.result", gather)
         scorers.append(Scorer("tokens", start, f"{pair}, batch", result))
