@@ -19,7 +19,7 @@ BLOCKS = {
     "optimizer": "Optimizers",
     "lr_schedule": "Rate schedules",
     "momentum_schedule": "Momentum schedules",
-    "lr_phase": "Phases of a rate schedule",
+    "lr_phase": "Phases of a learning rate schedule",
     "momentum_phase": "Phases of a momentum schedule",
     "hook": "Built-in hooks",
 }

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Rendered from cluster.yaml: edit that, and run `specgen render` again.
+# Rendered from cluster.yaml. To keep edits of this file, use `specgen render --merge`.
 # Submit it from the folder that you would launch train.py in; flags are passed on.
 #SBATCH --job-name="cluster"
 #SBATCH --partition="gpu"

@@ -7,9 +7,9 @@
     python train.py
     torchrun --nproc-per-node N train.py
 
-Stop it at any time: the same command goes on from the newest checkpoint.
+Stop it at any time: the same command continues from the newest checkpoint.
 Launch it by its path, from the folder that your imports and data paths start at.
-Rendered from detr.yaml: edit that, and run `specgen render` again.
+Rendered from detr.yaml. To keep edits of this file, use `specgen render --merge`.
 """
 
 import argparse
@@ -132,8 +132,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--work-dir", default="work_dirs/detr", help="folder of the run")
     add("--seed", type=int, default=0, help="everything random follows from it")
     add("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
-    add("--resume-from", metavar="CHECKPOINT", help="go on, even after a change")
-    add("--fresh", action="store_true", help="move the old run aside, and start anew")
+    add(
+        "--resume-from",
+        metavar="CHECKPOINT",
+        help="resume from here, even after a change",
+    )
+    add("--fresh", action="store_true", help="move the old run aside, and start over")
     add("--load-from", metavar="WEIGHTS", help="initial weights")
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     add("--overfit", type=int, metavar="N", help="learn N batches by heart")
@@ -404,7 +408,9 @@ def main(argv: Sequence[Any] | None = None) -> nn.Module:
             args.work_dir = cleanup.enter_context(scratch_folder())
         model = run_job(cleanup, sys.argv if argv is None else [__file__, *flags])
     if stop.agreed and argv is not None:  # The caller must not take it for trained.
-        raise KeyboardInterrupt("The run has saved and stopped. The same call goes on.")
+        raise KeyboardInterrupt(
+            "The run has saved and stopped. The same call continues."
+        )
     return model.eval()
 
 
@@ -440,7 +446,7 @@ def sample_order(samples: int, epoch: int) -> Any:
 
 
 def held_out_loader(dataset: Any) -> Any:
-    require_raw_pixels(dataset, "the held-out data")
+    require_raw_pixels(dataset, "the evaluation data")
     reader = HeldOutReader(dataset, collate_lists)
     return HeldOutLoader(reader, BATCH_SIZE, args.seed, WORKERS, is_trial=args.smoke)
 
@@ -461,7 +467,7 @@ def load_initial_weights(model: nn.Module) -> None:
 def describe_experiment(
     folder: "WorkFolder", train_set: Any, val_set: Any
 ) -> "Experiment":
-    """A run goes on by itself only while all of this is the same."""
+    """A run continues by itself only while all of this is the same."""
     settings = {
         "seed": args.seed,
         "samples in data.train": count_samples(train_set),
@@ -961,15 +967,15 @@ def list_images(root: Path) -> list[Path]:
 
 
 def find_pictures(root: Path) -> list[Path]:
-    """Hidden files and folders are passed over, and other kinds of file are named."""
+    """Hidden files and folders are skipped, and other kinds of file are named."""
     paths = list_images(root)
     if others := sorted({*map(Path, visible_files(root))} - {*paths}):
-        warn_once(f"Passing over {len(others)} other files, such as {others[0]}.")
+        warn_once(f"Skipping {len(others)} other files, such as {others[0]}.")
     for path in paths:
         try:
             Image.open(path).close()
         except OSError as error:
-            sys.exit(f"{path} is no picture: {error}")
+            sys.exit(f"{path} is no image: {error}")
     return paths
 
 
@@ -982,7 +988,7 @@ def prepared_image(image: Tensor, transform: Callable[..., Any] | None) -> Any:
 
 
 class PictureFolder:
-    """The pictures below `root`, without labels."""
+    """The images below `root`, without labels."""
 
     def __init__(
         self, root: str, transform: Callable[..., Any] | None = None, exif: bool = True
@@ -1005,7 +1011,7 @@ class PictureFolder:
 
 
 class DetectorPictures(PictureFolder):
-    """A sample also has what takes boxes back to the picture's own size."""
+    """A sample also has what takes boxes back to the image's own size."""
 
     def __getitem__(self, index: int) -> Any:
         original = read_rgb(self.paths[index], self.exif)
@@ -1485,7 +1491,7 @@ def count_samples(dataset: Any) -> int:
 
 @cache
 def loads_batches(kind: Any) -> bool:
-    """A subclass that overrides `__getitem__` alone must not be passed over."""
+    """A subclass that overrides `__getitem__` alone must not be skipped."""
     for owner in kind.__mro__:
         if vars(owner).keys() & {"__getitem__", "__getitems__"}:
             return bool(vars(owner).get("__getitems__"))
@@ -2602,7 +2608,7 @@ def warn_of_other_code(earlier: bytes, start: State) -> None:
         for key in ("commit", "torch"):
             was = json.loads(earlier)[key]
             if was != start[key]:
-                now = f"and goes on under {start[key]}"
+                now = f"and continues under {start[key]}"
                 log.warning(f"WARNING: The run was under {key} {was}, {now}.")
 
 
@@ -2745,7 +2751,7 @@ def differences(old: State, new: State, keys: Any) -> dict[str, str]:
 
 
 class Experiment:
-    """All that decides a run's result. A run goes on by itself only while it is the same."""
+    """All that decides a run's result. A run continues by itself only while it is the same."""
 
     def __init__(
         self,
@@ -3342,7 +3348,7 @@ class Checkpoints:
         return self.files.checksum(path) in checksums
 
     def starting_point(self, given: str, planned: str) -> tuple[Path | None, bool]:
-        """The checkpoint to go on from, and whether it is the one that was named."""
+        """The checkpoint to resume from, and whether it is the one that was named."""
         newest = self.files.newest()
         if not (given or planned):
             return newest, False
@@ -3370,7 +3376,7 @@ class Checkpoints:
     def ways_on(self, path: Path) -> str:
         return (
             "Give another --work-dir, or --fresh to move that run aside, "
-            f"or --resume-from {path} to go on."
+            f"or --resume-from {path} to continue."
         )
 
     def resume(
@@ -3380,10 +3386,10 @@ class Checkpoints:
         convert: Callable[[Path], State | None] | None = None,
         keeps_optimizer: bool = True,
     ) -> bool:
-        """Go on from this run's newest checkpoint, or else from one that is named.
+        """Resume from this run's newest checkpoint, or else from one that is named.
 
         `given` is named by a flag, and `planned` by the spec. `convert` reads it if
-        another tool wrote it. Gives False if there is nothing to go on from.
+        another tool wrote it. Gives False if there is nothing to resume from.
         """
         require_all_saved(self.state, self.model)
         path, is_named = on_main(
@@ -3410,7 +3416,7 @@ class Checkpoints:
         if is_named:
             self.make_room(path)
         if changes:
-            log.warning(f"Going on with new settings:{listed}")
+            log.warning(f"Continuing with new settings:{listed}")
         log.info(f"Resumed from {path} at iteration {self.progress.iteration}.")
         return True
 
@@ -3453,7 +3459,7 @@ class Checkpoints:
         saved["state_dict"].update(own_buffers)
         for name, part in self.state.items():
             if name not in saved:
-                log.info(f"`{name}` is not taken from the checkpoint, and starts anew.")
+                log.info(f"`{name}` is not taken from the checkpoint, and starts over.")
                 continue
             try:
                 part.load_state_dict(saved[name])
@@ -3601,7 +3607,7 @@ def coco_results(records: Iterable[Record], dataset: Any) -> Iterator[Record]:
 
 
 def coco_truth(records: Sequence[Record], names: dict[int, str]) -> Any:
-    """Images and annotations are numbered anew, so no id of the user's can mislead."""
+    """Images and annotations are numbered again, so no id of the user's can mislead."""
     images: list[Record] = []
     annotations: list[Record] = []
     for number, record in enumerate(records, 1):

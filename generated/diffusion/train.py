@@ -7,9 +7,9 @@
     python train.py
     torchrun --nproc-per-node N train.py
 
-Kill it at any time: the same command goes on from the last checkpoint, and ends with
+Kill it at any time: the same command continues from the last checkpoint, and ends with
 the weights of an unbroken run.
-Rendered from diffusion.yaml: edit that, and run `specgen render` again.
+Rendered from diffusion.yaml. To keep edits of this file, use `specgen render --merge`.
 """
 
 import argparse
@@ -114,7 +114,7 @@ def copy_buffers(averaged: nn.Module, model: nn.Module) -> None:
 def train(model: nn.Module) -> nn.Module:
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=args.device != "mps")
     parallel = distribute(model)
-    averaged = start_average(model)  # what is scored, and handed on
+    averaged = start_average(model)  # what is scored, and shared
     train_set = seeded(build_train_set)
     if isinstance(train_set, torch.utils.data.IterableDataset):
         sys.exit("data.train is a stream, which needs `script: full`.")
@@ -825,8 +825,8 @@ def parse_flags(argv: list[str] | None) -> None:
     )
     add("--seed", type=int, default=0, help="everything random follows from it")
     add("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
-    add("--resume-from", type=Path, help="go on from here, even after a change")
-    add("--fresh", action="store_true", help="move the old run aside, and start anew")
+    add("--resume-from", type=Path, help="resume from here, even after a change")
+    add("--fresh", action="store_true", help="move the old run aside, and start over")
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     vars(args).update(vars(parser.parse_args(argv)))
     if args.fresh and args.resume_from:
@@ -1020,7 +1020,7 @@ class Checkpoints:
         if "experiment" not in checkpoint:
             sys.exit(f"{path} needs `script: full`, or is no checkpoint. {remedy}.")
         is_named = args.resume_from and args.resume_from.resolve() == path.resolve()
-        # A run that began with --resume-from goes on when that command is repeated.
+        # A run that began with --resume-from continues when that command is repeated.
         is_repeat = str(args.resume_from) == checkpoint["resumed_from"]
         if args.resume_from and not (is_named or is_repeat):
             sys.exit(f"That would overwrite {path}. Give another --work-dir.")
@@ -1029,10 +1029,10 @@ class Checkpoints:
         for name in self.modules.changed_since(checkpoint["modules"]):
             changes += f"{name} has changed\n"
         if changes and not is_named:
-            remedy += f", or --resume-from {path} to go on"
+            remedy += f", or --resume-from {path} to continue"
             sys.exit(f"The experiment has changed:\n{changes}{remedy}.")
         if changes:
-            print(f"Going on after these changes:\n{changes}")
+            print(f"Continuing after these changes:\n{changes}")
         if checkpoint["layout"] != self.layout:
             sys.exit("Another optimizer, or other parameters, need `script: full`.")
         if changes:  # The new learning rate wins.

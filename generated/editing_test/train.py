@@ -7,7 +7,7 @@
     python train.py --test CHECKPOINT
     torchrun --nproc-per-node N train.py --test CHECKPOINT
 
-Rendered from editing_test.yaml: edit that, and run `specgen render` again.
+Rendered from editing_test.yaml. To keep edits of this file, use `specgen render --merge`.
 """
 
 import argparse

@@ -7,9 +7,9 @@
     python train.py
     torchrun --nproc-per-node N train.py
 
-Stop it at any time: the same command goes on from the newest checkpoint.
+Stop it at any time: the same command continues from the newest checkpoint.
 Launch it by its path, from the folder that your imports and data paths start at.
-Rendered from fsdp.yaml: edit that, and run `specgen render` again.
+Rendered from fsdp.yaml. To keep edits of this file, use `specgen render --merge`.
 """
 
 import argparse
@@ -111,8 +111,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--work-dir", default="work_dirs/fsdp", help="folder of the run")
     add("--seed", type=int, default=0, help="everything random follows from it")
     add("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
-    add("--resume-from", metavar="CHECKPOINT", help="go on, even after a change")
-    add("--fresh", action="store_true", help="move the old run aside, and start anew")
+    add(
+        "--resume-from",
+        metavar="CHECKPOINT",
+        help="resume from here, even after a change",
+    )
+    add("--fresh", action="store_true", help="move the old run aside, and start over")
     add("--load-from", metavar="WEIGHTS", help="initial weights")
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     add("--overfit", type=int, metavar="N", help="learn N batches by heart")
@@ -334,7 +338,9 @@ def main(argv: Sequence[Any] | None = None) -> nn.Module:
             args.work_dir = cleanup.enter_context(scratch_folder())
         model = run_job(cleanup, sys.argv if argv is None else [__file__, *flags])
     if stop.agreed and argv is not None:  # The caller must not take it for trained.
-        raise KeyboardInterrupt("The run has saved and stopped. The same call goes on.")
+        raise KeyboardInterrupt(
+            "The run has saved and stopped. The same call continues."
+        )
     return model.eval()
 
 
@@ -400,7 +406,7 @@ def load_initial_weights(model: nn.Module) -> None:
 def describe_experiment(
     folder: "WorkFolder", train_set: Any, val_set: Any
 ) -> "Experiment":
-    """A run goes on by itself only while all of this is the same."""
+    """A run continues by itself only while all of this is the same."""
     settings = {
         "seed": args.seed,
         "samples in data.train": count_samples(train_set),
@@ -1083,7 +1089,7 @@ def count_samples(dataset: Any) -> int:
 
 @cache
 def loads_batches(kind: Any) -> bool:
-    """A subclass that overrides `__getitem__` alone must not be passed over."""
+    """A subclass that overrides `__getitem__` alone must not be skipped."""
     for owner in kind.__mro__:
         if vars(owner).keys() & {"__getitem__", "__getitems__"}:
             return bool(vars(owner).get("__getitems__"))
@@ -2108,7 +2114,7 @@ def warn_of_other_code(earlier: bytes, start: State) -> None:
         for key in ("commit", "torch"):
             was = json.loads(earlier)[key]
             if was != start[key]:
-                now = f"and goes on under {start[key]}"
+                now = f"and continues under {start[key]}"
                 log.warning(f"WARNING: The run was under {key} {was}, {now}.")
 
 
@@ -2251,7 +2257,7 @@ def differences(old: State, new: State, keys: Any) -> dict[str, str]:
 
 
 class Experiment:
-    """All that decides a run's result. A run goes on by itself only while it is the same."""
+    """All that decides a run's result. A run continues by itself only while it is the same."""
 
     def __init__(
         self,
@@ -2848,7 +2854,7 @@ class Checkpoints:
         return self.files.checksum(path) in checksums
 
     def starting_point(self, given: str, planned: str) -> tuple[Path | None, bool]:
-        """The checkpoint to go on from, and whether it is the one that was named."""
+        """The checkpoint to resume from, and whether it is the one that was named."""
         newest = self.files.newest()
         if not (given or planned):
             return newest, False
@@ -2876,7 +2882,7 @@ class Checkpoints:
     def ways_on(self, path: Path) -> str:
         return (
             "Give another --work-dir, or --fresh to move that run aside, "
-            f"or --resume-from {path} to go on."
+            f"or --resume-from {path} to continue."
         )
 
     def resume(
@@ -2886,10 +2892,10 @@ class Checkpoints:
         convert: Callable[[Path], State | None] | None = None,
         keeps_optimizer: bool = True,
     ) -> bool:
-        """Go on from this run's newest checkpoint, or else from one that is named.
+        """Resume from this run's newest checkpoint, or else from one that is named.
 
         `given` is named by a flag, and `planned` by the spec. `convert` reads it if
-        another tool wrote it. Gives False if there is nothing to go on from.
+        another tool wrote it. Gives False if there is nothing to resume from.
         """
         require_all_saved(self.state, self.model)
         path, is_named = on_main(
@@ -2916,7 +2922,7 @@ class Checkpoints:
         if is_named:
             self.make_room(path)
         if changes:
-            log.warning(f"Going on with new settings:{listed}")
+            log.warning(f"Continuing with new settings:{listed}")
         log.info(f"Resumed from {path} at iteration {self.progress.iteration}.")
         return True
 
@@ -2959,7 +2965,7 @@ class Checkpoints:
         saved["state_dict"].update(own_buffers)
         for name, part in self.state.items():
             if name not in saved:
-                log.info(f"`{name}` is not taken from the checkpoint, and starts anew.")
+                log.info(f"`{name}` is not taken from the checkpoint, and starts over.")
                 continue
             try:
                 part.load_state_dict(saved[name])

@@ -7,9 +7,9 @@
     python train.py
     torchrun --nproc-per-node N train.py
 
-Stop it at any time: the same command goes on from the newest checkpoint.
+Stop it at any time: the same command continues from the newest checkpoint.
 Launch it by its path, from the folder that your imports and data paths start at.
-Rendered from timm_recipe.yaml: edit that, and run `specgen render` again.
+Rendered from timm_recipe.yaml. To keep edits of this file, use `specgen render --merge`.
 """
 
 import argparse
@@ -123,8 +123,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--work-dir", default="work_dirs/timm_recipe", help="folder of the run")
     add("--seed", type=int, default=0, help="everything random follows from it")
     add("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
-    add("--resume-from", metavar="CHECKPOINT", help="go on, even after a change")
-    add("--fresh", action="store_true", help="move the old run aside, and start anew")
+    add(
+        "--resume-from",
+        metavar="CHECKPOINT",
+        help="resume from here, even after a change",
+    )
+    add("--fresh", action="store_true", help="move the old run aside, and start over")
     add("--load-from", metavar="WEIGHTS", help="initial weights")
     add("--smoke", action="store_true", help="a short trial in a temporary folder")
     add("--overfit", type=int, metavar="N", help="learn N batches by heart")
@@ -438,7 +442,9 @@ def main(argv: Sequence[Any] | None = None) -> nn.Module:
             args.work_dir = cleanup.enter_context(scratch_folder())
         model = run_job(cleanup, sys.argv if argv is None else [__file__, *flags])
     if stop.agreed and argv is not None:  # The caller must not take it for trained.
-        raise KeyboardInterrupt("The run has saved and stopped. The same call goes on.")
+        raise KeyboardInterrupt(
+            "The run has saved and stopped. The same call continues."
+        )
     return model.eval()
 
 
@@ -497,7 +503,7 @@ def load_initial_weights(model: nn.Module) -> None:
 def describe_experiment(
     folder: "WorkFolder", train_set: Any, val_set: Any
 ) -> "Experiment":
-    """A run goes on by itself only while all of this is the same."""
+    """A run continues by itself only while all of this is the same."""
     settings = {
         "seed": args.seed,
         "samples in data.train": count_samples(train_set),
@@ -1218,7 +1224,7 @@ def count_samples(dataset: Any) -> int:
 
 @cache
 def loads_batches(kind: Any) -> bool:
-    """A subclass that overrides `__getitem__` alone must not be passed over."""
+    """A subclass that overrides `__getitem__` alone must not be skipped."""
     for owner in kind.__mro__:
         if vars(owner).keys() & {"__getitem__", "__getitems__"}:
             return bool(vars(owner).get("__getitems__"))
@@ -1556,7 +1562,7 @@ def trainable(model: nn.Module) -> list[nn.Parameter]:
 
 
 def drop_applied_scales(optimizer: Optimizer) -> None:
-    """`lr_scale` counts once, and OpenMMLab's groups have it in their rate already."""
+    """`lr_scale` counts once, and OpenMMLab's groups have it in their learning rate already."""
     for group in optimizer.param_groups:
         if "lr_scale" in group:
             scaled = optimizer.defaults["lr"] * group["lr_scale"]
@@ -2256,7 +2262,7 @@ def warn_of_other_code(earlier: bytes, start: State) -> None:
         for key in ("commit", "torch"):
             was = json.loads(earlier)[key]
             if was != start[key]:
-                now = f"and goes on under {start[key]}"
+                now = f"and continues under {start[key]}"
                 log.warning(f"WARNING: The run was under {key} {was}, {now}.")
 
 
@@ -2399,7 +2405,7 @@ def differences(old: State, new: State, keys: Any) -> dict[str, str]:
 
 
 class Experiment:
-    """All that decides a run's result. A run goes on by itself only while it is the same."""
+    """All that decides a run's result. A run continues by itself only while it is the same."""
 
     def __init__(
         self,
@@ -2996,7 +3002,7 @@ class Checkpoints:
         return self.files.checksum(path) in checksums
 
     def starting_point(self, given: str, planned: str) -> tuple[Path | None, bool]:
-        """The checkpoint to go on from, and whether it is the one that was named."""
+        """The checkpoint to resume from, and whether it is the one that was named."""
         newest = self.files.newest()
         if not (given or planned):
             return newest, False
@@ -3024,7 +3030,7 @@ class Checkpoints:
     def ways_on(self, path: Path) -> str:
         return (
             "Give another --work-dir, or --fresh to move that run aside, "
-            f"or --resume-from {path} to go on."
+            f"or --resume-from {path} to continue."
         )
 
     def resume(
@@ -3034,10 +3040,10 @@ class Checkpoints:
         convert: Callable[[Path], State | None] | None = None,
         keeps_optimizer: bool = True,
     ) -> bool:
-        """Go on from this run's newest checkpoint, or else from one that is named.
+        """Resume from this run's newest checkpoint, or else from one that is named.
 
         `given` is named by a flag, and `planned` by the spec. `convert` reads it if
-        another tool wrote it. Gives False if there is nothing to go on from.
+        another tool wrote it. Gives False if there is nothing to resume from.
         """
         require_all_saved(self.state, self.model)
         path, is_named = on_main(
@@ -3064,7 +3070,7 @@ class Checkpoints:
         if is_named:
             self.make_room(path)
         if changes:
-            log.warning(f"Going on with new settings:{listed}")
+            log.warning(f"Continuing with new settings:{listed}")
         log.info(f"Resumed from {path} at iteration {self.progress.iteration}.")
         return True
 
@@ -3107,7 +3113,7 @@ class Checkpoints:
         saved["state_dict"].update(own_buffers)
         for name, part in self.state.items():
             if name not in saved:
-                log.info(f"`{name}` is not taken from the checkpoint, and starts anew.")
+                log.info(f"`{name}` is not taken from the checkpoint, and starts over.")
                 continue
             try:
                 part.load_state_dict(saved[name])
@@ -3742,7 +3748,7 @@ def shown_input(image: Any) -> Image.Image:
     """Of more than three channels, the first three."""
     if not isinstance(image, Tensor) or image.dim() not in (2, 3):
         found = getattr(image, "shape", type(image).__name__)
-        raise ValueError(f"`eval.save_images` draws pictures, but an input is {found}.")
+        raise ValueError(f"`eval.save_images` draws images, but an input is {found}.")
     image = image.reshape(-1, *image.shape[-2:])
     return in_view(image[:3] if len(image) >= 3 else image[:1])
 
@@ -3771,7 +3777,7 @@ def judge_class(
 
 
 class Worst:
-    """The pictures of the worst samples so far. Of two that tie, the earlier stays."""
+    """The images of the worst samples so far. Of two that tie, the earlier stays."""
 
     def __init__(self, count: int, judge: Callable[..., Verdict], dataset: Any) -> None:
         self.count = count
@@ -3847,7 +3853,7 @@ class Example(nn.Module):
         rebuild: Callable[[], Any],
         select: Callable[[Any], Any] = lambda output: output,
     ) -> None:
-        """`rebuild` builds the model anew, and `select` picks what a graph gives."""
+        """`rebuild` builds the model again, and `select` picks what a graph gives."""
         super().__init__()
         self.model = model.eval()
         self.predict = predict
@@ -3952,7 +3958,7 @@ def traced(example: Example) -> Any:
         # Its name starts with `u` if data decides it. A GPU's kernels set high limits.
         if str(symbol).startswith("s") and sizes.upper < 2**15:
             raise ValueError(f"the graph holds only for batches of up to {sizes.upper}")
-    # The files are handed on, so they get no sample and no path of this machine.
+    # The files are shared, so they get no sample and no path of this machine.
     program.example_inputs = (tuple(map(torch.zeros_like, inputs)), {})
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)

@@ -1,4 +1,4 @@
-# What do the width and the rate do on the digits? Four settings, with three seeds each.
+# What do the width and the learning rate do on the digits? Four settings, with three seeds each.
 extends: digits.yaml
 vars: {lr: 3e-3, width: 16}
 model: {width: "${width}"}

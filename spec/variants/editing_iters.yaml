@@ -1,4 +1,4 @@
-# By iterations, with pictures. A named checkpoint is resumed without optimizer state.
+# By iterations, with images. A named checkpoint is resumed without optimizer state.
 extends: _editing.yaml
 iters: 30
 checkpoint: 10 iters

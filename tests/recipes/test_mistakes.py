@@ -67,7 +67,7 @@ def test_predictions_name_their_file_and_class(lab, ranks):
         ("deep/er/ä.png", "grün"),
     ]
     assert tested.test_metrics == {}
-    assert "Passing over 1 other files, such as new/notes.txt" in tested.output
+    assert "Skipping 1 other files, such as new/notes.txt" in tested.output
 
 
 def test_a_spec_that_only_predicts_takes_the_names_from_the_checkpoint(lab):
@@ -87,11 +87,9 @@ def test_bad_folders_are_named(lab):
     script.run()
     assert "new is no folder" in script.fail("--test", "work/latest.pth").output
     lab.write("new/readme.md", "text")
-    assert "new holds no pictures" in script.fail("--test", "work/latest.pth").output
+    assert "new holds no images" in script.fail("--test", "work/latest.pth").output
     lab.write("new/page.jpg", "<html>Not found</html>")
-    assert (
-        "new/page.jpg is no picture" in script.fail("--test", "work/latest.pth").output
-    )
+    assert "new/page.jpg is no image" in script.fail("--test", "work/latest.pth").output
     assert "can only be `data.test`" in lab.error(data__train=NEW_PICTURES)
 
 

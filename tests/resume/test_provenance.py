@@ -67,7 +67,7 @@ def test_the_commit_and_what_is_not_committed(lab):
     result = script.run()
     found = starts(result.folder)
     assert [(s["commit"], s["dirty"]) for s in found] == list(zip(commits, [0, 1]))
-    warning = "The run was under commit {}, and goes on under {}."
+    warning = "The run was under commit {}, and continues under {}."
     assert warning.format(*commits) in result.output
     assert "notes.txt" not in (result.folder / found[1]["diff"]).read_text()
     git(lab, "checkout", "mine.py")
@@ -79,7 +79,7 @@ def test_another_torch_is_warned_of(lab):
     script = lab.script()
     (start,) = starts(script.run(env=STOP).folder)
     lab.write("work/runs.jsonl", json.dumps(start | {"torch": "2.4.1"}))
-    warning = f"under torch 2.4.1, and goes on under {torch.__version__}."
+    warning = f"under torch 2.4.1, and continues under {torch.__version__}."
     assert warning in script.run().output
 
 

@@ -198,7 +198,7 @@ class Switches(Traits):
 
     @property
     def changes_training(self) -> bool:
-        """Whether the parameters that train can change as the run goes on."""
+        """Whether the parameters that train can change as the run continues."""
         return self.may_unfreeze or self.thaws
 
     @property
@@ -279,7 +279,7 @@ class Switches(Traits):
 
     @property
     def may_find_boxes(self) -> bool:
-        """Whether the predictions on a folder of pictures can be boxes."""
+        """Whether the predictions on a folder of images can be boxes."""
         is_open = self.prediction_kind == "any" and not self.spec["eval.type"]
         is_wanted = self.detects or is_open
         return self.pictures and is_wanted and not self.selects_inputs
@@ -288,7 +288,7 @@ class Switches(Traits):
 
     @property
     def names_files(self) -> bool:
-        """Whether pictures are written under their samples' names."""
+        """Whether images are written under their samples' names."""
         return self.pictures or self.picks_worst
 
     @property
@@ -297,7 +297,7 @@ class Switches(Traits):
 
     @property
     def shares_collate(self) -> bool:
-        """Whether held-out data goes through the user's function for training batches."""
+        """Whether evaluation data goes through the user's function for training batches."""
         return self.trains and not (self.spec["data.val_collate"] or self.collate_name)
 
     @property
@@ -437,7 +437,7 @@ class Switches(Traits):
 
     @property
     def draws(self) -> bool:
-        """Whether the first samples' predictions are written as pictures."""
+        """Whether the first samples' predictions are written as images."""
         is_drawable = self.predicts and self.prediction_kind != "scores"
         is_drawable &= not self.picks_worst
         return is_drawable and is_on(self.spec["eval.save_images"])

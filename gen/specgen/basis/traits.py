@@ -290,7 +290,7 @@ class Traits:
 
     @property
     def computes_val_loss(self) -> bool:
-        """Whether a held-out loss is wanted, and differs from the training step's."""
+        """Whether an evaluation loss is wanted, and differs from the training step's."""
         differs = (
             self.forward != "supervised" or self.takes_turns or self.hooks("visual")
         )

@@ -21,7 +21,7 @@ COMMANDS = {
     "results": ("results", "make a table of runs, with mean and spread over seeds"),
     "init": ("init", "write a small project that trains as it is"),
     "import": ("import_configs", "turn mmcv or mmengine configs into specs"),
-    "plot": ("plot", "draw the losses, rate and metrics of runs"),
+    "plot": ("plot", "draw the losses, learning rate and metrics of runs"),
     "schema": ("schema", "print the JSON Schema, for editors"),
 }
 EXAMPLES = """\

@@ -1,4 +1,4 @@
-"""The `precise_bn` hook: measuring BatchNorm's statistics anew."""
+"""The `precise_bn` hook: measuring BatchNorm's statistics again."""
 
 from dataclasses import dataclass
 

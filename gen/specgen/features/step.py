@@ -1,4 +1,4 @@
-"""From a batch to its losses, in training and on held-out data."""
+"""From a batch to its losses, in training and on evaluation data."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -89,7 +89,7 @@ def scaled(has: Switches, loss: str, turns: str, has_factor: bool = False) -> st
 
 
 def forward_calls(has: Switches, code: Code) -> tuple[str, str, str]:
-    """The model's output, what reads the losses in it, and the losses on held-out data."""
+    """The model's output, what reads the losses in it, and the losses on evaluation data."""
     if not has.uses_forward:
         return "", "", ""
     if has.supervised:

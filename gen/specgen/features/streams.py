@@ -25,7 +25,7 @@ class Streams:
     epoch_length: str
     state_key: str
     kind: str  # the class that reads `data.train`
-    refusal: str  # why a held-out stream cannot serve
+    refusal: str  # why an evaluation stream cannot serve
 
 
 def counts_epochs(spec: Node) -> bool:

@@ -15,8 +15,8 @@ class Weighing:
     labels: str  # of a training batch, where the script can know them
     ignored: str  # the label that the loss ignores, where that is not -100
     shares: str  # builds the `LabelShares`, where updates may be weighed by labels
-    held_out: str  # the weight of a held-out batch
-    means: str  # builds the `Means` of a held-out loss
+    held_out: str  # the weight of an evaluation batch
+    means: str  # builds the `Means` of an evaluation loss
 
 
 def has_labels(traits: Traits) -> bool:

@@ -79,7 +79,7 @@ def carry_mmcv_sampler(
 
 
 def paddable(value: Any) -> Any:
-    """As mmdet changes a test pipeline whose pictures share batches."""
+    """As mmdet changes a test pipeline whose images share batches."""
     if isinstance(value, Mapping):
         if value.get("type") == "ImageToTensor":
             return {"type": "DefaultFormatBundle"}

@@ -103,7 +103,7 @@ def dataset_block(options: Section, project: Project, draft: Draft) -> Block:
     """Scoring by the dataset's own `evaluate`."""
     if project.family == "mmedit":
         if options.take("save_image"):
-            draft.note("eval", "`save_image` is left out: no pictures are written.")
+            draft.note("eval", "`save_image` is left out: no images are written.")
         if options.take("ensemble"):
             draft.todo(
                 "eval",

@@ -151,7 +151,7 @@ def last_checkpoint(folder: Any, draft: Draft) -> str | None:
         return pointer.read_text("utf-8").strip()
     draft.note(
         "resume",
-        "A script goes on with its own run. To take over one of mmengine's, import with its checkpoint in `load_from`.",
+        "A script continues with its own run. To take over one of mmengine's, import with its checkpoint in `load_from`.",
     )
     return None
 

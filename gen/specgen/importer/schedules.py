@@ -82,7 +82,7 @@ def carry_policy(settings: Section, kind: str, draft: Draft) -> None:
     if isinstance(block.get("max_lr"), (list, tuple, Mapping)):
         draft.todo(
             key,
-            f"a `max_lr` per group has no counterpart, so the rate is constant: {original}",
+            f"a `max_lr` per group has no counterpart, so the learning rate is constant: {original}",
         )
     elif block != {"policy": "fixed"} and block.get("step") != []:
         draft.set(key, as_setting(block, key, draft))

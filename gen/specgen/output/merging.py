@@ -33,7 +33,7 @@ def lost_base(drift: Drift) -> SpecError:
     hint = (
         "undo the change of the spec and run `specgen render --merge` with the specgen "
         "that wrote the script, or fetch the commit that has it. `--force` renders "
-        "anew, and keeps the edited file as a backup"
+        "again, and keeps the edited file as a backup"
     )
     return SpecError(Problem(message, help=hint))
 

@@ -32,7 +32,7 @@ def draw(
         from matplotlib.figure import Figure
         from matplotlib.ticker import EngFormatter, MaxNLocator
     except ImportError as error:
-        message = f"pictures need matplotlib: {error}"
+        message = f"plots need matplotlib: {error}"
         raise SpecError(Problem(message, help="pip install matplotlib")) from None
 
     columns = 2 if len(panels) == 4 else min(len(panels), 3)

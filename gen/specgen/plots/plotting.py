@@ -52,7 +52,7 @@ def urgency(log: Iterable[Key]) -> dict[Key, tuple[int, int]]:
 
 
 def usual(keys: list[Key], logs: Sequence[Iterable[Key]]) -> list[Key]:
-    """The losses with their total first, the rates, and each run's first metrics."""
+    """The losses with their total first, the learning rates, and each run's first metrics."""
     train = [key for key in keys if key[0] == "train"]
     losses = sorted((k for k in train if "loss" in k[1]), key=lambda k: k[1] != "loss")
     rates = [key for key in train if key[1].split(".")[0] == "lr"]
@@ -68,7 +68,7 @@ def title(key: Key) -> str:
 
 
 def plot(runs: Paths, output: AnyPath, *, keys: Sequence[str] = ()) -> Plot:
-    """Draw work folders or JSON logs into one picture. `keys` are names or patterns.
+    """Draw work folders or JSON logs into one image. `keys` are names or patterns.
 
     A folder above work folders gives a curve for each setting, with a band over seeds.
     """
@@ -102,7 +102,9 @@ def plot(runs: Paths, output: AnyPath, *, keys: Sequence[str] = ()) -> Plot:
             chosen += found
     if not chosen:
         raise SpecError(
-            Problem(f"no loss, rate or metric is logged in {listing(paths)} yet")
+            Problem(
+                f"no loss, learning rate or metric is logged in {listing(paths)} yet"
+            )
         )
     shown = {title(key): panels[key] for key in chosen}
     bands = {

@@ -34,7 +34,7 @@ class Group:
 
 
 def is_same_script(first: Run, second: Run) -> bool:
-    """The same bytes; or a script that was rendered anew for one folder of runs."""
+    """The same bytes; or a script that was rendered again for one folder of runs."""
     if first.starts[-1].get("script") == second.starts[-1].get("script"):
         return True
     short, long = sorted((first.script.parts, second.script.parts), key=len)

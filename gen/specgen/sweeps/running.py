@@ -263,7 +263,7 @@ def sweep(
     """Render, then run what is not finished. Returns how each run stands.
 
     `jobs` is the most runs at once: by default what the GPUs have room for, or one.
-    With `fresh`, each run moves what its folder holds aside, and starts anew.
+    With `fresh`, each run moves what its folder holds aside, and starts over.
     `on_start` gets the number of runs, and `on_change` each piece of news. A signal has
     its usual effect once every run has saved, so Ctrl-C raises KeyboardInterrupt.
     """

@@ -36,7 +36,7 @@ class Task:
         return Path(os.path.expanduser(self.run.work_dir))
 
     def record(self) -> WorkFolder:
-        """Read anew at each call."""
+        """Read again at each call."""
         folder = WorkFolder(self.work_dir)
         return folder if self.trains else folder.test
 

@@ -189,7 +189,7 @@ class Holdout:
         return some_of(self.whole, self.order[~self.is_held_out])
 
     def validation_part(self, **changes: Any) -> Any:
-        """It is built anew, so that nothing done to the training set reaches it."""
+        """It is built again, so that nothing done to the training set reaches it."""
         other = self.built(**changes)
         if len(other) != len(self.whole) or sample_names(other) != self.names:
             sys.exit("With data.val.with, data.train must list the same samples.")

@@ -1,4 +1,4 @@
-"""Reading pictures, and the `images` dataset."""
+"""Reading images, and the `images` dataset."""
 
 import os
 import re
@@ -68,15 +68,15 @@ def by_stem(
 
 
 def find_pictures(root: Path) -> list[Path]:
-    """Hidden files and folders are passed over, and other kinds of file are named."""
+    """Hidden files and folders are skipped, and other kinds of file are named."""
     paths = list_images(root)
     if others := sorted({*map(Path, visible_files(root))} - {*paths}):
-        warn_once(f"Passing over {len(others)} other files, such as {others[0]}.")
+        warn_once(f"Skipping {len(others)} other files, such as {others[0]}.")
     for path in paths:
         try:
             Image.open(path).close()
         except OSError as error:
-            sys.exit(f"{path} is no picture: {error}")
+            sys.exit(f"{path} is no image: {error}")
     return paths
 
 
@@ -89,7 +89,7 @@ def prepared_image(image: Tensor, transform: Callable[..., Any] | None) -> Any:
 
 
 class PictureFolder:
-    """The pictures below `root`, without labels."""
+    """The images below `root`, without labels."""
 
     def __init__(
         self, root: str, transform: Callable[..., Any] | None = None, exif: bool = True
@@ -112,7 +112,7 @@ class PictureFolder:
 
 
 class NamedPictures(PictureFolder):
-    """A sample is a mapping, with the picture under `key`."""
+    """A sample is a mapping, with the image under `key`."""
 
     def __init__(self, key: str, **options: Any) -> None:
         super().__init__(**options)
@@ -123,7 +123,7 @@ class NamedPictures(PictureFolder):
 
 
 class DetectorPictures(PictureFolder):
-    """A sample also has what takes boxes back to the picture's own size."""
+    """A sample also has what takes boxes back to the image's own size."""
 
     def __getitem__(self, index: int) -> Any:
         original = read_rgb(self.paths[index], self.exif)
@@ -138,6 +138,6 @@ def collate_pictures(samples: list[Any]) -> Any:
     images, targets = (list(field) for field in zip(*samples, strict=True))
     is_even = len({image.shape for image in images}) == 1
     if not is_even:
-        warn_once("The pictures differ in size, so the model gets a list of them.")
+        warn_once("The images differ in size, so the model gets a list of them.")
         warn_once("If it takes one tensor, give `transform` a height and a width.")
     return torch.stack(images) if is_even else images, targets

@@ -48,7 +48,7 @@ class Scheduler:
 
 @cache
 def plateau(base: float, scores: tuple[float, ...], **options: Any) -> float:
-    """The rate that torch's scheduler has come to, after it has seen `scores`."""
+    """The learning rate that torch's scheduler has come to, after it has seen `scores`."""
     optimizer = torch.optim.SGD([{"params": []}], base)
     scheduler = ReduceLROnPlateau(optimizer, **options)
     for score in scores:

@@ -19,7 +19,7 @@ from parts.scoring.detections import (
 
 
 def coco_truth(records: Sequence[Record], names: dict[int, str]) -> Any:
-    """Images and annotations are numbered anew, so no id of the user's can mislead."""
+    """Images and annotations are numbered again, so no id of the user's can mislead."""
     images: list[Record] = []
     annotations: list[Record] = []
     for number, record in enumerate(records, 1):

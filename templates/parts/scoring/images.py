@@ -1,4 +1,4 @@
-"""Writing predictions and step outputs as pictures."""
+"""Writing predictions and step outputs as images."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -44,7 +44,7 @@ def any_record(pictures: Path, index: int, prediction: Any, target: Any) -> Any:
 
 
 def picture_record(pictures: Path, index: int, prediction: Any, target: Any) -> Any:
-    """Of a picture without a label, several numbers are taken for class scores."""
+    """Of an image without a label, several numbers are taken for class scores."""
     if isinstance(prediction, Tensor) and prediction.dim() == 1 and len(prediction) > 1:
         return class_record(index, prediction)
     return any_record(pictures, index, prediction, target)

@@ -76,7 +76,7 @@ def labels_in(batch: Any, model: nn.Module) -> Any:
 
 
 def denominator(targets: Any, indices: Sequence[int], criterion: Any = None) -> float:
-    """The weight of a held-out batch in the whole set's loss."""
+    """The weight of an evaluation batch in the whole set's loss."""
     if not (indices and isinstance(targets, Tensor) and targets.dim()):
         return len(indices)
     if are_labels(targets):

@@ -1,4 +1,4 @@
-"""Calling the model on held-out data."""
+"""Calling the model on evaluation data."""
 
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager

@@ -45,7 +45,9 @@ def split_by_layer(
             depth = depths.get(parameter, 0)
             empty = group | {"params": [], "lr_scale": rate**depth}
             split.setdefault((depth, number), empty)["params"].append(parameter)
-    return [split[key] for key in sorted(split)]  # The log shows the first one's rate.
+    return [
+        split[key] for key in sorted(split)
+    ]  # The log shows the first one's learning rate.
 
 
 def in_deformable_conv(model: nn.Module, owner: str) -> bool:

@@ -33,7 +33,7 @@ def scale_lr(optimizer: Optimizer, factor: float) -> None:
 
 
 def drop_applied_scales(optimizer: Optimizer) -> None:
-    """`lr_scale` counts once, and OpenMMLab's groups have it in their rate already."""
+    """`lr_scale` counts once, and OpenMMLab's groups have it in their learning rate already."""
     for group in optimizer.param_groups:
         if "lr_scale" in group:
             scaled = optimizer.defaults["lr"] * group["lr_scale"]

@@ -112,7 +112,7 @@ def differences(old: State, new: State, keys: Any) -> dict[str, str]:
 
 
 class Experiment:
-    """All that decides a run's result. A run goes on by itself only while it is the same."""
+    """All that decides a run's result. A run continues by itself only while it is the same."""
 
     def __init__(
         self,

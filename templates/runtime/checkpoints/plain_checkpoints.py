@@ -1,4 +1,4 @@
-"""Going on from the checkpoint of a plain script."""
+"""Resuming from the checkpoint of a plain script."""
 
 from typing import Any
 

@@ -132,7 +132,7 @@ class Checkpoints:
         return self.files.checksum(path) in checksums
 
     def starting_point(self, given: str, planned: str) -> tuple[Path | None, bool]:
-        """The checkpoint to go on from, and whether it is the one that was named."""
+        """The checkpoint to resume from, and whether it is the one that was named."""
         newest = self.files.newest()
         if not (given or planned):
             return newest, False
@@ -160,7 +160,7 @@ class Checkpoints:
     def ways_on(self, path: Path) -> str:
         return (
             "Give another --work-dir, or --fresh to move that run aside, "
-            f"or --resume-from {path} to go on."
+            f"or --resume-from {path} to continue."
         )
 
     def resume(
@@ -170,10 +170,10 @@ class Checkpoints:
         convert: Callable[[Path], State | None] | None = None,
         keeps_optimizer: bool = True,
     ) -> bool:
-        """Go on from this run's newest checkpoint, or else from one that is named.
+        """Resume from this run's newest checkpoint, or else from one that is named.
 
         `given` is named by a flag, and `planned` by the spec. `convert` reads it if
-        another tool wrote it. Gives False if there is nothing to go on from.
+        another tool wrote it. Gives False if there is nothing to resume from.
         """
         require_all_saved(self.state, self.model)
         path, is_named = on_main(
@@ -200,7 +200,7 @@ class Checkpoints:
         if is_named:
             self.make_room(path)
         if changes:
-            log.warning(f"Going on with new settings:{listed}")
+            log.warning(f"Continuing with new settings:{listed}")
         log.info(f"Resumed from {path} at iteration {self.progress.iteration}.")
         return True
 
@@ -243,7 +243,7 @@ class Checkpoints:
         saved["state_dict"].update(own_buffers)
         for name, part in self.state.items():
             if name not in saved:
-                log.info(f"`{name}` is not taken from the checkpoint, and starts anew.")
+                log.info(f"`{name}` is not taken from the checkpoint, and starts over.")
                 continue
             try:
                 part.load_state_dict(saved[name])

@@ -22,7 +22,7 @@ def count_samples(dataset: Any) -> int:
 
 @cache
 def loads_batches(kind: Any) -> bool:
-    """A subclass that overrides `__getitem__` alone must not be passed over."""
+    """A subclass that overrides `__getitem__` alone must not be skipped."""
     for owner in kind.__mro__:
         if vars(owner).keys() & {"__getitem__", "__getitems__"}:
             return bool(vars(owner).get("__getitems__"))

@@ -263,7 +263,7 @@ class Hooks:
                 hook.before_train_epoch(self.runner)
 
     def undo_opening(self) -> None:
-        """Put back the checkpoint's states, and its rates unless the script has new ones."""
+        """Put back the checkpoint's states, and its learning rates unless the script has new ones."""
         self.load(self.resumed.get("states", {}))
         initial = self.resumed.get("initial_rates") or []
         pairs = zip(initial, self.initial_rates)

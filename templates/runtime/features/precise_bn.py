@@ -18,7 +18,7 @@ from runtime.data.reading import Reader
 def fresh_batches(
     reader: Reader, progress: Progress, samples: int, seed: int
 ) -> Iterator[Any]:
-    """This rank's part of so many samples, drawn anew for each epoch."""
+    """This rank's part of so many samples, drawn again for each epoch."""
     size = len(reader.dataset)
     order = np.random.RandomState([seed, progress.epoch, 1]).permutation(size)
     count = max(min(samples, size) // progress.batch, 1)

@@ -18,6 +18,6 @@ def val_units(workflow: Sequence[Any], progress: Progress) -> range:
 
 
 def batches_in(units: range, batches: list[range]) -> list[range]:
-    """A unit is a batch for each rank. A phase goes on where the last one ended."""
+    """A unit is a batch for each rank. A phase continues where the last one ended."""
     numbers = range(units.start * world.size, units.stop * world.size)
     return [batches[number % len(batches)] for number in numbers]

@@ -51,7 +51,7 @@ def warn_of_other_code(earlier: bytes, start: State) -> None:
         for key in ("commit", "torch"):
             was = json.loads(earlier)[key]
             if was != start[key]:
-                now = f"and goes on under {start[key]}"
+                now = f"and continues under {start[key]}"
                 log.warning(f"WARNING: The run was under {key} {was}, {now}.")
 
 

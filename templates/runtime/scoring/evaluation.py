@@ -1,4 +1,4 @@
-"""Calling the model on held-out data, so that training stays as it was."""
+"""Calling the model on evaluation data, so that training stays as it was."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

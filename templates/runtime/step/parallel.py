@@ -72,7 +72,7 @@ def reopen_window(parallel: nn.Module) -> None:
 
 
 def follow_freezing(parallel: Any, accumulates: bool = False) -> Any:
-    """DDP averages just the parameters that trained when it was made, so make it anew."""
+    """DDP averages just the parameters that trained when it was made, so make it again."""
     if world.size == 1:
         return parallel
     parameters = list(parallel.parameters())

@@ -1,4 +1,4 @@
-"""Noisy pictures of shapes, drawn on the fly. Replace this with your own data."""
+"""Noisy images of shapes, drawn on the fly. Replace this with your own data."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Tiny pictures of a bright spot, drawn on the fly. Replace this with your own data."""
+"""Tiny images of a bright spot, drawn on the fly. Replace this with your own data."""
 
 import torch
 from torch import Tensor

@@ -1,5 +1,5 @@
 """Show a spec with everything inherited and all defaults, where each value
-came from, the runs of its sweep, the global batch, and the rate and
+came from, the runs of its sweep, the global batch, and the learning rate and
 momentum over the run.
 
 examples:

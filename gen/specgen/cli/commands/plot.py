@@ -1,4 +1,4 @@
-"""Draw the losses, rate and metrics of runs into one picture. A run is a work
+"""Draw the losses, learning rate and metrics of runs into one image. A run is a work
 folder or a JSON log, also one of mmcv's, and may still be going. A folder
 above work folders gives one curve for each setting, with a band over the seeds.
 

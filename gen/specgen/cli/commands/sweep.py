@@ -1,5 +1,5 @@
 """Render specs, then run each run of their sweeps that is not finished.
-Stop it at any time: the same command goes on, and runs any values that you
+Stop it at any time: the same command continues, and runs any values that you
 have added. A failed run stops no other, and makes the exit status 1.
 
 examples:
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the most runs at once (default: what the GPUs have room for, or 1)",
     )
     add("--python", metavar="PATH", help="default: the `python` on PATH")
-    add("--fresh", action="store_true", help="move each old run aside, and start anew")
+    add("--fresh", action="store_true", help="move each old run aside, and start over")
 
 
 class Progress:
@@ -82,7 +82,7 @@ def summarize(reports: "list[specgen.RunReport]", total: int, fresh: bool) -> No
     if any(r.state == "failed" and r.seconds is not None for r in reports):
         warn(f"help: {RUN_OUTPUT} in a work folder has all that its run printed")
     if states["stopped"] or states["not started"]:
-        warn(f"help: the same command{' without --fresh' if fresh else ''} goes on")
+        warn(f"help: the same command{' without --fresh' if fresh else ''} continues")
 
 
 class Signalled(KeyboardInterrupt):

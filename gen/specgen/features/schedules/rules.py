@@ -125,7 +125,7 @@ def scheduler_fits(node: Node) -> Problems:
 
 
 def rates_are_kept(schedule: Node, optimizer: Node, spec: Node) -> Problems:
-    """These two schedulers give each group a rate of their own."""
+    """These two schedulers give each group a learning rate of their own."""
     call = schedule["scheduler"]
     if str(call.callee.value).endswith(("OneCycleLR", "CyclicLR")):
         rules = Node() if optimizer["paramwise"].is_call else optimizer["paramwise"]
@@ -134,7 +134,9 @@ def rates_are_kept(schedule: Node, optimizer: Node, spec: Node) -> Problems:
         if isinstance(call["max_lr"].value, list):
             factors = []
         for factor in filter(None, [*factors[:1], spec["auto_scale_lr"]]):
-            message = "this scheduler replaces the rates, and so their multipliers"
+            message = (
+                "this scheduler replaces the learning rates, and so their multipliers"
+            )
             hint = "use `policy: OneCycle` or `policy: cyclic`"
             yield conflict(message, call.callee, factor, hint)
 

@@ -24,14 +24,14 @@ class Step:
     scaler_update: str  # the argument that keeps a fixed scale
     optimizers: str
     trained_loss: str  # a tensor or, where the script has named losses, their mapping
-    supervised_losses: str  # on held-out data
+    supervised_losses: str  # on evaluation data
     inputs_and_targets: str
     trained_output: str
     # For a model that gives its own losses:
     losses: str
     output: str
     reader: str
-    # On held-out data:
+    # On evaluation data:
     held_out_losses: str
     weighing: Weighing
 

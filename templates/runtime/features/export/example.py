@@ -48,7 +48,7 @@ class Example(nn.Module):
         rebuild: Callable[[], Any],
         select: Callable[[Any], Any] = lambda output: output,
     ) -> None:
-        """`rebuild` builds the model anew, and `select` picks what a graph gives."""
+        """`rebuild` builds the model again, and `select` picks what a graph gives."""
         super().__init__()
         self.model = model.eval()
         self.predict = predict

@@ -99,7 +99,7 @@ def traced(example: Example) -> Any:
         # Its name starts with `u` if data decides it. A GPU's kernels set high limits.
         if str(symbol).startswith("s") and sizes.upper < 2**15:
             raise ValueError(f"the graph holds only for batches of up to {sizes.upper}")
-    # The files are handed on, so they get no sample and no path of this machine.
+    # The files are shared, so they get no sample and no path of this machine.
     program.example_inputs = (tuple(map(torch.zeros_like, inputs)), {})
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)

@@ -1,4 +1,4 @@
-"""How wrong one prediction is, and a picture of it beside its truth."""
+"""How wrong one prediction is, and an image of it beside its truth."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -38,7 +38,7 @@ def shown_input(image: Any) -> Image.Image:
     """Of more than three channels, the first three."""
     if not isinstance(image, Tensor) or image.dim() not in (2, 3):
         found = getattr(image, "shape", type(image).__name__)
-        raise ValueError(f"`eval.save_images` draws pictures, but an input is {found}.")
+        raise ValueError(f"`eval.save_images` draws images, but an input is {found}.")
     image = image.reshape(-1, *image.shape[-2:])
     return in_view(image[:3] if len(image) >= 3 else image[:1])
 

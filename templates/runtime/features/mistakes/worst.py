@@ -14,7 +14,7 @@ from runtime.features.mistakes.naming import file_of
 
 
 class Worst:
-    """The pictures of the worst samples so far. Of two that tie, the earlier stays."""
+    """The images of the worst samples so far. Of two that tie, the earlier stays."""
 
     def __init__(self, count: int, judge: Callable[..., Verdict], dataset: Any) -> None:
         self.count = count

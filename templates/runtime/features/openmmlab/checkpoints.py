@@ -55,7 +55,7 @@ def labelled_state(
     if sum(sizes) != len(names):
         sys.exit(
             f"The saved optimizer's {sum(sizes)} parameters do not fit the model's. "
-            "Set `resume.optimizer: false` to go on without its state."
+            "Set `resume.optimizer: false` to continue without its state."
         )
     keys = [key for group in saved["param_groups"] for key in group["params"]]
     state = {

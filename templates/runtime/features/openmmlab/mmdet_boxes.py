@@ -73,7 +73,7 @@ def detect_mmdet(
 
 
 def outline_mask(outline: Any, height: int, width: int) -> Any:
-    """COCO's polygons or run lengths as a picture. mmdet depends on pycocotools."""
+    """COCO's polygons or run lengths as an image. mmdet depends on pycocotools."""
     tools = importlib.import_module("pycocotools.mask")
     if isinstance(outline, list):
         outline = tools.merge(tools.frPyObjects(outline, height, width))

@@ -99,10 +99,10 @@ class HeldOutStream:
             reports = world.gather((size, check, stop.signalled))
             sizes, checks, signals = zip(*reports, strict=True)
             if not self.is_split:
-                warn_of_other_streams(checks, "held-out data")
+                warn_of_other_streams(checks, "evaluation data")
             elif number < max(self.workers, 1):
                 firsts += checks
-                require_distinct_parts(firsts, "held-out data")
+                require_distinct_parts(firsts, "evaluation data")
             if any(signals) or not any(sizes) or (self.is_trial and number == 2):
                 return
             yield sizes, batch

@@ -143,7 +143,7 @@ class SplitStream:
         if length < least:
             raise RuntimeError(f"{found}: too few for a batch.")
         if self.progress.samples == ENDLESS or self.place["passes"]:
-            return  # A later pass may deal shards of unequal sizes out anew.
+            return  # A later pass may deal shards of unequal sizes out again.
         said = len(self.reader.dataset)
         found += f", but its length, which is to be this rank's, says {said}."
         if world.size > 1 and length <= 0.6 * said:
