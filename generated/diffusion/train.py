@@ -186,6 +186,8 @@ def train(model: nn.Module) -> nn.Module:
 
 def main(argv: Sequence[Any] | None = None) -> nn.Module:
     """Takes the flags as a list, and gives the model."""
+    if argv is not None and Path(__file__).read_bytes() != SOURCE:
+        sys.exit(f"{__file__} has changed since it was imported. Reload it.")
     parse_flags(None if argv is None else list(map(str, argv)))
     with cleanup:
         return run().eval()
@@ -673,6 +675,23 @@ def with_outputs(losses: dict[str, Any], outputs: Any) -> dict[str, Any]:
     return {**outputs, **losses} if isinstance(outputs, Mapping) else losses
 
 
+LOG_FIELDS = (
+    "mode",
+    "epoch",
+    "iter",
+    "step",
+    "lr",
+    "momentum",
+    "loss",
+    "num_samples",
+    "grad_norm",
+    "time",
+    "data_time",
+    "memory",
+    "skipped",
+)
+
+
 def logged_image(image: Any) -> Any:
     """A PIL image. A tensor has its channels first, and a batch becomes a grid."""
     if hasattr(image, "save"):
@@ -712,7 +731,7 @@ class HookRecords:
                 raise ValueError(
                     f"runner.log takes numbers, but `{name}` is {value!r}."
                 )
-            if name in ("mode", "epoch", "iter", "step", "lr", "loss"):
+            if name in LOG_FIELDS:
                 raise ValueError(f"The log has `{name}` already. Choose another name.")
             if self.is_in_step:  # A tensor is read later, so that no step waits.
                 is_tensor = torch.is_tensor(value)
@@ -1088,10 +1107,20 @@ def bare_code(source: bytes | str) -> ast.Module:
     return tree
 
 
+def sources_first_seen() -> dict[Path, bytes]:
+    """By this process, in which a notebook may import several scripts."""
+    sources: dict[Path, bytes] = vars(sys).setdefault("watched_sources", {})
+    for path in filter(Path.is_file, imported_files()):
+        sources.setdefault(path, path.read_bytes())
+    return sources
+
+
+FIRST_SOURCES = sources_first_seen()
+
+
 def require_current(path: Path, source: bytes) -> None:
-    """A notebook goes on running the code that it has imported."""
-    first = vars(sys).setdefault("watched_sources", {}).setdefault(path, source)
-    if first != source and "IPython.extensions.autoreload" not in sys.modules:
+    """A notebook keeps running the code that it has imported."""
+    if FIRST_SOURCES.setdefault(path, source) != source:
         sys.exit(f"{path} has changed since it was imported. Restart Python.")
 
 
@@ -1106,6 +1135,8 @@ class Modules:
 
     def notice_imports(self) -> None:
         for path in set(imported_files()) - {Path(os.path.abspath(__file__))}:
+            if path.name == "train.py" and path.with_name("manifest.json").exists():
+                continue  # It is the script of another experiment.
             if folder := next(filter(path.is_relative_to, self.folders), None):
                 self.watch(path.relative_to(folder).as_posix())
 

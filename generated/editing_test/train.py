@@ -45,6 +45,7 @@ WORKERS = 0
 
 RANK = int(os.getenv("RANK", "0"))
 RANKS = int(os.getenv("WORLD_SIZE", "1"))
+SOURCE = Path(__file__).read_bytes()  # as it was when this run started
 args = argparse.Namespace()  # filled by parse_flags
 cleanup = ExitStack()  # what to undo when main ends
 
@@ -90,6 +91,8 @@ def in_dataset_order(by_index: dict[int, Any]) -> list[Any]:
 
 def main(argv: Sequence[Any] | None = None) -> nn.Module:
     """Takes the flags as a list, and gives the model."""
+    if argv is not None and Path(__file__).read_bytes() != SOURCE:
+        sys.exit(f"{__file__} has changed since it was imported. Reload it.")
     parse_flags(None if argv is None else list(map(str, argv)))
     with cleanup:
         return run().eval()

@@ -235,6 +235,8 @@ def evaluate(model: nn.Module, dataset: Any) -> dict[str, float]:
 
 def main(argv: Sequence[Any] | None = None) -> nn.Module:
     """Takes the flags as a list, and gives the model."""
+    if argv is not None and Path(__file__).read_bytes() != SOURCE:
+        sys.exit(f"{__file__} has changed since it was imported. Reload it.")
     parse_flags(None if argv is None else list(map(str, argv)))
     with cleanup:
         return run().eval()
@@ -483,8 +485,9 @@ def by_stem(
 
 def name_in(entry: Any) -> str:
     """An entry's file, or else its first text. Empty if it has neither."""
-    fields = list(entry.values()) if isinstance(entry, Mapping) else entry
-    fields = fields if isinstance(fields, (tuple, list)) else [entry]
+    if isinstance(entry, Mapping):
+        entry = list(entry.values())
+    fields = entry if isinstance(entry, (tuple, list)) else [entry]
     paths = (getattr(field, "path", field) for field in fields)
     texts = [str(path) for path in paths if isinstance(path, (str, os.PathLike))]
     return max(texts, key=lambda text: "." in text, default="")
@@ -495,7 +498,8 @@ def listings_of(dataset: Any) -> Iterator[Any]:
     owner = getattr(dataset, "reader", dataset)  # as in timm
     for value in getattr(owner, "__dict__", {}).values():
         is_table = hasattr(value, "iloc") and hasattr(value, "columns")  # of pandas
-        for entries in (value[n] for n in value.columns) if is_table else [value]:
+        columns = [value[name] for name in value.columns] if is_table else [value]
+        for entries in columns:
             is_array = isinstance(entries, np.ndarray) or hasattr(entries, "iloc")
             is_row = isinstance(entries, (list, tuple)) or (is_array and entries.ndim)
             if is_row and len(entries) == len(dataset):
@@ -724,7 +728,8 @@ class MaskDataset(Dataset[Any]):
 
 def plain_id(value: Any) -> Any:
     """Two tensors are different keys, even where they hold the same number."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     if value is None or (isinstance(value, float) and np.isnan(value)):
         sys.exit(f"data.val.group gave {value} for a sample. Each one needs a group.")
     return tuple(map(plain_id, value)) if isinstance(value, (list, tuple)) else value
@@ -1549,10 +1554,20 @@ def bare_code(source: bytes | str) -> ast.Module:
     return tree
 
 
+def sources_first_seen() -> dict[Path, bytes]:
+    """By this process, in which a notebook may import several scripts."""
+    sources: dict[Path, bytes] = vars(sys).setdefault("watched_sources", {})
+    for path in filter(Path.is_file, imported_files()):
+        sources.setdefault(path, path.read_bytes())
+    return sources
+
+
+FIRST_SOURCES = sources_first_seen()
+
+
 def require_current(path: Path, source: bytes) -> None:
-    """A notebook goes on running the code that it has imported."""
-    first = vars(sys).setdefault("watched_sources", {}).setdefault(path, source)
-    if first != source and "IPython.extensions.autoreload" not in sys.modules:
+    """A notebook keeps running the code that it has imported."""
+    if FIRST_SOURCES.setdefault(path, source) != source:
         sys.exit(f"{path} has changed since it was imported. Restart Python.")
 
 
@@ -1567,6 +1582,8 @@ class Modules:
 
     def notice_imports(self) -> None:
         for path in set(imported_files()) - {Path(os.path.abspath(__file__))}:
+            if path.name == "train.py" and path.with_name("manifest.json").exists():
+                continue  # It is the script of another experiment.
             if folder := next(filter(path.is_relative_to, self.folders), None):
                 self.watch(path.relative_to(folder).as_posix())
 

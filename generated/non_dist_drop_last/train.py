@@ -167,6 +167,8 @@ def train(model: nn.Module) -> nn.Module:
 
 def main(argv: Sequence[Any] | None = None) -> nn.Module:
     """Takes the flags as a list, and gives the model."""
+    if argv is not None and Path(__file__).read_bytes() != SOURCE:
+        sys.exit(f"{__file__} has changed since it was imported. Reload it.")
     parse_flags(None if argv is None else list(map(str, argv)))
     with cleanup:
         return run().eval()
@@ -698,10 +700,20 @@ def bare_code(source: bytes | str) -> ast.Module:
     return tree
 
 
+def sources_first_seen() -> dict[Path, bytes]:
+    """By this process, in which a notebook may import several scripts."""
+    sources: dict[Path, bytes] = vars(sys).setdefault("watched_sources", {})
+    for path in filter(Path.is_file, imported_files()):
+        sources.setdefault(path, path.read_bytes())
+    return sources
+
+
+FIRST_SOURCES = sources_first_seen()
+
+
 def require_current(path: Path, source: bytes) -> None:
-    """A notebook goes on running the code that it has imported."""
-    first = vars(sys).setdefault("watched_sources", {}).setdefault(path, source)
-    if first != source and "IPython.extensions.autoreload" not in sys.modules:
+    """A notebook keeps running the code that it has imported."""
+    if FIRST_SOURCES.setdefault(path, source) != source:
         sys.exit(f"{path} has changed since it was imported. Restart Python.")
 
 
@@ -716,6 +728,8 @@ class Modules:
 
     def notice_imports(self) -> None:
         for path in set(imported_files()) - {Path(os.path.abspath(__file__))}:
+            if path.name == "train.py" and path.with_name("manifest.json").exists():
+                continue  # It is the script of another experiment.
             if folder := next(filter(path.is_relative_to, self.folders), None):
                 self.watch(path.relative_to(folder).as_posix())
 

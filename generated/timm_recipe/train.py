@@ -428,6 +428,8 @@ def read_flags(argv: Sequence[str]) -> None:
 
 def main(argv: Sequence[Any] | None = None) -> nn.Module:
     """Takes the flags as a list, and gives the model."""
+    if argv is not None and Path(__file__).read_bytes() != SOURCE:
+        sys.exit(f"{__file__} has changed since it was imported. Reload it.")
     flags = sys.argv[1:] if argv is None else list(map(str, argv))
     read_flags(flags)
     stop.agreed = False
@@ -1073,10 +1075,20 @@ def bare_code(source: bytes | str) -> ast.Module:
     return tree
 
 
+def sources_first_seen() -> dict[Path, bytes]:
+    """By this process, in which a notebook may import several scripts."""
+    sources: dict[Path, bytes] = vars(sys).setdefault("watched_sources", {})
+    for path in filter(Path.is_file, imported_files()):
+        sources.setdefault(path, path.read_bytes())
+    return sources
+
+
+FIRST_SOURCES = sources_first_seen()
+
+
 def require_current(path: Path, source: bytes) -> None:
-    """A notebook goes on running the code that it has imported."""
-    first = vars(sys).setdefault("watched_sources", {}).setdefault(path, source)
-    if first != source and "IPython.extensions.autoreload" not in sys.modules:
+    """A notebook keeps running the code that it has imported."""
+    if FIRST_SOURCES.setdefault(path, source) != source:
         sys.exit(f"{path} has changed since it was imported. Restart Python.")
 
 
@@ -1091,6 +1103,8 @@ class Modules:
 
     def notice_imports(self) -> None:
         for path in set(imported_files()) - {Path(os.path.abspath(__file__))}:
+            if path.name == "train.py" and path.with_name("manifest.json").exists():
+                continue  # It is the script of another experiment.
             if folder := next(filter(path.is_relative_to, self.folders), None):
                 self.watch(path.relative_to(folder).as_posix())
 
@@ -3515,10 +3529,10 @@ class Overfitting:
         self.history = history
         self.seed = seed
         self.fixed = self.load(batches * history.progress.batch)
-        self.batches = batches
+        self.batches = math.ceil(len(self.fixed) / history.progress.batch)
         self.steps: list[Any] = []
         history.observe = self.steps.extend
-        history.progress.allowed = max(200, 20 * batches)
+        history.progress.allowed = max(200, 20 * self.batches)
         history.progress.advance(0)
 
     def load(self, count: int) -> list[Any]:
@@ -3557,7 +3571,9 @@ class Overfitting:
                 rate = f"the learning rate, which ended at {self.history.rates['lr']}"
                 log.warning(
                     f"The {name} did NOT fall by half: it went {change}. "
-                    f"Check the labels, the loss, what is frozen, and {rate}."
+                    f"Check the labels, the loss, what is frozen, and {rate}. "
+                    "Label smoothing or MixUp sets a floor under the loss, and a short "
+                    "run ends this trial early, so look at the scores too."
                 )
 
 

@@ -253,3 +253,62 @@ def resolve(marks):
     text, count = re.subn(markers, keep_both, SCRIPT.read_text())
     assert count
     SCRIPT.write_text(text)
+
+
+@pytest.mark.parametrize("has_cache", [True, False])
+@pytest.mark.parametrize(
+    "change", ["grad_clip: 1\n", "grad_clip: 1\naccumulate: 2\n", "log: 7 iters\n"]
+)
+def test_a_script_that_is_put_back_does_not_undo_the_spec(
+    edited, own_cache, has_cache, change
+):
+    edited.run(*MERGE)
+    commit(edited.folder)
+    earlier = SCRIPT.read_text()
+    edited.write("specs/a.yaml", PLAIN + change)
+    specgen.render_into("specs", "generated")
+    carried = SCRIPT.read_text()
+    if not has_cache:
+        forget(own_cache)
+    edited.write(SCRIPT, earlier)
+    edited.run(*MERGE, code=1)
+    assert SCRIPT.read_text().endswith(carried) and MINE in carried
+    assert "conflicted" in edited.run(*CHECK, code=1).out
+
+
+def test_a_conflict_may_be_resolved_in_ones_own_favour_or_begun_again(edited):
+    edited.edit(SCRIPT, "LR = 0.1", "LR = 0.5")
+    edited.run(*MERGE)
+    mine = SCRIPT.read_text()
+    change_lr(edited)
+    edited.run(*RENDER, code=1)
+    marked = SCRIPT.read_text()
+    SCRIPT.unlink()
+    edited.run(*RENDER, code=1)
+    assert SCRIPT.read_text() == marked
+    edited.write(SCRIPT, re.sub(r"(?m)^[<>]{7} .*\n", "", marked))
+    assert "conflict markers" in edited.run_untouched(*MERGE).err
+    edited.write(SCRIPT, mine)
+    edited.run(*MERGE)
+    edited.run(*CHECK)
+    assert SCRIPT.read_text() == mine
+
+
+@pytest.mark.parametrize("name", ["edits.patch", "manifest.json"])
+def test_markers_in_a_record_fail_the_check_until_a_render_mends_it(edited, name):
+    edited.run(*MERGE)
+    path = SCRIPT.with_name(name)
+    sound = path.read_text()
+    edited.write(path, f"<<<<<<< HEAD\n{sound}=======\n>>>>>>> other\n")
+    assert "conflict markers" in edited.run_untouched(*CHECK).out
+    edited.run(*MERGE)
+    assert path.read_text() == sound
+
+
+def test_the_edits_follow_a_spec_and_a_folder_that_are_renamed(edited):
+    edited.run(*MERGE)
+    Path("specs/a.yaml").rename("specs/b.yaml")
+    assert "rename this folder" in edited.run_untouched(*CHECK).out
+    SCRIPT.parent.rename("generated/b")
+    edited.run(*RENDER)
+    assert MINE in Path("generated/b/train.py").read_text()

@@ -102,6 +102,25 @@ def test_two_calls_an_interrupt_and_an_edit(lab, notebook):
     assert not (lab.folder / "e/latest.pth").exists()
 
 
+@pytest.mark.parametrize("edits_the_script", [True, False])
+def test_code_that_has_changed_since_its_import_never_trains(
+    lab, notebook, edits_the_script
+):
+    module = lab.write("waiting.py", WAITING)
+    script = lab.script(hooks=[call("waiting.Waits")])
+    notebook.run("%load_ext autoreload")
+    notebook.run(SETUP.format(folder=str(script.path.parent)))
+    path = script.path if edits_the_script else module
+    path.write_text(path.read_text() + "CHANGED = True\n")
+    notebook.client.execute("train.main(['--work-dir', 'a'])", stop_on_error=False)
+    assert notebook.reply()["status"] == "error"
+    assert not (lab.folder / "a/latest.pth").exists()
+    if edits_the_script:
+        notebook.run(
+            "import importlib; importlib.reload(train).main(['--work-dir', 'a'])"
+        )
+
+
 def test_two_calls_under_torchrun(lab):
     script = lab.script()
     twice = f"""

@@ -1,5 +1,6 @@
 """Finding the render that an edited script began as. Its hash is in the manifest."""
 
+import json
 import os
 import zlib
 from collections.abc import Iterator
@@ -14,15 +15,18 @@ from specgen.language.diagnostics import Place, SpecError
 from specgen.language.sources import spec_text
 from specgen.output.edits import EDITS, with_newlines
 from specgen.output.git import patched, revisions_of, stored
-from specgen.output.manifest import digest
+from specgen.output.manifest import MANIFEST, digest
 
 
 def kept_copy(checksum: str) -> Path:
     return user_cache_path("specgen") / "renders" / checksum
 
 
-def keep_render(render: bytes) -> None:
-    """Outside the project, so that git sees no further file. It is only a cache."""
+def keep_render(render: bytes, earlier: str) -> None:
+    """Outside the project, so that git sees no further file. It is only a cache.
+
+    `earlier` is the hash of the render that this one replaces, if any.
+    """
     path = kept_copy(digest(render))
     with suppress(OSError):
         if not path.exists():
@@ -31,6 +35,8 @@ def keep_render(render: bytes) -> None:
             with unfinished.open("wb") as file:
                 file.write(zlib.compress(render, 1))
             unfinished.replace(path)
+        if earlier not in ("", path.name):
+            path.with_suffix(".earlier").write_text(earlier)
 
 
 def from_cache(checksum: str) -> Iterator[bytes | None]:
@@ -79,3 +85,17 @@ def find_base(
     )
     candidates = (text for source in sources for text in source if text is not None)
     return next((text for text in candidates if digest(text) == checksum), None)
+
+
+def earlier_renders(path: Path, checksum: str, spec: Path) -> Iterator[bytes]:
+    """The one that this render replaced, and the one that git would restore."""
+    checksums = []
+    with suppress(OSError, ValueError):
+        checksums.append(kept_copy(checksum).with_suffix(".earlier").read_text())
+    for revision in ("", "HEAD"):
+        with suppress(ValueError, LookupError, TypeError):
+            record = json.loads(stored(path.parent, revision, MANIFEST) or b"")
+            checksums.append(str(record["files"][path.name]))
+    for other in dict.fromkeys(checksums):
+        if other != checksum and (render := find_base(path, other, None, b"", spec)):
+            yield render

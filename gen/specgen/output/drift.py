@@ -139,7 +139,8 @@ def drift_of(
     record = read_manifest(folder)
     hashes = record.hashes if record else {}
     owner = rival(record, rendered)
-    edits = sections(content_of(folder / EDITS) or b"")
+    patch = content_of(folder / EDITS) or b""
+    edits = sections(patch)
     bases = hashes | bases_in_journal(folder)
     for name, fresh in rendered.files.items():
         found = content_of(folder / name)
@@ -153,6 +154,10 @@ def drift_of(
             yield drift
         elif own and drops_edits:
             yield edited
+        elif own and (MARKER.search(patch) or not record):
+            # Either would leave the next merge without the render that this one began as.
+            reason = f"{EDITS} or {MANIFEST} is missing or has conflict markers"
+            yield replace(edited, reason=reason, base=digest(fresh.encode()))
     dropped = {name: hashes[name] for name in hashes if name not in rendered.files}
     yield from leftovers(folder, dropped, f"`{rendered.spec}` no longer renders it")
 
@@ -173,5 +178,7 @@ def orphans(rendered: Sequence[Rendered], output: Path) -> dict[Path, list[Drift
             reason = f"its spec `{record.spec}` has the name `{name}` now"
         else:
             continue
+        if (folder / EDITS).exists():
+            reason += f" (to keep its {EDITS} under a new name, rename this folder too)"
         found[folder] = list(leftovers(folder, record.hashes, reason))
     return found

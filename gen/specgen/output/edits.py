@@ -10,7 +10,7 @@ from specgen.output.patches import unified_diff
 
 EDITS = "edits.patch"
 EDITABLE = ("train.py", "train.sbatch")
-MARKER = re.compile(rb"(?m)^(<{7}|>{7})( |\r?$)")
+MARKER = re.compile(rb"(?m)^(?:(?:<{7}|>{7})(?: |\r?$)|={7}\r?$)")
 
 
 def with_newlines(content: bytes) -> bytes:
@@ -75,5 +75,5 @@ def new_flaw(edited: bytes, merged: bytes) -> str:
 
 def marked_with(flaw: str, merged: bytes) -> bytes:
     """As a conflict, so that nothing takes the script for a sound one."""
-    note = f"<<<<<<< your edits\n{flaw}\n=======\nMend that, and delete these five lines.\n"
+    note = f"<<<<<<< your edits\n{flaw}\n=======\nCheck the script, and delete these five lines.\n"
     return f"{note}>>>>>>> new render\n".encode() + merged

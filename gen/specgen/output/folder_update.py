@@ -9,7 +9,7 @@ from typing import Literal
 from specgen.language.diagnostics import Problem, SpecError
 from specgen.output.batch import Rendered
 from specgen.output.drift import Drift, State, content_of, drift_of, rival
-from specgen.output.edits import EDITS, joined_sections, sections
+from specgen.output.edits import EDITS, MARKER, joined_sections, sections
 from specgen.output.journal import Journal
 from specgen.output.manifest import (
     MANIFEST,
@@ -38,6 +38,8 @@ def refusal(drift: Drift) -> Problem:
     hint = "`--check` shows the difference, and `--force` drops it but keeps a backup"
     if drift.can_be_merged:
         hint = f"`--merge` keeps the edits. {hint}"
+    elif drift.fresh is None:
+        hint = "delete it or move it away, and render again. `--force` drops all hand edits"
     elif drift.state is State.TAKEN:
         hint = "give one of the two specs another `name`"
     elif drift.state is State.CONFLICTED:
@@ -70,8 +72,11 @@ class FolderUpdate:
     outcomes: dict[Path, Outcome] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.edits = sections(content_of(self.folder / EDITS) or b"")
-        self.earlier_edits = joined_sections(self.edits)
+        patch = content_of(self.folder / EDITS) or b""
+        self.edits = sections(patch)
+        self.earlier_edits = (
+            patch if MARKER.search(patch) else joined_sections(self.edits)
+        )
         self.journal = Journal(self.folder)
         for name in self.rendered.files:
             self.outcomes[self.folder / name] = Outcome(self.folder / name, "unchanged")

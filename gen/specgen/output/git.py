@@ -54,13 +54,15 @@ def on_its_own(scratch: Path, *words: str) -> tuple[int, bytes, str]:
     )
 
 
-def merged(edited: bytes, base: bytes, fresh: bytes) -> tuple[bytes, int]:
+def merged(
+    edited: bytes, base: bytes, fresh: bytes, *options: str
+) -> tuple[bytes, int]:
     """The text, and the number of conflicts that are marked in it."""
     files = {"edited": edited, "base": base, "fresh": fresh}
     labels = [word for label in CONFLICT_LABELS for word in ("-L", label)]
     with scratch_with(files) as scratch:
         status, text, complaint = on_its_own(
-            scratch, "merge-file", "-p", *labels, *files
+            scratch, "merge-file", "-p", *options, *labels, *files
         )
     if not 0 <= status <= 127:
         raise SpecError(Problem(f"git cannot merge: {complaint}"))

@@ -1,10 +1,12 @@
 """Carrying the hand edits of a script over to its new render."""
 
+import re
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from specgen.language.diagnostics import Problem, SpecError
-from specgen.output.bases import find_base
+from specgen.output.bases import earlier_renders, find_base
 from specgen.output.drift import Drift
 from specgen.output.edits import (
     EDITS,
@@ -17,6 +19,11 @@ from specgen.output.edits import (
 )
 from specgen.output.git import merged, patched
 from specgen.output.manifest import digest
+
+PUT_BACK = (
+    "The script lacked the changes of the last render, so they were merged in again. "
+    "If you meant to undo them, do that in the spec."
+)
 
 
 @dataclass(frozen=True)
@@ -47,18 +54,34 @@ def base_of(drift: Drift, fresh: bytes, spec: Path) -> bytes:
     return base
 
 
+def restored(drift: Drift, base: bytes, spec: Path) -> tuple[bytes, bytes]:
+    """A deleted script, and its render. After a conflict, the patch is an earlier one's."""
+    for render in chain([base], earlier_renders(drift.path, drift.base, spec)):
+        if (script := patched(drift.path.name, render, drift.edits)) is not None:
+            return script, render
+    message = f"`{drift.path}` is missing, and {EDITS} does not fit its render"
+    raise SpecError(Problem(message, help="restore the script from git or your editor"))
+
+
+def changed_lines(render: bytes, script: bytes) -> int:
+    return len(re.findall(rb"(?m)^[-+]", edits_to("", render, script)))
+
+
+def render_behind(drift: Drift, found: bytes, base: bytes, spec: Path) -> bytes:
+    """git or an editor may have put back a script from before the last render."""
+    if is_recorded(drift.path.name, base, found, drift.edits):
+        return base
+    for earlier in earlier_renders(drift.path, drift.base, spec):
+        is_nearer = changed_lines(earlier, found) < changed_lines(base, found)
+        # Whoever has resolved each conflict in their own favour lacks nothing else.
+        if is_nearer and merged(found, earlier, base, "--ours")[0] != found:
+            return earlier
+    return base
+
+
 def edited_text(drift: Drift, base: bytes, takes_new_edits: bool) -> bytes:
-    """Where the script is gone, the patch brings its edits back."""
     name = drift.path.name
-    if drift.found is None:
-        restored = patched(name, base, drift.edits)
-        if restored is None:
-            message = f"`{drift.path}` is missing, and {EDITS} does not fit its render"
-            raise SpecError(
-                Problem(message, help="restore the script, or remove the patch")
-            )
-        return restored
-    found = with_newlines(drift.found)
+    found = with_newlines(drift.found or b"")
     if not (takes_new_edits or is_recorded(name, base, found, drift.edits)):
         message = (
             f"refusing to overwrite `{drift.path}`: it has edits that {EDITS} lacks"
@@ -70,10 +93,16 @@ def edited_text(drift: Drift, base: bytes, takes_new_edits: bool) -> bytes:
 def merge_edits(drift: Drift, spec: Path, takes_new_edits: bool) -> Merge:
     name = drift.path.name
     fresh = with_newlines((drift.fresh or "").encode())
-    base = base_of(drift, fresh, spec)
-    edited = edited_text(drift, base, takes_new_edits)
+    recorded = base_of(drift, fresh, spec)
+    if drift.found is None:
+        edited, base = restored(drift, recorded, spec)
+    else:
+        edited = edited_text(drift, recorded, takes_new_edits)
+        base = render_behind(drift, edited, recorded, spec)
     text, conflicts = (edited, 0) if base == fresh else merged(edited, base, fresh)
     flaw = new_flaw(edited, text) if name == "train.py" and not conflicts else ""
+    if base != recorded and drift.found and text != edited and not conflicts:
+        flaw = flaw or PUT_BACK
     if flaw:
         text = marked_with(flaw, text)
     if conflicts or flaw:

@@ -11,9 +11,7 @@ from specgen.output.discover import all_or_errors
 from specgen.output.drift import orphans
 from specgen.output.edits import EDITABLE
 from specgen.output.folder_update import FolderUpdate, Outcome
-from specgen.output.manifest import (
-    MANIFEST,
-)
+from specgen.output.manifest import MANIFEST, read_manifest
 from specgen.output.transaction import Content, change_files
 
 
@@ -65,9 +63,13 @@ def update_output(
         else:
             outcomes |= {d.path: Outcome(d.path, "kept", None, d.reason) for d in own}
 
-    for each in rendered:
-        for name in each.files.keys() & EDITABLE:
-            keep_render(each.files[name].encode())
+    for update in updates:
+        files = update.rendered.files
+        record = read_manifest(update.folder)
+        for name in files.keys() & EDITABLE:
+            keep_render(
+                files[name].encode(), record.hashes.get(name, "") if record else ""
+            )
     change_files(contents)
     for update in updates:
         update.journal.close()

@@ -46,7 +46,8 @@ def groups_in_file_names(pattern: str, dataset: Any) -> list[str]:
 
 def plain_id(value: Any) -> Any:
     """Two tensors are different keys, even where they hold the same number."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     if value is None or (isinstance(value, float) and np.isnan(value)):
         sys.exit(f"data.val.group gave {value} for a sample. Each one needs a group.")
     return tuple(map(plain_id, value)) if isinstance(value, (list, tuple)) else value

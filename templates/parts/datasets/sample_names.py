@@ -13,8 +13,9 @@ from parts.base.warning import warn_once
 
 def name_in(entry: Any) -> str:
     """An entry's file, or else its first text. Empty if it has neither."""
-    fields = list(entry.values()) if isinstance(entry, Mapping) else entry
-    fields = fields if isinstance(fields, (tuple, list)) else [entry]
+    if isinstance(entry, Mapping):
+        entry = list(entry.values())
+    fields = entry if isinstance(entry, (tuple, list)) else [entry]
     paths = (getattr(field, "path", field) for field in fields)
     texts = [str(path) for path in paths if isinstance(path, (str, os.PathLike))]
     return max(texts, key=lambda text: "." in text, default="")
@@ -25,7 +26,8 @@ def listings_of(dataset: Any) -> Iterator[Any]:
     owner = getattr(dataset, "reader", dataset)  # as in timm
     for value in getattr(owner, "__dict__", {}).values():
         is_table = hasattr(value, "iloc") and hasattr(value, "columns")  # of pandas
-        for entries in (value[n] for n in value.columns) if is_table else [value]:
+        columns = [value[name] for name in value.columns] if is_table else [value]
+        for entries in columns:
             is_array = isinstance(entries, np.ndarray) or hasattr(entries, "iloc")
             is_row = isinstance(entries, (list, tuple)) or (is_array and entries.ndim)
             if is_row and len(entries) == len(dataset):

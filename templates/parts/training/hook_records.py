@@ -11,6 +11,22 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
+LOG_FIELDS = (
+    "mode",
+    "epoch",
+    "iter",
+    "step",
+    "lr",
+    "momentum",
+    "loss",
+    "num_samples",
+    "grad_norm",
+    "time",
+    "data_time",
+    "memory",
+    "skipped",
+)
+
 
 def logged_image(image: Any) -> Any:
     """A PIL image. A tensor has its channels first, and a batch becomes a grid."""
@@ -51,7 +67,7 @@ class HookRecords:
                 raise ValueError(
                     f"runner.log takes numbers, but `{name}` is {value!r}."
                 )
-            if name in ("mode", "epoch", "iter", "step", "lr", "loss"):
+            if name in LOG_FIELDS:
                 raise ValueError(f"The log has `{name}` already. Choose another name.")
             if self.is_in_step:  # A tensor is read later, so that no step waits.
                 is_tensor = torch.is_tensor(value)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import sys
 from typing import Any
 
@@ -29,10 +30,10 @@ class Overfitting:
         self.history = history
         self.seed = seed
         self.fixed = self.load(batches * history.progress.batch)
-        self.batches = batches
+        self.batches = math.ceil(len(self.fixed) / history.progress.batch)
         self.steps: list[Any] = []
         history.observe = self.steps.extend
-        history.progress.allowed = max(200, 20 * batches)
+        history.progress.allowed = max(200, 20 * self.batches)
         history.progress.advance(0)
 
     def load(self, count: int) -> list[Any]:
@@ -71,5 +72,7 @@ class Overfitting:
                 rate = f"the learning rate, which ended at {self.history.rates['lr']}"
                 log.warning(
                     f"The {name} did NOT fall by half: it went {change}. "
-                    f"Check the labels, the loss, what is frozen, and {rate}."
+                    f"Check the labels, the loss, what is frozen, and {rate}. "
+                    "Label smoothing or MixUp sets a floor under the loss, and a short "
+                    "run ends this trial early, so look at the scores too."
                 )
