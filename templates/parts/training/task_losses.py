@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
@@ -36,7 +37,7 @@ class ClassLoss(nn.Module):
         each = binary_cross_entropy_with_logits(
             logits, labels * counts, reduction="none"
         )
-        return (each * counts).sum() / counts.sum().clamp(min=1)
+        return torch.div((each * counts).sum(), counts.sum().clamp(min=1))
 
 
 class TokenLoss(nn.Module):
