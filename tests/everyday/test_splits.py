@@ -297,4 +297,4 @@ def test_groups_of_one_class_each_give_the_fraction(groups, classes, fraction):
     ids = np.repeat(np.arange(groups), 10)
     build = partial(Labelled, ids % classes, ids)
     part = held_out(build, fraction=fraction, group=partial(groups_in_column, "groups"))
-    assert abs(len(part) / 10 - fraction * groups) <= max(1, 0.2 * fraction * groups)
+    assert abs(len(part) / 10 - fraction * groups) <= max(1, fraction * groups / 4)

@@ -117,7 +117,7 @@ def sections(spec):
             20,
         ),
         ({}, {"grad_clip": 5}, r"(?i)grad_", 6),
-        ({}, {"hooks": ["ema"]}, r"(?i)ema(\b|_)|evaluat|state_dict", 18),
+        ({}, {"hooks": ["ema"]}, r"(?i)ema(\b|_)|evaluat|state_dict|return model", 20),
     ],
 )
 def test_switching_a_feature_on_adds_its_own_lines_and_whole_definitions(

@@ -118,6 +118,14 @@ def finite_training(config):
     tool("train.py", config, "--work-dir", "theirs")
 
 
+def untrained_test(config):
+    Path("theirs").mkdir(exist_ok=True)
+    untrained_checkpoint(config, "theirs/untrained.pth")
+    is_mmcv = importlib.import_module(PACKAGE).__version__.startswith("2.")
+    more = ("--out", "theirs/found.pkl") if is_mmcv else ("--work-dir", "theirs")
+    tool("test.py", config, "theirs/untrained.pth", *more)
+
+
 def on_two_ranks(path, folder, dies_at=None):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

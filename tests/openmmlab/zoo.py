@@ -2,7 +2,8 @@
 
 The pictures are toy ones, large sizes are cut to a sixth, few boxes are sampled, and no
 weights are fetched. Where a script fails, the project's own train.py is tried for three
-steps on the same config. Where that fails too, both are tried at full size.
+steps on the same config, and then its test.py. Where one of those fails too, all are
+tried at full size.
 
 Each outcome is added to a file. The next call goes on from there, and tries again where
 a script alone has failed.
@@ -84,6 +85,8 @@ def trial(project, config, home):
     if last_words(output).startswith("FileNotFoundError") and "data/" in output:
         return "needs data for which there is no toy set", last_words(output)
     is_possible, theirs = project.attempt(home, "finite_training", "config.py")
+    if is_possible:  # The script may have failed in its evaluation.
+        is_possible, theirs = project.attempt(home, "untrained_test", "config.py")
     shutil.rmtree(home / "theirs", ignore_errors=True)
     if not is_possible:
         return FAILS_THERE, f"{last_words(output)} | {last_words(theirs)}"

@@ -9,13 +9,15 @@ def hit_rate(predictions, targets):
 
 
 class Recorder:
+    """Notes each of mmcv's stages."""
+
     """Writes down each stage, as the hook that recorded mmcv's order did."""
 
     def __init__(self, name="hook"):
         self.name = name
 
     def __getattr__(self, stage):
-        if not stage.startswith(("before_", "after_")):
+        if not stage.startswith(("before_", "after_")) or stage == "after_update":
             raise AttributeError(stage)
         return lambda r: trace(
             "hook", self.name, stage, r.mode, r.epoch, r.iter, r.inner_iter
