@@ -9,8 +9,6 @@ def hit_rate(predictions, targets):
 
 
 class Recorder:
-    """Notes each of mmcv's stages."""
-
     """Writes down each stage, as the hook that recorded mmcv's order did."""
 
     def __init__(self, name="hook"):
