@@ -8,9 +8,9 @@ from PIL import Image, ImageOps
 from torchvision.transforms import v2
 
 from parts.base.warning import warn_once
-from parts.datasets.box_dataset import share_classes
 from parts.datasets.class_names import class_names, with_background
 from parts.datasets.coco_dataset import CocoDataset
+from parts.datasets.labels import share_classes
 
 UPRIGHT = Image.linear_gradient("L").resize((6, 10)).convert("RGB")
 
