@@ -428,3 +428,21 @@ val_evaluator = dict(type="CocoMetric", metric="bbox", ann_file="{file}")
 def test_an_empty_config_trains_nothing(imported, capsys):
     assert imported("# later\n", name="config.yaml", status=1) is None
     assert "trains nothing" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("config", "is_inexact"),
+    [
+        (OLD_DETECTOR, False),
+        (OLD_DETECTOR + "model = dict(type='YOLOX')", True),
+        (
+            ENGINE_CLASSIFIER
+            + "model['data_preprocessor'] = dict(batch_augments=[dict(type='BatchSyncRandomResize')])",
+            True,
+        ),
+    ],
+)
+def test_a_random_input_size_is_said_to_resume_inexactly(lab, config, is_inexact):
+    spec = lab.folder / "a.yaml"
+    assert run_import(lab.write("a.py", config), "-o", spec) == 0
+    assert ("random input size" in spec.read_text()) == is_inexact
