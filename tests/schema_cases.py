@@ -17,6 +17,7 @@ SAMPLES = {
     "save_best": ["top1", "top2"],
     "metric": ["top1", "top2"],
     "names": [["inputs"], ["output"]],
+    "images": ["photos", "scans"],
     "periods": [[7], [8]],
     "restart_weights": [[0.5], [0.25]],
     "ns_coefficients": [[1, 2, 3], [1, 2, 4]],
@@ -157,8 +158,6 @@ def cases():
                 for key, _, values in keys
                 if key in found.get("x-required", ())
             }
-            if kind == "masks":
-                block["masks"] = "elsewhere"
             for key, rules, values in keys:
                 needs = (
                     {"warmup": "linear", "warmup_iters": 3}

@@ -434,7 +434,7 @@ def test_an_empty_config_trains_nothing(imported, capsys):
     ("config", "is_inexact"),
     [
         (OLD_DETECTOR, False),
-        (OLD_DETECTOR + "model = dict(type='YOLOX')", True),
+        (OLD_DETECTOR + "model['type'] = 'YOLOX'", True),
         (
             ENGINE_CLASSIFIER
             + "model['data_preprocessor'] = dict(batch_augments=[dict(type='BatchSyncRandomResize')])",
