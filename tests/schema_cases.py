@@ -47,7 +47,7 @@ NEEDS = {
     "select.inputs": {"select__targets": "y"},
     "select.targets": {"select__inputs": "x"},
     "grad_clip.norm_type": {"grad_clip__max_norm": 1},
-    "dist.activation_checkpointing": {"dist__shard": ["Linear"]},
+    "dist.activation_checkpointing": {"dist__mode": "fsdp", "dist__shard": ["Linear"]},
     "dist.low_precision_params": {"bf16": True, "dist__shard": ["Linear"]},
     "eval.evaluator": {"eval__type": "evaluator"},
     "dist.mode": {"gpus": 1},

@@ -144,7 +144,7 @@ def name_the_rest(config: Section, original: Mapping[str, Any], draft: Draft) ->
 
 
 def name_random_sizes(config: Mapping[str, Any], draft: Draft) -> None:
-    parts = (part for part in parts_of(config["model"]) if isinstance(part, Mapping))
+    parts = (part for part in parts_of([config["model"]]) if isinstance(part, Mapping))
     kinds = {str(part.get("type")).rpartition(".")[2] for part in parts}
     is_mmdet_2 = "YOLOX" in kinds and "data_preprocessor" not in config["model"]
     if is_mmdet_2 or "BatchSyncRandomResize" in kinds:
