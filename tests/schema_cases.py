@@ -18,6 +18,7 @@ SAMPLES = {
     "metric": ["top1", "top2"],
     "names": [["inputs"], ["output"]],
     "images": ["photos", "scans"],
+    "balance": [0.25, 0.5],
     "periods": [[7], [8]],
     "restart_weights": [[0.5], [0.25]],
     "ns_coefficients": [[1, 2, 3], [1, 2, 4]],
