@@ -1,6 +1,7 @@
 """Running scripts in processes forked from one that has imported torch already."""
 
 import atexit
+import itertools
 import multiprocessing
 import os
 import pkgutil
@@ -8,6 +9,7 @@ import runpy
 import signal
 import socket
 import sys
+from contextlib import suppress
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
@@ -16,10 +18,18 @@ CONTEXT.set_forkserver_preload(
 )
 
 
+# The kernel may give a port of its own range to any socket before a run binds it. These
+# lie below that range, and each of pytest's workers has its own.
+FIRST_PORT = 11000 + 500 * (int(os.getenv("PYTEST_XDIST_WORKER", "gw0")[2:]) % 16)
+PORTS = itertools.cycle(range(FIRST_PORT, FIRST_PORT + 500))
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in itertools.islice(PORTS, 500):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("No port is free.")
 
 
 def become(argv, env, cwd, output):
